@@ -1,0 +1,45 @@
+"""Every exception that gpuonnx raises."""
+
+
+class Error(Exception):
+    """The base of every gpuonnx exception."""
+
+
+class ModelError(Error):
+    """The model cannot be read, or is not a well-formed graph."""
+
+
+class InputError(Error, ValueError):
+    """The feeds or an argument do not suit the model."""
+
+
+class UnknownTensorError(Error, KeyError):
+    """No tensor of that name was captured."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put the sentence in quotes
+
+
+class AdapterError(Error):
+    """There is no GPU adapter, or not the one that was asked for."""
+
+
+class NodeError(Error):
+    """A node could not be run. `node` is its name and `op_type` its operator."""
+
+    def __init__(self, message: str, node: str = "", op_type: str = "") -> None:
+        super().__init__(message)
+        self.node = node
+        self.op_type = op_type
+
+
+class Unsupported(Error):
+    """Raised by a kernel to decline a node, which then runs on the CPU with this reason."""
+
+
+class InvalidNode(Error):
+    """An attribute or input breaks the operator's definition."""
+
+
+class KernelError(Error):
+    """A kernel or its shader is at fault, or asks for more than the device allows."""

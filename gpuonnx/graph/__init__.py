@@ -1,0 +1,1 @@
+"""Models as plain nodes: loading, naming, inputs and one-node extraction. No GPU."""

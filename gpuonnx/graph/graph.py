@@ -1,0 +1,95 @@
+"""A model's nodes in running order, with its inputs, outputs and weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from gpuonnx.errors import InputError, ModelError
+from gpuonnx.graph.node import Node, array_of
+from gpuonnx.graph.values import Array, DType
+from gpuonnx.text import suggestion
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: DType | None  # None where the input is not a plain tensor
+    shape: tuple[int | str | None, ...] | None  # a dimension is a size, a name or unknown
+
+
+class Weights(Mapping[str, Array]):
+    """The initializers, each read when it is first used."""
+
+    def __init__(self, tensors: Mapping[str, ir.TensorProtocol]) -> None:
+        self._tensors = tensors
+        self._arrays: dict[str, Array] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._arrays:
+            tensor = self._tensors[name]
+            try:
+                self._arrays[name] = array_of(tensor)
+            except (OSError, ValueError, TypeError) as error:
+                raise ModelError(f"The weight {name!r} cannot be read: {error}") from error
+        return self._arrays[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensors[name].shape.numpy())
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    name: str
+    nodes: Sequence[Node]
+    inputs: Sequence[Input]  # one that also has a weight need not be fed
+    outputs: Sequence[str]
+    weights: Weights
+
+    @property
+    def required_inputs(self) -> list[Input]:
+        return [declared for declared in self.inputs if declared.name not in self.weights]
+
+    @cached_property
+    def producers(self) -> Mapping[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def consumers(self) -> Mapping[str, Sequence[Node]]:
+        """The nodes that read each tensor, in running order."""
+        found: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in dict.fromkeys(filter(None, node.reads)):
+                found.setdefault(name, []).append(node)
+        return found
+
+    def find_node(self, name: str) -> Node:
+        """The node of this name, or else the one that produces the tensor of this name."""
+        nodes = {**self.producers, **{node.name: node for node in self.nodes}}
+        if name not in nodes:
+            raise InputError(f"No node, and no node's output, is called {name!r}.{suggestion(name, nodes)}")
+        return nodes[name]
+
+    def constant_shape(self, name: str) -> tuple[int, ...] | None:
+        """The shape of a weight or of a Constant node's output; None for any other tensor."""
+        if name in self.weights:
+            return self.weights.shape(name)
+        node = self.producers.get(name)
+        if node is None or node.operator != "Constant" or not node.source:
+            return None
+        value = next(iter(node.source.values())).value
+        if isinstance(value, list | tuple):
+            return (len(value),)
+        return tuple(getattr(value, "shape", ()))

@@ -1,0 +1,110 @@
+"""What nodes and inputs are for: data, shape arithmetic or random draws."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import Value
+
+# Operators that read their input's shape and none of its values.
+MEASURES = frozenset({"Shape", "Size"})
+
+_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
+# Positions of inputs that set an output's shape or layout, and are not data.
+_PARAMETERS: dict[str, tuple[int, ...]] = {
+    **{f"Reduce{kind}": (1,) for kind in _REDUCTIONS.split()},
+    **dict.fromkeys(["AffineGrid", "CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot"], (1,)),
+    **dict.fromkeys(["Reshape", "Split", "Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze", "Upsample"], (1,)),
+    **dict.fromkeys(["BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"], (0,)),
+    "Col2Im": (1, 2),
+    "DFT": (1, 2),
+    "Dropout": (1, 2),
+    "Loop": (0,),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1, 2, 3, 4),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+    "Slice": (1, 2, 3, 4),
+    "STFT": (1, 3),
+}
+# Their output can be far larger than their inputs, so it is data even if made from sizes alone.
+_GENERATORS = frozenset(
+    {"AffineGrid", "ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Resize", "Tile"}
+    | {"BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"}
+)
+_RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+_LONGEST_SHAPE = 16
+
+
+def parameter_positions(node: Node) -> tuple[int, ...]:
+    return _PARAMETERS.get(node.operator, ())
+
+
+def host_nodes(graph: Graph) -> set[Node]:
+    """The constants and shape arithmetic: no value of the model's data reaches any of them."""
+    independent = _independent_of_data(graph)
+    host = {node for node in graph.nodes if node.operator in MEASURES or node.operator == "Constant"}
+
+    sizes: set[str] = set()
+    for node in independent:
+        if node.operator in MEASURES or _is_arithmetic_on_sizes(node, sizes, graph):
+            host.add(node)
+            sizes.update(node.outputs)
+
+    parameters = {
+        node.inputs[at] for node in graph.nodes for at in parameter_positions(node) if at < len(node.inputs)
+    } - {""}
+    for node in reversed(independent):
+        if node.operator not in MEASURES and not parameters.isdisjoint(node.outputs):
+            host.add(node)
+            parameters.update(filter(None, node.reads))
+    return host
+
+
+def _independent_of_data(graph: Graph) -> list[Node]:
+    known = {"", *graph.weights}
+    found = []
+    for node in graph.nodes:
+        is_standard = not node.domain and not node.function
+        if node.operator in MEASURES or (is_standard and known.issuperset(node.reads) and not is_random(node)):
+            found.append(node)
+            known.update(node.outputs)
+    return found
+
+
+def _is_arithmetic_on_sizes(node: Node, sizes: set[str], graph: Graph) -> bool:
+    if node.operator in _GENERATORS or sizes.isdisjoint(node.reads):
+        return False
+    others = [graph.constant_shape(name) for name in node.reads if name and name not in sizes]
+    return all(shape is not None and len(shape) <= 1 and math.prod(shape) <= _LONGEST_SHAPE for shape in others)
+
+
+def is_random(node: Node, inputs: Sequence[Value] = ()) -> bool:
+    """Whether two runs of the node on these inputs may differ."""
+    if node.operator == "Dropout":
+        return len(inputs) > 2 and inputs[2] is not None and bool(np.any(inputs[2])) and not _is_zero(inputs[1])
+    bodies = [attribute.value for attribute in node.source.values() if attribute.type == ir.AttributeType.GRAPH]
+    if node.function is not None:
+        bodies.append(node.function.graph)
+    return node.operator in _RANDOM or any(_draws(body, node, depth=0) for body in bodies)
+
+
+def _is_zero(ratio: Value) -> bool:
+    return ratio is not None and not np.any(ratio)
+
+
+def _draws(body: ir.Graph, caller: Node, depth: int) -> bool:
+    functions = caller.imports.functions
+    for inner in body.all_nodes():
+        called = functions.get(inner.op_identifier())
+        # The depth ends the search in a function that calls itself.
+        if inner.op_type in _RANDOM or (called and depth < len(functions) and _draws(called.graph, caller, depth + 1)):
+            return True
+    return False

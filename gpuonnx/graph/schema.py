@@ -1,0 +1,99 @@
+"""What ONNX's own operator definitions say of a node."""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import defs
+
+from gpuonnx.errors import InvalidNode
+from gpuonnx.graph.extract import has_body, node_proto
+from gpuonnx.graph.node import Node, python_value
+from gpuonnx.graph.values import DType, Value, dtype_of, type_key, type_proto
+
+
+@cache
+def find_schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
+    try:
+        return defs.get_schema(op_type, opset, domain)
+    except defs.SchemaError:
+        return None
+
+
+@cache
+def default_attributes(domain: str, op_type: str, opset: int) -> Mapping[str, Any]:
+    schema = find_schema(domain, op_type, opset)
+    defaults = [attribute.default_value for attribute in schema.attributes.values()] if schema else []
+    return {proto.name: python_value(ir.serde.deserialize_attribute(proto)) for proto in defaults if proto.type}
+
+
+def all_attributes(node: Node) -> dict[str, Any]:
+    """The node's attributes, and this opset's defaults for the rest."""
+    return {**default_attributes(node.domain, node.op_type, node.opset), **node.attributes}
+
+
+class TypeChecker:
+    """Checks the attributes and input types of one model's nodes, each kind of node once."""
+
+    def __init__(self) -> None:
+        self._checked: dict[Hashable, list[DType | None]] = {}
+
+    def output_dtypes(self, node: Node, types: Sequence[Any]) -> list[DType | None]:
+        """Raise InvalidNode, or give each output's dtype: None where the definition leaves it open."""
+        key = node.signature, tuple(types)
+        if key not in self._checked:
+            self._checked[key] = _infer(node, types)
+        return self._checked[key]
+
+
+def require_valid_shapes(node: Node, inputs: Sequence[Value]) -> None:
+    """numpy would broadcast its way through many a node that ONNX forbids."""
+    if schema := _checkable_schema(node, [type_key(value) for value in inputs]):
+        types = [None if value is None else type_proto(value.dtype, value.shape) for value in inputs]
+        _output_types(schema, node, types)
+
+
+def _infer(node: Node, types: Sequence[Any]) -> list[DType | None]:
+    schema = _checkable_schema(node, types)
+    if schema is None:
+        return [None] * len(node.outputs)
+    _require_allowed_types(schema, node, types)
+    elements = [found.tensor_type.elem_type for found in _output_types(schema, node, list(map(type_proto, types)))]
+    return [dtype_of(element) if element else None for element in elements]
+
+
+def _checkable_schema(node: Node, types: Sequence[Any]) -> defs.OpSchema | None:
+    all_tensors = all(isinstance(key, np.dtype) for name, key in zip(node.reads, types, strict=True) if name)
+    return find_schema(node.domain, node.op_type, node.opset) if all_tensors and not has_body(node) else None
+
+
+def _output_types(schema: defs.OpSchema, node: Node, types: Sequence[Any]) -> list[onnx.TypeProto]:
+    proto = node_proto(node)
+    named = {name: given for name, given in zip(proto.input, types, strict=True) if name}
+    opsets = [onnx.helper.make_opsetid(node.domain, node.opset)]
+    try:
+        inferred = onnx.shape_inference.infer_node_outputs(schema, proto, named, opset_imports=opsets)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        raise InvalidNode(re.sub(r"^\[\w+\] |\(\) ?", "", str(error)).strip()) from error
+    return [inferred.get(name, onnx.TypeProto()) for name in proto.output]
+
+
+def _require_allowed_types(schema: defs.OpSchema, node: Node, types: Sequence[Any]) -> None:
+    """ONNX checks this too, but does not say which type would be right."""
+    bound: dict[str, tuple[int, DType]] = {}
+    for at, dtype in enumerate(types):
+        if dtype is None or not schema.inputs:
+            continue
+        formal = schema.inputs[min(at, len(schema.inputs) - 1)]
+        element = onnx.TensorProto.DataType.Name(type_proto(dtype).tensor_type.elem_type).lower()
+        label = f"input {at} ({node.inputs[at]!r}) is {dtype.name}"
+        if at < schema.max_input and f"tensor({element})" not in formal.types:
+            allowed = sorted(name[7:-1] for name in formal.types if name.startswith("tensor("))
+            raise InvalidNode(f"{label}, but must be one of {', '.join(allowed) or ', '.join(formal.types)}")
+        first, expected = bound.setdefault(formal.type_str, (at, dtype))
+        if formal.is_homogeneous and dtype != expected and not {dtype.kind, expected.kind} <= set("OSU"):
+            raise InvalidNode(f"{label}, but must have the type of input {first}, {expected.name}")

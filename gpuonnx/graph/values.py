@@ -1,0 +1,74 @@
+"""The values that flow along a graph's edges, as they are held on the host."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper
+
+from gpuonnx.text import shape_text
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+# An array; a list for a sequence; a dict for a map; None for an empty optional.
+Value: TypeAlias = Any
+
+HALF_FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+# The types that arithmetic is done in. float8 and smaller only store results.
+FLOATS = (*HALF_FLOATS, np.dtype(np.float32), np.dtype(np.float64))
+
+
+def is_float(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype in FLOATS
+
+
+def limits(dtype: DType) -> tuple[float, float, float]:
+    """A float type's epsilon, smallest normal value and largest value."""
+    info = ml_dtypes.finfo(dtype)
+    return float(info.eps), float(info.tiny), float(info.max)
+
+
+def dtype_of(element_type: int) -> DType:
+    """The numpy dtype of an ONNX element type such as `TensorProto.FLOAT`."""
+    return np.dtype(helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def type_key(value: Value) -> Any:
+    """What decides a value's ONNX type, in hashable form. Takes device tensors too."""
+    if isinstance(value, list):
+        return (type_key(value[0]) if value else np.dtype(np.float32),)
+    return getattr(value, "dtype", None)
+
+
+def type_proto(key: Any, shape: tuple[int, ...] | None = None) -> onnx.TypeProto:
+    """The ONNX type for a `type_key`."""
+    if key is None:
+        return onnx.TypeProto()
+    if isinstance(key, tuple):
+        return helper.make_sequence_type_proto(type_proto(key[0]))
+    element = onnx.TensorProto.STRING if key.kind in "OSU" else helper.np_dtype_to_tensor_dtype(key)
+    return helper.make_tensor_type_proto(element, shape)
+
+
+def describe(value: Value) -> str:
+    """As in "float32[2, 3]". Takes device tensors too."""
+    if hasattr(value, "shape"):
+        return f"{'string' if value.dtype.kind in 'OSU' else value.dtype.name}{shape_text(value.shape)}"
+    if isinstance(value, list):
+        return f"sequence of {len(value)}"
+    return "empty optional" if value is None else type(value).__name__
+
+
+def same(a: Value, b: Value) -> bool:
+    """Whether two values are equal in type, shape and content, NaN being equal to NaN."""
+    if a is b:
+        return True
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        if a.dtype != b.dtype or a.shape != b.shape:
+            return False
+        return bool(np.all((a == b) | ((a != a) & (b != b))))
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(same, a, b))
+    return type(a) is type(b) and bool(a == b)
