@@ -1,0 +1,37 @@
+"""An opened adapter, with the compiled objects that all sessions on it share."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+import wgpu
+
+from gpuonnx.errors import AdapterError
+from gpuonnx.gpu.adapters import Adapter, native_adapters
+from gpuonnx.gpu.shaders import Pipeline, binding_layout, cause_of, compile_pipeline
+
+
+class Device:
+    def __init__(self, adapter: Adapter) -> None:
+        try:
+            self.native = native_adapters()[adapter].request_device_sync()
+        except (wgpu.GPUError, RuntimeError) as error:
+            raise AdapterError(f"{adapter} cannot be opened: {cause_of(error)}") from error
+        self.adapter = adapter
+        self.limits: dict[str, int] = dict(self.native.limits)
+        self._params_layout = binding_layout(self.native, ["uniform"])
+        self.pipeline = lru_cache(maxsize=4096)(self._pipeline)
+        self.params_group = lru_cache(maxsize=8192)(self._params_group)
+
+    def _pipeline(self, source: str, params_declaration: str) -> Pipeline:
+        layout = self._params_layout if params_declaration else None
+        return compile_pipeline(self.native, source + params_declaration, layout)
+
+    def _params_group(self, content: bytes) -> Any:
+        buffer = self.native.create_buffer_with_data(data=content, usage=wgpu.BufferUsage.UNIFORM)
+        entries = [{"binding": 0, "resource": {"buffer": buffer}}]
+        return self.native.create_bind_group(layout=self._params_layout, entries=entries)
+
+
+@cache
+def open_device(adapter: Adapter) -> Device:
+    return Device(adapter)

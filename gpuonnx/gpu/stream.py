@@ -1,0 +1,155 @@
+"""One session's work on a device: allocation, transfers and dispatches, in order."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import wgpu
+from numpy.typing import NDArray
+
+from gpuonnx.errors import KernelError, Unsupported
+from gpuonnx.gpu.device import Device
+from gpuonnx.gpu.params import pack_params
+from gpuonnx.gpu.pool import Lease, Pool, Purpose, whole_words
+from gpuonnx.gpu.shaders import Pipeline, cause_of
+from gpuonnx.gpu.tensor import Storage, Tensor
+from gpuonnx.text import count, shape_text
+
+_LARGEST_STAGING = 32 << 20
+
+
+class Stream:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.pool = Pool(device.native)
+        self._encoder: Any = None
+        self._pass: Any = None
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], purpose: Purpose) -> Tensor:
+        tensor = Tensor(shape, dtype, Storage(purpose))
+        self.resident(tensor)
+        return tensor
+
+    def resident(self, tensor: Tensor) -> Lease:
+        """The tensor's buffer, allocated and uploaded if this is its first use."""
+        storage = tensor.storage
+        if storage.lease is None:
+            self._require_bindable(tensor)
+            lease = self.pool.lease(tensor.nbytes, storage.purpose)
+            if storage.host is not None and tensor.nbytes:
+                content = np.ascontiguousarray(storage.host).reshape(-1).view(np.uint8)
+                self.submit()  # a write overtakes commands not yet submitted, which may use this buffer
+                padded = np.pad(content, (0, -content.size % 4)) if content.size % 4 else content
+                self.device.native.queue.write_buffer(lease.buffer, 0, padded)
+            storage.lease = lease
+        return storage.lease
+
+    def _require_bindable(self, tensor: Tensor) -> None:
+        # Built-in shaders index with i32, whatever the device could bind.
+        most = min(self.device.limits["max-storage-buffer-binding-size"], 2**31 - 4)
+        if tensor.nbytes > most:
+            raise Unsupported(
+                f"a tensor {tensor.dtype.name}{shape_text(tensor.shape)} takes {tensor.nbytes:,} bytes, but the "
+                f"device's limit max-storage-buffer-binding-size allows {most:,}"
+            )
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        """A copy of what the GPU holds, read in pieces through a pooled staging buffer."""
+        source = self.resident(tensor).buffer
+        result = np.empty(tensor.shape, tensor.dtype)
+        content = result.reshape(-1).view(np.uint8)
+        for start in range(0, content.size, _LARGEST_STAGING):
+            piece = content[start : start + _LARGEST_STAGING]
+            size = whole_words(piece.size)
+            staging = self.pool.lease(size, Purpose("staging", tensor.storage.purpose.tensor))
+            self._commands().copy_buffer_to_buffer(source, start, staging.buffer, 0, size)
+            self.submit()
+            staging.buffer.map_sync("READ", 0, size)
+            piece[:] = np.frombuffer(staging.buffer.read_mapped(0, size, copy=False), np.uint8, piece.size)
+            staging.buffer.unmap()
+            del staging  # so that the next piece reuses it
+        return result
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        buffers = self.resident(source).buffer, self.resident(target).buffer
+        self._commands().copy_buffer_to_buffer(buffers[0], 0, buffers[1], 0, whole_words(source.nbytes))
+
+    def clear(self, tensor: Tensor) -> None:
+        buffer = self.resident(tensor).buffer
+        self._commands().clear_buffer(buffer, 0, whole_words(tensor.nbytes))
+
+    def prepare(self, source: str, params: Mapping[str, Any]) -> tuple[Pipeline, Any]:
+        """The shader's pipeline and the bind group of its parameters, both cached."""
+        declaration, content = pack_params(params)
+        pipeline = self.device.pipeline(source, declaration)
+        return pipeline, self.device.params_group(content) if content else None
+
+    def dispatch(self, pipeline: Pipeline, params: Any, tensors: Sequence[Tensor], grid: Sequence[int]) -> None:
+        self._require_dispatchable(pipeline, tensors, grid)
+        if 0 in grid:
+            return
+        entries = [
+            {
+                "binding": at,
+                "resource": {"buffer": self.resident(tensor).buffer, "size": whole_words(tensor.nbytes)},
+            }
+            for at, tensor in enumerate(tensors)
+        ]
+        try:
+            group = self.device.native.create_bind_group(layout=pipeline.layout, entries=entries)
+        except wgpu.GPUError as error:
+            raise KernelError(f"the tensors cannot be bound: {cause_of(error)}") from error
+        if self._pass is None:
+            self._pass = self._commands().begin_compute_pass()
+        self._pass.set_pipeline(pipeline.native)
+        self._pass.set_bind_group(0, group)
+        if params is not None:
+            self._pass.set_bind_group(1, params)
+        self._pass.dispatch_workgroups(*grid)
+
+    def _require_dispatchable(self, pipeline: Pipeline, tensors: Sequence[Tensor], grid: Sequence[int]) -> None:
+        """wgpu reports these only when the commands are submitted, and not in the kernel's terms."""
+        most = self.device.limits["max-compute-workgroups-per-dimension"]
+        for axis, size in zip("xyz", grid, strict=False):
+            if size > most:
+                raise KernelError(
+                    f"the kernel dispatches {size:,} workgroups along {axis}, but the device's limit "
+                    f"max-compute-workgroups-per-dimension is {most:,}; spread them over a second axis"
+                )
+        names = [binding.name for binding in pipeline.bindings]
+        if len(tensors) != len(names):
+            raise KernelError(
+                f"the shader declares {count(len(names), 'binding')} ({', '.join(names)}), "
+                f"but the kernel passes {count(len(tensors), 'tensor')}"
+            )
+        pairs = list(zip(pipeline.bindings, tensors, strict=True))
+        written = {tensor.storage: binding.name for binding, tensor in pairs if binding.writable}
+        for binding, tensor in pairs:
+            if not binding.writable and tensor.storage in written:
+                raise KernelError(
+                    f"one tensor is bound both as `{binding.name}` (read) and as `{written[tensor.storage]}` "
+                    "(read_write); declare both read_write, or write to another tensor"
+                )
+
+    def _commands(self) -> Any:
+        """The encoder, outside any compute pass."""
+        if self._pass is not None:
+            ending, self._pass = self._pass, None
+            ending.end()
+        if self._encoder is None:
+            self._encoder = self.device.native.create_command_encoder()
+        return self._encoder
+
+    def submit(self) -> None:
+        if self._encoder is None:
+            return
+        try:
+            self.device.native.queue.submit([self._commands().finish()])
+        except wgpu.GPUError as error:
+            raise KernelError(f"the device refuses the kernel's commands: {cause_of(error)}") from error
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        """Forget commands not yet submitted, as after a kernel that failed halfway."""
+        self._encoder = self._pass = None

@@ -1,0 +1,45 @@
+"""A dense, row-major array on the GPU."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuonnx.gpu.pool import Lease, Purpose
+
+
+@dataclass(eq=False)
+class Storage:
+    """The bytes behind a tensor and its views. Host data is uploaded when a shader first needs it."""
+
+    purpose: Purpose
+    lease: Lease | None = None
+    host: NDArray[Any] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A kernel's input, output or scratch. Elements lie in row-major order at their numpy size."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    storage: Storage = field(repr=False)
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The number of bytes."""
+        return self.size * self.dtype.itemsize

@@ -1,0 +1,1 @@
+"""The kernel decorator, its `ctx`, and the built-in operators."""

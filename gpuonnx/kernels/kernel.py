@@ -1,0 +1,68 @@
+"""The `@kernel` decorator."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gpuonnx.errors import KernelError
+from gpuonnx.graph.build import standard_domain
+from gpuonnx.graph.schema import default_attributes
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """An operator's GPU implementation. A `wgpu` Session takes it through `kernels=` or `register`."""
+
+    domain: str
+    op_type: str
+    since: int
+    function: Callable[..., Any]
+    reference: Callable[..., Any] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def _with_defaults(self, signature: inspect.Signature, attributes: Mapping[str, Any], opset: int) -> dict[str, Any]:
+        """The attributes given, and the opset's default for any other that the function names."""
+        defaults = default_attributes(self.domain, self.op_type, opset)
+        return {name: value for name, value in defaults.items() if name in signature.parameters} | dict(attributes)
+
+    def reference_keywords(self, attributes: Mapping[str, Any], opset: int) -> dict[str, Any]:
+        if not inspect.isfunction(self.reference):  # such as a numpy ufunc, which has no signature
+            return dict(attributes)
+        return self._with_defaults(inspect.signature(self.reference), attributes, opset)
+
+    def keywords(self, inputs: Sequence[Any], attributes: Mapping[str, Any], opset: int) -> dict[str, Any]:
+        keywords = self._with_defaults(self._signature, attributes, opset)
+        try:
+            self._signature.bind(None, *inputs, **keywords)
+        except TypeError as error:
+            parameters = ", ".join(self._signature.parameters)
+            raise KernelError(
+                f"the kernel's signature ({parameters}) does not fit ctx, {len(inputs)} inputs and the "
+                f"attributes {sorted(attributes)}: {error}"
+            ) from error
+        return keywords
+
+
+def kernel(
+    domain: str, op_type: str, since: int = 1, reference: Callable[..., Any] | None = None
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Make a Kernel of `function(ctx, *inputs, **attributes)`, which returns its output tensors.
+
+    It serves opset `since` of `domain` and later ones; the standard domain is "". `reference` computes the
+    same operator on numpy arrays. Nothing is registered until a Session is given the Kernel.
+    """
+    if not isinstance(domain, str) or not isinstance(op_type, str) or not isinstance(since, int):
+        raise KernelError('Write @gpuonnx.kernel(domain, op_type, since=1), with "" as the standard domain.')
+
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        return Kernel(standard_domain(domain), op_type, since, function, reference)
+
+    return decorate

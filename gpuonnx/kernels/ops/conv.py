@@ -1,0 +1,55 @@
+"""Convolution, as a matrix product whose second factor is gathered on the fly."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from gpuonnx.gpu.tensor import Tensor
+from gpuonnx.graph.windows import sliding_windows
+from gpuonnx.kernels.context import Context
+from gpuonnx.kernels.kernel import kernel
+from gpuonnx.kernels.toolkit.checks import require, require_rank, require_shape
+from gpuonnx.kernels.toolkit.product import product
+from gpuonnx.kernels.toolkit.strided import convert, elementwise
+
+
+def convolve(
+    ctx: Context,
+    x: Tensor,
+    w: Tensor,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    **geometry: Any,
+) -> Tensor:
+    """Conv without its bias, in the working dtype."""
+    require_rank("X", x, 3)
+    require(w.ndim == x.ndim, f"W has rank {w.ndim}, but must have X's rank, {x.ndim}")
+    batch, channels, *sizes = x.shape
+    filters, filter_channels, *taps = w.shape
+    require(group > 0 and filters % group == 0, f"group is {group}, but must divide W's {filters} filters")
+    require(
+        channels == filter_channels * group,
+        f"X has {channels} channels, but must have {filter_channels * group}: W's {filter_channels} "
+        f"for each of {group} groups",
+    )
+    require(list(kernel_shape or taps) == taps, f"kernel_shape is {kernel_shape}, but must be W's, {taps}")
+    windows = sliding_windows(sizes, taps, **geometry)
+    fields = ("size", "count", "taps", "stride", "dilation", "before")
+    params: dict[str, Any] = {field: [getattr(axis, field) for axis in windows] for field in fields}
+    depth = math.prod(w.shape[1:])
+    params |= {"groups": group, "channels": filter_channels, "depth": depth}
+    shape = (batch * group, filters // group, math.prod(params["count"]))
+    y = product(ctx, "ops/conv.wgsl", shape, depth, {"x": x, "w": w}, params, rank=len(sizes))
+    return ctx.view(y, (batch, filters, *params["count"]))
+
+
+def add_channel_bias(ctx: Context, y: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
+    if bias is None:
+        return convert(ctx, y, like.dtype)
+    require_shape("B", bias, y.shape[1:2])
+    return elementwise(ctx, "y + b", like.dtype, y=y, b=ctx.view(bias, bias.shape + (1,) * (y.ndim - 2)))
+
+
+@kernel("", "Conv")
+def conv(ctx: Context, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
+    return add_channel_bias(ctx, convolve(ctx, x, w, **attributes), b, like=x)

@@ -1,0 +1,1 @@
+"""The general shaders that built-in operators are made from."""
