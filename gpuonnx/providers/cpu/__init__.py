@@ -1,0 +1,1 @@
+"""The CPU reference: one node at a time, with or without onnxruntime."""

@@ -1,0 +1,91 @@
+"""Runs one-node models on onnxruntime or onnx.reference, each kind of node being prepared once."""
+
+import importlib
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+
+from gpuonnx.errors import Unsupported
+from gpuonnx.graph.extract import has_body, input_names, one_node_model
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.schema import find_schema
+from gpuonnx.graph.values import Value, type_key
+
+Runner = Callable[[dict[str, Value]], Sequence[Value]]
+
+_FATAL_ONLY = 4  # failures are reported in our own words, not logged to the terminal
+_OLDEST_ORT_OPSET = 7
+
+
+class Engine:
+    def __init__(self, label: str, prepare: Callable[[Node, Sequence[Any]], Runner]) -> None:
+        self.label = label
+        self._prepare = prepare
+        self._prepared: dict[Hashable, tuple[Runner, list[str]] | str] = {}
+
+    def run(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+        """Raises Unsupported if the engine lacks the node, and the engine's own error if it rejects it."""
+        types = tuple(map(type_key, inputs))
+        key = node.signature, types
+        if key not in self._prepared:
+            try:
+                self._prepared[key] = self._prepare(node, types), input_names(node)
+            except Exception as error:  # neither engine has one type for "not implemented"
+                self._prepared[key] = str(error)
+        prepared = self._prepared[key]
+        if isinstance(prepared, str):
+            raise Unsupported(prepared)
+        runner, names = prepared
+        results = iter(runner({name: value for name, value in zip(names, inputs, strict=True) if name}))
+        return [next(results) if name else None for name in node.outputs]
+
+
+def onnxruntime_engine() -> Engine | None:
+    """Uses whichever onnxruntime build is installed."""
+    try:
+        ort = importlib.import_module("onnxruntime")
+    except ImportError:
+        return None
+    return Engine(f"onnxruntime {ort.__version__}", lambda node, types: _ort_runner(ort, node, types))
+
+
+def _ort_runner(ort: ModuleType, node: Node, types: Sequence[Any]) -> Runner:
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = _FATAL_ONLY
+    # A model needs a hundred of these sessions, and each would keep its own threads and arena.
+    options.intra_op_num_threads = 1
+    options.enable_cpu_mem_arena = False
+    run_options = ort.RunOptions()
+    run_options.log_severity_level = _FATAL_ONLY
+    model = one_node_model(node, types, _oldest_equal_opset(node)).SerializeToString()
+    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    return lambda feeds: session.run(None, feeds, run_options)
+
+
+def _oldest_equal_opset(node: Node) -> int:
+    """onnxruntime refuses an opset newer than itself, even for an operator that has not changed."""
+    schema = find_schema(node.domain, node.op_type, node.opset)
+    if schema is None or node.domain or has_body(node):
+        return node.opset
+    return max(schema.since_version, min(node.opset, _OLDEST_ORT_OPSET))
+
+
+def numpy_engine() -> Engine:
+    return Engine(f"onnx.reference {onnx.__version__}", _numpy_runner)
+
+
+def _numpy_runner(node: Node, types: Sequence[Any]) -> Runner:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and often never needed
+
+    evaluator = ReferenceEvaluator(one_node_model(node, types))
+
+    def run(feeds: dict[str, Value]) -> list[Value]:
+        # Some of its operators write to their inputs.
+        copies = {name: value.copy() if hasattr(value, "copy") else value for name, value in feeds.items()}
+        return [np.asarray(value) if np.isscalar(value) else value for value in evaluator.run(None, copies)]
+
+    return run

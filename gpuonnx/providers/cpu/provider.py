@@ -1,0 +1,142 @@
+"""The CPU reference, which is also the fallback and the float64 referee."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+import numpy as np
+from onnx import TensorProto
+
+from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.roles import parameter_positions
+from gpuonnx.graph.schema import TypeChecker, require_valid_shapes
+from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_float, type_key
+from gpuonnx.kernels.registry import Registry
+from gpuonnx.providers.cpu.corrections import from_table
+from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine
+from gpuonnx.providers.protocol import Activity
+
+# Stands for a finite result too large even for float64, and can still be squared.
+_HUGE = 1e150
+_ORT_NOISE = re.compile(r"^.*Status Message: (\S+:\d+ (.*was false\. |\w+ )?)?|^\[ONNXRuntimeError\] : \d+ : \w+ : ")
+
+
+class CpuProvider:
+    name = "cpu"
+    placement: Literal["cpu"] = "cpu"
+
+    def __init__(self, custom: Registry) -> None:
+        self._custom = custom
+        self._types = TypeChecker()
+        self._ort = onnxruntime_engine()
+        self._numpy = numpy_engine()
+        self.device = (self._ort or self._numpy).label
+
+    def adopt(self, name: str, value: Value, constant: bool) -> Value:
+        return value
+
+    def fetch(self, handle: Value) -> Value:
+        return handle
+
+    def execute(self, node: Node, inputs: Sequence[Value], activity: Activity | None = None) -> list[Value]:
+        """Raises InvalidNode if the CPU rejects the node, and Unsupported if it cannot compute it."""
+        with _rejections(), np.errstate(all="ignore"):
+            if (results := self._from_user(node, inputs)) is not None:
+                return results
+            if node.operator == "Constant":  # checking its type would copy its tensor
+                return from_table("OVERRIDES", node, inputs)
+            dtypes = self._types.output_dtypes(node, [type_key(value) for value in inputs])
+            with suppress(Unsupported):
+                return from_table("OVERRIDES", node, inputs)
+            if any(dtype is None for name, dtype in zip(node.outputs, dtypes, strict=True) if name):
+                return self._from_engines(node, inputs, dtypes)
+            # Half precision is computed in float32 and rounded once: onnx.reference keeps sums in float16.
+            results = self._from_engines(node, _converted(node, inputs, HALF_FLOATS, np.float32), dtypes)
+            return [
+                value.astype(dtype, copy=False) if is_float(value) else value
+                for value, dtype in zip(results, dtypes, strict=True)
+            ]
+
+    def referee(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+        """The node in float64, not rounded to its output's dtype; in float32 if only onnxruntime has it."""
+        if node.operator == "Cast" and dtype_of(node.attributes["to"]) in FLOATS:
+            node = node.with_attributes(to=TensorProto.DOUBLE)
+        wide = _converted(node, inputs, FLOATS, np.float64)
+        overflows: list[object] = []
+        with _rejections(), np.errstate(all="ignore", over="call", call=lambda *flag: overflows.append(flag)):
+            try:
+                results = self._from_user(node, wide) or self._from_numpy(node, wide)
+            except Exception:
+                return self.execute(node, _converted(node, inputs, FLOATS, np.float32))
+        if overflows:
+            results = [np.where(np.isinf(v), np.copysign(_HUGE, v), v) if is_float(v) else v for v in results]
+        return [np.asarray(value) if np.isscalar(value) else value for value in results]
+
+    def _from_user(self, node: Node, inputs: Sequence[Value]) -> list[Value] | None:
+        kernel = self._custom.find(node.domain, node.op_type, node.opset)
+        if kernel is None or kernel.reference is None:
+            return None
+        copies = [value.copy() if isinstance(value, np.ndarray) else value for value in inputs]
+        try:
+            returned = kernel.reference(*copies, **kernel.reference_keywords(node.attributes, node.opset))
+        except Exception as error:
+            raise Unsupported(f"the kernel's reference function raised {type(error).__name__}: {error}") from error
+        results = [np.asarray(value) for value in (returned if isinstance(returned, tuple | list) else [returned])]
+        if len(results) < len(node.outputs):
+            raise Unsupported(f"the kernel's reference function returns {len(results)} of {len(node.outputs)} outputs")
+        # numpy promotes to float64 at the slightest cause, which is not the kernel's fault.
+        floats = [value.dtype for value in inputs if is_float(value)]
+        narrow = np.float64 if np.float64 in floats else floats[0] if floats else np.float32
+        return [value.astype(narrow) if value.dtype == np.float64 else value for value in results[: len(node.outputs)]]
+
+    def _from_engines(self, node: Node, inputs: Sequence[Value], dtypes: Sequence[DType | None]) -> list[Value]:
+        rejection = None
+        # onnxruntime's Python API passes types that numpy lacks as raw bytes.
+        types = [*dtypes, *(getattr(value, "dtype", None) for value in inputs)]
+        if self._ort and all(dtype is None or dtype.isbuiltin != 2 for dtype in types):
+            try:
+                return self._ort.run(node, inputs)
+            except Unsupported:
+                pass
+            except Exception as error:
+                rejection = error  # it may only be one of onnxruntime's own limits
+        try:
+            require_valid_shapes(node, inputs)
+            return self._from_numpy(node, inputs)
+        except Exception as error:
+            if rejection is None:
+                raise
+            raise InvalidNode(_ORT_NOISE.sub("", " ".join(str(rejection).split()))) from error
+
+    def _from_numpy(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+        with suppress(Unsupported):
+            return from_table("OVERRIDES", node, inputs)
+        with suppress(Unsupported):
+            return from_table("CORRECTIONS", node, inputs)
+        try:
+            return self._numpy.run(node, inputs)
+        except (Unsupported, NotImplementedError, ImportError) as error:
+            raise Unsupported(f"the CPU reference has no {node.operator} at opset {node.opset}") from error
+
+
+def _converted(node: Node, inputs: Sequence[Value], sources: Sequence[DType], target: type) -> list[Value]:
+    """Parameters such as Resize's scales keep their type, in which their rounding is defined."""
+    kept = range(len(inputs)) if node.operator == "BitCast" else parameter_positions(node)
+    return [
+        value.astype(target, copy=False) if is_float(value) and value.dtype in sources and at not in kept else value
+        for at, value in enumerate(inputs)
+    ]
+
+
+@contextmanager
+def _rejections() -> Iterator[None]:
+    try:
+        yield
+    except (InvalidNode, Unsupported):
+        raise
+    except MemoryError as error:
+        raise Unsupported(f"the CPU reference ran out of memory: {error}") from error
+    except Exception as error:  # numpy and the engines reject a node with any exception they like
+        raise InvalidNode(str(error.__cause__ or error).strip() or type(error).__name__) from error

@@ -1,0 +1,42 @@
+"""What the run loop needs of a provider."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias
+
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import Value
+
+# A value in the provider's own keeping. A tensor's handle has `shape` and `dtype`.
+Handle: TypeAlias = Any
+
+
+@dataclass
+class Activity:
+    """What a provider tells of one node, also when the node fails."""
+
+    shaders: list[str] = field(default_factory=list)
+
+
+class Provider(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def device(self) -> str:
+        """What does the computing, in words."""
+
+    @property
+    def placement(self) -> Literal["gpu", "cpu"]: ...
+
+    def adopt(self, name: str, value: Value, constant: bool) -> Handle:
+        """Take a host value. A constant has the same value in every run. May raise Unsupported."""
+
+    def execute(self, node: Node, inputs: Sequence[Handle], activity: Activity) -> Sequence[Handle]:
+        """A handle for each of `node.outputs`, given one for each of `node.reads`.
+
+        Unsupported declines the node. Any other exception is the node's failure.
+        """
+
+    def fetch(self, handle: Handle) -> Value:
+        """The value on the host."""

@@ -1,0 +1,58 @@
+"""The provider that runs WGSL kernels."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from gpuonnx.errors import Unsupported
+from gpuonnx.gpu.adapters import Adapter
+from gpuonnx.gpu.device import open_device
+from gpuonnx.gpu.pool import Purpose
+from gpuonnx.gpu.stream import Stream
+from gpuonnx.gpu.tensor import Storage, Tensor
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.schema import TypeChecker
+from gpuonnx.graph.values import Array, Value, describe, type_key
+from gpuonnx.kernels.context import run_node
+from gpuonnx.kernels.registry import Registry
+from gpuonnx.providers.protocol import Activity
+
+
+class WgpuProvider:
+    name = "wgpu"
+    placement: Literal["gpu"] = "gpu"
+
+    def __init__(self, adapter: Adapter, custom: Registry) -> None:
+        self.device = str(adapter)
+        self.stream = Stream(open_device(adapter))
+        self._custom = custom
+        self._types = TypeChecker()
+        self._weights: dict[str, Tensor] = {}
+
+    def adopt(self, name: str, value: Value, constant: bool) -> Tensor:
+        if not isinstance(value, np.ndarray) or value.dtype.kind in "OSU":
+            raise Unsupported(f"the GPU holds only numeric tensors, and {name!r} is {describe(value)}")
+        if constant and name in self._weights:
+            return self._weights[name]
+        tensor = Tensor(value.shape, value.dtype, Storage(Purpose("weight" if constant else "input", name), host=value))
+        if constant:
+            self._weights[name] = tensor
+        return tensor
+
+    def execute(self, node: Node, inputs: Sequence[Tensor | None], activity: Activity) -> list[Tensor]:
+        self._types.output_dtypes(node, [type_key(tensor) for tensor in inputs])
+        try:
+            outputs = run_node(self.stream, self._custom, node, inputs[: len(node.inputs)], activity.shaders)
+            for name, tensor in zip(node.outputs, outputs, strict=True):
+                purpose = self.stream.resident(tensor).purpose
+                if purpose.kind == "scratch":
+                    purpose.kind, purpose.tensor = "activation", name
+            # A submit for each node, so that what the device refuses is never charged to another.
+            self.stream.submit()
+        finally:
+            self.stream.discard()
+        return outputs
+
+    def fetch(self, handle: Tensor) -> Array:
+        return self.stream.download(handle)

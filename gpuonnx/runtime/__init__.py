@@ -1,0 +1,1 @@
+"""The one node-by-node loop, and what it leaves behind."""

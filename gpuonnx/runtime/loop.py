@@ -1,0 +1,159 @@
+"""The run loop. `run`, `trace` and `diff` differ only in what they do between its steps."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuonnx.errors import InvalidNode, ModelError, Unsupported
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.roles import MEASURES
+from gpuonnx.graph.values import Value, describe
+from gpuonnx.providers.protocol import Activity, Handle, Provider
+from gpuonnx.runtime.messages import cause_of_failure
+from gpuonnx.runtime.plan import Task
+from gpuonnx.runtime.record import Record, Step
+
+_ABSENT: Any = object()  # None is a value: the empty optional
+
+
+@dataclass
+class _Slot:
+    """A live value: on the host, with the provider, or both."""
+
+    host: Value = _ABSENT
+    handle: Handle = _ABSENT
+    constant: bool = False
+
+    @property
+    def either(self) -> Any:
+        return self.handle if self.host is _ABSENT else self.host
+
+
+class Run:
+    """Iterating runs one node a turn. Between turns, live tensors can be read and replaced.
+
+    A node that fails gets the CPU's result, if there is one. Nodes that lack an input are not reached.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        tasks: Sequence[Task],
+        provider: Provider,
+        cpu: Provider,
+        feeds: Mapping[str, Value],
+        record: Record | None = None,
+    ) -> None:
+        """With a `record`, every tensor is brought to the host and kept there."""
+        self._graph = graph
+        self._tasks = tasks
+        self._provider = provider
+        self._cpu = cpu
+        self._record = record
+        self._slots: dict[str, _Slot] = {}
+        self.kept: set[str] = set()  # tensors to keep alive beyond their last use
+        for name, value in feeds.items():
+            self.replace(name, value)
+
+    def __iter__(self) -> Iterator[Step]:
+        for task in self._tasks:
+            step = self._run(task)
+            if self._record:
+                self._record.steps.append(step)
+            yield step
+            for name in task.last_uses:
+                if name not in self.kept:
+                    self._slots.pop(name, None)
+
+    def has(self, name: str) -> bool:
+        return not name or name in self._slots or name in self._graph.weights
+
+    def value(self, name: str) -> Value:
+        slot = self._slot(name)
+        if slot.host is _ABSENT:
+            slot.host = self._provider.fetch(slot.handle)
+        return slot.host
+
+    def take(self, name: str) -> Value:
+        """The value as the caller's own: it shares no memory with a weight or another result."""
+        slot = self._slot(name)
+        return self._provider.fetch(slot.handle) if slot.host is _ABSENT else copy.deepcopy(slot.host)
+
+    def replace(self, name: str, value: Value) -> None:
+        self._store(name, _Slot(host=value))
+
+    def _store(self, name: str, slot: _Slot) -> None:
+        if name:
+            self._slots[name] = slot
+            if self._record:
+                self._record.tensors[name] = self.value(name)
+
+    def _slot(self, name: str) -> _Slot:
+        if not name:
+            return _Slot(None, None)
+        if name not in self._slots:
+            self._slots[name] = _Slot(host=self._graph.weights[name], constant=True)
+        return self._slots[name]
+
+    def _run(self, task: Task) -> Step:
+        node = task.node
+        step = Step(node, self._provider.placement)
+        if task.on_host:
+            step.placement, step.reason = "host", "constant or shape arithmetic, on the host by design"
+        elif task.on_cpu:
+            step.placement, step.reason = "cpu", "kept on the CPU by on_cpu"
+        elif step.placement == "cpu":
+            step.reason = "the provider is the CPU"
+        if missing := [name for name in node.reads if not self.has(name)]:
+            step.reached, step.reason = False, f"never reached: its input {missing[0]!r} was not computed"
+            return step
+        if not (step.placement == "gpu" and self._run_on_provider(step)):
+            self._run_on_cpu(step)
+        if step.failed:
+            step.inputs = tuple(describe(self._slot(name).either) for name in node.inputs)
+        return step
+
+    def _run_on_provider(self, step: Step) -> bool:
+        node, activity = step.node, Activity()
+        try:
+            handles = self._provider.execute(node, [self._handle(name) for name in node.reads], activity)
+            for name, handle in zip(node.outputs, handles, strict=True):
+                self._store(name, _Slot(handle=handle))
+        except Unsupported as reason:
+            step.placement, step.declined, step.reason = "cpu", True, str(reason) or "the kernel declined"
+            return False
+        except ModelError:
+            raise
+        except Exception as error:  # a kernel is the user's code, and may raise anything
+            step.failure = cause_of_failure(error)
+            for name in node.outputs:
+                self._slots.pop(name, None)
+        step.shaders = tuple(activity.shaders)
+        return not step.failure
+
+    def _handle(self, name: str) -> Handle:
+        slot = self._slot(name)
+        if slot.handle is _ABSENT:
+            slot.handle = self._provider.adopt(name, slot.host, slot.constant)
+        return slot.handle
+
+    def _run_on_cpu(self, step: Step) -> None:
+        node = step.node
+        read = self._outline if node.operator in MEASURES else self.value
+        try:
+            results = self._cpu.execute(node, [read(name) for name in node.reads], Activity())
+        except InvalidNode as error:
+            step.cpu_rejection = str(error)
+        except Unsupported as error:
+            step.cpu_lack = str(error)
+        else:
+            for name, value in zip(node.outputs, results, strict=True):
+                self._store(name, _Slot(host=value, constant=step.placement == "host" and not node.reads))
+
+    def _outline(self, name: str) -> Value:
+        """A stand-in with the tensor's shape and dtype, which spares a download."""
+        held = self._slot(name).either
+        return np.broadcast_to(np.zeros((), held.dtype), held.shape) if hasattr(held, "shape") else held

@@ -1,0 +1,39 @@
+"""Replaces tensors as if their nodes had produced something else."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from gpuonnx.errors import InputError
+from gpuonnx.graph.graph import Graph
+from gpuonnx.runtime.loop import Run
+from gpuonnx.runtime.record import Step
+from gpuonnx.text import suggestion
+
+Patch = Mapping[str, Callable[[Any], Any]]
+
+
+def check_patch(graph: Graph, patch: Patch) -> None:
+    for name, function in patch.items():
+        if name not in graph.producers:
+            node = next((node for node in graph.nodes if node.name == name and node.outputs), None)
+            hint = f" That is a node; its output is {node.outputs[0]!r}." if node else suggestion(name, graph.producers)
+            raise InputError(f"patch names {name!r}, but no node produces a tensor of that name.{hint}")
+        if not callable(function):
+            raise InputError(f"The patch for {name!r} must be a function from an array to an array.")
+
+
+def apply_patch(run: Run, step: Step, patch: Patch) -> bool:
+    """Returns whether any of the step's outputs was patched."""
+    names = [name for name in step.node.outputs if name in patch and run.has(name)]
+    for name in names:
+        value = run.value(name)
+        try:
+            patched = patch[name](value.copy() if hasattr(value, "copy") else value)
+        except Exception as error:
+            raise InputError(f"The patch for {name!r} raised {type(error).__name__}: {error}") from error
+        if patched is None and value is not None:
+            raise InputError(f"The patch for {name!r} returned None, but must return the new value.")
+        run.replace(name, np.array(patched, order="C") if isinstance(value, np.ndarray) else patched)
+    return bool(names)
