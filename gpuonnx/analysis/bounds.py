@@ -1,0 +1,155 @@
+"""How far each element of a node's result may be from the reference. docs/verdicts.md gives the reasons."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gpuonnx.analysis import operator_classes as classes
+from gpuonnx.analysis.measures import distance, mask_values, typical_size, widened
+from gpuonnx.analysis.reference import Reference
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.roles import parameter_positions
+from gpuonnx.graph.schema import all_attributes
+from gpuonnx.graph.values import FLOATS, Array, DType, Value, is_float, limits
+
+_DRAWS = 4
+
+
+def _accumulator_eps(dtype: DType) -> float:
+    return min(limits(dtype)[0], limits(np.dtype(np.float32))[0])
+
+
+def unit(dtype: DType) -> float:
+    """The "small multiple of eps": 16 eps for float32, and 4 for float16."""
+    return 4 * limits(dtype)[0] + 12 * _accumulator_eps(dtype)
+
+
+def _drift(terms: float, dtype: DType) -> float:
+    """The roundings of a running sum add up as a random walk, not as the textbook worst case."""
+    return min(4 * math.sqrt(terms), 2048) * _accumulator_eps(dtype)
+
+
+class Bounds:
+    """The bounds of one node on one set of inputs. The costly parts are computed only when asked for."""
+
+    def __init__(self, node: Node, inputs: Sequence[Value], reference: Reference) -> None:
+        self._node = node
+        self._inputs = inputs
+        self._reference = reference
+
+    def basic(self, result: Array, dtype: DType) -> Array:
+        """For each element of `result`, a right value of an output whose own type is `dtype`."""
+        if dtype not in FLOATS or classes.is_exact(self._node):
+            return np.zeros(result.shape)
+        size = np.abs(widened(result))
+        size = np.where(np.isfinite(size), size, 0)
+        eps, tiny, _ = limits(dtype)
+        # float16 keeps its subnormals, whose spacing is eps * tiny; wider types may lose theirs.
+        floor = 4 * eps * tiny if dtype == np.float16 else tiny
+        return np.asarray(self._rounding(size, widened(result), dtype) + floor)
+
+    def _rounding(self, size: Array, result: Array, dtype: DType) -> Array:
+        node, inputs, step = self._node, self._inputs, unit(dtype)
+        if node.operator in classes.ROUNDED or node.operator in classes.SMOOTH:
+            return np.asarray(step * size)
+        if node.operator in classes.NEAR_ONE:
+            return np.asarray(step * (size + 1))
+        if node.operator in classes.GATED:
+            return np.asarray(step * (size + np.minimum(np.abs(np.nan_to_num(widened(inputs[0]))), 8)))
+        if node.operator in classes.SUMS:
+            terms = classes.SUMS[node.operator](node, inputs, result)
+            lost = terms * limits(np.dtype(np.float32))[1]  # each product may be a flushed subnormal
+            # A sum whose terms overflow the accumulator in some order has no one right value.
+            magnitudes = np.where(self._magnitudes > max(limits(dtype)[2], 3.4e38), np.inf, self._magnitudes)
+            return np.asarray(step * np.maximum(magnitudes, size) + _drift(terms, dtype) * size + lost)
+        if node.operator in ("Softmax", "LogSoftmax"):
+            axis = all_attributes(node)["axis"]
+            summing = 2 * step + _drift(size.shape[axis] if node.opset >= 13 else math.prod(size.shape[axis:]), dtype)
+            if node.operator == "LogSoftmax":
+                return summing + step * size
+            # exp magnifies the rounding of x - max, whose size is about -log(y).
+            return np.asarray(size * (summing + step * np.abs(np.log(np.maximum(size, 1e-300))) / 4))
+        terms = max((value.size for value in inputs if is_float(value)), default=0) / max(size.size, 1)
+        return (step + _drift(max(terms, 256), dtype)) * (size + typical_size(result))
+
+    @cached_property
+    def _magnitudes(self) -> Array:
+        """|A|·|B|: the same sum over the sizes of its terms."""
+        node = self._node
+        if node.operator == "Gemm":
+            node = node.with_attributes(**{name: abs(all_attributes(node)[name]) for name in ("alpha", "beta")})
+        sizes = [_finite_sizes(value) if is_float(value) else value for value in self._inputs]
+        found = self._reference.execute(node, sizes)[0]
+        return widened(found if np.isfinite(found).all() else self._reference.referee(node, sizes)[0])
+
+    def allowance(self, output: int, truth: Array, dtype: DType) -> Array:
+        """What a close call gets beyond `basic`. `truth` is the referee's result."""
+        node = self._node
+        if dtype not in FLOATS:
+            return self._integer_allowance(output, truth, dtype)
+        if classes.is_exact(node) or node.operator in {
+            *classes.ROUNDED,
+            *classes.SUMS,
+            "Softmax",
+            "LogSoftmax",
+        }:
+            return np.zeros(truth.shape)
+        return 2 * _spread(truth, [results[output] for results in self._nudged_results])
+
+    @cached_property
+    def _nudged_results(self) -> list[list[Value]]:
+        """The results for inputs a rounding away. An ill-conditioned node is as right as they agree."""
+        random = np.random.default_rng(0)
+        fixed = parameter_positions(self._node)
+        draws = [
+            [
+                _nudged(value, random) if is_float(value) and at not in fixed else value
+                for at, value in enumerate(self._inputs)
+            ]
+            for _ in range(_DRAWS)
+        ]
+        return [self._reference.referee(self._node, inputs) for inputs in draws]
+
+    def _integer_allowance(self, output: int, truth: Array, dtype: DType) -> Array:
+        node, inputs = self._node, self._inputs
+        if node.operator in ("Cast", "CastLike") and is_float(inputs[0]) and dtype.kind in "iu":
+            # ONNX leaves the result undefined where the value does not fit.
+            values, info = np.trunc(widened(inputs[0])), np.iinfo(dtype)
+            return np.where((values >= info.min) & (values < float(info.max + 1)), 0, np.inf)
+        if node.operator in classes.QUANTIZERS:
+            at = classes.QUANTIZERS[node.operator]
+            step = unit(inputs[at].dtype if is_float(inputs[at]) else np.dtype(np.float32))
+            rescaled = [[*inputs[:at], widened(inputs[at]) * (1 + side * step), *inputs[at + 1 :]] for side in (-1, 1)]
+            return _spread(truth, [self._reference.referee(node, scaled)[output] for scaled in rescaled])
+        if node.operator == "DynamicQuantizeLinear":
+            x = widened(inputs[0])
+            least = x.min(initial=0)
+            scale = (x.max(initial=0) - least) / 255
+            ties = _near_tie(-least / scale)  # a different zero point moves every element
+            return np.asarray(ties + (_near_tie(x / scale) if output == 0 else 0))
+        return np.zeros(truth.shape)
+
+
+def _finite_sizes(values: Array) -> Array:
+    sizes = np.abs(values.astype(np.float64 if values.dtype == np.float64 else np.float32))
+    return np.where(np.isfinite(sizes), sizes, 0)
+
+
+def _nudged(values: Array, random: np.random.Generator) -> Array:
+    step = limits(values.dtype)[0] / 2 + 4 * _accumulator_eps(values.dtype)
+    exact = widened(values)
+    nudged = exact * (1 + step * random.choice([-1.0, 1.0], values.shape))
+    # Whole numbers are exact, and a nudge would take Pow's exponent, for one, out of its domain.
+    is_whole = values.size <= 16 and np.array_equal(exact, np.round(exact)) and np.abs(exact).max(initial=0) <= 64
+    return np.where(mask_values(exact) | is_whole, exact, nudged)
+
+
+def _spread(truth: Array, others: Sequence[Array]) -> Array:
+    gaps = [distance(other, truth) for other in others if other.shape == truth.shape]
+    return np.asarray(np.max([np.zeros(truth.shape), *(np.where(np.isfinite(gap), gap, 0) for gap in gaps)], axis=0))
+
+
+def _near_tie(values: Array) -> Array:
+    return np.asarray(np.abs(values - np.floor(values) - 0.5) <= unit(np.dtype(np.float32)) * np.abs(values), float)

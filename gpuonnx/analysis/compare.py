@@ -1,0 +1,127 @@
+"""Holds a node's outputs against the reference's results on the same inputs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuonnx.analysis.bounds import Bounds
+from gpuonnx.analysis.measures import distance, is_numeric, relative_error, typical_size, widened
+from gpuonnx.analysis.reference import Reference
+from gpuonnx.errors import InputError, InvalidNode, Unsupported
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import FLOATS, Array, DType, Value, is_float, limits, same
+
+# The share of a float16 tensor's norm that flushing its subnormals may cost.
+_FLUSHABLE_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The user's bound for float tensors, in place of the automatic one."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not (isinstance(value, int | float | np.number) and value >= 0):
+                raise InputError(f"{name} is {value!r}, but must be a number of at least 0.")
+
+    def __bool__(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    def bound(self, expected: Array) -> Array:
+        exact = widened(expected)
+        # Without an atol, every element near zero would fail any rtol.
+        atol = (self.rtol or 0) * typical_size(exact) if self.atol is None else self.atol
+        return np.asarray(atol + (self.rtol or 0) * np.where(np.isfinite(exact), np.abs(exact), 0))
+
+
+@dataclass(frozen=True, eq=False)
+class Mismatch:
+    """A wrong output. The last three fields are unset where its shape or type is what is wrong."""
+
+    tensor: str
+    got: Value
+    expected: Value  # the reference's result on the inputs that the node really received
+    wrong: Array | None = None
+    worst: tuple[int, ...] = ()
+    bound: float = 0.0  # of the worst element
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float
+    bound_ratio: float
+    mismatches: tuple[Mismatch, ...]
+
+
+def compare(
+    node: Node,
+    inputs: Sequence[Value],
+    got: Sequence[Value],
+    expected: Sequence[Value],
+    reference: Reference,
+    tolerance: Tolerance,
+) -> Comparison:
+    bounds = Bounds(node, inputs, reference)
+    error, largest_ratio, mismatches = 0.0, 0.0, []
+    for output, (name, have, want) in enumerate(zip(node.outputs, got, expected, strict=True)):
+        if not name or same(have, want):
+            continue
+        error = max(error, relative_error(have, want))
+        if not (is_numeric(have) and is_numeric(want) and have.shape == want.shape and have.dtype == want.dtype):
+            largest_ratio = float("inf")
+            mismatches.append(Mismatch(name, have, want))
+            continue
+        overridden = bool(tolerance) and is_float(want)
+        bound = tolerance.bound(want) if overridden else bounds.basic(want, want.dtype)
+        ratio = _ratio(have, want, bound, lenient=not overridden)
+        if not overridden and ratio.max() > 1:
+            for truth, wider in _second_opinions(node, inputs, output, want, bounds, reference):
+                other = _ratio(have, truth, wider, lenient=True)
+                bound, ratio = np.where(other < ratio, wider, bound), np.asarray(np.minimum(other, ratio))
+        largest_ratio = max(largest_ratio, float(ratio.max()))
+        if ratio.max() > 1:
+            # Where the bound is zero all ratios are infinite, and the distance breaks the tie.
+            worst = int(np.where(ratio == ratio.max(), distance(have, want), -1).argmax())
+            index = tuple(int(at) for at in np.unravel_index(worst, ratio.shape))
+            mismatches.append(Mismatch(name, have, want, np.asarray(ratio > 1), index, float(bound[index])))
+    return Comparison(error, largest_ratio, tuple(mismatches))
+
+
+def _second_opinions(
+    node: Node, inputs: Sequence[Value], output: int, expected: Array, bounds: Bounds, reference: Reference
+) -> Iterator[tuple[Array, Array]]:
+    """Other right results with their bounds: the referee's, also on inputs whose subnormals are flushed."""
+    flushed = [np.where(_flushable(v, v.dtype), v * 0, v).astype(v.dtype) if is_float(v) else v for v in inputs]
+    for version in [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]:
+        with suppress(InvalidNode, Unsupported):
+            truth = reference.referee(node, version)[output]
+            if is_numeric(truth) and truth.shape == expected.shape:
+                yield (
+                    truth,
+                    bounds.basic(truth, expected.dtype) + bounds.allowance(output, truth, expected.dtype),
+                )
+
+
+def _ratio(got: Array, want: Array, bound: Array, lenient: bool) -> Array:
+    """Each element's error over its bound. `lenient` forgives flushed subnormals and true overflow."""
+    gap = distance(got, want)
+    if lenient and got.dtype in FLOATS:
+        have, exact, largest = widened(got), widened(want), limits(got.dtype)[2]
+        gap[(have == 0) & _flushable(want, got.dtype)] = 0
+        # Infinity and saturation are the model's range at work, which is judged apart.
+        gap[np.isfinite(exact) & (np.abs(exact) > largest) & (have * np.sign(exact) >= largest)] = 0
+    return np.where((gap == 0) | np.isinf(bound), 0, gap / bound)
+
+
+def _flushable(values: Array, dtype: DType) -> Array:
+    exact = widened(values)
+    subnormal = np.asarray(np.abs(exact) < limits(dtype)[1])
+    if dtype == np.float16 and subnormal.any():
+        content = typical_size(exact) * np.sqrt(exact.size)
+        return np.asarray(subnormal & (np.linalg.norm(exact[subnormal]) <= _FLUSHABLE_SHARE * content))
+    return subnormal

@@ -1,0 +1,154 @@
+"""Gives each node its verdict, keeping a pure CPU run in step with the provider's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from gpuonnx.analysis.compare import Mismatch, Tolerance, compare
+from gpuonnx.analysis.measures import relative_error
+from gpuonnx.analysis.overflow import Overflow, at_limit, find_overflows, harmful
+from gpuonnx.analysis.reference import Reference
+from gpuonnx.analysis.replay import replay
+from gpuonnx.analysis.wording import mismatch_message, overflow_message
+from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.graph.roles import is_random
+from gpuonnx.graph.values import Value, describe, is_float, same
+from gpuonnx.runtime.messages import failure_message
+from gpuonnx.runtime.record import Record, Step
+
+Verdict = Literal["ok", "inherited", "mismatch", "overflow", "error", "unchecked"]
+CULPRITS = ("mismatch", "overflow", "error")
+
+
+@dataclass
+class Judgement:
+    step: Step
+    verdict: Verdict = "unchecked"
+    reason: str = ""  # why it did not run on the GPU, or was not checked
+    message: str = ""  # a culprit's
+    own_error: float = float("nan")
+    total_error: float = float("nan")
+    bound_ratio: float = float("nan")
+    mismatches: Sequence[Mismatch] = ()
+    cpu_rejects: bool = False  # an error that the CPU shares, so that the provider cannot be judged on it
+
+
+class Judge:
+    def __init__(self, record: Record, reference: Reference, tolerance: Tolerance) -> None:
+        """`record` holds only the feeds so far. The run goes on to fill it."""
+        self._record = record
+        self._reference = reference
+        self._tolerance = tolerance
+        self._overflows: list[Overflow] = []
+        self._suspects: dict[str, str] = {}  # for each tensor downstream of a mismatch, that node's name
+        self.pure = Record(record.graph, "cpu", reference.device, record.seed, tensors=dict(record.tensors))
+        self.judgements: list[Judgement] = []
+
+    def observe(self, step: Step, patched: bool = False) -> Judgement:
+        """Judge the step that the record has just gained. Only `ok` and `unchecked` may change later."""
+        judgement = Judgement(step, reason=step.reason)
+        self.judgements.append(judgement)
+        node = step.node
+        with np.errstate(all="ignore"):
+            expected, checked = self._check(judgement, patched) if step.reached else (None, step)
+            is_valid = self._advance_pure_run(step, expected)
+            suspect = next((self._suspects[name] for name in node.reads if name in self._suspects), None)
+            if checked.cpu_rejection and is_valid and suspect:
+                judgement.reason = f"its inputs were made invalid by the fault at {suspect!r}"
+            elif checked.failed:
+                judgement.verdict, judgement.message = "error", failure_message(checked)
+                judgement.cpu_rejects = bool(checked.cpu_rejection) or not checked.failure
+            if suspect or judgement.mismatches:
+                self._suspects.update(dict.fromkeys(filter(None, node.outputs), suspect or node.name))
+            both = [name for name in node.outputs if name in self._record.tensors and name in self.pure.tensors]
+            errors = [relative_error(self._record.tensors[name], self.pure.tensors[name]) for name in both]
+            judgement.total_error = max(errors, default=float("nan"))
+        return judgement
+
+    def _check(self, judgement: Judgement, patched: bool) -> tuple[Sequence[Value] | None, Step]:
+        """The reference's result on the node's real inputs, and the step with any rejection added."""
+        step, node = judgement.step, judgement.step.node
+        if not all(map(self._record.has, node.outputs)):
+            return None, step
+        inputs, got = self._values(node.reads), self._values(node.outputs)
+        if is_random(node, inputs):
+            judgement.reason = "; ".join(filter(None, [step.reason, "random, so the reference adopts its draws"]))
+            return None, step
+        expected = got
+        is_providers = step.placement == "gpu" and not step.failure
+        if is_providers or patched:
+            try:
+                expected = self._reference.execute(node, inputs)
+            except Unsupported as lack:
+                judgement.reason = f"no reference: {lack}. Give the kernel one with reference="
+                return None, step
+            except InvalidNode as rejection:
+                return None, replace(step, cpu_rejection=str(rejection), inputs=tuple(map(describe, inputs)))
+            comparison = compare(node, inputs, got, expected, self._reference, self._tolerance)
+            judgement.mismatches = comparison.mismatches
+            if comparison.mismatches or is_providers:
+                judgement.verdict = "mismatch" if comparison.mismatches else "ok"
+                judgement.own_error, judgement.bound_ratio = comparison.error, comparison.bound_ratio
+        if judgement.mismatches:
+            judgement.message = mismatch_message(node, inputs, judgement.mismatches)
+        elif step.placement != "host":
+            self._overflows += find_overflows(node, inputs, got, self._reference)
+        return expected, step
+
+    def _advance_pure_run(self, step: Step, expected: Sequence[Value] | None) -> bool:
+        """Returns whether the CPU computed the node from the pure run's own tensors."""
+        node, pure, record = step.node, self.pure, self._record
+        pure_step = Step(node, "host" if step.placement == "host" else "cpu", reached=all(map(pure.has, node.reads)))
+        pure.steps.append(pure_step)
+        results = None
+        if pure_step.reached and not is_random(node, inputs := [pure.value(name) for name in node.reads]):
+            try:
+                is_repeat = expected is not None and all(map(same, inputs, self._values(node.reads)))
+                results = expected if is_repeat else self._reference.execute(node, inputs)
+            except (InvalidNode, Unsupported) as error:
+                pure_step.reason = str(error)
+        if results is None:  # adopting the provider's result keeps the nodes after it comparable
+            pure.tensors.update({name: record.tensors[name] for name in node.outputs if name in record.tensors})
+            return False
+        pure.tensors.update({name: value for name, value in zip(node.outputs, results, strict=True) if name})
+        return True
+
+    def conclude(self) -> list[Judgement]:
+        """Add the verdicts that depend on what came later in the run."""
+        with np.errstate(all="ignore"):
+            affected = self._mark_inherited()
+            # What overflows only because a culprit fed it too much is not the model's fault.
+            own = [found for found in self._overflows if found.tensor not in affected or self._pure_overflows(found)]
+            judgements = {judgement.step.node: judgement for judgement in self.judgements}
+            for overflow, outputs in harmful(own, self._record, self._reference):
+                judgement = judgements[overflow.node]
+                if judgement.verdict not in CULPRITS:
+                    message = overflow_message(overflow, self._values(overflow.node.inputs), outputs)
+                    judgement.verdict, judgement.message = "overflow", message
+        return self.judgements
+
+    def _mark_inherited(self) -> set[str]:
+        """Plant the wrong elements in the pure run. A threshold could not tell their effect from rounding."""
+        edits = {wrong.tensor: partial(_planted, wrong) for done in self.judgements for wrong in done.mismatches}
+        affected = set(replay(self.pure, self._reference.execute, edits))
+        for judgement in self.judgements:
+            is_off = judgement.total_error > 0 and not affected.isdisjoint(judgement.step.node.outputs)
+            if judgement.verdict == "ok" and is_off:
+                judgement.verdict = "inherited"
+        return affected
+
+    def _pure_overflows(self, overflow: Overflow) -> bool:
+        value: Value = self.pure.tensors.get(overflow.tensor)
+        return is_float(value) and value.shape == overflow.where.shape and bool(at_limit(value)[overflow.where].any())
+
+    def _values(self, names: Sequence[str]) -> list[Value]:
+        return [self._record.value(name) for name in names]
+
+
+def _planted(mismatch: Mismatch, value: Value) -> Value:
+    if mismatch.wrong is None or describe(value) != describe(mismatch.got):
+        return mismatch.got
+    return np.where(mismatch.wrong, mismatch.got, value)
