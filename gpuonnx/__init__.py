@@ -1,0 +1,41 @@
+"""Run an ONNX model on the GPU node by node, and name the node at fault."""
+
+from gpuonnx.errors import (
+    AdapterError,
+    Error,
+    InputError,
+    InvalidNode,
+    KernelError,
+    ModelError,
+    NodeError,
+    Unsupported,
+)
+from gpuonnx.gpu.adapters import Adapter, adapters
+from gpuonnx.gpu.tensor import Tensor
+from gpuonnx.kernels.context import Context
+from gpuonnx.kernels.kernel import Kernel, kernel
+from gpuonnx.results.diff import Diff
+from gpuonnx.results.finding import Finding
+from gpuonnx.results.trace import Trace
+from gpuonnx.session import Session
+
+__all__ = [
+    "Adapter",
+    "AdapterError",
+    "Context",
+    "Diff",
+    "Error",
+    "Finding",
+    "InputError",
+    "InvalidNode",
+    "Kernel",
+    "KernelError",
+    "ModelError",
+    "NodeError",
+    "Session",
+    "Tensor",
+    "Trace",
+    "Unsupported",
+    "adapters",
+    "kernel",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from gpuonnx.cli import main
+
+sys.exit(main())

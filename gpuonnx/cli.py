@@ -1,0 +1,126 @@
+"""The command line."""
+
+import argparse
+import io
+import json
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuonnx import demo
+from gpuonnx.errors import Error
+from gpuonnx.gpu.adapters import adapters, choose_adapter
+from gpuonnx.graph.feed_files import read_feeds
+from gpuonnx.results.diff import Diff
+from gpuonnx.session import Session
+from gpuonnx.text import printable
+
+CLEAN, CULPRITS, CANNOT_JUDGE = 0, 1, 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows code page cannot spell every node name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where: _tell(f"note: {message}")
+            return int(options.command(options))
+    except Error as error:
+        _tell(f"error: {error}")
+    except KeyboardInterrupt:
+        _tell("interrupted")
+    except Exception:  # Python's own exit code, 1, would claim that culprits were found
+        traceback.print_exc()
+    return CANNOT_JUDGE
+
+
+def _tell(message: str) -> None:
+    print(printable(f"gpuonnx: {message}"), file=sys.stderr)
+
+
+def _diff(options: argparse.Namespace) -> int:
+    session = Session(options.model, options.provider, adapter=options.adapter, on_cpu=options.on_cpu)
+    diff = session.diff(
+        read_feeds(options.inputs) if options.inputs else None,
+        rtol=options.rtol,
+        atol=options.atol,
+        seed=options.seed,
+        dims=dict(options.dim),
+        shapes=dict(options.shape),
+    )
+    print(json.dumps(diff.to_dict(), indent=2) if options.json else diff)
+    return _exit_code(diff)
+
+
+def _exit_code(diff: Diff) -> int:
+    if diff.coverage == 0 or any(finding.cpu_rejects for finding in diff.culprits):
+        return CANNOT_JUDGE
+    return CULPRITS if diff.culprits else CLEAN
+
+
+def _demo(options: argparse.Namespace) -> int:
+    session = Session(demo.MODEL, adapter=options.adapter, kernels=[demo.flawed_softmax])
+    print("A small attention model, run with a Softmax kernel that is flawed on purpose:")
+    print("it sums four elements at a time, and forgets the rest of a row.\n")
+    flawed = session.diff()
+    print(flawed)
+    print("\nThe same model and inputs with the built-in Softmax:\n")
+    healthy = Session(demo.MODEL, adapter=options.adapter).diff()
+    print(healthy)
+    as_expected = [finding.op_type for finding in flawed.culprits] == ["Softmax"] and healthy.ok
+    return CLEAN if as_expected else CULPRITS
+
+
+def _adapters(options: argparse.Namespace) -> int:
+    default = choose_adapter()
+    for adapter in adapters():
+        print(f"{adapter.index}: {adapter}, driver {adapter.driver}{' [default]' if adapter == default else ''}")
+    return CLEAN
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(.+)=(\d+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} must look like batch=4")
+    return match[1], int(match[2])
+
+
+def _named_shape(text: str) -> tuple[str, list[int]]:
+    if not (match := re.fullmatch(r"(.+)=(\d+(?:[x,]\d+)*)?", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} must look like image=1x3x224x224")
+    return match[1], [int(size) for size in re.findall(r"\d+", match[2] or "")]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gpuonnx", description="Run an ONNX model on the GPU node by node, and name the node at fault."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    on_gpu = argparse.ArgumentParser(add_help=False)
+    on_gpu.add_argument("--adapter", help="an index, or part of a name, vendor, type or backend")
+
+    diff = commands.add_parser(
+        "diff",
+        parents=[on_gpu],
+        help="judge each node of a model against the CPU",
+        epilog="Exits 0 when clean, 1 with culprits, and 2 when it could not judge.",
+    )
+    diff.set_defaults(command=_diff)
+    option = diff.add_argument
+    option("model", type=Path, help="an .onnx file")
+    option("--inputs", type=Path, metavar="FILE", help=".npz, .npy or .json; without it, inputs are generated")
+    option("--provider", default="wgpu", help="wgpu (the default) or cpu")
+    option("--on-cpu", action="append", default=[], metavar="NAME", help="keep a node or op type on the CPU")
+    option("--seed", type=int, default=0, help="of generated inputs")
+    option("--dim", type=_named_size, action="append", default=[], help="a generated dimension, as batch=4")
+    option("--shape", type=_named_shape, action="append", default=[], help="a generated input, as x=1x3x8x8")
+    option("--rtol", type=float, help="a relative bound in place of the automatic one")
+    option("--atol", type=float, help="an absolute bound in place of the automatic one")
+    option("--json", action="store_true", help="print the result as JSON")
+
+    commands.add_parser("demo", parents=[on_gpu], help="find a planted kernel bug").set_defaults(command=_demo)
+    commands.add_parser("adapters", help="list this machine's adapters").set_defaults(command=_adapters)
+    return parser

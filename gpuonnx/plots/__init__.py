@@ -1,0 +1,1 @@
+"""Figures made from plain results. No widget code."""

@@ -1,0 +1,1 @@
+"""Diff, Trace and Finding: the public faces of a run."""

@@ -1,0 +1,123 @@
+"""A provider's run, judged node by node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.graph.values import describe
+from gpuonnx.results.finding import Finding
+from gpuonnx.results.summary import checked_counts, diff_summary
+from gpuonnx.results.trace import Trace
+from gpuonnx.runtime.record import Record
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_COLUMNS = "node op_type placement reason verdict own_error total_error bound_ratio outputs message"
+
+
+class Diff:
+    """The verdict on every node, and the tensors of both runs."""
+
+    def __init__(self, record: Record, pure: Record, judgements: Sequence[Judgement]) -> None:
+        self._record = record
+        self._pure = pure
+        self._judgements = judgements
+        self.trace = Trace(record)
+        """The provider's tensors."""
+        self.reference = Trace(pure)
+        """The tensors of a pure CPU run."""
+
+    @property
+    def culprits(self) -> list[Finding]:
+        """The nodes at fault, in graph order."""
+        return [
+            Finding([done.step.node.name], done.step.node.op_type, done.verdict, done.message, done.cpu_rejects)
+            for done in self._judgements
+            if done.verdict in CULPRITS
+        ]
+
+    @property
+    def coverage(self) -> float:
+        """The share of data nodes that were checked. Constants and shape arithmetic do not count."""
+        checked, total = checked_counts(self._judgements)
+        return checked / total if total else 0.0
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no culprit, and at least one node was checked."""
+        return not self.culprits and self.coverage > 0
+
+    @property
+    def provider(self) -> str:
+        """The provider's name."""
+        return self._record.provider
+
+    @property
+    def device(self) -> str:
+        """What the provider ran on, in words."""
+        return self._record.device
+
+    @property
+    def generated(self) -> bool:
+        """Whether the inputs were generated, and not the caller's. `trace.feeds` holds them."""
+        return self.trace.generated
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """A row for each node, in running order."""
+        import pandas as pd
+
+        return pd.DataFrame(self._rows(), columns=_COLUMNS.split())
+
+    def plot(self) -> Figure:
+        """Own and total error along the graph, with the culprits marked."""
+        from gpuonnx.plots.errors import error_figure
+
+        return error_figure(self._judgements)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain JSON types. An error that was not measured is None, an infinite one "inf"."""
+        feeds = {name: describe(value) for name, value in self.trace.feeds.items()}
+        return {
+            "ok": self.ok,
+            "coverage": self.coverage,
+            "provider": self.provider,
+            "device": self.device,
+            "reference": self._pure.device,
+            "inputs": {"generated": self.generated, "seed": self._record.seed, "tensors": feeds},
+            "culprits": [{"node": finding.node, **asdict(finding)} for finding in self.culprits],
+            "nodes": [{column: _plain(cell) for column, cell in row.items()} for row in self._rows()],
+        }
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "node": done.step.node.name,
+                "op_type": done.step.node.op_type,
+                "placement": done.step.placement,
+                "reason": done.reason,
+                "verdict": done.verdict,
+                "own_error": done.own_error,
+                "total_error": done.total_error,
+                "bound_ratio": done.bound_ratio,
+                "outputs": done.step.node.outputs,
+                "message": done.message,
+            }
+            for done in self._judgements
+        ]
+
+    def __repr__(self) -> str:
+        return diff_summary(self._record, self._pure.device, self._judgements)
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, float) and not math.isfinite(cell):
+        return None if math.isnan(cell) else "inf"
+    return list(cell) if isinstance(cell, tuple) else cell

@@ -1,0 +1,27 @@
+"""One culprit."""
+
+from dataclasses import dataclass
+
+from gpuonnx.text import printable
+
+
+@dataclass(frozen=True, repr=False)
+class Finding:
+    """A node at fault, with what is wrong in words."""
+
+    nodes: list[str]
+    """The model's own node names."""
+    op_type: str
+    verdict: str
+    """One of "mismatch", "overflow" and "error"."""
+    message: str
+    cpu_rejects: bool = False
+    """Whether the CPU cannot run the node either, so that the provider is not to blame."""
+
+    @property
+    def node(self) -> str:
+        """The node's name; the last one's, if there are several."""
+        return self.nodes[-1]
+
+    def __repr__(self) -> str:
+        return printable(f"{self.verdict}: {self.message}")

@@ -1,0 +1,92 @@
+"""Results in a few lines of text."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.graph.values import describe
+from gpuonnx.runtime.messages import failure_message
+from gpuonnx.runtime.record import Record
+from gpuonnx.text import count, printable
+
+_MOST_FINDINGS = 5
+_MOST_REASONS = 5
+_LITTLE = 0.5
+
+
+def checked_counts(judgements: Sequence[Judgement]) -> tuple[int, int]:
+    """How many data nodes were checked, and how many there are."""
+    data = [judgement for judgement in judgements if judgement.step.placement != "host"]
+    return sum(done.step.placement == "gpu" and done.verdict != "unchecked" for done in data), len(data)
+
+
+def headline(judgements: Sequence[Judgement]) -> str:
+    """The verdict in a sentence or two. A diff that checked little says so first."""
+    checked, total = checked_counts(judgements)
+    culprits = sum(judgement.verdict in CULPRITS for judgement in judgements)
+    found = f"Found {count(culprits, 'culprit')}." if culprits else "Found no culprit."
+    share = f"{checked:,} of {count(total, 'data node')}"
+    if not checked:
+        return f"Nothing was checked: {share}. {found if culprits else 'This is not a pass.'}"
+    return f"Checked only {share}. {found}" if checked < _LITTLE * total else f"{found} Checked {share}."
+
+
+def diff_summary(record: Record, reference: str, judgements: Sequence[Judgement]) -> str:
+    lines = [
+        headline(judgements),
+        f"{_provider_line(record)} Reference: {reference}.",
+        *_inputs_lines(record),
+    ]
+    lines += _reason_lines(
+        "Not checked",
+        (
+            done.reason if done.step.reached else "never reached"
+            for done in judgements
+            if done.verdict == "unchecked" and done.step.placement != "host"
+        ),
+    )
+    lines += _listed([f"{done.verdict}: {done.message}" for done in judgements if done.verdict in CULPRITS])
+    if inherited := sum(judgement.verdict == "inherited" for judgement in judgements):
+        lines += [
+            "",
+            f"Right in themselves, but off because of a culprit upstream: {count(inherited, 'node')}.",
+        ]
+    return printable("\n".join(lines))
+
+
+def trace_summary(record: Record) -> str:
+    places = Counter(step.placement if step.reached else "never reached" for step in record.steps)
+    where = ", ".join(f"{number:,} {place}" for place, number in places.items())
+    lines = [f"Trace of {count(len(record.tensors), 'tensor')} from {count(len(record.steps), 'node')} ({where})."]
+    lines += [_provider_line(record), *_inputs_lines(record)]
+    lines += _reason_lines("On the CPU", (step.reason for step in record.steps if step.placement == "cpu"))
+    lines += _listed([f"error: {failure_message(step)}" for step in record.steps if step.failed])
+    return printable("\n".join(lines))
+
+
+def _provider_line(record: Record) -> str:
+    return f"Provider: {record.provider} on {record.device}."
+
+
+def _inputs_lines(record: Record) -> list[str]:
+    if record.seed is None:
+        return []
+    inputs = [f"{given.name} {describe(record.tensors[given.name])}" for given in record.graph.required_inputs]
+    more = f" and {len(inputs) - 6} more" if len(inputs) > 6 else ""
+    return [f"The inputs were generated (seed {record.seed}): {', '.join(inputs[:6]) or 'none'}{more}."]
+
+
+def _reason_lines(label: str, reasons: Iterable[str]) -> list[str]:
+    ranked = Counter(filter(None, reasons)).most_common()
+    lines = [f"{label}, {count(number, 'node')}: {reason}" for reason, number in ranked[:_MOST_REASONS]]
+    if rest := sum(number for _, number in ranked[_MOST_REASONS:]):
+        lines.append(f"{label}, {count(rest, 'node')}: other reasons, given in the table")
+    return lines
+
+
+def _listed(messages: Sequence[str]) -> list[str]:
+    lines = [f"\n{textwrap.indent(message, '  ').lstrip()}" for message in messages[:_MOST_FINDINGS]]
+    if len(messages) > _MOST_FINDINGS:
+        lines.append(f"\n... and {len(messages) - _MOST_FINDINGS:,} more.")
+    return lines

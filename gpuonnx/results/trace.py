@@ -1,0 +1,73 @@
+"""Every tensor of one run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpuonnx.errors import NodeError, UnknownTensorError
+from gpuonnx.graph.values import Value
+from gpuonnx.results.summary import trace_summary
+from gpuonnx.runtime.messages import node_error
+from gpuonnx.runtime.record import Record
+from gpuonnx.text import suggestion
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Trace(Mapping[str, Value]):
+    """Tensor name to read-only array, for the inputs and for each node's outputs, in running order."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self._record.tensors:
+            raise UnknownTensorError(f"The trace has no tensor {name!r}.{suggestion(name, self)}")
+        value = self._record.tensors[name]
+        if isinstance(value, np.ndarray):  # both runs, and the session's constants, may share this array
+            value = value.view()
+            value.flags.writeable = False
+        return value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._record.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._record.tensors)
+
+    def __len__(self) -> int:
+        return len(self._record.tensors)
+
+    @property
+    def generated(self) -> bool:
+        """Whether the inputs were generated, and not the caller's."""
+        return self._record.seed is not None
+
+    @property
+    def feeds(self) -> dict[str, Value]:
+        """The inputs of the run, ready to be fed again."""
+        return {declared.name: self[declared.name] for declared in self._record.graph.inputs if declared.name in self}
+
+    @property
+    def errors(self) -> list[NodeError]:
+        """An error for each node that failed. Where the CPU could run it, the trace holds the CPU's result."""
+        return [node_error(step) for step in self._record.steps if step.failed]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """A row for each node: node, op_type, placement, reason and outputs."""
+        import pandas as pd
+
+        rows = [
+            (step.node.name, step.node.op_type, step.placement, step.reason, step.node.outputs)
+            for step in self._record.steps
+        ]
+        return pd.DataFrame(rows, columns=["node", "op_type", "placement", "reason", "outputs"])
+
+    def __repr__(self) -> str:
+        return trace_summary(self._record)

@@ -1,0 +1,28 @@
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("thorough", settings.get_profile("seeded"), derandomize=False, max_examples=500)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+@pytest.fixture(params=["onnxruntime", "onnx.reference"])
+def each_reference(request, monkeypatch):
+    """Runs a test with onnxruntime, and again as if it were not installed."""
+    if request.param == "onnx.reference":
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI installs all that the tests need, so there a skip is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("GPUONNX_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"Skipped, which GPUONNX_NO_SKIPS forbids: {report.longrepr}"
+    return report
