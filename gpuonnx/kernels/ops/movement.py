@@ -1,12 +1,13 @@
 """Operators that copy elements to places that the shapes alone decide."""
 
+import itertools
 from collections.abc import Sequence
 
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
-from gpuonnx.kernels.toolkit.checks import checked_axes, checked_axis, integers, require
-from gpuonnx.kernels.toolkit.strided import Strided, dense_strides, move, permute, rearrange
+from gpuonnx.kernels.toolkit.checks import broadcast_shape, checked_axes, checked_axis, integers, require
+from gpuonnx.kernels.toolkit.strided import Strided, broadcast_strides, dense_strides, move, permute, rearrange
 from gpuonnx.text import shape_text
 
 Integers = Tensor | Sequence[int]
@@ -61,3 +62,80 @@ def slice_(
         offset += taken.start * source[axis]
         source[axis] *= step if len(taken) > 1 else 0
     return rearrange(ctx, Strided(x, source, offset), shape)
+
+
+@kernel("", "Split", since=2)
+def split_(
+    ctx: Context, x: Tensor, split: Integers | None = None, *, axis: int, num_outputs: int | None = None
+) -> list[Tensor]:
+    axis = checked_axis(axis, x.ndim)
+    size, parts, sizes = x.shape[axis], ctx.output_count, integers(ctx, split)
+    require(num_outputs in (None, parts), f"num_outputs is {num_outputs}, but the node has {parts} outputs")
+    require(not (sizes and num_outputs), "split and num_outputs are both given, but only one may be")
+    if not sizes:
+        require(ctx.opset >= 18 or size % parts == 0, f"{parts} equal parts must divide axis {axis}, of size {size}")
+        most = -(-size // parts)
+        sizes = [most] * (parts - 1) + [size - most * (parts - 1)]
+    require(
+        len(sizes) == parts and min(sizes) >= 0 and sum(sizes) == size,
+        f"split is {sizes}, but must hold {parts} sizes of at least 0 that add up to {size}",
+    )
+    strides = dense_strides(x.shape)
+    return [
+        rearrange(ctx, Strided(x, strides, start * strides[axis]), (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+        for start, length in zip(itertools.accumulate([0, *sizes]), sizes, strict=False)
+    ]
+
+
+@kernel("", "Expand")
+def expand(ctx: Context, x: Tensor, shape: Integers) -> Tensor:
+    asked = integers(ctx, shape) or []
+    require(min(asked, default=0) >= 0, f"shape is {asked}, but its sizes must be at least 0")
+    target = broadcast_shape(x.shape, asked)
+    return rearrange(ctx, Strided(x, broadcast_strides(x.shape, target)), target)
+
+
+@kernel("", "Tile", since=6)
+def tile(ctx: Context, x: Tensor, repeats: Tensor) -> Tensor:
+    times = integers(ctx, repeats) or []
+    require(
+        len(times) == x.ndim and min(times, default=0) >= 0,
+        f"repeats is {times}, but must hold {x.ndim} counts of at least 0",
+    )
+    pairs = list(zip(times, x.shape, strict=True))
+    strides = [step for stride in dense_strides(x.shape) for step in (0, stride)]
+    tiled = rearrange(ctx, Strided(x, strides), [size for pair in pairs for size in pair])
+    return ctx.view(tiled, [count * size for count, size in pairs])
+
+
+def _require_blocks(x: Tensor, blocksize: int, mode: str) -> None:
+    require(x.ndim == 4, f"the input has rank {x.ndim}, but must have rank 4")
+    require(blocksize > 0, f"blocksize is {blocksize}, but must be at least 1")
+    require(mode in ("DCR", "CRD"), f"mode is {mode!r}, but must be DCR or CRD")
+
+
+@kernel("", "DepthToSpace")
+def depth_to_space(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    _require_blocks(x, blocksize, mode)
+    batch, depth, height, width = x.shape
+    channels, rest = divmod(depth, blocksize**2)
+    require(rest == 0, f"blocksize is {blocksize}, but its square must divide the input's {depth} channels")
+    if mode == "DCR":
+        y = permute(ctx, ctx.view(x, (batch, blocksize, blocksize, channels, height, width)), (0, 3, 4, 1, 5, 2))
+    else:
+        y = permute(ctx, ctx.view(x, (batch, channels, blocksize, blocksize, height, width)), (0, 1, 4, 2, 5, 3))
+    return ctx.view(y, (batch, channels, height * blocksize, width * blocksize))
+
+
+@kernel("", "SpaceToDepth")
+def space_to_depth(ctx: Context, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    _require_blocks(x, blocksize, mode)
+    batch, channels, height, width = x.shape
+    require(
+        height % blocksize == width % blocksize == 0,
+        f"blocksize is {blocksize}, but must divide the input's height and width, {height} and {width}",
+    )
+    rows, columns = height // blocksize, width // blocksize
+    blocks = ctx.view(x, (batch, channels, rows, blocksize, columns, blocksize))
+    y = permute(ctx, blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return ctx.view(y, (batch, channels * blocksize**2, rows, columns))

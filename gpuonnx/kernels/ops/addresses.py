@@ -1,0 +1,87 @@
+"""Turns the indices of gathers and scatters into addresses: rows of the data, seen as a matrix."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.gpu.tensor import Tensor
+from gpuonnx.kernels.context import Context
+from gpuonnx.kernels.toolkit.checks import checked_axis, require, require_indices, require_rank
+from gpuonnx.kernels.toolkit.elements import wgsl_type
+from gpuonnx.kernels.toolkit.launch import launch
+from gpuonnx.kernels.toolkit.strided import dense_strides
+from gpuonnx.text import shape_text
+
+
+def as_matrix(ctx: Context, x: Tensor, row_axes: int) -> Tensor:
+    return ctx.view(x, (math.prod(x.shape[:row_axes]), math.prod(x.shape[row_axes:])))
+
+
+def require_table_fits(ctx: Context, entries: int) -> None:
+    """Decline before the host fills its memory with a table that the device could not bind."""
+    most = ctx.limits["max-storage-buffer-binding-size"]
+    if 4 * entries > most:
+        raise Unsupported(
+            f"a table of positions takes {4 * entries:,} bytes, but the device's limit "
+            f"max-storage-buffer-binding-size allows {most:,}"
+        )
+
+
+def require_within(ctx: Context, name: str, tensor: Tensor, least: Any, most: Any) -> None:
+    """The limits are numbers, or lists with one for each place on the last axis."""
+    values, lows, highs = np.broadcast_arrays(ctx.read(tensor), np.int64(least), np.int64(most))
+    if (outside := (values < lows) | (values > highs)).any():
+        at = tuple(np.argwhere(outside)[0])
+        raise InvalidNode(f"{name}{shape_text(at)} is {values[at]}, but must be in [{lows[at]}, {highs[at]}]")
+
+
+def element_addresses(ctx: Context, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Each index replaces one of its own coordinates."""
+    axis = checked_axis(axis, x.ndim)
+    require(indices.ndim == x.ndim, f"indices has rank {indices.ndim}, but must have the data's rank, {x.ndim}")
+    for at, (size, most) in enumerate(zip(indices.shape, x.shape, strict=True)):
+        require(at == axis or size <= most, f"indices has size {size} on axis {at}, but must have at most {most}")
+    require_indices(ctx, indices, x.shape[axis], axis)
+    own = dense_strides(x.shape)
+    stride, own[axis] = own[axis], 0
+    return _addresses(ctx, indices, indices.shape, own, {"size": [x.shape[axis]], "stride": [stride]})
+
+
+def tuple_addresses(ctx: Context, x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
+    """The last axis of `indices` holds coordinates for the axes that follow the batch's."""
+    require_rank("data", x, 1)
+    require_rank("indices", indices, 1)
+    most = min(x.ndim, indices.ndim) - 1
+    require(0 <= batch_dims <= most, f"batch_dims is {batch_dims}, but must be in [0, {most}]")
+    batch, width = x.shape[:batch_dims], indices.shape[-1]
+    sizes = x.shape[batch_dims : batch_dims + width]
+    require(len(sizes) == width, f"indices holds tuples of {width}, but they must be of at most {len(sizes)}")
+    require(
+        indices.shape[:batch_dims] == batch,
+        f"indices has shape {shape_text(indices.shape)}, but must start with the data's {shape_text(batch)}",
+    )
+    require_within(ctx, "indices", indices, [-size for size in sizes], [size - 1 for size in sizes])
+    shape = math.prod(batch), math.prod(indices.shape[batch_dims:-1])
+    found = _addresses(ctx, indices, shape, (math.prod(sizes), 0), {"size": sizes, "stride": dense_strides(sizes)})
+    return ctx.view(found, indices.shape[:-1])
+
+
+def _addresses(
+    ctx: Context, indices: Tensor, shape: Sequence[int], own_strides: Sequence[int], axes: Mapping[str, Sequence[int]]
+) -> Tensor:
+    found = ctx.empty(shape, np.int32)
+    launch(
+        ctx,
+        "ops/addresses.wgsl",
+        found.size,
+        {"indices": indices},
+        {"addresses": found},
+        {"shape": shape, "own_stride": own_strides, **axes},
+        I=wgsl_type(indices.dtype),
+        rank=len(shape),
+        width=len(axes["size"]),
+    )
+    return found

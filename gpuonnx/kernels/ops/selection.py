@@ -1,0 +1,41 @@
+"""Operators whose output has as many entries as an input has non-zero elements."""
+
+import numpy as np
+
+from gpuonnx.gpu.tensor import Tensor
+from gpuonnx.kernels.context import Context
+from gpuonnx.kernels.kernel import kernel
+from gpuonnx.kernels.ops.gather import take
+from gpuonnx.kernels.toolkit.checks import checked_axis, require
+from gpuonnx.kernels.toolkit.launch import launch
+from gpuonnx.kernels.toolkit.strided import Strided, dense_strides, elementwise, rearrange
+
+
+def _non_zero_positions(ctx: Context, x: Tensor) -> Tensor:
+    flags = elementwise(ctx, "i32(bool_from_$T(x))", np.int32, x=ctx.view(x, (x.size,)))
+    counts = ctx.op("CumSum", flags, ctx.tensor(0, np.int64))
+    positions = ctx.empty((_last(ctx, counts) if x.size else 0,), np.int32)
+    launch(ctx, "ops/selection.wgsl", positions.size, {"keys": counts}, {"positions": positions}, {"count": x.size})
+    return positions
+
+
+def _last(ctx: Context, vector: Tensor) -> int:
+    return int(ctx.read(rearrange(ctx, Strided(vector, [], vector.size - 1), ())))
+
+
+@kernel("", "NonZero")
+def non_zero(ctx: Context, x: Tensor) -> Tensor:
+    at = _non_zero_positions(ctx, x)
+    stride, size = (ctx.tensor(np.reshape(values, (-1, 1)), np.int32) for values in (dense_strides(x.shape), x.shape))
+    return elementwise(ctx, "int64_from_i32(at / stride % size)", np.int64, at=at, stride=stride, size=size)
+
+
+@kernel("", "Compress")
+def compress(ctx: Context, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    require(condition.ndim == 1, f"condition has rank {condition.ndim}, but must have rank 1")
+    x, axis = (ctx.view(x, (x.size,)), 0) if axis is None else (x, checked_axis(axis, x.ndim))
+    positions, size = _non_zero_positions(ctx, condition), x.shape[axis]
+    if condition.size > size and positions.size:
+        last = _last(ctx, positions)
+        require(last < size, f"condition[{last}] is true, but must be false beyond the input's {size} entries")
+    return take(ctx, x, positions, axis)
