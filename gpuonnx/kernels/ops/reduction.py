@@ -1,14 +1,19 @@
-"""The Reduce operators."""
+"""The Reduce operators, ArgMax and ArgMin, and running totals."""
 
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import Kernel, kernel
-from gpuonnx.kernels.toolkit.checks import checked_axis, integers
-from gpuonnx.kernels.toolkit.fold import fold
-from gpuonnx.kernels.toolkit.strided import convert, elementwise
+from gpuonnx.kernels.ops.activations import as_scalar
+from gpuonnx.kernels.ops.elementwise import decline_integers
+from gpuonnx.kernels.toolkit.checks import checked_axis, integers, require
+from gpuonnx.kernels.toolkit.elements import wgsl_type
+from gpuonnx.kernels.toolkit.fold import fold, running
+from gpuonnx.kernels.toolkit.strided import around, convert, elementwise
 
 Reducer = Callable[[Context, Tensor, Sequence[int]], Tensor]
 
@@ -19,8 +24,33 @@ def mean(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
     return elementwise(ctx, "div_$T(total, $T_from_i32(params.count))", x.dtype, {"count": count}, total=total)
 
 
-def _folding(operation: str) -> Reducer:
-    return lambda ctx, x, axes: convert(ctx, fold(ctx, x, axes, operation), x.dtype)
+def euclidean_norm(ctx: Context, x: Tensor, axes: Sequence[int], divisor: int = 1) -> Tensor:
+    """sqrt(sum(x²) / divisor) in float32, right even where the squares would overflow or vanish."""
+    peak = fold(ctx, x, axes, "max", "abs_f32(x)")
+    total = fold(ctx, x, axes, "add", "square_in_units(x, peak)", peak=peak)
+    formula = "times_power_of_two(square_root(total / params.divisor), unit_exponent(peak))"
+    return elementwise(ctx, formula, np.float32, {"divisor": float(divisor)}, total=total, peak=peak)
+
+
+def _l2(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
+    decline_integers(x)
+    return convert(ctx, euclidean_norm(ctx, x, axes), x.dtype)
+
+
+def _log_sum(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
+    decline_integers(x)
+    return elementwise(ctx, "logarithm(total)", x.dtype, total=fold(ctx, x, axes, "add"))
+
+
+def _log_sum_exp(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
+    decline_integers(x)
+    peak = fold(ctx, x, axes, "max")
+    total = fold(ctx, x, axes, "add", "exponential(x - peak)", peak=peak)
+    return elementwise(ctx, "choose(peak, peak + logarithm(total), is_finite(peak))", x.dtype, peak=peak, total=total)
+
+
+def _folding(operation: str, term: str = "x") -> Reducer:
+    return lambda ctx, x, axes: convert(ctx, fold(ctx, x, axes, operation, term), x.dtype)
 
 
 def _reduction(op_type: str, reducer: Reducer) -> Kernel:
@@ -41,9 +71,59 @@ def _reduction(op_type: str, reducer: Reducer) -> Kernel:
     return reduce
 
 
+def position_of(ctx: Context, x: Tensor, axis: int, operation: str, last: bool = False) -> Tensor:
+    """Where along `axis` the "max" or "min" lies, as int32. A NaN is both, as in numpy."""
+    _, length, inner = around(x.shape, axis)
+    is_it = "equal_$T(x, extreme)" + (" || is_nan(x)" if wgsl_type(x.dtype) == "f32" else "")
+    positions = elementwise(
+        ctx,
+        f"select(params.never, i / params.inner % params.length, {is_it})",
+        np.int32,
+        {"never": -1 if last else length, "inner": inner, "length": length},
+        x=x,
+        extreme=fold(ctx, x, [axis], operation),
+    )
+    return fold(ctx, positions, [axis], "max" if last else "min")
+
+
+def _arg_reduction(op_type: str, operation: str) -> Kernel:
+    @kernel("", op_type)
+    def reduce(ctx: Context, x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
+        axis = checked_axis(axis, x.ndim)
+        require(x.shape[axis], f"axis {axis} has size 0, but must hold an element to choose")
+        y = convert(ctx, position_of(ctx, x, axis, operation, bool(select_last_index)), np.int64)
+        return y if keepdims else ctx.view(y, x.shape[:axis] + x.shape[axis + 1 :])
+
+    return reduce
+
+
+def _cumulative(op_type: str, operation: str) -> Kernel:
+    @kernel("", op_type)
+    def accumulate(ctx: Context, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
+        along = checked_axis(int(ctx.read(as_scalar(ctx, "axis", axis))), x.ndim)
+        return running(ctx, x, along, operation, bool(exclusive), bool(reverse))
+
+    return accumulate
+
+
+@kernel("", "LogCumSumExp", since=29)
+def log_cum_sum_exp(ctx: Context, x: Tensor, *, axis: int) -> Tensor:
+    return running(ctx, x, checked_axis(axis, x.ndim), "log_add_exp")
+
+
 REDUCTIONS = [
-    _reduction("ReduceMean", mean),
-    _reduction("ReduceSum", _folding("add")),
+    _reduction("ReduceL1", _folding("add", "abs_$T(x)")),
+    _reduction("ReduceL2", _l2),
+    _reduction("ReduceLogSum", _log_sum),
+    _reduction("ReduceLogSumExp", _log_sum_exp),
     _reduction("ReduceMax", _folding("max")),
+    _reduction("ReduceMean", mean),
     _reduction("ReduceMin", _folding("min")),
+    _reduction("ReduceProd", _folding("mul")),
+    _reduction("ReduceSum", _folding("add")),
+    _reduction("ReduceSumSquare", _folding("add", "mul_$T(x, x)")),
+    _arg_reduction("ArgMax", "max"),
+    _arg_reduction("ArgMin", "min"),
+    _cumulative("CumProd", "mul"),
+    _cumulative("CumSum", "add"),
 ]

@@ -18,6 +18,18 @@ fn div_f32(a: f32, b: f32) -> f32 {
     return (a * scale) / (b * scale);
 }
 
+// A float as a word and a power of two apart, so that no partial product overflows or vanishes.
+fn unbounded_from_f32(x: f32) -> vec2u {
+    let is_plain = is_finite(x) && magnitude_bits(x) != 0u;
+    let mantissa = with_sign(f32(mantissa_of(x)) * 0x1p-23f, is_negative(x));
+    return select(vec2u(bitcast<u32>(x), 0u), vec2u(bitcast<u32>(mantissa), u32(exponent_of(x) + 23)), is_plain);
+}
+fn f32_from_unbounded(x: vec2u) -> f32 { return times_power_of_two(from_bits(x.x), i32(x.y)); }
+fn mul_unbounded(a: vec2u, b: vec2u) -> vec2u {
+    let product = unbounded_from_f32(from_bits(a.x) * from_bits(b.x));
+    return vec2u(product.x, u32(clamp(i32(product.y + a.y + b.y), -0x20000000, 0x20000000)));
+}
+
 {% for T in ["i32", "u32"] %}
 fn less_{{ T }}(a: {{ T }}, b: {{ T }}) -> bool { return a < b; }
 fn equal_{{ T }}(a: {{ T }}, b: {{ T }}) -> bool { return a == b; }

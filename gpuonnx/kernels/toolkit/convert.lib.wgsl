@@ -25,5 +25,10 @@ fn {{ T }}_from_f32(x: f32) -> vec2u {
 {% endfor %}
 fn int64_from_uint64(x: vec2u) -> vec2u { return x; }
 fn uint64_from_int64(x: vec2u) -> vec2u { return x; }
-fn f32_from_uint64(x: vec2u) -> f32 { return f32(x.y) * 0x1p32f + f32(x.x); }
+// Rounds once: the bits below the leading 32 count only as "not all zero".
+fn f32_from_uint64(x: vec2u) -> f32 {
+    let spare = countLeadingZeros(x.y) & 31u;
+    let leading = (x.y << spare) | ((x.x >> 1u) >> (31u - spare)) | u32((x.x << spare) != 0u);
+    return select(f32(leading) * from_bits((159u - spare) << 23u), f32(x.x), x.y == 0u);
+}
 fn f32_from_int64(x: vec2u) -> f32 { return with_sign(f32_from_uint64(abs_int64(x)), i32(x.y) < 0); }

@@ -7,6 +7,8 @@ fn is_nan(x: f32) -> bool { return magnitude_bits(x) > 0x7f800000u; }
 
 fn is_inf(x: f32) -> bool { return magnitude_bits(x) == 0x7f800000u; }
 
+fn is_finite(x: f32) -> bool { return magnitude_bits(x) < 0x7f800000u; }
+
 fn is_negative(x: f32) -> bool { return bitcast<u32>(x) >= 0x80000000u; }
 
 fn not_a_number() -> f32 { return from_bits(0x7fc00000u); }
@@ -24,6 +26,19 @@ fn choose(otherwise: f32, chosen: f32, condition: bool) -> f32 {
 
 // `result`, or NaN where `x` is NaN.
 fn keep_nan(x: f32, result: f32) -> f32 { return choose(result, x, is_nan(x)); }
+
+// |x| is mantissa_of(x) * 2^exponent_of(x), for subnormals too.
+fn mantissa_of(x: f32) -> u32 { return magnitude_bits(x) - (u32(exponent_of(x) + 149) << 23u); }
+
+fn exponent_of(x: f32) -> i32 { return max(i32(magnitude_bits(x) >> 23u), 1) - 150; }
+
+// ldexp for any exponent. `x` must not be subnormal; a subnormal result is truncated.
+fn times_power_of_two(x: f32, exponent: i32) -> f32 {
+    let biased = min(exponent_of(x) + 150 + exponent, 255);
+    let normal = min((u32(biased - 1) << 23u) + mantissa_of(x), 0x7f800000u);
+    let size = select(normal, mantissa_of(x) >> u32(clamp(1 - biased, 0, 31)), biased < 1);
+    return choose(with_sign(from_bits(size), is_negative(x)), x, !is_finite(x) || magnitude_bits(x) == 0u);
+}
 
 // unpack2x16float may flush subnormals.
 fn decode_half(bits: u32) -> f32 {

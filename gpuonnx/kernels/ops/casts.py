@@ -1,0 +1,32 @@
+"""Conversions between element types."""
+
+import onnx_ir as ir
+
+from gpuonnx.gpu.tensor import Tensor
+from gpuonnx.graph.values import DType, dtype_of
+from gpuonnx.kernels.context import Context
+from gpuonnx.kernels.kernel import kernel
+from gpuonnx.kernels.toolkit.checks import require
+from gpuonnx.kernels.toolkit.strided import convert
+
+
+@kernel("", "Cast", since=6)
+def cast(ctx: Context, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return convert(ctx, x, dtype_of(to))
+
+
+@kernel("", "CastLike", since=15)
+def cast_like(ctx: Context, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return convert(ctx, x, like.dtype)
+
+
+def _width(dtype: DType) -> int:
+    return int(ir.DataType.from_numpy(dtype).bitwidth)
+
+
+@kernel("", "BitCast", since=26)
+def bit_cast(ctx: Context, x: Tensor, *, to: int) -> Tensor:
+    dtype = dtype_of(to)
+    message = f"to is {dtype.name}, but must have the {_width(x.dtype)} bits of the input's {x.dtype.name}"
+    require(_width(dtype) == _width(x.dtype), message)
+    return ctx.view(x, x.shape, dtype)
