@@ -1,0 +1,130 @@
+"""Results that other providers could give, honest or faulty, are put in a node's place and judged."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import gpuonnx
+from tests.support.graphs import ints, one_node, rand
+
+F16, F32, F64 = np.float16, np.float32, np.float64
+
+
+def accepted(result, kind, *inputs, **options):
+    """`result` is an array, or a function of the right one."""
+    model, feeds = one_node(kind, *inputs, **options)
+    patch = result if callable(result) else lambda y: np.asarray(result, y.dtype)
+    diff = gpuonnx.Session(model, "cpu").diff(feeds, patch={"y": patch})
+    assert {finding.verdict for finding in diff.culprits} <= {"mismatch"}, diff
+    return not diff.culprits
+
+
+def running_product(a, b, dtype):
+    return np.cumsum(a[:, :, None].astype(dtype) * b.astype(dtype), axis=1, dtype=dtype)[:, -1]
+
+
+@pytest.mark.parametrize("depth", [3, 300, 20_000])
+@pytest.mark.parametrize("offset", [0, 3])
+def test_a_plain_float32_loop_is_right(each_reference, depth, offset):
+    a, b = rand(0, 6, depth) + offset, rand(1, depth, 6) + offset
+    assert accepted(running_product(a, b, F32), "MatMul", a, b)
+    assert not accepted(lambda y: y * F32(1.001), "MatMul", a, b)
+
+
+def test_a_short_mantissa_is_wrong_where_products_cancel():
+    a, b = 1 + rand(0, 8, 256, scale=1e-4), np.tile(F32([[1], [-1]]), (128, 8))
+    assert accepted(running_product(a, b, F32), "MatMul", a, b)
+    assert not accepted(a.astype(F16).astype(F32) @ b, "MatMul", a, b)
+
+
+def test_a_float16_accumulator_is_legal_until_it_stalls(each_reference):
+    a, b = rand(0, 6, 64, dtype=F16), rand(1, 64, 6, dtype=F16)
+    assert accepted(running_product(a, b, F16), "MatMul", a, b)
+    a, b = np.ones((1, 4096), F16), np.ones((4096, 1), F16)
+    assert running_product(a, b, F16) == 2048
+    assert not accepted(running_product(a, b, F16), "MatMul", a, b)
+
+
+def test_a_negative_alpha_does_not_shrink_the_bound():
+    a, b = rand(0, 5, 200), rand(1, 200, 5)
+    c = (a.astype(F64) @ b).astype(F32)
+    assert accepted(c - running_product(a, b, F32), "Gemm", a, b, c, alpha=-1.0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "x", "options"),
+    [("Transpose", rand(0, 3, 4), {}), ("Flatten", rand(0, 3, 4, dtype=F16), {}), ("Neg", ints(2**60, 5), {})],
+)
+def test_movement_and_integers_are_exact(kind, x, options):
+    assert not accepted(lambda y: y + 1 if y.dtype.kind == "i" else np.nextafter(y, 0), kind, x, **options)
+
+
+def test_large_integers_are_told_apart():
+    assert not accepted([-(2**60) + 1], "Neg", ints(2**60))
+
+
+def test_a_quantizer_may_fall_either_way_only_at_a_tie(each_reference):
+    x, scale, zero = F32([0.25, 0.27]), F32(0.1), np.uint8(0)
+    assert accepted([2, 3], "QuantizeLinear", x, scale, zero)
+    assert accepted([3, 3], "QuantizeLinear", x, scale, zero)
+    assert not accepted([2, 2], "QuantizeLinear", x, scale, zero)
+    assert not accepted([4, 3], "QuantizeLinear", x, scale, zero)
+
+
+def test_a_dynamic_quantizer_may_fall_either_way_only_at_a_tie():
+    x = F32([0, 2.5, 2.7, 255])
+    assert accepted([0, 3, 3, 255], "DynamicQuantizeLinear", x, outputs=3)
+    assert not accepted([0, 2, 2, 255], "DynamicQuantizeLinear", x, outputs=3)
+
+
+def test_a_cast_out_of_range_has_no_wrong_answer():
+    x = F32([3e9, np.nan, 2.9])
+    assert accepted([7, 7, 2], "Cast", x, to=TensorProto.INT32)
+    assert not accepted([7, 7, 3], "Cast", x, to=TensorProto.INT32)
+
+
+def test_float32_subnormals_may_flush_going_in_and_coming_out():
+    assert accepted([0, 1], "Mul", F32([1e-20, 1]), F32([1e-20, 1]))
+    assert accepted([0, 1], "Mul", F32([1e-40, 1]), F32([1e38, 1]))
+    assert accepted([0, 1], "Identity", F32([1e-40, 1]))
+    assert not accepted([0, 1], "Mul", F32([1e-30, 1]), F32([1e-7, 1]))
+
+
+def test_float16_subnormals_may_flush_unless_they_are_the_content():
+    def flushed(y):
+        return np.where(np.abs(y) < 2**-14, F16(0), y)
+
+    assert accepted(flushed, "Softmax", rand(0, 2, 100, scale=4, dtype=F16))
+    assert not accepted(flushed, "Softmax", rand(0, 2, 90_001, scale=0.02, dtype=F16))
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, float(np.finfo(F32).min)])
+@pytest.mark.parametrize("masked", [1, 7])
+def test_mask_values_do_not_widen_their_neighbours_bounds(mask, masked):
+    x = F32([1] * (8 - masked) + [mask] * masked)
+    model, feeds = one_node("Add", x, F32(0))
+    diff = gpuonnx.Session(model).diff(feeds, patch={"y": lambda y: y + F32([0.002] + [0] * 7)})
+    assert [finding.verdict for finding in diff.culprits] == ["mismatch"]
+    assert diff.table.own_error[0] == pytest.approx(0.001, rel=1e-3)
+
+
+@pytest.mark.parametrize("wrong", [[np.nan, 1, np.inf], [0, 1, np.inf], [np.nan, np.nan, np.inf], [np.nan, 1, -np.inf]])
+def test_special_values_must_match(wrong):
+    assert accepted(wrong, "Sqrt", F32([-1, 1, np.inf])) == (str(wrong) == "[nan, 1, inf]")
+
+
+def test_an_ill_conditioned_node_gets_room_for_rounding_but_not_for_a_bad_formula(each_reference):
+    x, gain = rand(0, 8, 384) + 1000, np.ones(384, F32)
+    mean = np.cumsum(x, 1, dtype=F32)[:, -1:] / 384
+    two_pass = (x - mean) / np.sqrt(np.mean((x - mean) ** 2, 1, keepdims=True) + 1e-5)
+    one_pass = (x - mean) / np.sqrt(np.mean(x**2, 1, keepdims=True) - mean**2 + 1e-5)
+    assert accepted(two_pass, "LayerNormalization", x, gain)
+    assert not accepted(one_pass, "LayerNormalization", x, gain)
+
+
+def test_the_usual_shader_formulas_are_right():
+    x = np.linspace(-80, 80, 999, dtype=F32)
+    assert accepted(np.exp2(x * F32(np.log2(np.e))), "Exp", x)
+    assert accepted(1 - 2 / (np.exp(x / 40) + 1), "Tanh", x / 80)
+    assert accepted(np.exp2(F32(7.3) * np.log2(np.abs(x) + 1)), "Pow", np.abs(x) + 1, F32(7.3))
+    assert not accepted(lambda y: y * F32(1.001), "Exp", x)
