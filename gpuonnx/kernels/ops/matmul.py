@@ -1,12 +1,18 @@
 """Matrix products."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
+
+from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
-from gpuonnx.kernels.toolkit.checks import broadcast_shape, require, require_rank
+from gpuonnx.kernels.toolkit.checks import broadcast_shape, require, require_rank, require_shape
 from gpuonnx.kernels.toolkit.elements import wgsl_type
+from gpuonnx.kernels.toolkit.launch import LOOP_BUDGET, launch
 from gpuonnx.kernels.toolkit.product import product
 from gpuonnx.kernels.toolkit.strided import broadcast_strides, convert, elementwise
 from gpuonnx.text import shape_text
@@ -34,7 +40,21 @@ def multiply(ctx: Context, a: Tensor, b: Tensor, transpose_a: bool = False, tran
         "b_stride": (1, depth) if transpose_b else (columns, 1),
     }
     sizes = (math.prod(batch), rows, columns)
+    if wgsl_type(a.dtype) in ("int64", "uint64"):
+        return ctx.view(_wide_product(ctx, a, b, sizes, depth, params), shape)
     return ctx.view(product(ctx, "ops/matmul.wgsl", sizes, depth, {"a": a, "b": b}, params, rank=len(batch)), shape)
+
+
+def _wide_product(
+    ctx: Context, a: Tensor, b: Tensor, shape: tuple[int, int, int], depth: int, params: Mapping[str, Any]
+) -> Tensor:
+    """64-bit integers are pairs of words, which the blocked product's vectors cannot hold."""
+    result = ctx.empty(shape, a.dtype)
+    for start in range(0, max(depth, 1), LOOP_BUDGET):
+        span = {"rows": shape[1], "columns": shape[2], "start": start, "end": min(depth, start + LOOP_BUDGET)}
+        reads, writes, rank = {"a": a, "b": b}, {"result": result}, len(params["batch"])
+        launch(ctx, "ops/matmul_wide.wgsl", result.size, reads, writes, {**params, **span}, rank=rank)
+    return result
 
 
 @kernel("", "MatMul")
@@ -54,16 +74,48 @@ def gemm(
     transA: int,
     transB: int,
 ) -> Tensor:
-    require(a.ndim == b.ndim == 2, f"A has rank {a.ndim} and B rank {b.ndim}, but both must have rank 2")
-    y = multiply(ctx, a, b, bool(transA), bool(transB))
-    params = {"alpha": float(alpha), "beta": float(beta)}
-    scaled = "y" if alpha == 1 else _times("alpha", "y", y)
-    if c is None or beta == 0:
-        return elementwise(ctx, scaled, a.dtype, params, y=y)
-    message = f"C has shape {shape_text(c.shape)}, but must broadcast to {shape_text(y.shape)}"
-    require(broadcast_shape(c.shape, y.shape, what="C and the product,") == y.shape, message)
-    return elementwise(ctx, f"{scaled} + {'c' if beta == 1 else _times('beta', 'c', y)}", a.dtype, params, y=y, c=c)
+    require(b.ndim == 2, f"B has rank {b.ndim}, but must have rank 2")
+    require(a.ndim == 2 or ctx.opset >= 29, f"A has rank {a.ndim}, but must have rank 2 before opset 29")
+    y = multiply(ctx, a, b, bool(transA) and a.ndim > 1, bool(transB))
+    formula, operands, params = _times("alpha", alpha, "y", y), {"y": y}, {"alpha": float(alpha), "beta": float(beta)}
+    if c is not None:
+        message = f"C has shape {shape_text(c.shape)}, but must broadcast to {shape_text(y.shape)}"
+        require(broadcast_shape(c.shape, y.shape, what="C and the product,") == y.shape, message)
+        if beta != 0:
+            formula, operands["c"] = f"add_$T({formula}, {_times('beta', beta, 'c', y)})", c
+    return convert(ctx, y, a.dtype) if formula == "y" else elementwise(ctx, formula, a.dtype, params, **operands)
 
 
-def _times(factor: str, name: str, like: Tensor) -> str:
-    return f"{wgsl_type(like.dtype)}(params.{factor} * f32({name}))"
+def _times(name: str, factor: float, operand: str, like: Tensor) -> str:
+    if like.dtype.kind in "iu" and not (float(factor).is_integer() and abs(factor) < 2**31):
+        raise Unsupported(f"{name} is {factor:g}, and ONNX does not say how an integer Gemm rounds")
+    return operand if factor == 1 else f"mul_$T($T_from_f32(params.{name}), {operand})"
+
+
+@kernel("", "GroupedMatMul", since=29)
+def grouped_matmul(
+    ctx: Context, x: Tensor, weights: Tensor, group_indices: Tensor, bias: Tensor | None = None, *, transB: int
+) -> Tensor:
+    ranks = [x.ndim, weights.ndim, group_indices.ndim]
+    require(ranks == [2, 3, 2], f"input, weights and group_indices have ranks {ranks}, but must have [2, 3, 2]")
+    (tokens, depth), selections = x.shape, group_indices.shape[1]
+    groups, columns = weights.shape[0], weights.shape[1 if transB else 2]
+    require_shape("weights", weights, (groups, columns, depth) if transB else (groups, depth, columns))
+    require_shape("group_indices", group_indices, (tokens, selections))
+    chosen = ctx.read(group_indices)
+    for wrong in chosen[(chosen < 0) | (chosen >= groups)][:1]:
+        raise InvalidNode(f"group_indices holds {wrong}, but must be in [0, {groups - 1}]")
+    params = {
+        "batch": (tokens, selections),
+        "a_batch": (depth, 0),
+        "a_stride": (depth, 1),
+        "b_stride": (1, depth) if transB else (columns, 1),
+        "group_size": depth * columns,
+    }
+    reads = {"a": x, "b": weights, "group": convert(ctx, group_indices, np.int32)}
+    y = product(ctx, "ops/grouped_matmul.wgsl", (group_indices.size, 1, columns), depth, reads, params, rank=2)
+    y = ctx.view(y, (tokens, selections, columns))
+    if bias is None:
+        return convert(ctx, y, x.dtype)
+    require_shape("bias", bias, (groups, columns))
+    return elementwise(ctx, "y + bias", x.dtype, y=y, bias=ctx.op("Gather", bias, group_indices))

@@ -4,7 +4,10 @@
 {% block locate %}
 {{ coordinates("at", "batch", "batch", rank) }}
     let a_first = 0{{ offset("at", "a_batch", rank) }};
-    let b_first = column * params.b_stride_1{{ offset("at", "b_batch", rank) }};
+{% block b_matrix %}
+    let b_matrix = 0{{ offset("at", "b_batch", rank) }};
+{% endblock %}
+    let b_first = b_matrix + column * params.b_stride_1;
 {% for r in range(tile_rows) %}
     let a_row{{ r }} = a_first + row{{ r }} * params.a_stride_0;
 {% endfor %}
