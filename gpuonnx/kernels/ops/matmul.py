@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.errors import Unsupported
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
+from gpuonnx.kernels.ops.addresses import require_within
+from gpuonnx.kernels.ops.generators import filled
 from gpuonnx.kernels.toolkit.checks import broadcast_shape, require, require_rank, require_shape
 from gpuonnx.kernels.toolkit.elements import wgsl_type
 from gpuonnx.kernels.toolkit.launch import LOOP_BUDGET, launch
@@ -49,8 +51,8 @@ def _wide_product(
     ctx: Context, a: Tensor, b: Tensor, shape: tuple[int, int, int], depth: int, params: Mapping[str, Any]
 ) -> Tensor:
     """64-bit integers are pairs of words, which the blocked product's vectors cannot hold."""
-    result = ctx.empty(shape, a.dtype)
-    for start in range(0, max(depth, 1), LOOP_BUDGET):
+    result = filled(ctx, shape, np.zeros(1, a.dtype))
+    for start in range(0, depth, LOOP_BUDGET):
         span = {"rows": shape[1], "columns": shape[2], "start": start, "end": min(depth, start + LOOP_BUDGET)}
         reads, writes, rank = {"a": a, "b": b}, {"result": result}, len(params["batch"])
         launch(ctx, "ops/matmul_wide.wgsl", result.size, reads, writes, {**params, **span}, rank=rank)
@@ -102,9 +104,7 @@ def grouped_matmul(
     groups, columns = weights.shape[0], weights.shape[1 if transB else 2]
     require_shape("weights", weights, (groups, columns, depth) if transB else (groups, depth, columns))
     require_shape("group_indices", group_indices, (tokens, selections))
-    chosen = ctx.read(group_indices)
-    for wrong in chosen[(chosen < 0) | (chosen >= groups)][:1]:
-        raise InvalidNode(f"group_indices holds {wrong}, but must be in [0, {groups - 1}]")
+    require_within(ctx, "group_indices", group_indices, 0, groups - 1)
     params = {
         "batch": (tokens, selections),
         "a_batch": (depth, 0),

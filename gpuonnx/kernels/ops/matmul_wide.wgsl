@@ -4,7 +4,7 @@ fn run(i: i32) {
 {{ coordinates("at", "i / params.columns / params.rows", "batch", rank) }}
     let a_first = i / params.columns % params.rows * params.a_stride_0{{ offset("at", "a_batch", rank) }};
     let b_first = i % params.columns * params.b_stride_1{{ offset("at", "b_batch", rank) }};
-    var total = select(vec2u(), load_result(i), params.start > 0);
+    var total = load_result(i);
     for (var k = params.start; k < params.end; k++) {
         let a = load_a(a_first + k * params.a_stride_1);
         let b = load_b(b_first + k * params.b_stride_0);

@@ -1,0 +1,81 @@
+"""Fourier transforms."""
+
+from numpy.typing import DTypeLike
+
+from gpuonnx.gpu.tensor import Tensor
+from gpuonnx.kernels.context import Context
+from gpuonnx.kernels.kernel import kernel
+from gpuonnx.kernels.toolkit.checks import checked_axis, integers, require, require_rank, require_shape
+from gpuonnx.kernels.toolkit.fourier import frames, transform
+from gpuonnx.kernels.toolkit.strided import Strided, around, dense_strides, evaluate
+
+
+@kernel("", "DFT", since=17)
+def dft(
+    ctx: Context,
+    x: Tensor,
+    dft_length: Tensor | None = None,
+    axis: Tensor | int | None = None,
+    *,
+    inverse: int,
+    onesided: int,
+) -> Tensor:
+    _require_signal("input", x, real=bool(onesided and not inverse))
+    asked = axis if isinstance(axis, int) else _scalar(ctx, "axis", axis, -2)
+    axis = checked_axis(asked, x.ndim)
+    require(axis < x.ndim - 1, f"axis is {asked}, but must not be the last, which holds the parts of a number")
+    outer, given, inner = around(x.shape[:-1], axis)
+    to_real = bool(onesided and inverse)
+    require(not to_real or x.shape[-1] == 2, "input is real, but a one-sided inverse must be given a complex one")
+    length = _scalar(ctx, "dft_length", dft_length, 2 * (given - 1) if to_real else given)
+    require(length > 0, f"the transform's length is {length}, but must be at least 1")
+    rows = frames(ctx, x, (outer, inner, length), (given * inner, 1, inner), given, mirrored=to_real)
+    bins, parts = length // 2 + 1 if onesided and not inverse else length, 1 if to_real else 2
+    spectra = Strided(transform(ctx, rows, bool(inverse)), (inner * length * 2, 2, length * 2, 1))
+    y = _scaled(ctx, spectra, (outer, bins, inner, parts), x.dtype, 1 / length if inverse else 1.0)
+    return ctx.view(y, (*x.shape[:axis], bins, *x.shape[axis + 1 : -1], parts))
+
+
+@kernel("", "STFT", since=17)
+def stft(
+    ctx: Context,
+    signal: Tensor,
+    frame_step: Tensor,
+    window: Tensor | None = None,
+    frame_length: Tensor | None = None,
+    *,
+    onesided: int,
+) -> Tensor:
+    require(signal.ndim == 3, f"signal has rank {signal.ndim}, but must have rank 3")
+    _require_signal("signal", signal, real=bool(onesided))
+    batch, samples, _ = signal.shape
+    step = _scalar(ctx, "frame_step", frame_step, 0)
+    length = _scalar(ctx, "frame_length", frame_length, samples if window is None else window.size)
+    require(step > 0, f"frame_step is {step}, but must be at least 1")
+    require(0 < length <= samples, f"a frame has {length} samples, but must have 1 to the signal's {samples}")
+    if window is not None:
+        require_shape("window", window, [length])
+        window = ctx.view(window, (length, 1))
+    count = (samples - length) // step + 1
+    rows = frames(ctx, signal, (batch, count, length), (samples, min(step, samples), 1), length, window)
+    spectra = Strided(transform(ctx, rows), dense_strides((batch, count, length, 2)))
+    return _scaled(ctx, spectra, (batch, count, length // 2 + 1 if onesided else length, 2), signal.dtype, 1.0)
+
+
+def _require_signal(name: str, x: Tensor, real: bool) -> None:
+    require_rank(name, x, 2)
+    parts = x.shape[-1]
+    require(parts in (1, 2), f"{name}'s last axis has size {parts}, but must have 1 (real) or 2 (complex)")
+    require(parts == 1 or not real, f"{name} is complex, but must be real for a one-sided transform")
+
+
+def _scalar(ctx: Context, name: str, tensor: Tensor | None, default: int) -> int:
+    values = [default] if tensor is None else integers(ctx, tensor) or []
+    require(len(values) == 1, f"{name} is {values}, but must be one number")
+    return values[0]
+
+
+def _scaled(ctx: Context, spectra: Strided, shape: tuple[int, ...], dtype: DTypeLike, scale: float) -> Tensor:
+    y = ctx.empty(shape, dtype)
+    evaluate(ctx, "z * params.scale", shape, {"z": spectra}, Strided(y, dense_strides(shape)), {"scale": scale})
+    return y
