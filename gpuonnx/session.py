@@ -25,7 +25,7 @@ from gpuonnx.runtime.messages import node_error
 from gpuonnx.runtime.patch import Patch, apply_patch, check_patch
 from gpuonnx.runtime.plan import plan_tasks
 from gpuonnx.runtime.progress import with_progress
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import Record, Step, require_visited
 from gpuonnx.text import count, suggestion
 
 Dims = Mapping[str, int]
@@ -105,12 +105,14 @@ class Session:
         `feeds`, inputs are generated from `seed`, with named dimensions from `dims` and whole shapes from
         `shapes`.
         """
-        last = None if until is None else self._graph.find_node(until)
+        last = until if until is None or self._graph.is_inner(until) else self._graph.find_node(until).name
         with self._lock:
             run, record = self._start(feeds, seed, dims, shapes)
             for step in self._steps(run, "trace"):
-                if step.node is last:
+                if last == step.node.name or (last == until and until in step.node.outputs):
                     break
+            else:
+                require_visited(record, [] if until is None else [until])
         trace = Trace(record)
         if errors := trace.errors:
             warnings.warn(f"The trace went on past a failure; see its `errors`. {errors[0]}", stacklevel=2)
@@ -142,6 +144,7 @@ class Session:
                 for name in step.node.outputs:  # so that the nodes after a failure are still checked
                     if not run.has(name) and judge.pure.has(name):
                         run.replace(name, judge.pure.value(name))
+            require_visited(record, patch or {})
             return Diff(record, judge.pure, judge.conclude())
 
     def _start(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> tuple[Run, Record]:

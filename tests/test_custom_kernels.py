@@ -76,7 +76,9 @@ def test_a_replacement_gets_its_opsets_defaults_and_can_call_the_built_in(opset,
 
     too_new = gpuonnx.kernel("", "Softmax", since=14)(lambda ctx, x, axis: x)
     feeds = {"x": rand(0, 2, 3, 4)}
-    assert gpuonnx.Session(model_of([op("Softmax", "x", "y")], feeds, opset=opset), kernels=[spy, too_new]).diff(feeds).ok
+    assert (
+        gpuonnx.Session(model_of([op("Softmax", "x", "y")], feeds, opset=opset), kernels=[spy, too_new]).diff(feeds).ok
+    )
     assert seen == [(opset, axis)]
 
 

@@ -65,7 +65,7 @@ def test_indices_span_their_table_and_stay_inside_it():
 
 def test_masks_lengths_positions_and_divisors_are_valid():
     shape = ["batch", 8]
-    inputs = {name: (INT, shape) for name in ("attention_mask", "position_ids", "divisor")}
+    inputs = dict.fromkeys(("attention_mask", "position_ids", "divisor"), (INT, shape))
     trace = session_for([op("Div", "position_ids divisor", "y")], inputs | {"lengths": (INT, ["batch"])}).trace()
     assert trace["attention_mask"].tolist() == [[1, 1, 1, 1, 1, 1, 0, 0]]
     assert trace["position_ids"].tolist() == [list(range(8))]

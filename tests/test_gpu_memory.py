@@ -84,4 +84,6 @@ def test_an_interrupted_readback_leaves_the_session_usable(session, monkeypatch)
 
 def test_readback_larger_than_one_staging_buffer():
     feeds = {"x": np.random.default_rng(0).integers(0, 256, (33 << 20) + 3, np.uint8)}
-    np.testing.assert_array_equal(gpuonnx.Session(model_of([op("Identity", "x", "y")], feeds)).run(None, feeds)[0], feeds["x"])
+    np.testing.assert_array_equal(
+        gpuonnx.Session(model_of([op("Identity", "x", "y")], feeds)).run(None, feeds)[0], feeds["x"]
+    )

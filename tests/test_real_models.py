@@ -52,4 +52,6 @@ def test_resnet_50_is_healthy_and_agrees_with_onnxruntime(resnet, each_reference
     feeds = {"image": rand(0, 1, 3, 48, 40)}
     diff = gpuonnx.Session(resnet).diff(feeds)
     assert_healthy(diff)
-    np.testing.assert_allclose(diff.trace["y"], whole_graph_on_onnxruntime(resnet.SerializeToString(), feeds), atol=1e-4)
+    np.testing.assert_allclose(
+        diff.trace["y"], whole_graph_on_onnxruntime(resnet.SerializeToString(), feeds), atol=1e-4
+    )

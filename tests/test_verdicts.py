@@ -152,7 +152,13 @@ def test_overflow_that_a_culprit_causes_is_inherited():
 
 @pytest.mark.parametrize(
     ("tolerance", "ok"),
-    [({}, False), ({"rtol": 0.02}, True), ({"rtol": 1e-3}, False), ({"atol": 1}, True), ({"rtol": 0, "atol": 0}, False)],
+    [
+        ({}, False),
+        ({"rtol": 0.02}, True),
+        ({"rtol": 1e-3}, False),
+        ({"atol": 1}, True),
+        ({"rtol": 0, "atol": 0}, False),
+    ],
 )
 def test_rtol_and_atol_override_the_bounds(tolerance, ok):
     model, feeds = one_node("MatMul", rand(0, 8, 64), rand(1, 64, 8))

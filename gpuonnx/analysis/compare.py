@@ -122,6 +122,6 @@ def _flushable(values: Array, dtype: DType) -> Array:
     exact = widened(values)
     subnormal = np.asarray(np.abs(exact) < limits(dtype)[1])
     if dtype == np.float16 and subnormal.any():
-        content = typical_size(exact) * np.sqrt(exact.size)
-        return np.asarray(subnormal & (np.linalg.norm(exact[subnormal]) <= _FLUSHABLE_SHARE * content))
+        lost = typical_size(np.where(subnormal, exact, 0))
+        return np.asarray(subnormal & (lost <= _FLUSHABLE_SHARE * typical_size(exact)))
     return subnormal

@@ -44,6 +44,7 @@ class Judge:
         self._tolerance = tolerance
         self._overflows: list[Overflow] = []
         self._suspects: dict[str, str] = {}  # for each tensor downstream of a mismatch, that node's name
+        self._replaced: dict[str, Value] = {}
         self.pure = Record(record.graph, "cpu", reference.device, record.seed, tensors=dict(record.tensors))
         self.judgements: list[Judgement] = []
 
@@ -68,10 +69,15 @@ class Judge:
             judgement.total_error = max(errors, default=float("nan"))
         return judgement
 
+    def replace(self, name: str, value: Value) -> None:
+        """Give the pure run a tensor that the user has put into the provider's. No fault passes through it."""
+        self.pure.tensors[name] = self._replaced[name] = value
+        self._suspects.pop(name, None)
+
     def _check(self, judgement: Judgement, patched: bool) -> tuple[Sequence[Value] | None, Step]:
         """The reference's result on the node's real inputs, and the step with any rejection added."""
         step, node = judgement.step, judgement.step.node
-        if not all(map(self._record.has, node.outputs)):
+        if not all(map(self._record.has, node.reads + node.outputs)):
             return None, step
         inputs, got = self._values(node.reads), self._values(node.outputs)
         if is_random(node, inputs):
@@ -104,6 +110,8 @@ class Judge:
         pure_step = Step(node, "host" if step.placement == "host" else "cpu", reached=all(map(pure.has, node.reads)))
         pure.steps.append(pure_step)
         results = None
+        if step.cpu_rejection and step.placement == "host" and node.bodies:
+            return True  # a loop that would not end is not tried again, and gets the benefit of the doubt
         if pure_step.reached and not is_random(node, inputs := [pure.value(name) for name in node.reads]):
             try:
                 is_repeat = expected is not None and all(map(same, inputs, self._values(node.reads)))
@@ -133,6 +141,7 @@ class Judge:
     def _mark_inherited(self) -> set[str]:
         """Plant the wrong elements in the pure run. A threshold could not tell their effect from rounding."""
         edits = {wrong.tensor: partial(_planted, wrong) for done in self.judgements for wrong in done.mismatches}
+        edits |= {name: partial(_fixed, value) for name, value in self._replaced.items()}
         affected = set(replay(self.pure, self._reference.execute, edits))
         for judgement in self.judgements:
             is_off = judgement.total_error > 0 and not affected.isdisjoint(judgement.step.node.outputs)
@@ -152,3 +161,7 @@ def _planted(mismatch: Mismatch, value: Value) -> Value:
     if mismatch.wrong is None or describe(value) != describe(mismatch.got):
         return mismatch.got
     return np.where(mismatch.wrong, mismatch.got, value)
+
+
+def _fixed(replacement: Value, value: Value) -> Value:
+    return replacement

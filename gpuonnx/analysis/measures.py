@@ -37,7 +37,8 @@ def typical_size(values: Array) -> float:
 
 
 def _rms(values: Array) -> float:
-    return float(np.sqrt(np.vdot(values, values) / values.size)) if values.size else 0.0
+    flat = values.reshape(-1)  # einsum, because BLAS would wake its threads for every tensor
+    return float(np.sqrt(np.einsum("i,i", flat, flat) / flat.size)) if flat.size else 0.0
 
 
 def distance(got: Array, want: Array) -> Array:

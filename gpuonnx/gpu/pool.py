@@ -19,6 +19,7 @@ _USAGE = wgpu.BufferUsage
 _STORAGE = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST
 _STAGING = _USAGE.MAP_READ | _USAGE.COPY_DST
 _SMALLEST_BUCKET = 256
+_LARGEST_ELEMENT = 16  # a vec4
 
 
 @dataclass
@@ -53,8 +54,8 @@ class Lease:
 
 
 def whole_words(size: int) -> int:
-    """Copies and bindings take multiples of four bytes, and an empty binding aborts the process."""
-    return max(4, -(-size // 4) * 4)
+    """A binding is a multiple of four bytes, and must hold one element: an empty one aborts the process."""
+    return -(-size // 4) * 4 or _LARGEST_ELEMENT
 
 
 def bucket_size(size: int) -> int:

@@ -1,39 +1,101 @@
 """Turns an onnx-ir graph into a Graph whose nodes have unique names."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
 from gpuonnx.errors import ModelError
-from gpuonnx.graph.graph import Graph, Input, Weights
+from gpuonnx.graph.graph import Declared, Graph, Weights
 from gpuonnx.graph.node import Imports, Node
+
+_DEEPEST = 50  # also ends a function that calls itself
 
 
 def standard_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def build_graph(source: ir.Graph, imports: Imports, outer: Iterable[str] = ()) -> Graph:
-    """`outer` names the tensors of enclosing graphs that this one may read."""
-    nodes = [
-        Node(
-            name=name,
-            op_type=node.op_type,
-            domain=standard_domain(node.domain),
-            inputs=_names(node.inputs),
-            outputs=_names(node.outputs),
-            source=dict(node.attributes),
-            imports=imports,
-            captures=_captures(node),
-            overload=node.overload,
-        )
-        for node, name in zip(source, _unique_names(list(source)), strict=True)
-    ]
-    tensors = {name: value.const_value for name, value in source.initializers.items() if value.const_value is not None}
-    inputs = [_declared_input(value) for value in source.inputs]
-    graph = Graph(source.name or "", nodes, inputs, _names(source.outputs), Weights(tensors))
-    _require_defined(graph, outer)
+def build_graph(source: ir.Graph, imports: Imports) -> Graph:
+    tensors = _tensors(source)
+    return replace(_build(source, _Place(imports, tensors)), weights=Weights(tensors))
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where in the model a graph stands."""
+
+    imports: Imports
+    model_tensors: dict[str, ir.TensorProtocol]
+    path: tuple[str, ...] = ()
+    outer: frozenset[str] = frozenset()  # the tensors of enclosing graphs that it may read
+    arguments: Mapping[str, ir.Attr] = field(default_factory=dict)  # of the enclosing function call
+
+
+def _build(source: ir.Graph, place: _Place) -> Graph:
+    if len(place.path) > _DEEPEST:
+        raise ModelError(f"Subgraphs and function calls nest more than {_DEEPEST} deep under {place.path[0]!r}.")
+    nodes = [_node(node, name, place) for node, name in zip(source, _unique_names(list(source)), strict=True)]
+    tensors = _tensors(source)
+    hoisted = {name: _hoist(name, tensor, place) for name, tensor in tensors.items() if place.path}
+    inputs, outputs = ([_declared(value) for value in values] for values in (source.inputs, source.outputs))
+    graph = Graph(source.name or "", nodes, inputs, outputs, Weights(tensors), hoisted)
+    _require_defined(graph, place.outer)
     return graph
+
+
+def _tensors(source: ir.Graph) -> dict[str, ir.TensorProtocol]:
+    return {name: value.const_value for name, value in source.initializers.items() if value.const_value is not None}
+
+
+def _hoist(name: str, tensor: ir.TensorProtocol, place: _Place) -> str:
+    name = unused_name("/".join([*place.path, name]), place.model_tensors)
+    place.model_tensors[name] = tensor
+    return name
+
+
+def unused_name(name: str, *taken: Container[str]) -> str:
+    while any(name in names for names in taken):
+        name += "_"
+    return name
+
+
+def _node(source: ir.Node, name: str, place: _Place) -> Node:
+    attributes = {}
+    for key, attribute in source.attributes.items():
+        given = place.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if given is not None and given.value is not None:
+            attributes[key] = ir.Attr(key, given.type, given.value)
+    captures = _captures(source)
+    node = Node(
+        name=name,
+        op_type=source.op_type,
+        domain=standard_domain(source.domain),
+        inputs=_names(source.inputs),
+        outputs=_names(source.outputs),
+        source=attributes,
+        imports=place.imports,
+        captures=captures,
+        capture_labels=captures,
+        overload=source.overload,
+    )
+    bodies = _bodies(node, place)
+    return replace(node, bodies=bodies) if bodies else node
+
+
+def _bodies(node: Node, place: _Place) -> dict[str, Graph]:
+    if function := node.function:
+        opsets = {standard_domain(domain): version for domain, version in function.opset_imports.items()}
+        imports = replace(place.imports, opsets={**place.imports.opsets, **opsets})
+        arguments = {**function.attributes, **node.source}
+        inside = _Place(imports, place.model_tensors, (*place.path, node.name), arguments=arguments)
+        return {"": _build(function.graph, inside)}
+    outer = frozenset(node.captures)  # each is checked where this node reads it
+    return {
+        key: _build(attribute.value, replace(place, path=(*place.path, f"{node.name}/{key}"), outer=outer))
+        for key, attribute in node.source.items()
+        if attribute.type == ir.AttributeType.GRAPH
+    }
 
 
 def _names(values: Iterable[ir.Value | None]) -> tuple[str, ...]:
@@ -45,14 +107,12 @@ def _names(values: Iterable[ir.Value | None]) -> tuple[str, ...]:
 
 def _unique_names(nodes: Sequence[ir.Node]) -> list[str]:
     """Keep each name's first use; number later uses, and unnamed nodes, by position."""
-    taken = {node.name for node in nodes}
+    taken = {node.name or "" for node in nodes}
     names: dict[str, None] = {}
     for position, node in enumerate(nodes):
         name = node.name
         if not name or name in names:
-            name = f"{name or node.op_type}_{position}"
-            while name in taken or name in names:
-                name += "_"
+            name = unused_name(f"{name or node.op_type}_{position}", taken, names)
         names[name] = None
     return list(names)
 
@@ -69,12 +129,12 @@ def _captures(node: ir.Node) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _declared_input(value: ir.Value) -> Input:
+def _declared(value: ir.Value) -> Declared:
     name = value.name or ""
     if not isinstance(value.type, ir.TensorType) or value.type.dtype == ir.DataType.UNDEFINED:
-        return Input(name, None, None)
+        return Declared(name, None, None)
     shape = None if value.shape is None else tuple(map(_dimension, value.shape))
-    return Input(name, value.type.dtype.numpy(), shape)
+    return Declared(name, value.type.dtype.numpy(), shape)
 
 
 def _dimension(size: int | ir.SymbolicDim) -> int | str | None:

@@ -24,7 +24,7 @@ def node_proto(node: Node) -> onnx.NodeProto:
 
 def input_names(node: Node) -> list[str]:
     """What the one-node model calls each of `node.reads`."""
-    return [*node_proto(node).input, *node.captures]
+    return [*node_proto(node).input, *node.capture_labels]
 
 
 def one_node_model(node: Node, types: Sequence[Any], opset: int | None = None) -> onnx.ModelProto:
@@ -35,7 +35,7 @@ def one_node_model(node: Node, types: Sequence[Any], opset: int | None = None) -
     outputs = [helper.make_empty_tensor_value_info(name) for name in proto.output if name]
     opsets = {node.domain: opset or node.opset}
     functions = []
-    if has_body(node):
+    if node.bodies:
         opsets = {**node.imports.opsets, **opsets}
         functions = [ir.serde.serialize_function(function) for function in node.imports.functions.values()]
     return helper.make_model(
@@ -44,8 +44,3 @@ def one_node_model(node: Node, types: Sequence[Any], opset: int | None = None) -
         opset_imports=[helper.make_opsetid(domain, version) for domain, version in opsets.items()],
         functions=functions,
     )
-
-
-def has_body(node: Node) -> bool:
-    """Whether the node holds or calls other nodes."""
-    return node.function is not None or any(a.type == ir.AttributeType.GRAPH for a in node.source.values())

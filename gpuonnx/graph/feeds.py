@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuonnx.errors import InputError
-from gpuonnx.graph.graph import Graph, Input
+from gpuonnx.graph.graph import Declared, Graph
 from gpuonnx.graph.values import FLOATS, Array, DType, Value, same
 from gpuonnx.text import listing, shape_text, suggestion
 
@@ -30,7 +30,7 @@ def checked_feeds(graph: Graph, feeds: Any) -> dict[str, Value]:
     return {name: _checked(inputs[name], value) for name, value in feeds.items()}
 
 
-def _checked(declared: Input, value: Any) -> Value:
+def _checked(declared: Declared, value: Any) -> Value:
     if declared.dtype is None:
         return _copied(value)
     try:
@@ -51,7 +51,7 @@ def _copied(value: Any) -> Value:
     return value if value is None or isinstance(value, dict) else np.array(value, order="C")
 
 
-def require_shape(declared: Input, shape: tuple[int, ...]) -> None:
+def require_shape(declared: Declared, shape: tuple[int, ...]) -> None:
     if declared.shape is None:
         return
     fixed = [(want, got) for want, got in zip(declared.shape, shape, strict=False) if isinstance(want, int)]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from gpuonnx.errors import InputError
 from gpuonnx.graph.feeds import require_shape
-from gpuonnx.graph.graph import Graph, Input
+from gpuonnx.graph.graph import Declared, Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array
 from gpuonnx.text import listing, suggestion
@@ -80,7 +80,7 @@ def _require_known(kind: str, given: Mapping[str, object], known: Sequence[str])
             raise InputError(f"The model has no {kind} {name!r}.{suggestion(name, known)} It has {listing(known)}.")
 
 
-def _size(graph: Graph, declared: Input, axis: int, sizes: dict[str, int]) -> int:
+def _size(graph: Graph, declared: Declared, axis: int, sizes: dict[str, int]) -> int:
     shape = declared.shape or ()
     dim = shape[axis]
     if isinstance(dim, int):
@@ -129,7 +129,7 @@ def _uses(graph: Graph, name: str, through: frozenset[str]) -> Iterator[tuple[No
                 seen.update(node.outputs)
 
 
-def _demanded_size(graph: Graph, declared: Input, axis: int) -> int | None:
+def _demanded_size(graph: Graph, declared: Declared, axis: int) -> int | None:
     rank = len(declared.shape or ())
     for node, at in _uses(graph, declared.name, _KEEP_SHAPE):
         weight = graph.constant_shape(node.inputs[1]) if at == 0 and len(node.inputs) > 1 else None
@@ -144,7 +144,9 @@ def _demanded_size(graph: Graph, declared: Input, axis: int) -> int | None:
     return None
 
 
-def _values(graph: Graph, declared: Input, shapes: Mapping[str, tuple[int, ...]], random: np.random.Generator) -> Array:
+def _values(
+    graph: Graph, declared: Declared, shapes: Mapping[str, tuple[int, ...]], random: np.random.Generator
+) -> Array:
     assert declared.dtype is not None
     name, shape, kind = declared.name.lower(), shapes[declared.name], declared.dtype.kind
     uses = list(_uses(graph, declared.name, _KEEP_VALUES))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import onnx_ir as ir
@@ -15,9 +15,11 @@ from gpuonnx.text import suggestion
 
 
 @dataclass(frozen=True)
-class Input:
+class Declared:
+    """An input or output, as the graph declares it."""
+
     name: str
-    dtype: DType | None  # None where the input is not a plain tensor
+    dtype: DType | None  # None where it is not a plain tensor
     shape: tuple[int | str | None, ...] | None  # a dimension is a size, a name or unknown
 
 
@@ -54,17 +56,27 @@ class Weights(Mapping[str, Array]):
 class Graph:
     name: str
     nodes: Sequence[Node]
-    inputs: Sequence[Input]  # one that also has a weight need not be fed
-    outputs: Sequence[str]
+    inputs: Sequence[Declared]  # one that also has a weight need not be fed
+    declared_outputs: Sequence[Declared]
     weights: Weights
+    # A body's weights also stand among the model's, under these names.
+    hoisted: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def outputs(self) -> Sequence[str]:
+        return [declared.name for declared in self.declared_outputs]
 
     @property
-    def required_inputs(self) -> list[Input]:
+    def required_inputs(self) -> list[Declared]:
         return [declared for declared in self.inputs if declared.name not in self.weights]
 
     @cached_property
     def producers(self) -> Mapping[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def nodes_by_name(self) -> Mapping[str, Node]:
+        return {node.name: node for node in self.nodes}
 
     @cached_property
     def consumers(self) -> Mapping[str, Sequence[Node]]:
@@ -75,9 +87,20 @@ class Graph:
                 found.setdefault(name, []).append(node)
         return found
 
+    def all_nodes(self) -> Iterator[Node]:
+        """The nodes of this graph and of every body within it."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies.values():
+                yield from body.all_nodes()
+
+    def is_inner(self, name: str) -> bool:
+        """Whether the name is a path into a body. Only a run tells which such names exist."""
+        return any(node.bodies and str(name).startswith(f"{node.name}/") for node in self.nodes)
+
     def find_node(self, name: str) -> Node:
         """The node of this name, or else the one that produces the tensor of this name."""
-        nodes = {**self.producers, **{node.name: node for node in self.nodes}}
+        nodes = {**self.producers, **self.nodes_by_name}
         if name not in nodes:
             raise InputError(f"No node, and no node's output, is called {name!r}.{suggestion(name, nodes)}")
         return nodes[name]

@@ -50,6 +50,8 @@ def _graph_of(proto: onnx.ModelProto, label: str, folder: Path | None) -> Graph:
     try:
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()
+        for function in model.functions.values():
+            function.sort()
     except (ir.serde.SerdeError, ValueError) as error:
         cause: BaseException = error
         while cause.__cause__:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import onnx_ir as ir
 
-from gpuonnx.graph.values import Array
+from gpuonnx.graph.values import Array, Value
+
+if TYPE_CHECKING:
+    from gpuonnx.graph.graph import Graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +22,18 @@ class Imports:
 
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], ir.Function]
+
+
+@dataclass(frozen=True, eq=False)
+class Exit:
+    """Marks what is left of a node whose body has run: it only passes the body's results on.
+
+    Such a node's inputs are those results, then the tensors that steered the run. Its captures are all that the
+    whole node read, for a run that is steered another way.
+    """
+
+    whole: Node
+    decisions: tuple[Value, ...]  # the values of the steering tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +46,10 @@ class Node:
     source: Mapping[str, ir.Attr]
     imports: Imports
     captures: tuple[str, ...] = ()  # outer tensors that its subgraphs read
+    capture_labels: tuple[str, ...] = ()  # what its subgraphs call them
     overload: str = ""
+    bodies: Mapping[str, Graph] = field(default_factory=dict)  # by attribute; "" is the function that it calls
+    exit: Exit | None = None
 
     @property
     def opset(self) -> int:
@@ -65,7 +83,7 @@ class Node:
         """Equal for nodes of one model that compute the same function of their inputs."""
         attributes = tuple(proto.SerializeToString() for proto in self.attribute_protos)
         present = tuple(map(bool, self.inputs)), tuple(map(bool, self.outputs))
-        return self.operator, self.overload, self.opset, attributes, present, self.captures
+        return self.operator, self.overload, self.opset, attributes, present, self.capture_labels
 
     def with_attributes(self, **values: Any) -> Node:
         changed = {attribute.name: attribute for attribute in ir.convenience.convert_attributes(values)}

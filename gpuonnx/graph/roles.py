@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
@@ -80,7 +79,7 @@ def _independent_of_data(graph: Graph) -> list[Node]:
 
 
 def _is_arithmetic_on_sizes(node: Node, sizes: set[str], graph: Graph) -> bool:
-    if node.operator in _GENERATORS or sizes.isdisjoint(node.reads):
+    if node.operator in _GENERATORS or node.bodies or sizes.isdisjoint(node.reads):
         return False
     others = [graph.constant_shape(name) for name in node.reads if name and name not in sizes]
     return all(shape is not None and len(shape) <= 1 and math.prod(shape) <= _LONGEST_SHAPE for shape in others)
@@ -90,21 +89,9 @@ def is_random(node: Node, inputs: Sequence[Value] = ()) -> bool:
     """Whether two runs of the node on these inputs may differ."""
     if node.operator == "Dropout":
         return len(inputs) > 2 and inputs[2] is not None and bool(np.any(inputs[2])) and not _is_zero(inputs[1])
-    bodies = [attribute.value for attribute in node.source.values() if attribute.type == ir.AttributeType.GRAPH]
-    if node.function is not None:
-        bodies.append(node.function.graph)
-    return node.operator in _RANDOM or any(_draws(body, node, depth=0) for body in bodies)
+    inner = (inner for body in node.bodies.values() for inner in body.all_nodes())
+    return any(each.operator in _RANDOM for each in (node, *inner))
 
 
 def _is_zero(ratio: Value) -> bool:
     return ratio is not None and not np.any(ratio)
-
-
-def _draws(body: ir.Graph, caller: Node, depth: int) -> bool:
-    functions = caller.imports.functions
-    for inner in body.all_nodes():
-        called = functions.get(inner.op_identifier())
-        # The depth ends the search in a function that calls itself.
-        if inner.op_type in _RANDOM or (called and depth < len(functions) and _draws(called.graph, caller, depth + 1)):
-            return True
-    return False

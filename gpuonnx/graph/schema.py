@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx import defs
 
 from gpuonnx.errors import InvalidNode
-from gpuonnx.graph.extract import has_body, node_proto
+from gpuonnx.graph.extract import node_proto
 from gpuonnx.graph.node import Node, python_value
 from gpuonnx.graph.values import DType, Value, dtype_of, type_key, type_proto
 
@@ -68,7 +68,7 @@ def _infer(node: Node, types: Sequence[Any]) -> list[DType | None]:
 
 def _checkable_schema(node: Node, types: Sequence[Any]) -> defs.OpSchema | None:
     all_tensors = all(isinstance(key, np.dtype) for name, key in zip(node.reads, types, strict=True) if name)
-    return find_schema(node.domain, node.op_type, node.opset) if all_tensors and not has_body(node) else None
+    return find_schema(node.domain, node.op_type, node.opset) if all_tensors and not node.bodies else None
 
 
 def _output_types(schema: defs.OpSchema, node: Node, types: Sequence[Any]) -> list[onnx.TypeProto]:

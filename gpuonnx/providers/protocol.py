@@ -29,6 +29,9 @@ class Provider(Protocol):
     @property
     def placement(self) -> Literal["gpu", "cpu"]: ...
 
+    def runs_whole(self, node: Node) -> bool:
+        """Whether it has a kernel for this node with a body, so that the body is not entered."""
+
     def adopt(self, name: str, value: Value, constant: bool) -> Handle:
         """Take a host value. A constant has the same value in every run. May raise Unsupported."""
 

@@ -30,6 +30,9 @@ class WgpuProvider:
         self._types = TypeChecker()
         self._weights: dict[str, Tensor] = {}
 
+    def runs_whole(self, node: Node) -> bool:
+        return self._custom.find(node.domain, node.op_type, node.opset) is not None
+
     def adopt(self, name: str, value: Value, constant: bool) -> Tensor:
         if not isinstance(value, np.ndarray) or value.dtype.kind in "OSU":
             raise Unsupported(f"the GPU holds only numeric tensors, and {name!r} is {describe(value)}")

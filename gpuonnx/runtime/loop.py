@@ -2,19 +2,21 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpuonnx.errors import InvalidNode, ModelError, Unsupported
 from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import MEASURES
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.providers.protocol import Activity, Handle, Provider
 from gpuonnx.runtime.messages import cause_of_failure
 from gpuonnx.runtime.plan import Task
 from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.unroll import unrolled
 
 _ABSENT: Any = object()  # None is a value: the empty optional
 
@@ -48,7 +50,7 @@ class Run:
         record: Record | None = None,
     ) -> None:
         """With a `record`, every tensor is brought to the host and kept there."""
-        self._graph = graph
+        self.graph = graph
         self._tasks = tasks
         self._provider = provider
         self._cpu = cpu
@@ -59,7 +61,7 @@ class Run:
             self.replace(name, value)
 
     def __iter__(self) -> Iterator[Step]:
-        for task in self._tasks:
+        for task in unrolled(self._tasks, self):
             step = self._run(task)
             if self._record:
                 self._record.steps.append(step)
@@ -68,8 +70,16 @@ class Run:
                 if name not in self.kept:
                     self._slots.pop(name, None)
 
+    def runs_whole(self, node: Node) -> bool:
+        return self._provider.runs_whole(node)
+
+    def outline(self, name: str) -> Value:
+        """A stand-in with the tensor's shape and dtype, which spares a download."""
+        held = self._slot(name).either
+        return np.broadcast_to(np.zeros((), held.dtype), held.shape) if hasattr(held, "shape") else held
+
     def has(self, name: str) -> bool:
-        return not name or name in self._slots or name in self._graph.weights
+        return not name or name in self._slots or name in self.graph.weights
 
     def value(self, name: str) -> Value:
         slot = self._slot(name)
@@ -95,23 +105,30 @@ class Run:
         if not name:
             return _Slot(None, None)
         if name not in self._slots:
-            self._slots[name] = _Slot(host=self._graph.weights[name], constant=True)
+            self._slots[name] = _Slot(host=self.graph.weights[name], constant=True)
         return self._slots[name]
 
     def _run(self, task: Task) -> Step:
         node = task.node
         step = Step(node, self._provider.placement)
-        if task.on_host:
+        if node.exit or task.invalid:
+            step.placement, step.reason = "host", "its body was entered, and the nodes there are judged"
+        elif task.on_host:
             step.placement, step.reason = "host", "constant or shape arithmetic, on the host by design"
         elif task.on_cpu:
             step.placement, step.reason = "cpu", "kept on the CPU by on_cpu"
         elif step.placement == "cpu":
             step.reason = "the provider is the CPU"
-        if missing := [name for name in node.reads if not self.has(name)]:
+        needed = node.inputs[: len(node.outputs)] if node.exit else () if task.invalid else node.reads
+        if missing := [name for name in needed if not self.has(name)]:
             step.reached, step.reason = False, f"never reached: its input {missing[0]!r} was not computed"
-            return step
-        if not (step.placement == "gpu" and self._run_on_provider(step)):
-            self._run_on_cpu(step)
+        elif node.exit:
+            for name, result in zip(node.outputs, needed, strict=True):
+                self._store(name, replace(self._slot(result), constant=False))
+        elif task.invalid:
+            step.cpu_rejection = task.invalid
+        elif not (step.placement == "gpu" and self._run_on_provider(step)):
+            self._run_on_cpu(step, task.constant)
         if step.failed:
             step.inputs = tuple(describe(self._slot(name).either) for name in node.inputs)
         return step
@@ -140,9 +157,9 @@ class Run:
             slot.handle = self._provider.adopt(name, slot.host, slot.constant)
         return slot.handle
 
-    def _run_on_cpu(self, step: Step) -> None:
+    def _run_on_cpu(self, step: Step, constant: bool) -> None:
         node = step.node
-        read = self._outline if node.operator in MEASURES else self.value
+        read = self.outline if node.operator in MEASURES else self.value
         try:
             results = self._cpu.execute(node, [read(name) for name in node.reads], Activity())
         except InvalidNode as error:
@@ -151,9 +168,4 @@ class Run:
             step.cpu_lack = str(error)
         else:
             for name, value in zip(node.outputs, results, strict=True):
-                self._store(name, _Slot(host=value, constant=step.placement == "host" and not node.reads))
-
-    def _outline(self, name: str) -> Value:
-        """A stand-in with the tensor's shape and dtype, which spares a download."""
-        held = self._slot(name).either
-        return np.broadcast_to(np.zeros((), held.dtype), held.shape) if hasattr(held, "shape") else held
+                self._store(name, _Slot(host=value, constant=constant))

@@ -16,7 +16,7 @@ Patch = Mapping[str, Callable[[Any], Any]]
 
 def check_patch(graph: Graph, patch: Patch) -> None:
     for name, function in patch.items():
-        if name not in graph.producers:
+        if name not in graph.producers and not graph.is_inner(name):
             node = next((node for node in graph.nodes if node.name == name and node.outputs), None)
             hint = f" That is a node; its output is {node.outputs[0]!r}." if node else suggestion(name, graph.producers)
             raise InputError(f"patch names {name!r}, but no node produces a tensor of that name.{hint}")

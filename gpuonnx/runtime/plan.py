@@ -1,7 +1,9 @@
 """The order of a run: which node is next, where it is meant to run, and what it is the last to need."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
@@ -13,21 +15,43 @@ from gpuonnx.text import suggestion
 @dataclass(frozen=True)
 class Task:
     node: Node
-    on_host: bool
-    on_cpu: bool  # at the user's wish
-    last_uses: tuple[str, ...]
+    on_host: bool = False
+    on_cpu: bool = False  # at the user's wish
+    last_uses: tuple[str, ...] = ()
+    constant: bool = False  # whether its outputs are worth keeping on the device from run to run
+    bodies: Mapping[str, Sequence[Task]] = field(default_factory=dict)
+    pinned: Collection[str] = ()  # all of on_cpu, for the paths of inner nodes
+    invalid: str = ""  # why its body cannot be run
 
 
 def plan_tasks(graph: Graph, on_cpu: Iterable[str]) -> list[Task]:
     pinned = {on_cpu} if isinstance(on_cpu, str) else set(on_cpu)
-    known = {name for node in graph.nodes for name in (node.name, node.op_type)}
+    known = {name for node in graph.all_nodes() for name in (node.name, node.op_type)}
     for name in pinned - known:
-        raise InputError(f"on_cpu names {name!r}, which is no node or op type of the model.{suggestion(name, known)}")
+        if not graph.is_inner(name):
+            hint = suggestion(name, known)
+            raise InputError(f"on_cpu names {name!r}, which is no node or op type of the model.{hint}")
+    return _tasks(graph, pinned, is_body=False)
+
+
+def _tasks(graph: Graph, pinned: set[str], is_body: bool) -> list[Task]:
     host = host_nodes(graph)
     needed = {"", *graph.outputs}
     tasks = []
     for node in reversed(graph.nodes):
-        last_uses = tuple(name for name in dict.fromkeys((*node.reads, *node.outputs)) if name not in needed)
+        names = dict.fromkeys((*node.reads, *node.outputs))
+        # A body frees only what it made: the rest belongs to the graph around it.
+        last_uses = tuple(name for name in names if name not in needed and (name in graph.producers or not is_body))
         needed.update(last_uses)
-        tasks.append(Task(node, node in host, not pinned.isdisjoint({node.name, node.op_type}), last_uses))
+        tasks.append(
+            Task(
+                node,
+                on_host=node in host,
+                on_cpu=not pinned.isdisjoint({node.name, node.op_type}),
+                last_uses=last_uses,
+                constant=node in host and not node.reads and not is_body,
+                bodies={key: _tasks(body, pinned, is_body=True) for key, body in node.bodies.items()},
+                pinned=pinned,
+            )
+        )
     return tasks[::-1]

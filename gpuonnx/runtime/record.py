@@ -1,11 +1,14 @@
 """What happened in a run, as plain data."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value
+from gpuonnx.text import suggestion
 
 Placement = Literal["gpu", "cpu", "host"]
 
@@ -49,3 +52,11 @@ class Record:
         if name in self.tensors:
             return self.tensors[name]
         return self.graph.weights[name] if name else None
+
+
+def require_visited(record: Record, names: Iterable[str]) -> None:
+    """A path into a body can be checked only after the run."""
+    for name in filter(record.graph.is_inner, names):
+        visited = {part for step in record.steps for part in (step.node.name, *step.node.outputs)}
+        if name not in visited:
+            raise InputError(f"The run met no node or tensor {name!r}.{suggestion(name, visited)}")

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from gpuonnx.errors import Unsupported
-from gpuonnx.graph.extract import has_body, input_names, one_node_model
+from gpuonnx.graph.extract import input_names, one_node_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import find_schema
 from gpuonnx.graph.values import Value, type_key
@@ -69,7 +69,7 @@ def _ort_runner(ort: ModuleType, node: Node, types: Sequence[Any]) -> Runner:
 def _oldest_equal_opset(node: Node) -> int:
     """onnxruntime refuses an opset newer than itself, even for an operator that has not changed."""
     schema = find_schema(node.domain, node.op_type, node.opset)
-    if schema is None or node.domain or has_body(node):
+    if schema is None or node.domain or node.bodies:
         return node.opset
     return max(schema.since_version, min(node.opset, _OLDEST_ORT_OPSET))
 

@@ -1,7 +1,7 @@
 """The CPU reference, which is also the fallback and the float64 referee."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal
 
@@ -9,10 +9,10 @@ import numpy as np
 from onnx import TensorProto
 
 from gpuonnx.errors import InvalidNode, Unsupported
-from gpuonnx.graph.node import Node
+from gpuonnx.graph.node import Exit, Node
 from gpuonnx.graph.roles import parameter_positions
 from gpuonnx.graph.schema import TypeChecker, require_valid_shapes
-from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_float, type_key
+from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_float, same, type_key
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.cpu.corrections import from_table
 from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine
@@ -34,6 +34,9 @@ class CpuProvider:
         self._numpy = numpy_engine()
         self.device = (self._ort or self._numpy).label
 
+    def runs_whole(self, node: Node) -> bool:
+        return False
+
     def adopt(self, name: str, value: Value, constant: bool) -> Value:
         return value
 
@@ -42,6 +45,8 @@ class CpuProvider:
 
     def execute(self, node: Node, inputs: Sequence[Value], activity: Activity | None = None) -> list[Value]:
         """Raises InvalidNode if the CPU rejects the node, and Unsupported if it cannot compute it."""
+        if node.exit:
+            return _leave(node, node.exit, inputs, self.execute)
         with _rejections(), np.errstate(all="ignore"):
             if (results := self._from_user(node, inputs)) is not None:
                 return results
@@ -61,6 +66,8 @@ class CpuProvider:
 
     def referee(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """The node in float64, not rounded to its output's dtype; in float32 if only onnxruntime has it."""
+        if node.exit:
+            return _leave(node, node.exit, inputs, self.referee)
         if node.operator == "Cast" and dtype_of(node.attributes["to"]) in FLOATS:
             node = node.with_attributes(to=TensorProto.DOUBLE)
         wide = _converted(node, inputs, FLOATS, np.float64)
@@ -119,6 +126,16 @@ class CpuProvider:
             return self._numpy.run(node, inputs)
         except (Unsupported, NotImplementedError, ImportError) as error:
             raise Unsupported(f"the CPU reference has no {node.operator} at opset {node.opset}") from error
+
+
+def _leave(
+    node: Node, exit: Exit, inputs: Sequence[Value], compute: Callable[[Node, Sequence[Value]], list[Value]]
+) -> list[Value]:
+    """The body's results hold only if these inputs would have steered it the same way."""
+    results, steering = inputs[: len(node.outputs)], inputs[len(node.outputs) : len(node.inputs)]
+    if all(map(same, steering, exit.decisions)):
+        return list(results)
+    return compute(exit.whole, inputs[len(node.inputs) :])
 
 
 def _converted(node: Node, inputs: Sequence[Value], sources: Sequence[DType], target: type) -> list[Value]:

@@ -1,0 +1,67 @@
+"""Exports real models to ONNX with torch, for real_models.py. Needs torch, transformers and onnxscript.
+
+python benchmarks/export_models.py FOLDER [NAME ...] [--random-weights]
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import transformers
+
+TOKENS = torch.randint(1, 1000, (1, 12))
+TEXT = {"input_ids": TOKENS, "attention_mask": torch.ones_like(TOKENS)}
+# Each has its hub name, its class, a configuration for random weights, and example inputs.
+MODELS = {
+    "resnet-50": (
+        "microsoft/resnet-50",
+        transformers.AutoModelForImageClassification,
+        transformers.ResNetConfig(),
+        {"pixel_values": torch.randn(1, 3, 224, 224)},
+    ),
+    "distilgpt2": (
+        "distilbert/distilgpt2",
+        transformers.AutoModelForCausalLM,
+        transformers.GPT2Config(n_layer=6),
+        TEXT,
+    ),
+    "t5-small-encoder": ("google-t5/t5-small", transformers.AutoModelForTextEncoding, transformers.T5Config(), TEXT),
+    "dinov2-small": (
+        "facebook/dinov2-small",
+        transformers.AutoModel,
+        transformers.Dinov2Config(hidden_size=384, num_attention_heads=6),
+        {"pixel_values": torch.randn(1, 3, 56, 56)},
+    ),
+}
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    parser.add_argument("--random-weights", action="store_true", help="download nothing")
+    parser.add_argument("--float16", action="store_true")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name in options.names:
+        repository, kind, configuration, inputs = MODELS[name]
+        model = kind.from_config(configuration) if options.random_weights else kind.from_pretrained(repository)
+        model.config.use_cache = False
+        if options.float16:
+            model, name = model.half(), f"{name}-float16"
+            inputs = {key: value.half() if value.is_floating_point() else value for key, value in inputs.items()}
+        wrapped, path = FirstOutput(model, list(inputs)).eval(), options.folder / f"{name}.onnx"
+        torch.onnx.export(wrapped, tuple(inputs.values()), path, input_names=list(inputs), verbose=False)
+
+
+if __name__ == "__main__":
+    main()
