@@ -14,8 +14,10 @@ from gpuonnx.errors import KernelError, Unsupported
 from gpuonnx.gpu.pool import Purpose
 from gpuonnx.gpu.stream import Stream
 from gpuonnx.gpu.tensor import Storage, Tensor
+from gpuonnx.graph.functions import call_node, is_function
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, describe
+from gpuonnx.kernels.function_body import function_kernel
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.kernels.registry import Registry, builtin_kernels
 from gpuonnx.text import count, shape_text
@@ -141,6 +143,9 @@ class Context:
         results = self._call(domain, op_type, opset, inputs, attributes, outputs)
         return results[0] if outputs == 1 else tuple(results)
 
+    def _run(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        return self._call(node.domain, node.op_type, node.opset, inputs, node.attributes, len(node.outputs), node)
+
     def _call(
         self,
         domain: str,
@@ -149,12 +154,18 @@ class Context:
         inputs: Sequence[Tensor | None],
         attributes: Mapping[str, Any],
         output_count: int,
+        node: Node | None = None,
     ) -> list[Tensor]:
         # Built-in kernels never call a user's, whose faults would then be blamed on other operators.
         in_builtin = bool(self._calls) and self._calls[-1].is_builtin
         running = [call.kernel for call in self._calls]
         custom = None if in_builtin else self._custom.find(domain, op_type, opset, skip=running)
         kernel = custom or builtin_kernels().find(domain, op_type, opset)
+        if kernel is None and is_function(domain, op_type, opset):
+            present = [tensor is not None for tensor in inputs]
+            kernel = function_kernel(
+                node or call_node(domain, op_type, opset, present, output_count, attributes), self._run
+            )
         if kernel is None:
             raise Unsupported(f"no kernel for {domain and domain + '::'}{op_type} at opset {opset}")
         try:
@@ -196,8 +207,7 @@ def run_node(
     stream: Stream, custom: Registry, node: Node, inputs: Sequence[Tensor | None], shaders: list[str]
 ) -> list[Tensor]:
     """Record the node's GPU work on the stream, and add each shader that it uses to `shaders`."""
-    context = Context(stream, custom, node, inputs, shaders)
-    return context._call(node.domain, node.op_type, node.opset, inputs, node.attributes, len(node.outputs))
+    return Context(stream, custom, node, inputs, shaders)._run(node, inputs)
 
 
 def _sizes(what: str, given: Any) -> tuple[int, ...]:
