@@ -5,12 +5,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuonnx.gpu.tensor import Tensor
-from gpuonnx.graph.windows import sliding_windows
+from gpuonnx.graph.windows import Windows, sliding_windows
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
 from gpuonnx.kernels.toolkit.checks import require, require_rank, require_shape
 from gpuonnx.kernels.toolkit.product import product
 from gpuonnx.kernels.toolkit.strided import convert, elementwise
+
+
+def filter_taps(x: Tensor, w: Tensor, kernel_shape: Sequence[int] | None) -> list[int]:
+    require_rank("X", x, 3)
+    require(w.ndim == x.ndim, f"W has rank {w.ndim}, but must have X's rank, {x.ndim}")
+    taps = list(w.shape[2:])
+    require(list(kernel_shape or taps) == taps, f"kernel_shape is {kernel_shape}, but must be W's, {taps}")
+    return taps
+
+
+def window_params(windows: Sequence[Windows]) -> dict[str, Any]:
+    fields = ("size", "count", "taps", "stride", "dilation", "before")
+    return {field: [getattr(axis, field) for axis in windows] for field in fields}
 
 
 def convolve(
@@ -22,20 +35,16 @@ def convolve(
     **geometry: Any,
 ) -> Tensor:
     """Conv without its bias, in the working dtype."""
-    require_rank("X", x, 3)
-    require(w.ndim == x.ndim, f"W has rank {w.ndim}, but must have X's rank, {x.ndim}")
+    taps = filter_taps(x, w, kernel_shape)
     batch, channels, *sizes = x.shape
-    filters, filter_channels, *taps = w.shape
+    filters, filter_channels = w.shape[:2]
     require(group > 0 and filters % group == 0, f"group is {group}, but must divide W's {filters} filters")
     require(
         channels == filter_channels * group,
         f"X has {channels} channels, but must have {filter_channels * group}: W's {filter_channels} "
         f"for each of {group} groups",
     )
-    require(list(kernel_shape or taps) == taps, f"kernel_shape is {kernel_shape}, but must be W's, {taps}")
-    windows = sliding_windows(sizes, taps, **geometry)
-    fields = ("size", "count", "taps", "stride", "dilation", "before")
-    params: dict[str, Any] = {field: [getattr(axis, field) for axis in windows] for field in fields}
+    params = window_params(sliding_windows(sizes, taps, **geometry))
     depth = math.prod(w.shape[1:])
     params |= {"groups": group, "channels": filter_channels, "depth": depth}
     shape = (batch * group, filters // group, math.prod(params["count"]))

@@ -1,56 +1,87 @@
-"""Pooling. Maxima and averages are separable, so each axis takes one pass."""
+"""Pooling. Maxima and sums are separable, so each axis takes one pass."""
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
-from gpuonnx.errors import Unsupported
+import numpy as np
+
 from gpuonnx.gpu.tensor import Tensor
-from gpuonnx.graph.windows import sliding_windows
+from gpuonnx.graph.values import Array
+from gpuonnx.graph.windows import Windows, sliding_windows, transposed_windows
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
+from gpuonnx.kernels.ops.addresses import require_within
+from gpuonnx.kernels.ops.generators import filled
 from gpuonnx.kernels.ops.reduction import mean
-from gpuonnx.kernels.toolkit.checks import require_rank
-from gpuonnx.kernels.toolkit.elements import wgsl_type, working_dtype
-from gpuonnx.kernels.toolkit.fold import fold, identity_of
-from gpuonnx.kernels.toolkit.launch import LOOP_BUDGET, launch
-from gpuonnx.kernels.toolkit.strided import around, convert
+from gpuonnx.kernels.ops.scatter import scatter_rows
+from gpuonnx.kernels.ops.sweep import sweep
+from gpuonnx.kernels.toolkit.checks import integers, require, require_rank, require_shape
+from gpuonnx.kernels.toolkit.fold import fold
+from gpuonnx.kernels.toolkit.strided import convert, dense_strides, elementwise
 
 
-def _pool(
-    ctx: Context, x: Tensor, operation: str, divisor: str, kernel_shape: Sequence[int], **geometry: Any
-) -> Tensor:
+def _windows(x: Tensor, **geometry: Any) -> list[Windows]:
     require_rank("X", x, 3)
-    y = x
-    for axis, windows in enumerate(sliding_windows(x.shape[2:], kernel_shape, **geometry), start=2):
-        if windows.taps > LOOP_BUDGET:
-            raise Unsupported(f"the window has {windows.taps:,} taps on one axis; the kernel takes {LOOP_BUDGET:,}")
-        shape = (*y.shape[:axis], windows.count, *y.shape[axis + 1 :])
-        pooled = ctx.empty(shape, x.dtype if axis == x.ndim - 1 else working_dtype(x.dtype))
-        launch(
-            ctx,
-            "ops/pooling.wgsl",
-            pooled.size,
-            {"x": y},
-            {"y": pooled},
-            {**vars(windows), "inner": around(shape, axis)[2]},
-            combine=f"{operation}_{wgsl_type(x.dtype)}",
-            identity=identity_of(operation, x),
-            divisor=divisor,
-        )
-        y = pooled
-    return y
+    return sliding_windows(x.shape[2:], **geometry)
+
+
+def _pool(ctx: Context, x: Tensor, windows: Sequence[Windows], operation: str) -> Tensor:
+    for axis, along in enumerate(windows, start=2):
+        shape = (*x.shape[:axis], along.count, *x.shape[axis + 1 :])
+        x = sweep(ctx, "ops/pooling.wgsl", shape, axis, along.taps, operation, {"x": x}, vars(along))
+    return x
 
 
 @kernel("", "MaxPool")
-def max_pool(ctx: Context, x: Tensor, *, storage_order: int = 0, **geometry: Any) -> Tensor:
-    if ctx.output_count > 1:
-        raise Unsupported("the kernel does not compute MaxPool's Indices output")
-    return _pool(ctx, x, "max", "", **geometry)
+def max_pool(ctx: Context, x: Tensor, *, storage_order: int = 0, **geometry: Any) -> Tensor | tuple[Tensor, Tensor]:
+    windows = _windows(x, **geometry)
+    y = convert(ctx, _pool(ctx, x, windows, "max"), x.dtype)
+    if ctx.output_count == 1:
+        return y
+    best = _pool(ctx, elementwise(ctx, "pool_rank_$T(x, i)", np.uint64, x=x), windows, "max")
+    at, sizes = "i32(~best.x)", x.shape[2:]
+    index = at
+    if storage_order:
+        terms = [f"{at} / params.stride_{k} % params.size_{k} * params.moved_{k}" for k in range(len(sizes))]
+        index = " + ".join([f"{at} / params.plane * params.plane", *terms])
+    layout = {"size": sizes, "stride": dense_strides(sizes), "moved": dense_strides(sizes[::-1])[::-1]}
+    formula = f"int64_from_i32(select({index}, -1, {at} < 0))"  # -1 for a window that is all padding
+    return y, elementwise(ctx, formula, np.int64, {**layout, "plane": math.prod(sizes)}, best=best)
 
 
 @kernel("", "AveragePool")
 def average_pool(ctx: Context, x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> Tensor:
-    return _pool(ctx, x, "add", "padded_taps" if count_include_pad else "real_taps", **geometry)
+    windows = _windows(x, **geometry)
+    total = _pool(ctx, x, windows, "add")
+    counts = reduce(np.multiply.outer, [_counted_taps(along, bool(count_include_pad)) for along in windows])
+    return elementwise(ctx, "total / count", x.dtype, total=total, count=ctx.tensor(counts, np.float32))
+
+
+def _counted_taps(along: Windows, with_padding: bool) -> Array:
+    """With ceil_mode, a window can reach beyond the padding too, and those taps never count."""
+    origins = np.arange(along.count) * along.stride - along.before
+    limits = (-along.before, along.size + along.after) if with_padding else (0, along.size)
+    first, end = ((-((origins - limit) // along.dilation)).clip(0, along.taps) for limit in limits)
+    return np.asarray(end - first)
+
+
+def _power(ctx: Context, x: Tensor, p: float, like: Tensor | None = None) -> Tensor:
+    return elementwise(ctx, "power_of_size(x, params.p)", like.dtype if like else np.float32, {"p": float(p)}, x=x)
+
+
+@kernel("", "LpPool")
+def lp_pool(ctx: Context, x: Tensor, *, p: float, **geometry: Any) -> Tensor:
+    require(p > 0, f"p is {p}, but must be positive")
+    return _power(ctx, _pool(ctx, _power(ctx, x, p), _windows(x, **geometry), "add"), 1 / p, like=x)
+
+
+@kernel("", "GlobalLpPool")
+def global_lp_pool(ctx: Context, x: Tensor, *, p: float) -> Tensor:
+    require_rank("X", x, 2)
+    require(p > 0, f"p is {p}, but must be positive")
+    return _power(ctx, fold(ctx, _power(ctx, x, p), range(2, x.ndim), "add"), 1 / p, like=x)
 
 
 @kernel("", "GlobalAveragePool")
@@ -63,3 +94,18 @@ def global_average_pool(ctx: Context, x: Tensor) -> Tensor:
 def global_max_pool(ctx: Context, x: Tensor) -> Tensor:
     require_rank("X", x, 2)
     return convert(ctx, fold(ctx, x, range(2, x.ndim), "max"), x.dtype)
+
+
+@kernel("", "MaxUnpool")
+def max_unpool(ctx: Context, x: Tensor, indices: Tensor, output_shape: Tensor | None = None, **geometry: Any) -> Tensor:
+    require_rank("X", x, 3)
+    require_shape("I", indices, x.shape)
+    shape = integers(ctx, output_shape)
+    if shape is None:
+        shape = [*x.shape[:2], *(along.size for along in transposed_windows(x.shape[2:], **geometry))]
+    require(
+        len(shape) == x.ndim and min(shape) >= 0, f"output_shape is {shape}, but must hold {x.ndim} sizes of at least 0"
+    )
+    zeros = filled(ctx, tuple(shape), np.zeros(1, x.dtype))
+    require_within(ctx, "I", indices, 0, zeros.size - 1)
+    return scatter_rows(ctx, zeros, convert(ctx, indices, np.int32), x)

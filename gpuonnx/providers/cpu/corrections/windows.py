@@ -1,4 +1,4 @@
-"""Sliding-window operators that onnx.reference gets wrong, or computes too slowly to referee a real model."""
+"""Sliding-window operators that an engine gets wrong, or computes too slowly to referee a real model."""
 
 import itertools
 import math
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuonnx.errors import Unsupported
+from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value
+from gpuonnx.graph.values import HALF_FLOATS, Array, Value
 from gpuonnx.graph.windows import Windows, sliding_windows, transposed_windows
 
 
@@ -28,27 +28,91 @@ def _padding(windows: Sequence[Windows]) -> list[tuple[int, int]]:
     return [(0, 0), (0, 0), *((axis.before, axis.after + axis.stride) for axis in windows)]
 
 
-def _max_pool(node: Node, x: Array, storage_order: int = 0, **geometry: Any) -> Array:
-    if len(node.outputs) > 1:
-        raise Unsupported("the Indices output")
+def _widened(x: Array) -> Array:
+    return x.astype(np.float32) if x.dtype in HALF_FLOATS else x
+
+
+def _max_pool(node: Node, x: Array, storage_order: int = 0, **geometry: Any) -> tuple[Array, Array]:
+    """onnx.reference ignores storage_order when the strides are 1."""
     windows = sliding_windows(x.shape[2:], **geometry)
     least = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
     padded = np.pad(x, _padding(windows), constant_values=least)
     result = np.full((*x.shape[:2], *(axis.count for axis in windows)), least, x.dtype)
     for _, positions in _taps(windows):
         np.maximum(result, padded[positions], out=result)
-    return result
+    found = np.full(result.shape, -1, np.int64)
+    if len(node.outputs) > 1:
+        order = [0, 1, *range(2, x.ndim)[:: -1 if storage_order else 1]]
+        numbers = np.arange(x.size).reshape(x.transpose(order).shape).transpose(order)
+        numbers = np.pad(numbers, _padding(windows), constant_values=-1)
+        for _, positions in _taps(windows):
+            is_best = (padded[positions] == result) | np.isnan(padded[positions])
+            np.copyto(found, numbers[positions], where=is_best & (found < 0))
+    return result, found
+
+
+def _window_sums(padded: Array, windows: Sequence[Windows]) -> Array:
+    return np.asarray(sum(padded[positions].astype(np.float64) for _, positions in _taps(windows)))
 
 
 def _average_pool(node: Node, x: Array, count_include_pad: int = 0, **geometry: Any) -> Array:
     """onnx.reference shifts windows that overhang under ceil_mode, counts the overhang, and skips NaN."""
     windows = sliding_windows(x.shape[2:], **geometry)
-    padded = np.pad(x.astype(np.float64), _padding(windows))
+    padded = np.pad(x, _padding(windows))
     counted = np.zeros(padded.shape[2:])
     spans = [(0, axis.after) if count_include_pad else (axis.before, 0) for axis in windows]
     counted[tuple(slice(start, w.before + w.size + more) for w, (start, more) in zip(windows, spans, strict=True))] = 1
-    total = sum(padded[positions] for _, positions in _taps(windows))
-    return np.asarray(total / sum(counted[positions] for _, positions in _taps(windows)), x.dtype)
+    return np.asarray(_window_sums(padded, windows) / _window_sums(counted, windows), x.dtype)
+
+
+def _lp_pool(node: Node, x: Array, p: float, **geometry: Any) -> Array:
+    """onnx.reference scales up the windows that reach into the padding."""
+    if p <= 0:
+        raise InvalidNode(f"p is {p}, but must be positive")
+    windows, powers = sliding_windows(x.shape[2:], **geometry), np.abs(_widened(x)) ** p
+    return np.asarray(_window_sums(np.pad(powers, _padding(windows)), windows).astype(powers.dtype) ** (1 / p), x.dtype)
+
+
+def _global_average_pool(node: Node, x: Array) -> Array:
+    """onnx.reference divides by zero on an empty batch."""
+    return np.asarray(x.sum(tuple(range(2, x.ndim)), np.float64, keepdims=True) / math.prod(x.shape[2:]), x.dtype)
+
+
+def _filter_taps(x: Array, w: Array, channels: int, kernel_shape: Sequence[int] | None) -> tuple[int, ...]:
+    if x.ndim < 3 or x.ndim != w.ndim or x.shape[1] != channels or tuple(kernel_shape or w.shape[2:]) != w.shape[2:]:
+        raise InvalidNode(f"W has shape {list(w.shape)}, which must suit X's {list(x.shape)}, group and kernel_shape")
+    return w.shape[2:]
+
+
+def add_bias(y: Array, b: Array | None, like: Array) -> Array:
+    return np.ascontiguousarray(y if b is None else y + b.reshape(y.shape[1], *[1] * (y.ndim - 2)), like.dtype)
+
+
+def _conv(
+    node: Node,
+    x: Array,
+    w: Array,
+    b: Array | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    **geometry: Any,
+) -> Array:
+    """onnx.reference fills a dilated filter's gaps with zeros, which an infinite input turns into NaN."""
+    windows = sliding_windows(x.shape[2:], _filter_taps(x, w, w.shape[1] * group, kernel_shape), **geometry)
+    counts = [axis.count for axis in windows]
+    padded, filters = np.pad(x, _padding(windows)), w.reshape(group, len(w) // group, *w.shape[1:])
+    y = np.zeros((len(x), *filters.shape[:2], math.prod(counts)))
+    for tap, positions in _taps(windows):
+        weights = np.ascontiguousarray(np.moveaxis(filters, (0, 1, 2), (-3, -2, -1))[tap])
+        y += weights @ padded[positions].reshape(len(x), group, w.shape[1], y.shape[-1])
+    return add_bias(y.reshape(len(x), len(w), *counts), b, like=x)
+
+
+def _overlap_add(planes: Sequence[int], windows: Sequence[Windows], block: Callable[..., Array], dtype: Any) -> Array:
+    padded = np.pad(np.zeros((*planes, *(axis.size for axis in windows)), dtype), _padding(windows))
+    for tap, positions in _taps(windows):
+        padded[positions] += block(*tap).reshape(*planes, *(axis.count for axis in windows))
+    return padded[(slice(None),) * 2 + tuple(slice(axis.before, axis.before + axis.size) for axis in windows)]
 
 
 def _conv_transpose(
@@ -61,19 +125,46 @@ def _conv_transpose(
     **geometry: Any,
 ) -> Array:
     """onnx.reference gives each group the wrong filters and the first group's bias."""
-    windows = transposed_windows(x.shape[2:], w.shape[2:], **geometry)
-    batch, filters = x.shape[0], w.shape[1] * group
-    padded = np.pad(np.zeros((batch, filters, *(axis.size for axis in windows)), x.dtype), _padding(windows))
-    inputs = x.reshape(batch, group, x.shape[1] // group, math.prod(x.shape[2:]))
-    for tap, positions in _taps(windows):
-        weights = np.moveaxis(w, (0, 1), (-2, -1))[tap].reshape(group, -1, w.shape[1]).swapaxes(1, 2)
-        padded[positions] += (weights @ inputs).reshape(batch, filters, *x.shape[2:])
-    result = padded[(slice(None),) * 2 + tuple(slice(axis.before, axis.before + axis.size) for axis in windows)]
-    return np.ascontiguousarray(result if b is None else result + b.reshape(filters, *[1] * len(windows)))
+    windows = transposed_windows(x.shape[2:], _filter_taps(x, w, len(w), kernel_shape), **geometry)
+    inputs = _widened(x).reshape(len(x), group, len(w) // group, math.prod(x.shape[2:]))
+    filters = _widened(w).reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
+
+    def block(*tap: int) -> Array:
+        return np.asarray(np.ascontiguousarray(np.moveaxis(filters, (0, 1, 2), (-3, -2, -1))[tap]) @ inputs)
+
+    return add_bias(_overlap_add((len(x), w.shape[1] * group), windows, block, np.float64), b, like=x)
+
+
+def _col2im(node: Node, x: Array, image_shape: Array, block_shape: Array, **geometry: Any) -> Array:
+    """onnx.reference takes a Python step for each element."""
+    windows = sliding_windows(image_shape.tolist(), block_shape.tolist(), **geometry)
+    blocks = x.reshape(len(x), x.shape[1] // block_shape.prod(), *block_shape, x.shape[2])
+    return np.array(_overlap_add(blocks.shape[:2], windows, lambda *tap: blocks[:, :, *tap], x.dtype), order="C")
+
+
+def _where_same_padding_is_hard(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Under auto_pad SAME, onnxruntime overlooks dilations, and strides longer than the window."""
+
+    def override(node: Node, *inputs: Array, **attributes: Any) -> Value:
+        taps = attributes.get("kernel_shape") or inputs[1].shape[2:]
+        skips = any(stride > size for stride, size in zip(attributes.get("strides", ()), taps, strict=False))
+        if not attributes["auto_pad"].startswith("SAME") or not (skips or max(attributes.get("dilations") or [1]) > 1):
+            raise Unsupported("the engines pad this node rightly")
+        return function(node, *inputs, **attributes)
+
+    return override
 
 
 CORRECTIONS: dict[str, Callable[..., Value]] = {
     "AveragePool": _average_pool,
+    "Col2Im": _col2im,
+    "Conv": _conv,
     "ConvTranspose": _conv_transpose,
+    "GlobalAveragePool": _global_average_pool,
+    "LpPool": _lp_pool,
     "MaxPool": _max_pool,
+}
+OVERRIDES = {
+    operator: _where_same_padding_is_hard(CORRECTIONS[operator])
+    for operator in ("AveragePool", "ConvTranspose", "LpPool", "MaxPool")
 }

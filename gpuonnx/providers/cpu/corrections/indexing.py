@@ -1,0 +1,103 @@
+"""Generators, padding and scatters that an engine gets wrong, or computes too slowly to referee a real model."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import Array, Value, is_float
+
+_REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _range(node: Node, start: Array, limit: Array, delta: Array, stash_type: int = 1) -> Array:
+    """onnxruntime adds up its steps, which drifts, and counts integers in floating point."""
+    first, end, step = start.item(), limit.item(), delta.item()
+    if step == 0:
+        raise InvalidNode("delta is 0, but must be positive or negative")
+    if is_float(start):
+        return np.asarray(first + np.arange(max(math.ceil((end - first) / step), 0)) * step, start.dtype)
+    return np.asarray(first + np.arange(len(range(first, end, step))) * step).astype(start.dtype)
+
+
+def _one_hot(node: Node, indices: Array, depth: Array, values: Array, axis: int) -> Array:
+    """Both engines count negative indices from the end before opset 11, and onnx.reference does not truncate."""
+    classes = int(depth.item())
+    if classes < 0 or values.size != 2:
+        raise InvalidNode("depth must be at least 0, and values must have two elements")
+    whole = np.expand_dims(indices if indices.dtype.kind in "iu" else np.trunc(indices.astype(np.float64)), -1)
+    on = (whole == np.arange(classes)) | ((whole == np.arange(-classes, 0)) & (node.opset >= 11))
+    return np.ascontiguousarray(values.ravel()[np.moveaxis(on, -1, axis).astype(np.intp)])
+
+
+def _non_zero(node: Node, x: Array) -> Array:
+    """onnxruntime gives a scalar one row of indices, where the specification gives none."""
+    if x.ndim:
+        raise Unsupported("the engines are right for other ranks")
+    return np.empty((0, np.count_nonzero(x)), np.int64)
+
+
+def _pad(node: Node, x: Array, *inputs: Array | None, mode: str, **legacy: Any) -> Array:
+    """Both engines refuse to reflect more than once, which ONNX's own example does, and onnxruntime wraps wrongly."""
+    if mode not in ("reflect", "wrap", "edge") or node.opset < 2:
+        raise Unsupported("the engines pad with a constant rightly")
+    pads, _, axes = [*inputs, None, None, None][:3]
+    amounts = np.reshape(legacy["pads"] if pads is None else pads, (2, -1))
+    widths = np.zeros((x.ndim, 2), np.int64)
+    widths[slice(None) if axes is None else axes] = amounts.T
+    if amounts.shape[1] != (x.ndim if axes is None else len({range(x.ndim)[axis] for axis in axes})):
+        raise InvalidNode(f"pads is {amounts.ravel().tolist()}, but must hold two values for each of its axes")
+    shape = widths.sum(axis=1) + x.shape
+    if not shape.all() or not x.ndim:
+        return x.copy() if not x.ndim else np.empty(shape, x.dtype)
+    kept = x[tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)]
+    how: Any = mode
+    return np.asarray(np.pad(kept, widths.clip(0), how))
+
+
+def _scattered(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    y = x.astype(np.float64 if is_float(x) and reduction != "none" else x.dtype)
+    if reduction == "none":
+        y[index] = updates  # numpy lets the last update win
+    else:
+        _REDUCTIONS[reduction].at(y, index, updates.astype(y.dtype))
+    return y.astype(x.dtype)
+
+
+def _scatter_elements(
+    node: Node, x: Array, indices: Array, updates: Array, axis: int, reduction: str = "none"
+) -> Array:
+    """onnx.reference lacks Scatter, and drops an update that is NaN from a maximum or a minimum."""
+    if reduction not in ("none", *_REDUCTIONS):
+        return _unknown(reduction)
+    if indices.shape != updates.shape or indices.ndim != x.ndim:
+        raise InvalidNode("indices and updates must have one shape, of the data's rank")
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
+    index[axis] = indices
+    return _scattered(x, tuple(index), updates, reduction)
+
+
+def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array, reduction: str = "none") -> Array:
+    if reduction not in ("none", *_REDUCTIONS):
+        return _unknown(reduction)
+    if updates.shape != indices.shape[:-1] + x.shape[indices.shape[-1] :]:
+        raise InvalidNode("updates must have a slice of the data for each tuple of indices")
+    index = np.zeros(indices.shape[:-1], np.intp), *np.moveaxis(indices, -1, 0)  # also for tuples of no indices
+    return np.asarray(_scattered(x[None], index, updates, reduction)[0])
+
+
+def _unknown(reduction: str) -> Array:
+    if reduction == "mean":
+        raise Unsupported("onnx.reference takes the mean rightly")
+    raise InvalidNode(f"reduction is {reduction!r}, but must be none, mean or one of {', '.join(_REDUCTIONS)}")
+
+
+OVERRIDES: dict[str, Callable[..., Value]] = {"NonZero": _non_zero, "OneHot": _one_hot, "Pad": _pad, "Range": _range}
+CORRECTIONS: dict[str, Callable[..., Value]] = {
+    "Scatter": _scatter_elements,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
+}
