@@ -25,7 +25,6 @@ MODELS = {
         transformers.GPT2Config(n_layer=6),
         TEXT,
     ),
-    "t5-small-encoder": ("google-t5/t5-small", transformers.AutoModelForTextEncoding, transformers.T5Config(), TEXT),
     "dinov2-small": (
         "facebook/dinov2-small",
         transformers.AutoModel,

@@ -67,29 +67,47 @@ def compare(
     tolerance: Tolerance,
 ) -> Comparison:
     bounds = Bounds(node, inputs, reference)
-    error, largest_ratio, mismatches = 0.0, 0.0, []
+    outputs = []
     for output, (name, have, want) in enumerate(zip(node.outputs, got, expected, strict=True)):
         if not name or same(have, want):
             continue
-        error = max(error, relative_error(have, want))
         if not (is_numeric(have) and is_numeric(want) and have.shape == want.shape and have.dtype == want.dtype):
-            largest_ratio = float("inf")
-            mismatches.append(Mismatch(name, have, want))
-            continue
-        overridden = bool(tolerance) and is_float(want)
-        bound = tolerance.bound(want) if overridden else bounds.basic(want, want.dtype)
-        ratio = _ratio(have, want, bound, lenient=not overridden)
-        if not overridden and ratio.max() > 1:
-            for truth, wider in _second_opinions(node, inputs, output, want, bounds, reference):
-                other = _ratio(have, truth, wider, lenient=True)
-                bound, ratio = np.where(other < ratio, wider, bound), np.asarray(np.minimum(other, ratio))
-        largest_ratio = max(largest_ratio, float(ratio.max()))
-        if ratio.max() > 1:
-            # Where the bound is zero all ratios are infinite, and the distance breaks the tie.
-            worst = int(np.where(ratio == ratio.max(), distance(have, want), -1).argmax())
-            index = tuple(int(at) for at in np.unravel_index(worst, ratio.shape))
-            mismatches.append(Mismatch(name, have, want, np.asarray(ratio > 1), index, float(bound[index])))
-    return Comparison(error, largest_ratio, tuple(mismatches))
+            outputs.append(Comparison(relative_error(have, want), float("inf"), (Mismatch(name, have, want),)))
+        elif tolerance and is_float(want):
+            bound = tolerance.bound(want)
+            outputs.append(_summed_up(name, have, want, _over(distance(have, want), bound), bound))
+        else:
+            opinions = _second_opinions(node, inputs, output, want, bounds, reference)
+            outputs.append(_against_bounds(name, have, want, bounds.basic(want, want.dtype), opinions))
+    return Comparison(
+        max((output.error for output in outputs), default=0.0),
+        max((output.bound_ratio for output in outputs), default=0.0),
+        tuple(mismatch for output in outputs for mismatch in output.mismatches),
+    )
+
+
+def _against_bounds(
+    name: str, got: Array, expected: Array, bound: Array, opinions: Iterator[tuple[Array, Array]]
+) -> Comparison:
+    """An element outside its bound is still right if it agrees with a second opinion, which then stands for it."""
+    ratio = _ratio(got, expected, bound)
+    for truth, wider in opinions if ratio.max() > 1 else ():
+        other = _ratio(got, truth, wider)
+        closer = (ratio > 1) & (other < ratio)
+        expected = np.where(closer & (other <= 1), truth.astype(expected.dtype), expected)
+        bound, ratio = np.where(closer, wider, bound), np.where(closer, other, ratio)
+    return _summed_up(name, got, expected, ratio, bound)
+
+
+def _summed_up(name: str, got: Array, expected: Array, ratio: Array, bound: Array) -> Comparison:
+    error, largest = relative_error(got, expected), float(ratio.max())
+    if largest <= 1:
+        return Comparison(error, largest, ())
+    # Where the bound is zero all ratios are infinite, and the distance breaks the tie.
+    worst = int(np.where(ratio == largest, distance(got, expected), -1).argmax())
+    index = tuple(int(at) for at in np.unravel_index(worst, ratio.shape))
+    mismatch = Mismatch(name, got, expected, np.asarray(ratio > 1), index, float(bound[index]))
+    return Comparison(error, largest, (mismatch,))
 
 
 def _second_opinions(
@@ -107,15 +125,20 @@ def _second_opinions(
                 )
 
 
-def _ratio(got: Array, want: Array, bound: Array, lenient: bool) -> Array:
-    """Each element's error over its bound. `lenient` forgives flushed subnormals and true overflow."""
+def _ratio(got: Array, want: Array, bound: Array) -> Array:
+    """Each element's error over its bound, with flushed subnormals and true overflow forgiven."""
     gap = distance(got, want)
-    if lenient and got.dtype in FLOATS:
+    if got.dtype in FLOATS:
         have, exact, largest = widened(got), widened(want), limits(got.dtype)[2]
         gap[(have == 0) & _flushable(want, got.dtype)] = 0
         # Infinity and saturation are the model's range at work, which is judged apart.
         gap[np.isfinite(exact) & (np.abs(exact) > largest) & (have * np.sign(exact) >= largest)] = 0
-    return np.where((gap == 0) | np.isinf(bound), 0, gap / bound)
+    return _over(gap, bound)
+
+
+def _over(gap: Array, bound: Array) -> Array:
+    """A bound that could not be computed is NaN, and must pass nothing."""
+    return np.where((gap == 0) | np.isinf(bound), 0, np.nan_to_num(gap / bound, nan=np.inf, posinf=np.inf))
 
 
 def _flushable(values: Array, dtype: DType) -> Array:

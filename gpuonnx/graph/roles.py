@@ -32,7 +32,7 @@ _PARAMETERS: dict[str, tuple[int, ...]] = {
     "STFT": (1, 3),
 }
 # Their output can be far larger than their inputs, so it is data even if made from sizes alone.
-_GENERATORS = frozenset(
+GENERATORS = frozenset(
     {"AffineGrid", "ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Resize", "Tile"}
     | {"BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"}
 )
@@ -79,7 +79,7 @@ def _independent_of_data(graph: Graph) -> list[Node]:
 
 
 def _is_arithmetic_on_sizes(node: Node, sizes: set[str], graph: Graph) -> bool:
-    if node.operator in _GENERATORS or node.bodies or sizes.isdisjoint(node.reads):
+    if node.operator in GENERATORS or node.bodies or sizes.isdisjoint(node.reads):
         return False
     others = [graph.constant_shape(name) for name in node.reads if name and name not in sizes]
     return all(shape is not None and len(shape) <= 1 and math.prod(shape) <= _LONGEST_SHAPE for shape in others)

@@ -54,7 +54,10 @@ def require_valid_shapes(node: Node, inputs: Sequence[Value]) -> None:
     """numpy would broadcast its way through many a node that ONNX forbids."""
     if schema := _checkable_schema(node, [type_key(value) for value in inputs]):
         types = [None if value is None else type_proto(value.dtype, value.shape) for value in inputs]
-        _output_types(schema, node, types)
+        try:
+            _output_types(schema, node, types)
+        except onnx.shape_inference.InferenceError as error:
+            raise InvalidNode(_cause(error)) from error
 
 
 def _infer(node: Node, types: Sequence[Any]) -> list[DType | None]:
@@ -62,8 +65,11 @@ def _infer(node: Node, types: Sequence[Any]) -> list[DType | None]:
     if schema is None:
         return [None] * len(node.outputs)
     _require_allowed_types(schema, node, types)
-    elements = [found.tensor_type.elem_type for found in _output_types(schema, node, list(map(type_proto, types)))]
-    return [dtype_of(element) if element else None for element in elements]
+    try:
+        inferred = _output_types(schema, node, list(map(type_proto, types)))
+    except onnx.shape_inference.InferenceError:  # some operators infer nothing without shapes
+        return [None] * len(node.outputs)
+    return [dtype_of(found.tensor_type.elem_type) if found.tensor_type.elem_type else None for found in inferred]
 
 
 def _checkable_schema(node: Node, types: Sequence[Any]) -> defs.OpSchema | None:
@@ -77,9 +83,13 @@ def _output_types(schema: defs.OpSchema, node: Node, types: Sequence[Any]) -> li
     opsets = [onnx.helper.make_opsetid(node.domain, node.opset)]
     try:
         inferred = onnx.shape_inference.infer_node_outputs(schema, proto, named, opset_imports=opsets)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
-        raise InvalidNode(re.sub(r"^\[\w+\] |\(\) ?", "", str(error)).strip()) from error
+    except (onnx.checker.ValidationError, ValueError) as error:
+        raise InvalidNode(_cause(error)) from error
     return [inferred.get(name, onnx.TypeProto()) for name in proto.output]
+
+
+def _cause(error: Exception) -> str:
+    return re.sub(r"^\[\w+\] |\(\) ?", "", str(error)).strip()
 
 
 def _require_allowed_types(schema: defs.OpSchema, node: Node, types: Sequence[Any]) -> None:

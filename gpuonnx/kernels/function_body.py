@@ -16,7 +16,7 @@ from gpuonnx.graph.extract import input_names, one_node_model
 from gpuonnx.graph.functions import function_body
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.roles import _GENERATORS, MEASURES, is_random, parameter_positions
+from gpuonnx.graph.roles import GENERATORS, MEASURES, is_random, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, require_valid_shapes
 from gpuonnx.graph.values import HALF_FLOATS, Array, DType, dtype_of
 from gpuonnx.kernels.kernel import Kernel
@@ -90,7 +90,7 @@ class _Body:
             node = node.with_attributes(to=TensorProto.FLOAT)
         if node.operator in MEASURES:
             inputs = [np.broadcast_to(False, self.tensor(inputs[0]).shape)]
-        if node.operator in _GENERATORS or node.bodies or any(isinstance(held, Tensor) for held in inputs):
+        if node.operator in GENERATORS or node.bodies or any(isinstance(held, Tensor) for held in inputs):
             return self.run_node(node, [None if held is None else self.tensor(held) for held in inputs])
         return _on_host(node, inputs)
 
