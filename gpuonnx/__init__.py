@@ -16,6 +16,7 @@ from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import Kernel, kernel
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding
+from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
 from gpuonnx.session import Session
 
@@ -33,6 +34,7 @@ __all__ = [
     "ModelError",
     "NodeError",
     "Session",
+    "Stepper",
     "Tensor",
     "Trace",
     "Unsupported",

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpuonnx import demo
+from gpuonnx.demo.lab import open_lab
 from gpuonnx.errors import Error
 from gpuonnx.gpu.adapters import adapters, choose_adapter
 from gpuonnx.graph.feed_files import read_feeds
@@ -53,6 +54,8 @@ def _diff(options: argparse.Namespace) -> int:
         shapes=dict(options.shape),
     )
     print(json.dumps(diff.to_dict(), indent=2) if options.json else diff)
+    if options.html:
+        diff.to_html(options.html)
     return _exit_code(diff)
 
 
@@ -71,8 +74,14 @@ def _demo(options: argparse.Namespace) -> int:
     print("\nThe same model and inputs with the built-in Softmax:\n")
     healthy = Session(demo.MODEL, adapter=options.adapter).diff()
     print(healthy)
+    flawed.to_html(options.html)
+    print(f"\nTo explore the flawed run, open {options.html.absolute()} in a browser, or run `gpuonnx lab`.")
     as_expected = [finding.op_type for finding in flawed.culprits] == ["Softmax"] and healthy.ok
     return CLEAN if as_expected else CULPRITS
+
+
+def _lab(options: argparse.Namespace) -> int:
+    return open_lab(options.model, options.jupyter)
 
 
 def _adapters(options: argparse.Namespace) -> int:
@@ -120,7 +129,16 @@ def _parser() -> argparse.ArgumentParser:
     option("--rtol", type=float, help="a relative bound in place of the automatic one")
     option("--atol", type=float, help="an absolute bound in place of the automatic one")
     option("--json", action="store_true", help="print the result as JSON")
+    option("--html", type=Path, metavar="FILE", help="also write the explorer as one offline page")
 
-    commands.add_parser("demo", parents=[on_gpu], help="find a planted kernel bug").set_defaults(command=_demo)
+    show = commands.add_parser("demo", parents=[on_gpu], help="find a planted kernel bug")
+    show.set_defaults(command=_demo)
+    show.add_argument("--html", type=Path, default=Path("gpuonnx-demo.html"), metavar="FILE", help="the report's path")
+
+    lab = commands.add_parser("lab", help="open JupyterLab on a notebook that is ready to run")
+    lab.set_defaults(command=_lab)
+    lab.add_argument("model", type=Path, nargs="?", help="an .onnx file; without it, the demo")
+    lab.add_argument("--jupyter", nargs=argparse.REMAINDER, default=[], help="all that follows goes to JupyterLab")
+
     commands.add_parser("adapters", help="list this machine's adapters").set_defaults(command=_adapters)
     return parser

@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from gpuonnx.analysis.compare import Tolerance
@@ -19,10 +20,11 @@ from gpuonnx.providers.cpu.provider import CpuProvider
 from gpuonnx.providers.protocol import Provider
 from gpuonnx.providers.wgpu import WgpuProvider
 from gpuonnx.results.diff import Diff
+from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.loop import Run
 from gpuonnx.runtime.messages import node_error
-from gpuonnx.runtime.patch import Patch, apply_patch, check_patch
+from gpuonnx.runtime.patch import Patch, check_patch
 from gpuonnx.runtime.plan import plan_tasks
 from gpuonnx.runtime.progress import with_progress
 from gpuonnx.runtime.record import Record, Step, require_visited
@@ -134,18 +136,26 @@ class Session:
         `patch` maps tensor names to functions, whose results are judged as if the nodes had produced them.
         `rtol` and `atol` replace the automatic bounds of float tensors. The rest is as for `trace`.
         """
+        return self.step(feeds, patch=patch, rtol=rtol, atol=atol, seed=seed, dims=dims, shapes=shapes).finish()
+
+    def step(
+        self,
+        feeds: Any = None,
+        *,
+        patch: Patch | None = None,
+        rtol: float | None = None,
+        atol: float | None = None,
+        seed: int = 0,
+        dims: Dims | None = None,
+        shapes: Shapes | None = None,
+    ) -> Stepper:
+        """The same run as `diff`, paused before its first node."""
         check_patch(self._graph, patch or {})
         tolerance = Tolerance(rtol, atol)
         with self._lock:
             run, record = self._start(feeds, seed, dims, shapes)
-            judge = Judge(record, self._cpu, tolerance)
-            for step in self._steps(run, "diff"):
-                judge.observe(step, patched=apply_patch(run, step, patch or {}))
-                for name in step.node.outputs:  # so that the nodes after a failure are still checked
-                    if not run.has(name) and judge.pure.has(name):
-                        run.replace(name, judge.pure.value(name))
-            require_visited(record, patch or {})
-            return Diff(record, judge.pure, judge.conclude())
+        progress = partial(self._steps, label="diff")
+        return Stepper(run, record, Judge(record, self._cpu, tolerance), patch or {}, self._lock, progress)
 
     def _start(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> tuple[Run, Record]:
         if feeds is not None and (dims or shapes):
@@ -155,8 +165,8 @@ class Session:
         record = Record(graph, provider.name, provider.device, seed if feeds is None else None)
         return Run(graph, self._tasks, provider, self._cpu, values, record), record
 
-    def _steps(self, run: Run, label: str) -> Iterator[Step]:
-        return with_progress(run, len(self._tasks), label, self._progress)
+    def _steps(self, steps: Iterable[Step], label: str) -> Iterator[Step]:
+        return with_progress(steps, len(self._tasks), label, self._progress)
 
     def _announce(self, fallbacks: Sequence[Step]) -> None:
         """`run` returns bare arrays, so a fallback that the user did not ask for is told once, as a warning."""

@@ -11,8 +11,15 @@ from gpuonnx.kernels.kernel import kernel
 __all__ = ["MODEL", "flawed_softmax"]
 
 _HERE = Path(__file__).parent
-# A wheel carries the model beside this file; a checkout keeps it in assets/.
-MODEL = next((path for path in _HERE.glob("attention.onnx")), _HERE.parent.parent / "assets" / "attention.onnx")
+
+
+def _shipped(folder: str, name: str) -> Path:
+    """A wheel carries the file beside this one; a checkout keeps it in a top-level folder."""
+    return _HERE / name if (_HERE / name).exists() else _HERE.parent.parent / folder / name
+
+
+MODEL = _shipped("assets", "attention.onnx")
+NOTEBOOK = _shipped("notebooks", "demo.ipynb")
 
 
 @kernel("", "Softmax", since=13)

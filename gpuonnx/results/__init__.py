@@ -1,1 +1,1 @@
-"""Diff, Trace and Finding: the public faces of a run."""
+"""Diff, Trace, Stepper and Finding: the public faces of a run."""

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.analysis.judge import Judgement
 from gpuonnx.graph.values import describe
-from gpuonnx.results.finding import Finding
-from gpuonnx.results.summary import checked_counts, diff_summary
+from gpuonnx.results.finding import Finding, findings
+from gpuonnx.results.summary import checked_counts, context_lines, diff_summary, headline, replaced_lines
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.record import Record
+from gpuonnx.widgets.subject import Subject
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+    from gpuonnx.widgets.explorer import Explorer
 
 _COLUMNS = "node op_type placement reason verdict own_error total_error bound_ratio outputs message"
 
@@ -25,10 +30,13 @@ _COLUMNS = "node op_type placement reason verdict own_error total_error bound_ra
 class Diff:
     """The verdict on every node, and the tensors of both runs."""
 
-    def __init__(self, record: Record, pure: Record, judgements: Sequence[Judgement]) -> None:
+    def __init__(
+        self, record: Record, pure: Record, judgements: Sequence[Judgement], replaced: frozenset[str] = frozenset()
+    ) -> None:
         self._record = record
         self._pure = pure
         self._judgements = judgements
+        self._replaced = replaced
         self.trace = Trace(record)
         """The provider's tensors."""
         self.reference = Trace(pure)
@@ -37,11 +45,7 @@ class Diff:
     @property
     def culprits(self) -> list[Finding]:
         """The nodes at fault, in graph order."""
-        return [
-            Finding([done.step.node.name], done.step.node.op_type, done.verdict, done.message, done.cpu_rejects)
-            for done in self._judgements
-            if done.verdict in CULPRITS
-        ]
+        return findings(self._judgements)
 
     @property
     def coverage(self) -> float:
@@ -82,6 +86,18 @@ class Diff:
 
         return error_figure(self._judgements)
 
+    def explore(self) -> Explorer:
+        """The explorer, as a widget to keep. A Diff on the last line of a cell shows one by itself."""
+        from gpuonnx.widgets.explorer import Explorer
+
+        return Explorer(self._subject)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the explorer as one file that opens offline, with slices of the culprits' tensors."""
+        from gpuonnx.widgets.report import write_report
+
+        write_report(self._subject, repr(self), Path(path))
+
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An error that was not measured is None, an infinite one "inf"."""
         feeds = {name: describe(value) for name, value in self.trace.feeds.items()}
@@ -113,8 +129,20 @@ class Diff:
             for done in self._judgements
         ]
 
+    @cached_property
+    def _subject(self) -> Subject:
+        record, judgements = self._record, self._judgements
+        notes = context_lines(record, self._pure.device, judgements) + replaced_lines(self._replaced)
+        return Subject(record, judgements, headline(judgements), notes, self._pure, self._replaced)
+
+    def _ipython_display_(self) -> None:
+        from gpuonnx.widgets.display import display_result
+        from gpuonnx.widgets.explorer import Explorer
+
+        display_result(repr(self), lambda: Explorer(self._subject, weak_when_hidden=True), self._judgements)
+
     def __repr__(self) -> str:
-        return diff_summary(self._record, self._pure.device, self._judgements)
+        return diff_summary(self._record, self._pure.device, self._judgements, self._replaced)
 
 
 def _plain(cell: Any) -> Any:

@@ -1,7 +1,9 @@
 """One culprit."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gpuonnx.analysis.judge import CULPRITS, Judgement
 from gpuonnx.text import printable
 
 
@@ -25,3 +27,11 @@ class Finding:
 
     def __repr__(self) -> str:
         return printable(f"{self.verdict}: {self.message}")
+
+
+def findings(judgements: Iterable[Judgement]) -> list[Finding]:
+    return [
+        Finding([done.step.node.name], done.step.node.op_type, done.verdict, done.message, done.cpu_rejects)
+        for done in judgements
+        if done.verdict in CULPRITS
+    ]

@@ -2,13 +2,13 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from gpuonnx.analysis.judge import CULPRITS, Judgement
 from gpuonnx.graph.values import describe
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import Record
-from gpuonnx.text import count, printable
+from gpuonnx.text import count, listing, printable
 
 _MOST_FINDINGS = 5
 _MOST_REASONS = 5
@@ -32,20 +32,19 @@ def headline(judgements: Sequence[Judgement]) -> str:
     return f"Checked only {share}. {found}" if checked < _LITTLE * total else f"{found} Checked {share}."
 
 
-def diff_summary(record: Record, reference: str, judgements: Sequence[Judgement]) -> str:
-    lines = [
-        headline(judgements),
-        f"{_provider_line(record)} Reference: {reference}.",
-        *_inputs_lines(record),
-    ]
-    lines += _reason_lines(
-        "Not checked",
-        (
-            done.reason if done.step.reached else "never reached"
-            for done in judgements
-            if done.verdict == "unchecked" and done.step.placement != "host"
-        ),
+def context_lines(record: Record, reference: str, judgements: Sequence[Judgement]) -> list[str]:
+    """What ran on what, and what was not checked."""
+    unchecked = (
+        done.reason if done.step.reached else "never reached"
+        for done in judgements
+        if done.verdict == "unchecked" and done.step.placement != "host"
     )
+    lines = [f"{_provider_line(record)} Reference: {reference}.", *_inputs_lines(record)]
+    return lines + _reason_lines("Not checked", unchecked)
+
+
+def diff_summary(record: Record, reference: str, judgements: Sequence[Judgement], replaced: Collection[str]) -> str:
+    lines = [headline(judgements), *context_lines(record, reference, judgements), *replaced_lines(replaced)]
     lines += _listed([f"{done.verdict}: {done.message}" for done in judgements if done.verdict in CULPRITS])
     if inherited := sum(judgement.verdict == "inherited" for judgement in judgements):
         lines += [
@@ -55,14 +54,22 @@ def diff_summary(record: Record, reference: str, judgements: Sequence[Judgement]
     return printable("\n".join(lines))
 
 
-def trace_summary(record: Record) -> str:
+def replaced_lines(replaced: Collection[str]) -> list[str]:
+    return [f"Replaced in the stepper, in both runs: {listing(sorted(replaced))}."] if replaced else []
+
+
+def trace_lines(record: Record) -> list[str]:
+    """A headline, and then what ran on what."""
     places = Counter(step.placement if step.reached else "never reached" for step in record.steps)
     where = ", ".join(f"{number:,} {place}" for place, number in places.items())
     lines = [f"Trace of {count(len(record.tensors), 'tensor')} from {count(len(record.steps), 'node')} ({where})."]
     lines += [_provider_line(record), *_inputs_lines(record)]
-    lines += _reason_lines("On the CPU", (step.reason for step in record.steps if step.placement == "cpu"))
-    lines += _listed([f"error: {failure_message(step)}" for step in record.steps if step.failed])
-    return printable("\n".join(lines))
+    return lines + _reason_lines("On the CPU", (step.reason for step in record.steps if step.placement == "cpu"))
+
+
+def trace_summary(record: Record) -> str:
+    errors = _listed([f"error: {failure_message(step)}" for step in record.steps if step.failed])
+    return printable("\n".join([*trace_lines(record), *errors]))
 
 
 def _provider_line(record: Record) -> str:

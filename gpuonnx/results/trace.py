@@ -10,13 +10,16 @@ import numpy as np
 
 from gpuonnx.errors import NodeError, UnknownTensorError
 from gpuonnx.graph.values import Value
-from gpuonnx.results.summary import trace_summary
+from gpuonnx.results.summary import trace_lines, trace_summary
 from gpuonnx.runtime.messages import node_error
 from gpuonnx.runtime.record import Record
 from gpuonnx.text import suggestion
+from gpuonnx.widgets.subject import Subject
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from gpuonnx.widgets.explorer import Explorer
 
 
 class Trace(Mapping[str, Value]):
@@ -68,6 +71,23 @@ class Trace(Mapping[str, Value]):
             for step in self._record.steps
         ]
         return pd.DataFrame(rows, columns=["node", "op_type", "placement", "reason", "outputs"])
+
+    def explore(self) -> Explorer:
+        """The graph and the tensor inspector, as a widget to keep."""
+        from gpuonnx.widgets.explorer import Explorer
+
+        return Explorer(self._subject)
+
+    @cached_property
+    def _subject(self) -> Subject:
+        headline, *notes = trace_lines(self._record)
+        return Subject.of_trace(self._record, headline, notes)
+
+    def _ipython_display_(self) -> None:
+        from gpuonnx.widgets.display import display_result
+        from gpuonnx.widgets.explorer import Explorer
+
+        display_result(repr(self), lambda: Explorer(self._subject, weak_when_hidden=True))
 
     def __repr__(self) -> str:
         return trace_summary(self._record)

@@ -1,0 +1,65 @@
+"""Opens JupyterLab on a notebook that is ready to run."""
+
+import importlib.util
+import itertools
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpuonnx import demo
+from gpuonnx.errors import Error, InputError
+from gpuonnx.graph.load import load_graph
+
+
+def open_lab(model: Path | None, lab_options: Sequence[str]) -> int:
+    """Writes the notebook in the current folder, and returns JupyterLab's exit code."""
+    if importlib.util.find_spec("jupyterlab") is None:
+        raise Error("`gpuonnx lab` needs JupyterLab. Install it with `pip install jupyterlab`.")
+    path = write_notebook(model)
+    print(f"Opening {path}. Choose Run > Run All Cells.", flush=True)
+    with subprocess.Popen([sys.executable, "-m", "jupyterlab", str(path), *lab_options]) as server:
+        while True:
+            try:
+                return server.wait()
+            except KeyboardInterrupt:  # JupyterLab gets it too, and asks whether to stop
+                continue
+
+
+def write_notebook(model: Path | None) -> Path:
+    """Never overwrites: an untouched notebook of the same content is used again, any other is left alone."""
+    if model is None:
+        stem, content = "gpuonnx-demo", demo.NOTEBOOK.read_text(encoding="utf-8")
+    else:
+        load_graph(model)  # a bad model is better told here than in a browser
+        stem, content = f"gpuonnx-{model.stem}", json.dumps(_notebook_for(model.resolve()), indent=1)
+    for number in itertools.count(1):
+        path = Path(f"{stem}.ipynb" if number == 1 else f"{stem}-{number}.ipynb").absolute()
+        try:
+            with path.open("x", encoding="utf-8") as file:
+                file.write(content)
+            break
+        except FileExistsError:
+            if path.is_file() and path.read_text(encoding="utf-8", errors="replace") == content:
+                break
+        except OSError as error:
+            raise InputError(f"Cannot write the notebook {path}: {error.strerror}.") from error
+    return path
+
+
+def _notebook_for(model: Path) -> dict[str, Any]:
+    sources = [
+        f"import gpuonnx\n\nsession = gpuonnx.Session({str(model)!r})",
+        "# None generates inputs. For your own, map input names to arrays.\nfeeds = None\n"
+        "diff = session.diff(feeds)\ndiff",
+        "# The same run, one node at a time.\nstepper = session.step(feeds)\nstepper",
+    ]
+    blank: dict[str, Any] = {"cell_type": "code", "execution_count": None, "metadata": {}, "outputs": []}
+    return {
+        "cells": [blank | {"id": f"cell-{at}", "source": source} for at, source in enumerate(sources)],
+        "metadata": {"kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"}},
+        "nbformat": 4,
+        "nbformat_minor": 5,
+    }

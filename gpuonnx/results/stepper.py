@@ -1,0 +1,205 @@
+"""A diff that advances when it is told to."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpuonnx.analysis.breakpoints import Breakpoints
+from gpuonnx.analysis.judge import CULPRITS, Judge, Judgement
+from gpuonnx.errors import InputError, UnknownTensorError
+from gpuonnx.graph.values import Value, describe
+from gpuonnx.results.diff import Diff
+from gpuonnx.results.finding import Finding, findings
+from gpuonnx.results.summary import context_lines, headline, replaced_lines
+from gpuonnx.runtime.loop import Run
+from gpuonnx.runtime.patch import Patch, apply_patch
+from gpuonnx.runtime.record import Record, Step, require_visited
+from gpuonnx.text import count, printable, suggestion
+from gpuonnx.widgets.subject import Subject
+
+if TYPE_CHECKING:
+    from gpuonnx.widgets.controls import StepperWidget
+
+
+class Stepper:
+    """Runs and judges a model a node at a time. Between nodes, `stepper[name]` reads or replaces a live tensor."""
+
+    def __init__(
+        self,
+        run: Run,
+        record: Record,
+        judge: Judge,
+        patch: Patch,
+        lock: AbstractContextManager[Any],
+        progress: Callable[[Iterable[Step]], Iterator[Step]],
+    ) -> None:
+        self._run = run
+        self._record = record
+        self._judge = judge
+        self._steps = _judged_steps(run, judge, patch)
+        self._patched = list(patch)
+        self._progress = progress
+        self._lock = lock
+        self._ended = ""  # how, once it has
+        self._stop = ""
+        self._is_concluded = True
+        self._replaced: set[str] = set()
+        self._widgets: weakref.WeakSet[StepperWidget] = weakref.WeakSet()
+
+    def next(self) -> Stepper:
+        """Run up to and including the next data node. Constants and shape arithmetic stop it only by failing."""
+        return self._advance(lambda done: "" if done.step.placement != "host" or done.verdict in CULPRITS else None)
+
+    def run(
+        self, until: str | None = None, *, op_type: str | None = None, nonfinite: bool = False, culprit: bool = False
+    ) -> Stepper:
+        """Run to the end, or through the next node that meets any of the conditions.
+
+        Args:
+            until: The name of a node, or of a tensor that it makes.
+            op_type: An op type, such as "Softmax".
+            nonfinite: Stop at a data node whose output holds a NaN or an infinity.
+            culprit: Stop at a mismatch or an error.
+        """
+        breakpoints = Breakpoints(until, op_type, nonfinite, culprit)
+        breakpoints.check(self._record)
+        return self._advance(lambda done: breakpoints.hit(done, self._record))
+
+    def finish(self) -> Diff:
+        """Run to the end, and return the result."""
+        self.run()
+        require_visited(self._record, self._patched)
+        return Diff(self._record, self._judge.pure, self._judgements(), frozenset(self._replaced))
+
+    @property
+    def done(self) -> bool:
+        """Whether the run has come to its end."""
+        return bool(self._ended)
+
+    @property
+    def node(self) -> str | None:
+        """The name of the node that ran last; None before the first."""
+        return self._record.steps[-1].node.name if self._record.steps else None
+
+    @property
+    def verdict(self) -> str | None:
+        """That node's verdict. An overflow is known only once it has reached a model output."""
+        return self._judgements()[-1].verdict if self.node else None
+
+    @property
+    def culprits(self) -> list[Finding]:
+        """The nodes found at fault so far."""
+        return findings(self._judgements())
+
+    @property
+    def live(self) -> list[str]:
+        """The names of the tensors that the last node used or a later one needs, without the weights."""
+        return [name for name in self._record.tensors if self._run.has(name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.live)
+
+    def __getitem__(self, name: str) -> Value:
+        """A copy of a tensor that has been computed, or of a weight."""
+        if not name or not self._record.has(name):
+            raise UnknownTensorError(f"No tensor {name!r} has been computed.{suggestion(name, self._record.tensors)}")
+        return copy.deepcopy(self._record.value(name))
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        """Replace a live tensor or a weight, for this run only. Both runs go on from it, so no node is blamed."""
+        old = self[name]
+        if self.done or not self._run.has(name):
+            raise InputError(f"The tensor {name!r} is no longer live: no node that is still to run reads it.")
+        new = _like(old, value, name)
+        self._judgements()  # what has run is judged on the old value
+        self._run.replace(name, new)
+        self._judge.replace(name, new)
+        self._replaced.add(name)
+        self._refresh(name)
+
+    def explore(self) -> StepperWidget:
+        """The stepper as a widget, which follows calls from Python too."""
+        from gpuonnx.widgets.controls import StepperWidget
+
+        widget = StepperWidget(self, self._subject)
+        self._widgets.add(widget)
+        return widget
+
+    def _advance(self, stop: Callable[[Judgement], str | None]) -> Stepper:
+        if self._ended == "cut short":
+            raise InputError("An exception cut this run short. Start another with session.step().")
+        with self._lock:
+            self._is_concluded = False
+            try:
+                reasons = (stop(self._judge.judgements[-1]) for _ in self._progress(self._steps))
+                reason = next((reason for reason in reasons if reason is not None), None)
+            except BaseException:  # the node in hand is half done
+                self._ended = "cut short"
+                raise
+            self._stop, self._ended = reason or "", "finished" if reason is None else ""
+        self._refresh()
+        return self
+
+    def _judgements(self) -> list[Judgement]:
+        if not self._is_concluded:
+            with self._lock:
+                self._judge.conclude()
+            self._is_concluded = True
+        return self._judge.judgements
+
+    def _refresh(self, tensor: str | None = None) -> None:
+        for widget in list(self._widgets):
+            widget.refresh(tensor)
+
+    def _status(self) -> str:
+        ran = count(len(self._record.steps), "node")
+        if self._ended == "finished":
+            return f"Finished. {headline(self._judgements())}"
+        if self._ended or self.node is None:
+            return f"Cut short by an exception after {ran}." if self._ended else "Ready: no node has run yet."
+        where = f"Paused after {self.node!r} ({self.verdict}){f': {self._stop}' if self._stop else ''}."
+        return printable(f"{where} So far: {ran}, {count(len(self.culprits), 'culprit')}.")
+
+    def _subject(self) -> Subject:
+        pure, judgements, replaced = self._judge.pure, list(self._judgements()), frozenset(self._replaced)
+        notes = context_lines(self._record, pure.device, judgements) + replaced_lines(replaced)
+        return Subject(self._record, judgements, self._status(), notes, pure, replaced)
+
+    def _ipython_display_(self) -> None:
+        from gpuonnx.widgets.display import display_result
+
+        display_result(repr(self), self.explore)
+
+    def __repr__(self) -> str:
+        is_at_culprit = not self.done and self.verdict in CULPRITS
+        return f"{self._status()}\n{self.culprits[-1]}" if is_at_culprit else self._status()
+
+
+def _judged_steps(run: Run, judge: Judge, patch: Patch) -> Iterator[Step]:
+    for step in run:
+        judge.observe(step, patched=apply_patch(run, step, patch))
+        for name in step.node.outputs:  # so that the nodes after a failure are still checked
+            if not run.has(name) and judge.pure.has(name):
+                run.replace(name, judge.pure.value(name))
+        yield step
+
+
+def _like(old: Value, value: Value, name: str) -> Value:
+    """A private copy of `value`. For a tensor it has the old dtype, and a single number fills the old shape."""
+    if not isinstance(old, np.ndarray):
+        return copy.deepcopy(value)
+    try:
+        given = np.asarray(value)
+        with np.errstate(all="ignore"):
+            new = np.array(np.broadcast_to(given, old.shape) if given.ndim == 0 else given, old.dtype, order="C")
+        if value is None or (old.dtype.kind in "biu" and not (new == given).all()):
+            raise ValueError(f"{old.dtype.name} cannot represent these values")
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"The tensor {name!r}, {describe(old)}, cannot be replaced with that: {error}") from error
+    return new

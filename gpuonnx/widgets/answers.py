@@ -1,0 +1,75 @@
+"""Answers the front end's questions. A notebook asks as the user clicks, and a report asks beforehand.
+
+A question is a list:
+    ["node", position]
+    ["tensor", name, basis, item]
+    ["plane", name, basis, item, row axis, column axis, index, window]
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuonnx.errors import Error
+from gpuonnx.widgets.node_facts import node_facts
+from gpuonnx.widgets.overview import Json
+from gpuonnx.widgets.subject import Subject
+from gpuonnx.widgets.tensor_facts import TensorFacts
+
+Question = Sequence[Any]
+Answered = tuple[Question, Json]
+
+
+class Answers:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self._latest: tuple[Question, TensorFacts] | None = None  # one only: it holds arrays of the tensor's size
+
+    def answer(self, question: Question) -> Json:
+        kind, *arguments = question
+        try:
+            with np.errstate(all="ignore"):
+                if kind == "node":
+                    return node_facts(self.subject, *arguments)
+                facts = self._facts(arguments[:3])
+                return facts.summary() if kind == "tensor" else facts.plane(*arguments[3:])
+        except Error as error:
+            return {"problem": str(error)}
+
+    def with_sequel(self, question: Question) -> Iterator[Answered]:
+        """The answer, and those that will be asked for next: a node's first tensor, and a tensor's worst slice."""
+        answer = self.answer(question)
+        yield question, answer
+        if question[0] == "node" and answer.get("opening") is not None:
+            yield from self.with_sequel(tensor_question(answer["opening"]))
+        elif question[0] == "tensor" and "notable" in answer:
+            yield from self.with_sequel(_plane_question(question, answer["axes"], answer["notable"][0]["index"]))
+
+    def other_planes(self, question: Question, summary: Json, most: int) -> Iterator[Answered]:
+        """What a tensor's first controls lead to: its worst elements close up, and its slices, worst first."""
+        view, axes, side = self._facts(question[1:]).view, summary.get("axes", ()), summary.get("window", 0)
+        if view is None:
+            return
+        sizes = [1 if axis is None else view.got.shape[axis] for axis in axes]
+        for index in (element["index"] for element in summary["notable"] if max(sizes) > side):
+            centre = [0 if axis is None else index[axis] for axis in axes]
+            window = [max(0, min(at - side // 2, size - side)) for at, size in zip(centre, sizes, strict=True)]
+            yield from self.with_sequel(_plane_question(question, axes, index, window))
+        with np.errstate(all="ignore"):
+            slices = view.slices(axes[0], axes[1], most)
+        for index in slices:
+            yield from self.with_sequel(_plane_question(question, axes, index))
+
+    def _facts(self, choice: Question) -> TensorFacts:
+        if self._latest is None or self._latest[0] != list(choice):
+            self._latest = list(choice), TensorFacts(self.subject, *choice)
+        return self._latest[1]
+
+
+def tensor_question(name: str, basis: str = "own") -> Question:
+    return ["tensor", name, basis, 0]
+
+
+def _plane_question(tensor: Question, axes: Sequence[int | None], index: Sequence[int], window: Any = None) -> Question:
+    return ["plane", *tensor[1:], *axes, [0 if axis in axes else at for axis, at in enumerate(index)], window]

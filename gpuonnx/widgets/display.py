@@ -1,0 +1,42 @@
+"""Shows a result as the last line of a cell."""
+
+import base64
+import html
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+
+from gpuonnx.analysis.judge import Judgement
+
+_display: Callable[..., object] = display
+
+
+def display_result(summary: str, widget: Callable[[], Any], plotted: Sequence[Judgement] = ()) -> None:
+    """The widget, and under it a static stand-in that stays hidden while the widget is live.
+
+    The stand-in is what a saved notebook shows. It is a second output so that the widget need not wait for it.
+    """
+    if not hasattr(get_ipython(), "kernel"):  # IPython in a terminal
+        print(summary)
+        return
+    shown = widget()
+    _display(shown)
+    static = {"text/plain": summary}
+    content = f'<pre style="white-space: pre-wrap">{html.escape(summary)}</pre>'
+    if plotted:
+        static["image/png"] = _error_plot(plotted)
+        content += f'<img alt="Error along the graph" src="data:image/png;base64,{static["image/png"]}">'
+    # Both classes keep MathJax away from a dollar sign in a name.
+    static["text/html"] = f'<div class="{shown.stand_in} tex2jax_ignore mathjax_ignore">{content}</div>'
+    _display(static, raw=True)
+
+
+def _error_plot(judgements: Sequence[Judgement]) -> str:
+    from gpuonnx.plots.errors import error_figure
+
+    picture = io.BytesIO()
+    error_figure(judgements).savefig(picture, format="png", dpi=90, facecolor="white")
+    return base64.b64encode(picture.getvalue()).decode()

@@ -1,0 +1,83 @@
+"""The explorer as a notebook widget."""
+
+import uuid
+import weakref
+from typing import Any
+
+import anywidget
+import traitlets
+
+from gpuonnx.errors import InputError
+from gpuonnx.text import suggestion
+from gpuonnx.widgets.answers import Answered, Answers, Question, tensor_question
+from gpuonnx.widgets.bundle import script, style
+from gpuonnx.widgets.overview import overview
+from gpuonnx.widgets.subject import Subject
+
+_FREED = "The tensors have been freed. Run the cell again to see them."
+
+
+class Explorer(anywidget.AnyWidget):
+    """`selected` is the selected node's name: read it, set it or observe it. `close()` frees the tensors."""
+
+    _esm = f"{script('widget')}\nexport default {{ render: modules.widget.render }};"
+    _css = style()
+
+    selected = traitlets.Unicode().tag(sync=True)
+    # The overview, with the answers for its first picture: so that needs neither a round trip nor an idle kernel.
+    _contents = traitlets.Dict().tag(sync=True)
+    # The class of a static stand-in, which a live view hides.
+    stand_in = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, subject: Subject, *, weak_when_hidden: bool = False) -> None:
+        """With `weak_when_hidden`, a widget whose output was cleared no longer keeps the subject alive."""
+        self._weak_when_hidden = weak_when_hidden
+        self._views = 0
+        self._answers: Answers | None = None
+        self._subject: weakref.ref[Subject] | None = None
+        super().__init__(stand_in=f"gpuonnx-{uuid.uuid4().hex}")
+        self.show(subject, subject.opening)
+        self.on_msg(self._receive)
+
+    def show(self, subject: Subject, node: int | None, tensor: str | None = None) -> None:
+        """Show a run, opened on the node at this position and, if one is named, on a tensor."""
+        self._subject, self._answers = weakref.ref(subject), Answers(subject)
+        questions: list[Question] = [] if node is None else [["node", node]]
+        questions += [] if tensor is None else [tensor_question(tensor)]
+        answers = [answered for question in questions for answered in self._answers.with_sequel(question)]
+        with self.hold_sync():
+            self._contents = overview(subject) | {"answers": answers, "tensor": tensor, "edition": uuid.uuid4().hex}
+            self.selected = "" if node is None else subject.judgements[node].step.node.name
+
+    def close(self) -> None:
+        """Remove the widget, and let go of its tensors."""
+        self._subject = self._answers = None
+        super().close()
+
+    @traitlets.validate("selected")
+    def _known_node(self, proposal: Any) -> str:
+        name, names = str(proposal["value"]), self._contents.get("nodes", {}).get("name", [])
+        if name and name not in names:
+            raise InputError(f"No node is called {name!r}.{suggestion(name, names)}")
+        return name
+
+    def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
+        if self._answers is None and self._subject and (subject := self._subject()):
+            self._answers = Answers(subject)
+        if message["kind"] == "ask":
+            self.send({"id": message["id"], "answers": self._answered(message["question"])})
+        elif message["kind"] == "close":
+            self.close()
+        else:
+            self._views += 1 if message["kind"] == "shown" else -1
+            if self._views <= 0 and self._weak_when_hidden:
+                self._answers = None
+
+    def _answered(self, question: Question) -> list[Answered]:
+        try:
+            return list(self._answers.with_sequel(question)) if self._answers else [(question, {"problem": _FREED})]
+        except Exception as error:  # raised here, it would go to a log, and leave the page waiting
+            return [(question, {"problem": f"This cannot be shown: {type(error).__name__}: {error}"})]
+
+    def __repr__(self) -> str:
+        return "The gpuonnx explorer, which needs a running kernel."

@@ -1,0 +1,56 @@
+"""All that the front end knows of a run before it asks: a few facts for each node, in columns."""
+
+import math
+from typing import Any
+
+from gpuonnx.graph.values import describe
+from gpuonnx.text import printable
+from gpuonnx.widgets.subject import Subject
+
+Json = dict[str, Any]
+
+
+def overview(subject: Subject) -> Json:
+    record, judgements, producers = subject.record, subject.judgements, subject.producers
+    nodes = [done.step.node for done in judgements]
+    reasons = {reason: at for at, reason in enumerate(dict.fromkeys(done.reason for done in judgements))}
+    feeds = [given.name for given in record.graph.inputs if given.name in record.tensors]
+    readers: dict[str, list[int]] = {name: [] for name in feeds}
+    for at, node in enumerate(nodes):
+        for name in readers.keys() & node.reads:
+            readers[name].append(at)
+
+    def described(name: str) -> str:
+        return describe(record.tensors[name]) if name in record.tensors else ""
+
+    return {
+        "headline": subject.headline,
+        "notes": [printable(note) for note in subject.notes],
+        "compared": subject.pure is not None,
+        "reasons": list(reasons),
+        "nodes": {
+            "name": [node.name for node in nodes],
+            "op": [node.op_type for node in nodes],
+            "result": [described(node.outputs[0]) if node.outputs else "" for node in nodes],
+            "sources": [sorted({producers[name] for name in node.reads if name in producers}) for node in nodes],
+            "placement": [done.step.placement if done.step.reached else "none" for done in judgements],
+            "verdict": [done.verdict for done in judgements],
+            "reason": [reasons[done.reason] for done in judgements],
+            "own": [number(done.own_error, 4) for done in judgements],
+            "total": [number(done.total_error, 4) for done in judgements],
+            "ratio": [number(done.bound_ratio, 4) for done in judgements],
+        },
+        "inputs": [{"tensor": name, "result": described(name), "nodes": readers[name]} for name in feeds],
+        "outputs": [
+            {"tensor": name, "result": described(name), "nodes": [producers[name]]}
+            for name in record.graph.outputs
+            if name in producers
+        ],
+    }
+
+
+def number(value: float, digits: int = 17) -> float | str | None:
+    """JSON has neither NaN nor infinity. JavaScript's Number() reads these strings."""
+    if math.isfinite(value):
+        return float(f"{value:.{digits}g}")
+    return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

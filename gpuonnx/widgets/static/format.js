@@ -1,0 +1,29 @@
+// Numbers and names as words.
+
+export const grouped = (number) => number.toLocaleString("en-US");
+
+export const count = (number, noun) => `${grouped(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const indexText = (index) => `[${index.join(", ")}]`;
+
+export const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
+
+export function numberText(value, digits = 4) {
+  if (typeof value !== "number") return String(value);
+  if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "+Inf" : "-Inf";
+  const size = Math.abs(value);
+  if (Number.isInteger(value) && size < 1e10) return String(value);
+  const rounded = Number(value.toPrecision(digits));
+  return size >= 1e5 || size < 1e-3 ? rounded.toExponential() : String(rounded);
+}
+
+/** NaN is an error that was not measured. */
+export const errorText = (value) => (Number.isNaN(value) ? "–" : numberText(value, 2));
+
+/** The fewest digits that still name this float32; other numbers in full. */
+export function exactText(value, dtype) {
+  if (dtype === "bool") return String(Boolean(value));
+  let digits = dtype === "float32" && Number.isFinite(value) ? 1 : 17;
+  while (digits < 9 && Math.fround(Number(value.toPrecision(digits))) !== value) digits++;
+  return numberText(value, digits);
+}

@@ -1,0 +1,102 @@
+// Draws the part of a laid-out graph that is in sight.
+import { stroke, write } from "./canvas.js";
+import { count } from "./format.js";
+import { TITLE_HEIGHT } from "./graph_layout.js";
+
+const LEAST_READABLE = 0.4;
+const STUB_SIZE = 15;
+
+/** A chip at each end of the edges that are too long to draw. `stub.others` holds the far ends. */
+export function stubsOf(edges) {
+  const stubs = new Map();
+  for (const { from, to } of edges.filter((edge) => edge.isStub)) {
+    for (const [item, other, side] of [[to, from, 0], [from, to, 1]]) {
+      if (!stubs.has(item)) stubs.set(item, []);
+      const top = item.top + side * item.height - STUB_SIZE / 2 + (side ? 3 : -3);
+      const box = { left: item.left + item.width - 30, top, width: 26, height: STUB_SIZE };
+      (stubs.get(item)[side] ??= { kind: "stub", ...box, side, others: [] }).others.push(other);
+    }
+  }
+  return [...stubs.values()].flat();
+}
+
+/** `sight` is the visible rectangle in the graph's units, with its `zoom`. */
+export function paintGraph(context, { items, edges, stubs }, sight, palette, selected) {
+  const isInSight = ({ left, top, width, height }) =>
+    left < sight.left + sight.width && left + width > sight.left && top < sight.top + sight.height && top + height > sight.top;
+  const shown = items.filter(isInSight);
+  const isReadable = sight.zoom >= LEAST_READABLE;
+  const hair = Math.max(1, 0.6 / sight.zoom);
+
+  for (const scope of shown.filter((item) => item.isOpen)) {
+    context.globalAlpha = 0.06;
+    box(context, scope, 8, palette.edge, null);
+    context.globalAlpha = 1;
+    box(context, scope, 8, null, palette.line, hair);
+  }
+  for (const { from, to, points } of edges) {
+    if (!points || points[0][1] > sight.top + sight.height || points.at(-1)[1] < sight.top) continue;
+    const isNear = from === selected || to === selected;
+    paintEdge(context, points, isNear ? palette.accent : palette.edge, isNear ? 2 * hair : hair);
+  }
+  for (const item of shown) {
+    if (item.isOpen) isReadable && paintTitle(context, item, palette);
+    else paintItem(context, item, palette, isReadable, hair);
+  }
+  if (selected) {
+    const { left, top, width, height } = selected;
+    box(context, { left: left - 3, top: top - 3, width: width + 6, height: height + 6 }, 8, null, palette.accent, 2.5 * hair);
+  }
+  for (const stub of isReadable ? stubs.filter(isInSight) : []) {
+    box(context, stub, 7, palette.page, palette.edge, 1);
+    const style = { colour: palette.text, size: 10, align: "center" };
+    write(context, `${"↑↓"[stub.side]}${stub.others.length}`, stub.left + stub.width / 2, stub.top + 8, style);
+  }
+}
+
+function box(context, { left, top, width, height }, radius, fill, line, lineWidth) {
+  context.beginPath();
+  context.roundRect(left, top, width, height, radius);
+  if (fill) Object.assign(context, { fillStyle: fill }).fill();
+  if (line) Object.assign(context, { strokeStyle: line, lineWidth }).stroke();
+}
+
+function paintEdge(context, points, colour, width) {
+  const [endX, endY] = points.at(-1);
+  stroke(context, colour, width, () => {
+    context.moveTo(...points[0]);
+    points.slice(1).forEach(([x, y], at) => {
+      const [fromX, fromY] = points[at];
+      const to = y === endY ? y - 4 : y; // arrive from straight above, under the arrowhead
+      context.bezierCurveTo(fromX, (fromY + to) / 2, x, (fromY + to) / 2, x, to);
+    });
+  });
+  context.beginPath();
+  for (const [across, up] of [[0, 0], [-3.5, 5], [3.5, 5]]) context.lineTo(endX + across, endY - up);
+  Object.assign(context, { fillStyle: colour }).fill();
+}
+
+function paintTitle(context, { left, top, width, label }, palette) {
+  const style = { colour: palette.muted, size: 12, bold: true, room: width - 26 };
+  write(context, "▾", left + 7, top + TITLE_HEIGHT / 2 + 1, style);
+  write(context, label, left + 19, top + TITLE_HEIGHT / 2 + 1, style);
+}
+
+function paintItem(context, item, palette, isReadable, hair) {
+  const { left, top, width, height, kind } = item;
+  const look = item.look ?? { fill: palette.panel, line: palette.edge, ink: palette.text };
+  if (!isReadable) return box(context, item, 4, look.solid ?? look.line);
+  if (kind === "scope") box(context, { left: left + 3, top: top + 3, width, height }, 5, look.fill, look.line, hair);
+  context.setLineDash(item.node && !item.node.isData ? [3, 3] : []);
+  box(context, item, kind === "port" ? height / 2 : 5, look.fill, look.line, hair);
+  context.setLineDash([]);
+  const [title, subtitle] = {
+    node: () => (item.label.startsWith(item.node.op) ? [item.label, item.node.result] : [item.node.op, item.label]),
+    scope: () => [item.label, `▸ ${count(item.nodes.length, "node")}`],
+    port: () => [item.label, `${item.role} ${item.result}`],
+  }[kind]();
+  const [x, room, align] = look.mark ? [left + 24, width - 29, "left"] : [left + width / 2, width - 20, "center"];
+  if (look.mark) write(context, look.mark, left + 13, top + height / 2, { colour: look.markInk, size: 13, bold: true, align: "center" });
+  write(context, title, x, top + height / 2 - 6, { colour: look.ink, size: 12, bold: true, room, align });
+  write(context, look.note ?? subtitle, x, top + height / 2 + 8, { colour: look.ink, size: 10.5, room, align });
+}

@@ -1,0 +1,172 @@
+// The graph: its controls, what is folded, and what a click does.
+import { Camera } from "./camera.js";
+import { surface } from "./canvas.js";
+import { button, chooser, fill, h } from "./dom.js";
+import { count } from "./format.js";
+import { COLOURINGS } from "./graph_colours.js";
+import { TITLE_HEIGHT, layOut } from "./graph_layout.js";
+import { paintGraph, stubsOf } from "./graph_paint.js";
+import { neighbourhood, scopePaths, visibleGraph } from "./graph_scopes.js";
+import { minimap } from "./minimap.js";
+
+const READABLE_ZOOM = 0.9;
+const MOST_UNFOLDED = 16;
+const MODES = [["scopes", "Scopes"], ["open", "All unfolded"], ["near", "Neighbourhood"]];
+
+const holds = (box, { x, y }) => x >= box.left && x <= box.left + box.width && y >= box.top && y <= box.top + box.height;
+const titleOf = ({ left, top, width }) => ({ left, top, width, height: TITLE_HEIGHT });
+const nameOf = (item) => item.node?.name ?? item.path ?? item.label;
+
+export function graphView(store) {
+  const settings = { mode: "scopes", colouring: null, showsHost: false };
+  const toggled = new Map(); // by scope path: whether it is open, where the user or a selection has said
+  let scene = null;
+  let pending = null; // a camera move that waits until the canvas has a size
+
+  const { canvas, repaint } = surface("graph", "The model's graph", (context) => {
+    pending?.();
+    pending = null;
+    const { sight } = camera;
+    context.scale(sight.zoom, sight.zoom);
+    context.translate(-sight.left, -sight.top);
+    paintGraph(context, scene, sight, store.palette, scene.holders.get(store.node?.at));
+    map.repaint();
+    showTrail(sight);
+  });
+  const camera = new Camera(canvas, repaint, (point) => activate(itemAt(point)));
+  const map = minimap(store, camera, () => scene);
+  const [legend, trail, colourings] = [h("div.row.graph-legend"), h("div.trail"), h("span")];
+  let trailed = [];
+
+  /** The open scopes around the middle of the view whose titles are out of sight, each as a button that folds it. */
+  function showTrail(sight) {
+    const scopes = scene.items.filter((item) => item.isOpen && holds(item, camera) && (item.top < sight.top || item.left < sight.left));
+    if (scopes.length === trailed.length && scopes.every((scope, at) => scope === trailed[at])) return;
+    trailed = scopes;
+    fill(trail, scopes.map((scope) => button(`▾ ${scope.label}`, `Fold ${scope.path}`, () => toggle(scope))));
+  }
+
+  function rebuild() {
+    const isShown = (node) => node.isData || settings.showsHost || node === store.node;
+    const isNear = settings.mode === "near" && store.node;
+    const nodes = isNear ? neighbourhood(store.nodes, store.node, isShown) : store.nodes.filter(isShown);
+    const isOpen = (path) => toggled.get(path) ?? (settings.mode === "open" || nodes.length <= MOST_UNFOLDED);
+    const graph = visibleGraph(store.run, nodes, !isNear && isOpen);
+    scene = { ...graph, items: layOut(graph), stubs: stubsOf(graph.edges) };
+    recolour();
+  }
+
+  function recolour() {
+    const { look, legend: keys } = COLOURINGS[settings.colouring];
+    for (const item of scene.items) item.look = item.isOpen || !item.nodes.length ? null : look(item.nodes, store.palette);
+    fill(legend, keys?.());
+    repaint();
+  }
+
+  function moveCamera(move) {
+    pending = move;
+    repaint();
+  }
+
+  function lookAt(item, isAfresh) {
+    const { root } = scene;
+    if (pending && !isAfresh) return lookAt(item, true);
+    moveCamera(() => {
+      const fitting = camera.zoomThatFits(root);
+      if (isAfresh) camera.zoom = fitting > 0.7 ? fitting : READABLE_ZOOM;
+      else if (camera.sees(item)) return;
+      camera.zoom = Math.max(camera.zoom, 0.7);
+      camera.centre(item ?? root, root);
+    });
+  }
+
+  function reveal(isChanged) {
+    const { node } = store;
+    const isHidden = node && scene?.holders.get(node.at)?.node !== node;
+    if (node) for (const path of scopePaths(node)) toggled.set(path, true);
+    const isAfresh = isChanged || isHidden || settings.mode === "near";
+    if (isAfresh) rebuild();
+    if (node || isAfresh) lookAt(scene.holders.get(node?.at), isAfresh);
+    repaint();
+  }
+
+  function itemAt(point) {
+    const titled = scene.items.find((item) => item.isOpen && holds(titleOf(item), point));
+    return scene.stubs.find((stub) => holds(stub, point)) ?? scene.items.find((item) => !item.isOpen && holds(item, point)) ?? titled;
+  }
+
+  /** A scope opens and closes in place: its top stays where it is, or else comes into sight. */
+  function toggle(scope) {
+    const isInSight = scope.top >= camera.sight.top;
+    const [left, top] = isInSight ? [scope.left + scope.width / 2, scope.top] : [camera.x, camera.y];
+    toggled.set(scope.path, !scope.isOpen);
+    rebuild();
+    const now = scene.items.find((item) => item.path === scope.path);
+    camera.moveTo(camera.x + now.left + now.width / 2 - left, camera.y + now.top - top);
+  }
+
+  function activate(item) {
+    if (item?.kind === "node") store.select(item.node);
+    else if (item?.kind === "scope") toggle(item);
+    else if (item?.kind === "port") store.select(store.nodes[item.ends[0]] ?? null, item.label);
+    else if (item?.kind === "stub") {
+      const [other] = item.others;
+      if (other.kind === "node") store.select(other.node);
+      else camera.centre(other, scene.root);
+    }
+  }
+
+  function describe(item) {
+    if (item.kind === "stub") return [item.side ? "Also read by" : "Also reads", ...item.others.slice(0, 12).map(nameOf)];
+    if (item.kind === "scope") return [item.path, `${count(item.nodes.length, "node")}. Click to ${item.isOpen ? "fold" : "unfold"}.`];
+    return [nameOf(item), item.node?.result ?? item.result, item.node?.reason];
+  }
+
+  canvas.tabIndex = 0;
+  canvas.addEventListener("pointermove", (event) => {
+    const item = itemAt(camera.pointAt(event));
+    canvas.style.cursor = item ? "pointer" : "";
+    canvas.title = item ? describe(item).filter(Boolean).join("\n") : "";
+  });
+  /** For scripts that drive the page: where a node or a scope is drawn, or null if it is not. */
+  canvas.locate = (name) => {
+    const item = scene.items.find((candidate) => nameOf(candidate) === name);
+    const box = item?.isOpen ? titleOf(item) : item;
+    const { left, top, zoom } = camera.sight;
+    return box && !pending ? { x: (box.left + box.width / 2 - left) * zoom, y: (box.top + box.height / 2 - top) * zoom } : null;
+  };
+
+  const set = (key, then) => (value) => {
+    settings[key] = value;
+    then();
+  };
+  const refold = () => {
+    toggled.clear();
+    reveal(true);
+  };
+  const fit = () => moveCamera(() => {
+    camera.zoom = camera.zoomThatFits(scene.root);
+    camera.centre(scene.root, scene.root);
+  });
+  const keys = { "+": () => camera.zoomBy(1.4), "-": () => camera.zoomBy(1 / 1.4), f: fit };
+  const host = h("input", { type: "checkbox", onchange: () => set("showsHost", () => reveal(true))(host.checked) });
+  const tools = h("div.row", {},
+    chooser("View", MODES, settings.mode, set("mode", refold)),
+    colourings,
+    h("label", { title: "Show constants and shape arithmetic" }, host, "shape nodes"));
+  const zoomer = h("div.zoomer", {},
+    button("+", "Zoom in (+, or Ctrl and the wheel)", keys["+"]),
+    button("−", "Zoom out (-)", keys["-"]),
+    button("Fit", "Show the whole graph (f)", fit));
+
+  store.on("load", () => {
+    const names = Object.keys(COLOURINGS).filter((name) => store.run.compared || !COLOURINGS[name].compared);
+    settings.colouring ??= names[0];
+    const options = names.map((name) => [name, `Colour: ${name}`]);
+    fill(colourings, chooser("Colour", options, settings.colouring, set("colouring", recolour)));
+    scene = null;
+  });
+  store.on("select", () => reveal(!scene));
+  store.on("theme", recolour);
+  return { element: h("div.graph-view.view", {}, canvas, map.canvas, trail, legend, zoomer), tools, keys };
+}

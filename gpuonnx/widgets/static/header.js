@@ -1,0 +1,45 @@
+// The headline, the tally of verdicts, and the way from culprit to culprit.
+import { button, fill, h } from "./dom.js";
+import { grouped } from "./format.js";
+import { VERDICTS } from "./theme.js";
+
+const KEYS = "n, p: next and previous culprit\nj, k: next and previous node\n/: search\n+, -, f: zoom and fit";
+const MOST_NAMED = 3;
+
+export function badge(verdict, text = verdict) {
+  return h("span.badge", { "data-verdict": verdict }, `${VERDICTS[verdict].symbol} ${text}`);
+}
+
+export function header(store, action) {
+  const [headline, tally, notes, position] = [h("div.headline"), h("div.tally"), h("div.notes"), h("span.position")];
+  const named = h("div.row.named");
+  const step = (label, word, direction) =>
+    button(label, `${word} culprit (${word[0].toLowerCase()})`, () => store.move(store.culprits, direction));
+  const culprits = h("div.row", { title: KEYS }, step("‹ Previous", "Previous", -1), position, step("Next ›", "Next", 1));
+
+  store.on("load", () => {
+    const { run, nodes } = store;
+    headline.textContent = run.headline;
+    culprits.hidden = !store.culprits.length;
+    const verdicts = Object.keys(VERDICTS).filter((verdict) => run.compared || verdict === "error");
+    fill(
+      tally,
+      verdicts.map((verdict) => {
+        const found = nodes.filter((node) => node.isData && node.verdict === verdict);
+        const label = badge(verdict, `${grouped(found.length)} ${verdict}`);
+        return found.length > 0 && button(label, `Go to the next ${verdict} node`, () => store.move(found, 1));
+      }),
+    );
+    const link = (node) =>
+      button([h("b", { "data-verdict": node.verdict }, VERDICTS[node.verdict].symbol), ` ${node.name}`], node.verdict, () => store.select(node));
+    const more = store.culprits.length - MOST_NAMED;
+    fill(named, store.culprits.length > 0 && ["At fault:", store.culprits.slice(0, MOST_NAMED).map(link)], more > 0 && `and ${grouped(more)} more`);
+    const [first, ...rest] = run.notes.map((note) => h("div", {}, note));
+    fill(notes, first, rest.length > 2 ? h("details", {}, h("summary", {}, rest[0], `(${rest.length - 1} more lines)`), rest.slice(1)) : rest);
+  });
+  store.on("select", () => {
+    const at = store.culprits.indexOf(store.node);
+    position.textContent = `culprit ${at < 0 ? "–" : grouped(at + 1)} of ${grouped(store.culprits.length)}`;
+  });
+  return h("header", {}, h("div.row", {}, headline, tally), h("div.row.actions", {}, culprits, action), named, notes);
+}

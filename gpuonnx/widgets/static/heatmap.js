@@ -1,0 +1,97 @@
+// The pictures of a slice: the provider's values, the CPU's, and their difference.
+import { stroke, surface, write } from "./canvas.js";
+import { h } from "./dom.js";
+import { clamp, exactText, numberText } from "./format.js";
+import { css, gradient, inkOn, rgb, scale, valueScale } from "./scales.js";
+
+export const SPECIAL_COLOURS = { NaN: "#ff3df2", "+Inf": "#e3001b", "-Inf": "#35f0ff", mask: "#808080" };
+const LARGEST_CELL = [110, 44];
+const LETTER_WIDTH = 6.5;
+const MOST_RINGS = 12;
+const LEAST_MASK = 9e3;
+// A wrong element is coloured as at least this share of the largest difference, so that it stays visible.
+const LEAST_WRONG_SHARE = 0.05;
+
+function special(value) {
+  return Number.isFinite(value) ? null : rgb(SPECIAL_COLOURS[numberText(value)]);
+}
+
+/** A layer is one picture: its title, the range of its colour bar, and each cell's colour and text. */
+export function layersOf(plane, labels, palette, hasMask) {
+  const [low, high] = plane.range;
+  const isMask = (value) => hasMask && value <= -LEAST_MASK && value < 10 * Math.min(low, 0);
+  const colourOf = (value) =>
+    special(value) ?? (isMask(value) ? rgb(SPECIAL_COLOURS.mask) : valueScale(high > low ? (value / 2 - low / 2) / (high / 2 - low / 2) : 0.5));
+  const layers = plane.values.map((values, at) => ({
+    title: labels[at],
+    range: plane.range,
+    ramp: valueScale,
+    colour: (cell) => colourOf(Number(values[cell])),
+    text: (cell, isExact) => (isExact || plane.dtypes[at] === "bool" ? exactText(values[cell], plane.dtypes[at]) : numberText(values[cell])),
+    isMarked: (cell) => !Number.isFinite(Number(values[cell])),
+  }));
+  const { difference, wrong } = plane;
+  if (!difference) return layers;
+  const largest = difference.reduce((most, value) => (Number.isFinite(value) ? Math.max(most, Math.abs(value)) : most), 0);
+  const linear = scale(palette.ok, palette.panel, palette.mismatch);
+  const ramp = (share) => linear(0.5 + Math.sign(share - 0.5) * Math.sqrt(Math.abs(share - 0.5) / 2)); // small differences show too
+  const tint = (cell) => Math.max(Math.abs(difference[cell]) / (largest || 1), wrong?.[cell] ? LEAST_WRONG_SHARE : 0);
+  return [...layers, {
+    title: `${labels[0]} − ${labels[1]}`,
+    range: [-largest, largest],
+    ramp,
+    colour: (cell) => special(difference[cell]) ?? ramp(0.5 + (Math.sign(difference[cell]) * tint(cell)) / 2),
+    text: (cell) => numberText(difference[cell], 3),
+    isMarked: (cell) => (wrong ? wrong[cell] : difference[cell] !== 0),
+  }];
+}
+
+/** `cursor.cell` is shared by the pictures of one slice. `cursor.point` and `cursor.click` take a cell. */
+export function heatmap(plane, layer, palette, cursor) {
+  const cells = Array.from({ length: plane.width * plane.height }, (_, cell) => cell);
+  const colours = cells.map(layer.colour);
+  const marked = cells.filter(layer.isMarked);
+  const picture = new OffscreenCanvas(plane.width, plane.height);
+  const pixels = new ImageData(plane.width, plane.height);
+  pixels.data.fill(255);
+  colours.forEach((colour, cell) => pixels.data.set(colour, 4 * cell));
+  picture.getContext("2d").putImageData(pixels, 0, 0);
+
+  const { canvas, repaint } = surface("heatmap", layer.title, (context, width, height) => {
+    const [wide, tall] = [width / plane.width, height / plane.height];
+    const centre = (cell) => [((cell % plane.width) + 0.5) * wide, (Math.floor(cell / plane.width) + 0.5) * tall];
+    context.imageSmoothingEnabled = false;
+    context.drawImage(picture, 0, 0, width, height);
+    const texts = wide >= 14 && tall >= 14 ? cells.map((cell) => layer.text(cell)) : [];
+    if (texts.every((text) => (text.length + 1) * LETTER_WIDTH < wide)) {
+      texts.forEach((text, cell) => write(context, text, ...centre(cell), { colour: inkOn(colours[cell]), align: "center" }));
+    }
+    const outline = (colour, trace) => [stroke(context, palette.page, 4, trace), stroke(context, colour, 2, trace)];
+    for (const cell of marked.length <= MOST_RINGS && Math.min(wide, tall) < 8 ? marked : []) {
+      outline(palette.mismatch, () => context.arc(...centre(cell), 10, 0, 2 * Math.PI));
+    }
+    if (cursor.cell === null || cells.length === 1) return;
+    const [[x, y], across, down] = [centre(cursor.cell), Math.max(wide, 7), Math.max(tall, 7)];
+    outline(palette.text, () => context.rect(x - across / 2 - 1, y - down / 2 - 1, across + 2, down + 2));
+  });
+  canvas.style.maxWidth = `${plane.width * LARGEST_CELL[0]}px`;
+  canvas.style.maxHeight = `${plane.height * LARGEST_CELL[1]}px`;
+
+  const along = (offset, size, cellCount) => clamp(Math.floor((offset / size) * cellCount), 0, cellCount - 1);
+  const cellAt = ({ offsetX, offsetY }) =>
+    along(offsetY, canvas.clientHeight, plane.height) * plane.width + along(offsetX, canvas.clientWidth, plane.width);
+  canvas.onpointermove = (event) => cursor.point(cellAt(event));
+  canvas.onpointerleave = () => cursor.point(null);
+  canvas.onclick = (event) => cursor.click(cellAt(event));
+
+  const [ramp, value] = [h("span.ramp"), h("span.value")];
+  const [low, high] = layer.range;
+  ramp.style.background = high > low ? gradient(layer.ramp) : css(layer.ramp(0.5));
+  const bar = h("div.row.bar", {}, numberText(low, 3), ramp, numberText(high, 3));
+  const element = h("figure", {}, h("figcaption", {}, h("b", {}, layer.title), value), canvas, bar);
+  const update = () => {
+    value.textContent = cursor.cell === null ? "" : layer.text(cursor.cell, true);
+    repaint();
+  };
+  return { element, update };
+}

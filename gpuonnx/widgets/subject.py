@@ -1,0 +1,49 @@
+"""What an explorer shows: a run as plain data, with or without its comparison."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from gpuonnx.analysis.compare import Mismatch
+from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.runtime.messages import failure_message
+from gpuonnx.runtime.record import Record
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    record: Record
+    judgements: Sequence[Judgement]
+    headline: str
+    notes: Sequence[str]
+    pure: Record | None = None  # None for a trace
+    replaced: frozenset[str] = field(default_factory=frozenset)  # the tensors that the user has set
+
+    @classmethod
+    def of_trace(cls, record: Record, headline: str, notes: Sequence[str]) -> "Subject":
+        judgements = [
+            Judgement(step, "error", step.reason, failure_message(step))
+            if step.failed
+            else Judgement(step, reason=step.reason)
+            for step in record.steps
+        ]
+        return cls(record, judgements, headline, notes)
+
+    @cached_property
+    def culprits(self) -> list[int]:
+        return [at for at, done in enumerate(self.judgements) if done.verdict in CULPRITS]
+
+    @cached_property
+    def producers(self) -> dict[str, int]:
+        """The position of the node that made each tensor."""
+        return {name: at for at, done in enumerate(self.judgements) for name in done.step.node.outputs if name}
+
+    @cached_property
+    def mismatches(self) -> dict[str, Mismatch]:
+        return {wrong.tensor: wrong for done in self.judgements for wrong in done.mismatches}
+
+    @cached_property
+    def opening(self) -> int | None:
+        """The first culprit, or else the last data node."""
+        data = [at for at, done in enumerate(self.judgements) if done.step.placement != "host"]
+        return next(iter(self.culprits or data[::-1] or range(len(self.judgements))), None)
