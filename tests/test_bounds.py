@@ -128,3 +128,24 @@ def test_the_usual_shader_formulas_are_right():
     assert accepted(1 - 2 / (np.exp(x / 40) + 1), "Tanh", x / 80)
     assert accepted(np.exp2(F32(7.3) * np.log2(np.abs(x) + 1)), "Pow", np.abs(x) + 1, F32(7.3))
     assert not accepted(lambda y: y * F32(1.001), "Exp", x)
+
+
+def test_a_negative_base_gets_the_room_that_a_positive_one_has():
+    base, exponent = np.linspace(0.45, 0.9, 500, dtype=F32), np.full(500, -101, F32)
+    result = np.exp2(exponent * np.log2(base))
+    assert accepted(result, "Pow", base, exponent)
+    assert accepted(-result, "Pow", -base, exponent)
+    assert not accepted(result, "Pow", -base, exponent)
+
+
+def test_a_gate_that_is_nearly_shut_may_err_by_its_inputs():
+    a, b = F32([-4.720588, 1]), F32([0.66, 2])
+    assert accepted(lambda y: y + F32([3e-7, 0]), "GeGLU", a, b, opset=29)
+    assert not accepted(lambda y: y + F32([1e-4, 0]), "GeGLU", a, b, opset=29)
+
+
+def test_own_error_is_small_where_the_referee_acquits():
+    """onnxruntime's MaxPool drops NaN, and the specification allows keeping it."""
+    model, feeds = one_node("MaxPool", F32([[[np.nan, 1, 2]]]), kernel_shape=[2])
+    row = gpuonnx.Session(model).diff(feeds).table.iloc[0]
+    assert (row.verdict, row.own_error) == ("ok", 0)

@@ -18,12 +18,9 @@ def test_the_diff_finds_no_fault(name, each_reference):
     model, feeds = CASES[name]()
     diff = gpuonnx.Session(model).diff(feeds)
     assert blamed(diff) == OVERFLOWS.get(name, []), diff
-    for reason in diff.table.reason[diff.table.placement == "cpu"]:
-        assert name == "intermediate_beyond_binding_size"
-        assert "max-storage-buffer-binding-size" in reason
+    assert diff.coverage == 1, diff
 
 
-@pytest.mark.filterwarnings("ignore:.*fell back to the CPU")
 @pytest.mark.parametrize("name", [name for name in CASES if name not in OVERFLOWS])
 def test_the_values_are_those_of_onnxruntime(name):
     model, feeds = CASES[name]()
@@ -37,5 +34,5 @@ def test_the_values_are_those_of_onnxruntime(name):
         # These two subtract nearly equal numbers, so their inputs' size sets the error.
         cancels = name in ("matmul_fp32_needs_full_mantissa", "layernorm_decomposed_large_mean")
         rtol = 16 * np.finfo(want.dtype).eps
-        atol = 3e-4 if cancels else rtol * np.nanmedian(np.abs(want).astype(float))
+        atol = 3e-4 if cancels else rtol * np.nanmedian(np.abs(want[want != 0]).astype(float)) if want.any() else 0
         np.testing.assert_allclose(got, want, rtol, atol, strict=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
+import ml_dtypes
 import numpy as np
 
 from gpuonnx.analysis import operator_classes as classes
@@ -57,7 +58,9 @@ class Bounds:
         if node.operator in classes.NEAR_ONE:
             return np.asarray(step * (size + 1))
         if node.operator in classes.GATED:
-            return np.asarray(step * (size + np.minimum(np.abs(np.nan_to_num(widened(inputs[0]))), 8)))
+            gate, *factors = (widened(_finite_sizes(value)) for value in inputs)
+            # Far from zero the function is exactly 0 or 1.
+            return np.asarray(step * (size + math.prod(factors, start=np.minimum(gate, 8))))
         if node.operator in classes.SUMS:
             terms = classes.SUMS[node.operator](node, inputs, result)
             lost = terms * limits(np.dtype(np.float32))[1]  # each product may be a flushed subnormal
@@ -102,27 +105,33 @@ class Bounds:
     def _nudged_results(self) -> list[list[Value]]:
         """The results for inputs a rounding away. An ill-conditioned node is as right as they agree."""
         random = np.random.default_rng(0)
-        fixed = parameter_positions(self._node)
-        draws = [
-            [
-                _nudged(value, random) if is_float(value) and at not in fixed else value
-                for at, value in enumerate(self._inputs)
-            ]
-            for _ in range(_DRAWS)
-        ]
+        draws = [[self._nudged(at, random) for at in range(len(self._inputs))] for _ in range(_DRAWS)]
         return [self._reference.referee(self._node, inputs) for inputs in draws]
+
+    def _nudged(self, at: int, random: np.random.Generator) -> Value:
+        value = self._inputs[at]
+        if not is_float(value) or at in parameter_positions(self._node):
+            return value
+        exact = widened(value)
+        fixed = mask_values(exact)
+        if self._node.operator == "Pow" and at == 1:  # a negative base has only whole powers
+            fixed = fixed | (self._inputs[0] < 0).any() & (exact == np.round(exact))
+        step = limits(value.dtype)[0] / 2 + 4 * _accumulator_eps(value.dtype)
+        return np.where(fixed, exact, exact * (1 + step * random.choice([-1.0, 1.0], exact.shape)))
 
     def _integer_allowance(self, output: int, truth: Array, dtype: DType) -> Array:
         node, inputs = self._node, self._inputs
-        if node.operator in ("Cast", "CastLike") and is_float(inputs[0]) and dtype.kind in "iu":
+        if node.operator in ("Cast", "CastLike") and is_float(inputs[0]) and "int" in dtype.name:
             # ONNX leaves the result undefined where the value does not fit.
-            values, info = np.trunc(widened(inputs[0])), np.iinfo(dtype)
+            values, info = np.trunc(widened(inputs[0])), ml_dtypes.iinfo(dtype)
             return np.where((values >= info.min) & (values < float(info.max + 1)), 0, np.inf)
         if node.operator in classes.QUANTIZERS:
             at = classes.QUANTIZERS[node.operator]
             step = unit(inputs[at].dtype if is_float(inputs[at]) else np.dtype(np.float32))
             rescaled = [[*inputs[:at], widened(inputs[at]) * (1 + side * step), *inputs[at + 1 :]] for side in (-1, 1)]
-            return _spread(truth, [self._reference.referee(node, scaled)[output] for scaled in rescaled])
+            spread = _spread(truth, [self._reference.referee(node, scaled)[output] for scaled in rescaled])
+            # No integer stands for NaN.
+            return np.where(np.isnan(inputs[0]), np.inf, spread) if node.operator == "QuantizeLinear" else spread
         if node.operator == "DynamicQuantizeLinear":
             x = widened(inputs[0])
             least = x.min(initial=0)
@@ -135,15 +144,6 @@ class Bounds:
 def _finite_sizes(values: Array) -> Array:
     sizes = np.abs(values.astype(np.float64 if values.dtype == np.float64 else np.float32))
     return np.where(np.isfinite(sizes), sizes, 0)
-
-
-def _nudged(values: Array, random: np.random.Generator) -> Array:
-    step = limits(values.dtype)[0] / 2 + 4 * _accumulator_eps(values.dtype)
-    exact = widened(values)
-    nudged = exact * (1 + step * random.choice([-1.0, 1.0], values.shape))
-    # Whole numbers are exact, and a nudge would take Pow's exponent, for one, out of its domain.
-    is_whole = values.size <= 16 and np.array_equal(exact, np.round(exact)) and np.abs(exact).max(initial=0) <= 64
-    return np.where(mask_values(exact) | is_whole, exact, nudged)
 
 
 def _spread(truth: Array, others: Sequence[Array]) -> Array:

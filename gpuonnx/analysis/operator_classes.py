@@ -31,11 +31,11 @@ SMOOTH = _names("Cosh Exp Mod Pow")
 # Smooth, and commonly computed as a difference from 1, so that the error near zero is absolute.
 NEAR_ONE = _names("""
     Acos Acosh Asin Asinh Atan Atanh Celu Cos Elu Erf Expm1 HardSigmoid Log Log1p Selu Sigmoid Sin Sinh
-    Softplus Tan Tanh
+    Softplus Tan Tanh BlackmanWindow HammingWindow HannWindow
 """)
 
-# The input times a function of the kind above.
-GATED = _names("Gelu HardSwish Mish Swish")
+# Their inputs times a function of the kind above.
+GATED = _names("GeGLU Gelu HardSwish Mish SwiGLU Swish")
 
 
 def _per_result(node: Node, inputs: Sequence[Value], result: Array) -> float:

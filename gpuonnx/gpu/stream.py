@@ -34,9 +34,10 @@ class Stream:
         """The tensor's buffer, allocated and uploaded if this is its first use."""
         storage = tensor.storage
         if storage.lease is None:
-            self._require_bindable(tensor)
-            lease = self.pool.lease(tensor.nbytes, storage.purpose)
-            if storage.host is not None and tensor.nbytes:
+            size = tensor.nbytes if storage.host is None else storage.host.nbytes
+            self._require_within("max-buffer-size", tensor, size)
+            lease = self.pool.lease(size, storage.purpose)
+            if storage.host is not None and size:
                 content = np.ascontiguousarray(storage.host).reshape(-1).view(np.uint8)
                 self.submit()  # a write overtakes commands not yet submitted, which may use this buffer
                 padded = np.pad(content, (0, -content.size % 4)) if content.size % 4 else content
@@ -44,13 +45,12 @@ class Stream:
             storage.lease = lease
         return storage.lease
 
-    def _require_bindable(self, tensor: Tensor) -> None:
-        # Built-in shaders index with i32, whatever the device could bind.
-        most = min(self.device.limits["max-storage-buffer-binding-size"], 2**31 - 4)
-        if tensor.nbytes > most:
+    def _require_within(self, limit: str, tensor: Tensor, size: int) -> None:
+        most = min(self.device.limits[limit], 2**31 - 4)  # built-in shaders index with i32
+        if size > most:
             raise Unsupported(
-                f"a tensor {tensor.dtype.name}{shape_text(tensor.shape)} takes {tensor.nbytes:,} bytes, but the "
-                f"device's limit max-storage-buffer-binding-size allows {most:,}"
+                f"a tensor {tensor.dtype.name}{shape_text(tensor.shape)} takes {size:,} bytes, but the "
+                f"device's limit {limit} allows {most:,}"
             )
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
@@ -88,13 +88,7 @@ class Stream:
         self._require_dispatchable(pipeline, tensors, grid)
         if 0 in grid:
             return
-        entries = [
-            {
-                "binding": at,
-                "resource": {"buffer": self.resident(tensor).buffer, "size": whole_words(tensor.nbytes)},
-            }
-            for at, tensor in enumerate(tensors)
-        ]
+        entries = [{"binding": at, "resource": self._resource(tensor)} for at, tensor in enumerate(tensors)]
         try:
             group = self.device.native.create_bind_group(layout=pipeline.layout, entries=entries)
         except wgpu.GPUError as error:
@@ -106,6 +100,10 @@ class Stream:
         if params is not None:
             self._pass.set_bind_group(1, params)
         self._pass.dispatch_workgroups(*grid)
+
+    def _resource(self, tensor: Tensor) -> dict[str, Any]:
+        self._require_within("max-storage-buffer-binding-size", tensor, tensor.nbytes)
+        return {"buffer": self.resident(tensor).buffer, "offset": tensor.offset, "size": whole_words(tensor.nbytes)}
 
     def _require_dispatchable(self, pipeline: Pipeline, tensors: Sequence[Tensor], grid: Sequence[int]) -> None:
         """wgpu reports these only when the commands are submitted, and not in the kernel's terms."""

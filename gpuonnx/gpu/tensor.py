@@ -28,6 +28,7 @@ class Tensor:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     storage: Storage = field(repr=False)
+    offset: int = field(default=0, repr=False)  # in bytes, for one piece of a tensor too large to bind whole
 
     @property
     def ndim(self) -> int:

@@ -74,7 +74,9 @@ def _infer(node: Node, types: Sequence[Any]) -> list[DType | None]:
 
 def _checkable_schema(node: Node, types: Sequence[Any]) -> defs.OpSchema | None:
     all_tensors = all(isinstance(key, np.dtype) for name, key in zip(node.reads, types, strict=True) if name)
-    return find_schema(node.domain, node.op_type, node.opset) if all_tensors and not node.bodies else None
+    schema = find_schema(node.domain, node.op_type, node.opset) if all_tensors and not node.bodies else None
+    # ONNX's checker refuses a deprecated operator, which runtimes go on running.
+    return None if schema is None or schema.deprecated else schema
 
 
 def _output_types(schema: defs.OpSchema, node: Node, types: Sequence[Any]) -> list[onnx.TypeProto]:

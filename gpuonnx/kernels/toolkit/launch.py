@@ -1,8 +1,10 @@
 """Runs a template's `fn run(i: i32)` once for each `i`, on tensors of any dtype."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from gpuonnx.errors import Unsupported
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.toolkit.elements import element
@@ -13,6 +15,7 @@ from gpuonnx.kernels.toolkit.templates import shader_source
 LOOP_BUDGET = 16_384
 
 _WORKGROUP_SIZE = 64
+_BINDING_LIMIT = "max-storage-buffer-binding-size"
 
 
 def launch(
@@ -29,7 +32,17 @@ def launch(
     `params` are read at run time. `constants` go to the template, so each new value costs a compilation.
     """
     tensors = {**reads, **writes}
-    bindings = tuple((name, element(tensor.dtype), name in writes) for name, tensor in tensors.items())
+    pieces = {name: _pieces(ctx, tensor) for name, tensor in tensors.items()}
+    bound = [piece for parts in pieces.values() for piece in parts]
+    if len(bound) > max(len(tensors), most := ctx.limits["max-storage-buffers-per-shader-stage"]):
+        raise Unsupported(
+            f"under the device's limit max-storage-buffer-binding-size, {ctx.limits[_BINDING_LIMIT]:,} bytes, "
+            f"the tensors need {len(bound)} bindings, and a shader may have {most}"
+        )
+    bindings = tuple(
+        (name, element(tensors[name].dtype), name in writes, len(parts), parts[0].size if len(parts) > 1 else 0)
+        for name, parts in pieces.items()
+    )
     if threads == 0:
         return
     groups = -(-threads // _WORKGROUP_SIZE)
@@ -37,4 +50,16 @@ def launch(
     columns = -(-groups // rows)
     source = shader_source(template, bindings=bindings, workgroup_size=_WORKGROUP_SIZE, **constants)
     grid = {"threads": threads, "threads_per_row": columns * _WORKGROUP_SIZE}
-    ctx.dispatch(source, list(tensors.values()), (columns, rows), {**grid, **(params or {})})
+    ctx.dispatch(source, bound, (columns, rows), {**grid, **(params or {})})
+
+
+def _pieces(ctx: Context, tensor: Tensor) -> list[Tensor]:
+    """A tensor beyond the binding limit is bound as several ranges of its buffer."""
+    limit, itemsize = ctx.limits[_BINDING_LIMIT], tensor.dtype.itemsize
+    if tensor.nbytes <= limit:
+        return [tensor]
+    length = (1 << limit.bit_length() - 1) // itemsize
+    return [
+        replace(tensor, shape=(min(length, tensor.size - start),), offset=start * itemsize)
+        for start in range(0, tensor.size, length)
+    ]
