@@ -83,5 +83,5 @@ def _expand(serialized: bytes, opset: int, standard_opset: int, inputs: tuple[_O
     caller = ir.Graph([], [], nodes=[ir.Node(function.domain, function.name, [], plain, num_outputs=0)])
     try:
         return build_graph(caller, Imports({"": standard_opset}, {function.identifier(): function})).nodes[0].bodies[""]
-    except ModelError as error:  # as when a subgraph, now part of the body, reads a tensor of the model
-        raise Unsupported(f"the function body of {call.op_type} cannot stand alone: {error}") from error
+    except ModelError as error:
+        raise Unsupported(f"the function body of {call.op_type} is not a well-formed graph: {error}") from error

@@ -38,6 +38,8 @@ def function_kernel(node: Node, run_node: RunNode) -> Kernel:
 
 def _run(ctx: Context, run_node: RunNode, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
     """Half precision is computed in float32 and rounded once, since the node is judged as a whole."""
+    if node.captures:
+        raise Unsupported(f"a subgraph reads the outer tensor {node.captures[0]!r}, which a function body cannot")
     require_valid_shapes(node, inputs)
     inferred = _TYPES.output_dtypes(node, [tensor and tensor.dtype for tensor in inputs])
     # ONNX infers no types for a node with subgraphs. FlexAttention's result has its first input's.

@@ -43,7 +43,7 @@ def attention_nodes(draw):
     if kind == "padded":
         cache, options["outputs"] = [None, None, ints(*draw(st.tuples(*[st.integers(0, keys)] * batch)))], 1
     leading = [draw(st.sampled_from([side, 1])) for side in (batch, heads * group)][draw(st.integers(0, 2)) :]
-    mask_shape = (*leading, queries, draw(st.integers(1, keys)) if opset > 23 else keys)
+    mask_shape = (*leading, draw(st.sampled_from([queries, 1])), draw(st.integers(1, keys)) if opset > 23 else keys)
     mask = draw(st.none() | tensors(mask_shape, np.bool_) | tensors(mask_shape, dtype))
     return [*qkv, mask, *cache], options
 
@@ -63,6 +63,15 @@ def test_float16_attention_is_rounded_once(each_reference):
 
 def test_attention_at_a_models_size_is_not_blamed(each_reference):
     agrees("Attention", *(rand(seed, 1, 4, 128, 64, scale=2) for seed in range(3)), is_causal=1, opset=23)
+
+
+@pytest.mark.parametrize("opset", [23, 24, 25])
+def test_a_padding_mask_of_one_row_joins_the_causal_mask(opset, each_reference):
+    q, k, v = (rand(seed, 1, 2, 3, 4) for seed in range(3))
+    mask = np.array([True, False, True]).reshape(1, 1, 1, 3)
+    weights = np.exp(q.astype(float) @ k.swapaxes(2, 3) / 2) * np.tri(3) * mask
+    y = agrees("Attention", q, k, v, mask, is_causal=1, opset=opset)
+    np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True) @ v, atol=1e-5)
 
 
 def test_only_the_scores_are_asked_for():

@@ -97,7 +97,18 @@ def test_a_body_that_cannot_run_names_the_operator_at_fault():
 
 
 def test_an_invalid_node_is_an_error():
-    refusal("NegativeLogLikelihoodLoss", rand(0, 2, 3), ints(0, 3))
+    assert "target holds 3, but must be in [0, 2]" in refusal("NegativeLogLikelihoodLoss", rand(0, 2, 3), ints(0, 3))
+
+
+def test_a_valid_node_on_which_the_body_fails_falls_back(each_reference):
+    model, feeds = one_node("SoftmaxCrossEntropyLoss", rand(0, 0, 3), ints(), reduction="sum")
+    diff = gpuonnx.Session(model).diff(feeds)
+    assert (diff.culprits, diff.table.placement[0], diff.trace["y"]) == ([], "cpu", 0)
+
+
+def test_the_reference_keeps_a_tiny_loss():
+    model, feeds = one_node("SoftmaxCrossEntropyLoss", np.array([[40.0, 0.0]]), ints(0))
+    np.testing.assert_allclose(gpuonnx.Session(model, "cpu").run(None, feeds)[0], np.exp(-40), rtol=1e-12)
 
 
 def test_a_users_kernel_can_call_a_function_and_is_never_called_by_one():

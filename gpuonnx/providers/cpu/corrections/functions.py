@@ -8,7 +8,9 @@ import onnx_ir as ir
 
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value, dtype_of
+from gpuonnx.graph.schema import require_valid_shapes
+from gpuonnx.graph.values import HALF_FLOATS, Array, Value, dtype_of
+from gpuonnx.providers.cpu.engines import numpy_engine
 
 
 def _affine_grid(node: Node, theta: Array, size: Array, *, align_corners: int) -> Array:
@@ -19,6 +21,45 @@ def _affine_grid(node: Node, theta: Array, size: Array, *, align_corners: int) -
     axes = [np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in spatial]
     positions = np.stack([*reversed(np.meshgrid(*axes, indexing="ij")), np.ones(spatial)], -1)
     return np.asarray(np.einsum("...j,nij->n...i", positions, theta.astype(np.float64)), theta.dtype, order="C")
+
+
+def _attention(node: Node, *inputs: Any, is_causal: int, **attributes: Any) -> tuple[Value, ...]:
+    """Given one row of mask for all queries, both engines get the causal mask wrong."""
+    (q, k, v), mask = inputs[:3], (*inputs, None)[3]
+    if not is_causal or mask is None or (mask.ndim > 1 and mask.shape[-2] != 1):
+        raise Unsupported("the engines compute this Attention")
+    rows = np.broadcast_to(mask, (*mask.shape[:-2], q.shape[-2], mask.shape[-1]))
+    given = [q, k, v, rows, *inputs[4:]]
+    wide = [x.astype(np.float32) if x is not None and x.dtype in HALF_FLOATS else x for x in given]
+    results = zip(numpy_engine().run(node, wide), [q, q, v, q], strict=False)
+    return tuple(None if result is None else result.astype(like.dtype) for result, like in results)
+
+
+def _loss(
+    node: Node,
+    scores: Array,
+    target: Array,
+    weight: Array | None = None,
+    *,
+    reduction: str,
+    ignore_index: int | None = None,
+) -> tuple[Array, Array]:
+    """onnxruntime fails on an empty batch, and rounds the smallest cross entropies to zero."""
+    require_valid_shapes(node, [scores, target, weight][: len(node.inputs)])
+    logs, classes = scores.astype(np.float64), scores.shape[1]
+    if node.op_type == "SoftmaxCrossEntropyLoss":
+        logs = logs - logs.max(1, keepdims=True)
+        is_peak = logs == 0
+        others = np.exp(logs).sum(1, keepdims=True, where=~is_peak)
+        logs -= np.log1p(others + (is_peak.sum(1, keepdims=True) - 1))
+    counted = target != ignore_index
+    chosen = np.where(counted, target, 0)
+    for wrong in chosen[(chosen < 0) | (chosen >= classes)][:1]:
+        raise InvalidNode(f"target holds {wrong}, but must be in [0, {classes - 1}] or equal ignore_index")
+    weights = np.where(counted, 1 if weight is None else weight.astype(np.float64)[chosen], 0)
+    losses = np.where(counted, -np.take_along_axis(logs, chosen[:, None], 1)[:, 0] * weights, 0)
+    loss = {"none": losses, "sum": losses.sum(), "mean": losses.sum() / weights.sum()}[reduction]
+    return np.asarray(loss).astype(scores.dtype), logs.astype(scores.dtype)
 
 
 def _flex_attention(node: Node, q: Array, k: Array, v: Array, *captured: Value, **attributes: Any) -> Array:
@@ -46,5 +87,8 @@ def _flex_attention(node: Node, q: Array, k: Array, v: Array, *captured: Value, 
 
 OVERRIDES: dict[str, Callable[..., Value]] = {
     "AffineGrid": _affine_grid,
+    "Attention": _attention,
+    "NegativeLogLikelihoodLoss": _loss,
+    "SoftmaxCrossEntropyLoss": _loss,
     "ai.onnx.preview::FlexAttention": _flex_attention,
 }
