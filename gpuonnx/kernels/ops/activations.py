@@ -1,6 +1,5 @@
 """Activation functions, Clip and Dropout."""
 
-import ml_dtypes
 import numpy as np
 
 from gpuonnx.errors import Unsupported
@@ -9,7 +8,7 @@ from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
 from gpuonnx.kernels.ops.elementwise import unary
 from gpuonnx.kernels.toolkit.checks import broadcast_shape, require, require_shape
-from gpuonnx.kernels.toolkit.elements import literal, wgsl_type
+from gpuonnx.kernels.toolkit.elements import extremes, literal, wgsl_type
 from gpuonnx.kernels.toolkit.strided import elementwise
 from gpuonnx.text import shape_text
 
@@ -69,9 +68,9 @@ def clip_to_attributes(ctx: Context, x: Tensor, *, min: float, max: float) -> Te
 
 @kernel("", "Clip", since=11)
 def clip(ctx: Context, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    info = (ml_dtypes.finfo if wgsl_type(x.dtype) == "f32" else ml_dtypes.iinfo)(x.dtype)
-    low = ctx.tensor(info.min, x.dtype) if low is None else as_scalar(ctx, "min", low)
-    high = ctx.tensor(info.max, x.dtype) if high is None else as_scalar(ctx, "max", high)
+    least, greatest = extremes(x.dtype)  # as in Clip's function body, an omitted limit lets infinity pass
+    low = ctx.tensor(least, x.dtype) if low is None else as_scalar(ctx, "min", low)
+    high = ctx.tensor(greatest, x.dtype) if high is None else as_scalar(ctx, "max", high)
     return elementwise(ctx, "min_$T(max_$T(x, low), high)", x.dtype, x=x, low=low, high=high)
 
 

@@ -1,3 +1,23 @@
+// The product of two (32-bit fraction, exponent) pairs, each fraction in [1/2, 1).
+fn long_product(a: vec2u, b: vec2u) -> vec2u {
+    let high = high_product(a.x, b.x);
+    let spare = 1u - (high >> 31u);
+    return vec2u(high << spare, a.y + b.y - spare);
+}
+
+// By squaring, with eight more bits than float32, since each squaring doubles the error so far.
+fn repeated_product(size: f32, count: i32) -> f32 {
+    let spare = countLeadingZeros(mantissa_of(size));
+    var square = vec2u(mantissa_of(size) << spare, u32(exponent_of(size) + 32) - spare);
+    var total = vec2u(0x80000000u, 1u);
+    for (var bits = u32(abs(count)); bits != 0u; bits >>= 1u) {
+        total = select(total, long_product(total, square), (bits & 1u) == 1u);
+        square = long_product(square, square);
+    }
+    let exponent = i32(total.y) - 32;
+    return times_power_of_two(select(f32(total.x), 1.0 / f32(total.x), count < 0), select(exponent, -exponent, count < 0));
+}
+
 // C's pow. WGSL's gives NaN for a negative base, and is inexact for whole numbers.
 fn power(base: f32, exponent: f32) -> f32 {
     let size = abs(base);
@@ -11,12 +31,8 @@ fn power(base: f32, exponent: f32) -> f32 {
     var result = 1.0;
     if size == 0.0 || is_inf(base) || is_inf(exponent) {
         result = choose(choose(0.0, infinity(), (size > 1.0) == (exponent > 0.0)), 1.0, size == 1.0);
-    } else if is_whole && abs(exponent) <= 64.0 {
-        var square = select(size, div_f32(1.0, size), exponent < 0.0);
-        for (var bits = u32(abs(exponent)); bits != 0u; bits >>= 1u) {
-            result *= select(1.0, square, (bits & 1u) == 1u);
-            square *= square;
-        }
+    } else if is_whole && abs(exponent) <= 1024.0 {
+        result = repeated_product(size, i32(exponent));
     } else if size != 1.0 {
         result = exponential(exponent * logarithm(size));
     }

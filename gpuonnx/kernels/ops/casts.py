@@ -6,18 +6,18 @@ from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.graph.values import DType, dtype_of
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
+from gpuonnx.kernels.ops.narrow import converted
 from gpuonnx.kernels.toolkit.checks import require
-from gpuonnx.kernels.toolkit.strided import convert
 
 
 @kernel("", "Cast", since=6)
 def cast(ctx: Context, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return convert(ctx, x, dtype_of(to))
+    return converted(ctx, x, dtype_of(to), bool(saturate))
 
 
 @kernel("", "CastLike", since=15)
 def cast_like(ctx: Context, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return convert(ctx, x, like.dtype)
+    return converted(ctx, x, like.dtype, bool(saturate))
 
 
 def _width(dtype: DType) -> int:

@@ -24,7 +24,10 @@ fn logarithm(x: f32) -> f32 {
     return choose(result, outside, bitcast<u32>(x) - 1u >= 0x7f7fffffu);
 }
 
-fn log_one_plus(x: f32) -> f32 { return choose(logarithm(1.0 + x), log_of_ratio(x / (2.0 + x)), less_f32(abs(x), 0.29)); }
+fn log_one_plus(x: f32) -> f32 {
+    let near = choose(log_of_ratio(x / (2.0 + x)), x, abs(x) < 1e-10);  // half of x may be subnormal
+    return choose(logarithm(1.0 + x), near, less_f32(abs(x), 0.29));
+}
 
 // log(exp(a) + exp(b)).
 fn log_add_exp_f32(a: f32, b: f32) -> f32 {

@@ -18,16 +18,28 @@ from gpuonnx.kernels.toolkit.strided import around, convert, elementwise
 Reducer = Callable[[Context, Tensor, Sequence[int]], Tensor]
 
 
-def mean(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
+def mean(ctx: Context, x: Tensor, axes: Sequence[int], dtype: type | None = None) -> Tensor:
     count = math.prod(x.shape[axis] for axis in axes)
-    total = fold(ctx, x, axes, "add")
-    return elementwise(ctx, "div_$T(total, $T_from_i32(params.count))", x.dtype, {"count": count}, total=total)
+    if x.dtype.kind in "iu":
+        return _whole_mean(ctx, x, axes, count)
+    return elementwise(
+        ctx, "total / params.count", dtype or x.dtype, {"count": float(count)}, total=fold(ctx, x, axes, "add")
+    )
+
+
+def _whole_mean(ctx: Context, x: Tensor, axes: Sequence[int], count: int) -> Tensor:
+    """Each element is divided first, since the sum may overflow where the mean cannot."""
+    wide = convert(ctx, x, np.int64 if x.dtype.kind == "i" else np.uint64)
+    counts = ctx.tensor(np.full([1 if axis in axes else size for axis, size in enumerate(x.shape)], count), wide.dtype)
+    quotients, rests = (fold(ctx, wide, axes, "add", f"{part}_$T(x, n)", n=counts) for part in ("div", "truncated_mod"))
+    y = elementwise(ctx, "whole_mean_$T(quotients, rests, n)", wide.dtype, quotients=quotients, rests=rests, n=counts)
+    return convert(ctx, y, x.dtype)
 
 
 def euclidean_norm(ctx: Context, x: Tensor, axes: Sequence[int], divisor: int = 1) -> Tensor:
     """sqrt(sum(x²) / divisor) in float32, right even where the squares would overflow or vanish."""
     peak = fold(ctx, x, axes, "max", "abs_f32(x)")
-    total = fold(ctx, x, axes, "add", "square_in_units(x, peak)", peak=peak)
+    total = fold(ctx, x, axes, "add", "squared(in_units(x, peak))", peak=peak)
     formula = "times_power_of_two(square_root(total / params.divisor), unit_exponent(peak))"
     return elementwise(ctx, formula, np.float32, {"divisor": float(divisor)}, total=total, peak=peak)
 

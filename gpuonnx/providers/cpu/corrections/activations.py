@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuonnx.errors import InvalidNode
+from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value
 
@@ -23,8 +23,9 @@ def _softmax_family(node: Node, x: Array, axis: int) -> Array:
         np.put_along_axis(result, rows.argmax(axis, keepdims=True), 1, axis)
     else:
         shifted = rows - rows.max(axis, keepdims=True)
-        total = np.exp(shifted).sum(axis, keepdims=True, dtype=np.float64)
-        result = np.exp(shifted) / total if node.op_type == "Softmax" else shifted - np.log(total)
+        rest = np.exp(shifted).sum(axis, np.float64, keepdims=True, where=shifted != 0)
+        rest += (shifted == 0).sum(axis, keepdims=True) - 1  # the total less 1, for log1p
+        result = np.exp(shifted) / (rest + 1) if node.op_type == "Softmax" else shifted - np.log1p(rest)
     return np.asarray(result.reshape(x.shape), x.dtype)
 
 
@@ -33,9 +34,26 @@ def _erf(node: Node, x: Array) -> Array:
     return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).astype(x.dtype).reshape(x.shape)
 
 
+def _double_log_softmax(node: Node, x: Array, axis: int) -> Array:
+    """onnxruntime rounds a log-probability near zero to zero. No GPU kernel serves float64 instead."""
+    if x.dtype != np.float64:
+        raise Unsupported("only float64 is computed here")
+    return _softmax_family(node, x, axis)
+
+
+def _old_dropout(node: Node, x: Array, *inputs: Value, **attributes: Value) -> tuple[Array, Array]:
+    """Before opset 10 the mask has the data's type. onnx.reference makes it bool."""
+    if node.opset >= 10:
+        raise Unsupported("only the mask of older opsets is corrected")
+    return x, np.ones_like(x)
+
+
+OVERRIDES: dict[str, Callable[..., Value]] = {"LogSoftmax": _double_log_softmax}
 CORRECTIONS: dict[str, Callable[..., Value]] = {
+    "Dropout": _old_dropout,
     "Erf": _erf,
     "Hardmax": _softmax_family,
     "LogSoftmax": _softmax_family,
     "Softmax": _softmax_family,
+    "Softsign": lambda node, x: np.asarray(x / (1 + abs(x))),  # onnx.reference rejects a scalar
 }

@@ -1,0 +1,77 @@
+"""Integer arithmetic, which onnxruntime takes through float64, and reductions that leave float64's range."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gpuonnx.errors import Unsupported
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import Array, Value
+
+Reducer = Callable[[Array, tuple[int, ...]], Array]
+
+
+def _whole_power(node: Node, base: Array, exponent: Array, **legacy: Value) -> Array:
+    """Wraps like any integer product. onnx.reference rejects a negative exponent, whose result truncates."""
+    is_whole = exponent.dtype.kind in "iu" or np.all((abs(exponent) < 2.0**63) & (exponent == np.floor(exponent)))
+    if base.dtype.kind not in "iu" or not is_whole or legacy:
+        raise Unsupported("only whole powers of integers are computed here")
+    count = exponent if exponent.dtype.kind == "u" else abs(exponent.astype(np.int64))
+    wrapped = np.power(base.astype(np.uint64), count.astype(np.uint64)).astype(base.dtype)
+    return np.where((exponent < 0) & (abs(base) != 1), 0, wrapped)
+
+
+def _whole_mean(x: Array, axes: tuple[int, ...]) -> Array:
+    total = np.asarray(x.astype(object).sum(axes, keepdims=True), object)
+    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    return np.where(total < 0, np.asarray(-(-total // count), object), np.asarray(total // count, object))
+
+
+def _product(x: Array, axes: tuple[int, ...]) -> Array:
+    """A partial product may overflow or vanish though the whole does not. Logarithms then stand in."""
+    wide = x.astype(np.float64)
+    plain = wide.prod(axes, keepdims=True)
+    size = np.exp(np.log(abs(wide)).sum(axes, keepdims=True))
+    return np.where(np.isfinite(plain) & (plain != 0), plain, size * np.copysign(1, wide).prod(axes, keepdims=True))
+
+
+def _log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
+    peak = x.max(axes, keepdims=True, initial=-np.inf)
+    return np.where(np.isfinite(peak), peak + np.log(np.exp(x - peak).sum(axes, np.float64, keepdims=True)), peak)
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    return np.asarray(x.sum(axes, np.float64, keepdims=True) / math.prod(x.shape[axis] for axis in axes))
+
+
+def _reduction(reducer: Reducer, kinds: str) -> Callable[..., Array]:
+    def reduce(
+        node: Node, x: Array, axes: Sequence[int] | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Array:
+        if x.dtype.kind not in kinds:
+            raise Unsupported(f"{x.dtype.name} is not reduced here")
+        given = ([] if axes is None else np.ravel(axes).tolist()) or ([] if noop_with_empty_axes else range(x.ndim))
+        reduced = tuple({range(x.ndim)[axis] for axis in given})
+        y = np.asarray(reducer(x, reduced)).astype(x.dtype)
+        return y if keepdims else y.squeeze(reduced)
+
+    return reduce
+
+
+_WHOLE: dict[str, Reducer] = {
+    "ReduceL1": lambda x, axes: abs(x).sum(axes, keepdims=True),
+    "ReduceMean": _whole_mean,
+    "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
+    "ReduceSum": lambda x, axes: x.sum(axes, keepdims=True),
+    "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, keepdims=True),
+}
+OVERRIDES: dict[str, Callable[..., Value]] = {
+    "Pow": _whole_power,
+    **{operator: _reduction(reducer, "iu") for operator, reducer in _WHOLE.items()},
+}
+CORRECTIONS: dict[str, Callable[..., Value]] = {
+    "ReduceLogSumExp": _reduction(_log_sum_exp, "f"),  # onnx.reference rejects a scalar
+    "ReduceMean": _reduction(_mean, "f"),  # and warns of an empty axis
+    "ReduceProd": _reduction(_product, "f"),
+}
