@@ -47,10 +47,11 @@ def test_instance_normalization(x, epsilon):
 
 
 @few
-@given(inputs(2), epsilons, st.integers(1, 3))
-def test_group_normalization(x, epsilon, groups):
+@given(inputs(2), epsilons, st.integers(1, 3), st.sampled_from([18, 21]))
+def test_group_normalization(x, epsilon, groups, opset):
     x = np.concatenate([x * (1 + group) for group in range(groups)], axis=1)
-    agrees("GroupNormalization", x, *vectors(x, x.shape[1:2]), num_groups=groups, epsilon=epsilon)
+    size = x.shape[1] if opset >= 21 else groups
+    agrees("GroupNormalization", x, *vectors(x, [size]), num_groups=groups, epsilon=epsilon, opset=opset)
 
 
 @few

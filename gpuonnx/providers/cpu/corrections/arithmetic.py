@@ -33,12 +33,14 @@ def _product(x: Array, axes: tuple[int, ...]) -> Array:
     wide = x.astype(np.float64)
     plain = wide.prod(axes, keepdims=True)
     size = np.exp(np.log(abs(wide)).sum(axes, keepdims=True))
-    return np.where(np.isfinite(plain) & (plain != 0), plain, size * np.copysign(1, wide).prod(axes, keepdims=True))
+    signed = size * np.copysign(1, wide).prod(axes, keepdims=True)
+    return np.asarray(np.where(np.isfinite(plain) & (plain != 0), plain, signed))
 
 
 def _log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
     peak = x.max(axes, keepdims=True, initial=-np.inf)
-    return np.where(np.isfinite(peak), peak + np.log(np.exp(x - peak).sum(axes, np.float64, keepdims=True)), peak)
+    total = np.exp(x - peak).sum(axes, np.float64, keepdims=True)
+    return np.asarray(np.where(np.isfinite(peak), peak + np.log(total), peak))
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
