@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gpuonnx.errors import InvalidNode
 
@@ -29,6 +30,7 @@ def sliding_windows(
     pads: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    may_exceed: bool = False,
 ) -> list[Windows]:
     found = []
     for axis, (size, taps, stride, dilation, before, after) in enumerate(
@@ -40,16 +42,21 @@ def sliding_windows(
             before, after = _split(max(0, (count - 1) * stride + reach - size), auto_pad)
         else:
             room = size + before + after - reach
-            count = (-(-room // stride) if ceil_mode else room // stride) + 1
+            count = (-(-room // stride) if ceil_mode or (may_exceed and room < 0) else room // stride) + 1
             if ceil_mode and (count - 1) * stride >= size + before:
                 count -= 1  # a window may not start in the padding at the end
-            if count < 1 and size:
+            if count < (0 if may_exceed else 1) and size:
                 raise InvalidNode(
                     f"the window spans {reach} on axis {axis + 2}, but must fit the padded input, "
                     f"which has {size + before + after}"
                 )
         found.append(Windows(size, max(count, 0), taps, stride, dilation, before, after))
     return found
+
+
+def pooling_windows(sizes: Sequence[int], kernel_shape: Sequence[int], **geometry: Any) -> list[Windows]:
+    """A pool's window may exceed its input: ONNX's shape inference rounds the count towards zero."""
+    return sliding_windows(sizes, kernel_shape, may_exceed=True, **geometry)
 
 
 def transposed_windows(

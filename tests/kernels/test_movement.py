@@ -69,6 +69,12 @@ def test_expand_and_tile(each_reference, x, data):
     assert_array_equal(agrees("Tile", x, ints(*repeats)), np.tile(x, repeats))
 
 
+def test_no_axes_are_not_all_axes(each_reference):
+    assert agrees("Squeeze", rand(0, 1, 2), ints()).shape == (1, 2)
+    assert agrees("Squeeze", rand(0, 1, 2)).shape == (2,)
+    assert agrees("Pad", np.float32(3), ints()) == 3
+
+
 def test_rank_nine():
     x = rand(0, 2, 1, 2, 3, 1, 2, 2, 1, 2)
     agrees("Transpose", x)
@@ -98,6 +104,7 @@ def test_range(values, dtype):
 
 def test_range_is_exact_in_int64_and_does_not_drift_in_float32():
     assert agrees("Range", *ints(2**62, 2**62 + 5, 2)).tolist() == [2**62, 2**62 + 2, 2**62 + 4]
+    assert len(agrees("Range", *ints(0, 2**60 + 1, 2**59))) == 3
     model, feeds = one_node("Range", *np.float32([0, 2e4, 0.1]))
     diff = gpuonnx.Session(model).diff(feeds)
     assert diff.ok

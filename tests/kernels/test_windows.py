@@ -4,6 +4,7 @@ import itertools
 import math
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -167,9 +168,26 @@ def test_col2im(each_reference, geometry, dtype, data):
     assert_near(agrees("Col2Im", x.reshape(2, -1, len(windows)), ints(*sizes), ints(*taps), **options), want)
 
 
-def test_an_infinity_between_dilated_taps_is_not_read(each_reference):
-    x, w = np.float32([[[1, np.inf, 2]]]), np.float32([[[1, 1]]])
-    assert agrees("Conv", x, w, dilations=[2]).item() == 3
+@pytest.mark.parametrize(("taps", "stride", "want"), [(4, 2, [2]), (5, 3, [2]), (4, 1, []), (5, 2, [])])
+def test_a_pool_wider_than_its_input_has_the_shape_that_onnx_infers(each_reference, taps, stride, want):
+    x, options = np.float32([[[1, 2, 3]]]), {"kernel_shape": [taps], "strides": [stride]}
+    inferred = onnx.shape_inference.infer_shapes(one_node("AveragePool", x, **options)[0]).graph.output[0]
+    assert inferred.type.tensor_type.shape.dim[2].dim_value == len(want)
+    assert agrees("AveragePool", x, count_include_pad=1, **options).ravel().tolist() == want
+    agrees("MaxPool", x, outputs=2, **options)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_norms_whose_squares_do_not_fit(each_reference, scale):
+    x = np.float32([[[3, -4]]]) * scale
+    assert agrees("LpPool", x, kernel_shape=[2]).item() / scale == pytest.approx(5)
+    assert agrees("GlobalLpPool", x).item() / scale == pytest.approx(5)
+
+
+def test_windows_that_read_only_padding(each_reference):
+    x, options = np.float32([[[1, 2]]]), {"kernel_shape": [2], "dilations": [3], "pads": [1, 1]}
+    assert agrees("MaxPool", x, outputs=2, **options).item() == -np.inf
+    assert agrees("LpPool", x, **options).item() == 0
 
 
 def test_ceil_mode_never_counts_what_overhangs_the_padding():

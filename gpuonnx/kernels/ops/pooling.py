@@ -1,15 +1,15 @@
 """Pooling. Maxima and sums are separable, so each axis takes one pass."""
 
 import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.graph.values import Array
-from gpuonnx.graph.windows import Windows, sliding_windows, transposed_windows
+from gpuonnx.graph.windows import Windows, pooling_windows, transposed_windows
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
 from gpuonnx.kernels.ops.addresses import require_within
@@ -18,19 +18,39 @@ from gpuonnx.kernels.ops.reduction import mean
 from gpuonnx.kernels.ops.scatter import scatter_rows
 from gpuonnx.kernels.ops.sweep import sweep
 from gpuonnx.kernels.toolkit.checks import integers, require, require_rank, require_shape
+from gpuonnx.kernels.toolkit.elements import literal
 from gpuonnx.kernels.toolkit.fold import fold
 from gpuonnx.kernels.toolkit.strided import convert, dense_strides, elementwise
 
 
 def _windows(x: Tensor, **geometry: Any) -> list[Windows]:
     require_rank("X", x, 3)
-    return sliding_windows(x.shape[2:], **geometry)
+    return pooling_windows(x.shape[2:], **geometry)
+
+
+def _pool_axis(
+    ctx: Context, x: Tensor, axis: int, along: Windows, operation: str, term: str = "x", **given: Tensor
+) -> Tensor:
+    """As `fold`, for each window along one axis."""
+    shape = (*x.shape[:axis], along.count, *x.shape[axis + 1 :])
+    reads = {"x": x, **given}
+    return sweep(
+        ctx,
+        "ops/pooling.wgsl",
+        shape,
+        axis,
+        along.taps,
+        operation,
+        reads,
+        vars(along),
+        formula=term,
+        given=tuple(given),
+    )
 
 
 def _pool(ctx: Context, x: Tensor, windows: Sequence[Windows], operation: str) -> Tensor:
     for axis, along in enumerate(windows, start=2):
-        shape = (*x.shape[:axis], along.count, *x.shape[axis + 1 :])
-        x = sweep(ctx, "ops/pooling.wgsl", shape, axis, along.taps, operation, {"x": x}, vars(along))
+        x = _pool_axis(ctx, x, axis, along, operation)
     return x
 
 
@@ -40,7 +60,8 @@ def max_pool(ctx: Context, x: Tensor, *, storage_order: int = 0, **geometry: Any
     y = convert(ctx, _pool(ctx, x, windows, "max"), x.dtype)
     if ctx.output_count == 1:
         return y
-    best = _pool(ctx, elementwise(ctx, "pool_rank_$T(x, i)", np.uint64, x=x), windows, "max")
+    # With its value above and its inverted index below, the first of the greatest elements has the greatest key.
+    best = _pool(ctx, elementwise(ctx, "vec2u(~u32(i), sort_key_$T(x).x)", np.uint64, x=x), windows, "max")
     at, sizes = "i32(~best.x)", x.shape[2:]
     index = at
     if storage_order:
@@ -67,21 +88,26 @@ def _counted_taps(along: Windows, with_padding: bool) -> Array:
     return np.asarray(end - first)
 
 
-def _power(ctx: Context, x: Tensor, p: float, like: Tensor | None = None) -> Tensor:
-    return elementwise(ctx, "power_of_size(x, params.p)", like.dtype if like else np.float32, {"p": float(p)}, x=x)
+def _norm(ctx: Context, p: float, combine: Callable[..., Tensor]) -> Tensor:
+    """`combine(operation, term, **given)` folds or pools the elements."""
+    require(p > 0, f"p is {p}, but must be positive")
+    order, largest = literal(p, np.float32), combine("max", "abs_f32(x)")
+    total = combine("add", f"norm_term(x, largest, {order})", largest=largest)
+    return elementwise(ctx, f"norm_of_terms(total, largest, {order})", np.float32, total=total, largest=largest)
 
 
 @kernel("", "LpPool")
 def lp_pool(ctx: Context, x: Tensor, *, p: float, **geometry: Any) -> Tensor:
-    require(p > 0, f"p is {p}, but must be positive")
-    return _power(ctx, _pool(ctx, _power(ctx, x, p), _windows(x, **geometry), "add"), 1 / p, like=x)
+    y = x
+    for axis, along in enumerate(_windows(x, **geometry), start=2):
+        y = _norm(ctx, p, partial(_pool_axis, ctx, y, axis, along))
+    return convert(ctx, y, x.dtype)
 
 
 @kernel("", "GlobalLpPool")
 def global_lp_pool(ctx: Context, x: Tensor, *, p: float) -> Tensor:
     require_rank("X", x, 2)
-    require(p > 0, f"p is {p}, but must be positive")
-    return _power(ctx, fold(ctx, _power(ctx, x, p), range(2, x.ndim), "add"), 1 / p, like=x)
+    return convert(ctx, _norm(ctx, p, partial(fold, ctx, x, range(2, x.ndim))), x.dtype)
 
 
 @kernel("", "GlobalAveragePool")

@@ -5,5 +5,9 @@
         if at < 0 || at >= params.size {
             continue;
         }
-        let term = load_x((row * params.size + at) * params.inner + column);
+        let x = load_x((row * params.size + at) * params.inner + column);
+{% for name in given %}
+        let {{ name }} = load_{{ name }}((row * params.positions + position) * params.inner + column);
+{% endfor %}
+        let term = {{ formula }};
 {% endblock %}

@@ -16,10 +16,10 @@ from gpuonnx.kernels.ops.gather import take
 from gpuonnx.kernels.toolkit.checks import checked_axis, require, require_shape
 from gpuonnx.kernels.toolkit.elements import wgsl_type, working_dtype
 from gpuonnx.kernels.toolkit.launch import launch
+from gpuonnx.kernels.toolkit.sort import sort
 from gpuonnx.kernels.toolkit.strided import Strided, as_bits, convert, elementwise, evaluate
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
-_MERGED_RUNS = 4
 _COMBINED_ROWS = 64
 
 
@@ -28,7 +28,7 @@ def scatter_rows(ctx: Context, x: Tensor, addresses: Tensor, updates: Tensor, re
     require(reduction in _REDUCTIONS, f"reduction is {reduction!r}, but must be one of {', '.join(_REDUCTIONS)}")
     if not updates.size:
         return x
-    keys, order = _sorted(ctx, addresses)
+    keys, order = sort(ctx, convert(ctx, ctx.view(addresses, (addresses.size,)), np.uint64))
     rows = take(ctx, as_matrix(ctx, updates, addresses.ndim), order, 0)
     if reduction == "none":
         return ctx.view(_applied(ctx, as_bits(ctx, x), keys, as_bits(ctx, rows), ""), x.shape, x.dtype)
@@ -37,19 +37,6 @@ def scatter_rows(ctx: Context, x: Tensor, addresses: Tensor, updates: Tensor, re
     if x.dtype == np.bool_:
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     return _reduced(ctx, x, keys, convert(ctx, rows, working_dtype(x.dtype)), reduction)
-
-
-def _sorted(ctx: Context, addresses: Tensor) -> tuple[Tensor, Tensor]:
-    """The addresses in ascending order, and where each one stood."""
-    count, length = addresses.size, 1
-    keys = order = addresses  # the first pass ignores `order`
-    while length == 1 or length < count:
-        merged = {name: ctx.empty((count,), np.int32) for name in ("merged_keys", "merged_order")}
-        params = {"count": count, "length": length, "ways": min(_MERGED_RUNS, -(-count // length))}
-        launch(ctx, "ops/scatter_sort.wgsl", count, {"keys": keys, "order": order}, merged, params)
-        keys, order = merged.values()
-        length *= _MERGED_RUNS
-    return keys, order
 
 
 def _reduced(ctx: Context, x: Tensor, keys: Tensor, rows: Tensor, operation: str) -> Tensor:

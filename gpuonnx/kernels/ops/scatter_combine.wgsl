@@ -2,14 +2,14 @@
 // whose own threads do nothing.
 fn run(i: i32) {
     let row = i / params.inner;
-    let key = load_keys(row);
-    if row % params.span != 0 && load_keys(row - 1) == key {
+    let key = load_keys(row).x;
+    if row % params.span != 0 && load_keys(row - 1).x == key {
         return;
     }
     var total = load_rows(i);
     let end = min(row - row % params.span + params.span, params.count);
     for (var other = row - row % params.step + params.step; other < end; other += params.step) {
-        if load_keys(other) != key {
+        if load_keys(other).x != key {
             break;
         }
         total = {{ combine }}(total, load_rows(i + (other - row) * params.inner));

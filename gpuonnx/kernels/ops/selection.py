@@ -15,7 +15,7 @@ def _non_zero_positions(ctx: Context, x: Tensor) -> Tensor:
     flags = elementwise(ctx, "i32(bool_from_$T(x))", np.int32, x=ctx.view(x, (x.size,)))
     counts = ctx.op("CumSum", flags, ctx.tensor(0, np.int64))
     positions = ctx.empty((_last(ctx, counts) if x.size else 0,), np.int32)
-    launch(ctx, "ops/selection.wgsl", positions.size, {"keys": counts}, {"positions": positions}, {"count": x.size})
+    launch(ctx, "ops/selection.wgsl", x.size, {"flags": flags, "counts": counts}, {"positions": positions})
     return positions
 
 

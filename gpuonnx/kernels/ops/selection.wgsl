@@ -1,4 +1,6 @@
-// `keys` counts the non-zero elements up to each position, so the i-th lies where it first reaches i + 1.
+// `counts` has the number of flags up to and including each position.
 fn run(i: i32) {
-    store_positions(i, first_key_from(i + 1, 0, params.count));
+    if load_flags(i) != 0 {
+        store_positions(load_counts(i) - 1, i);
+    }
 }

@@ -44,7 +44,7 @@ def flatten(ctx: Context, x: Tensor, *, axis: int) -> Tensor:
 @kernel("", "Squeeze")
 def squeeze(ctx: Context, x: Tensor, axes: Tensor | Sequence[int] | None = None) -> Tensor:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = checked_axes(integers(ctx, axes) or ones, x.ndim)
+    dropped = ones if axes is None else checked_axes(integers(ctx, axes) or [], x.ndim)
     for axis in dropped:
         require(axis in ones, f"axis {axis} has size {x.shape[axis]}, but must have size 1 to be squeezed")
     return ctx.view(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])

@@ -1,4 +1,4 @@
-"""Generators, padding and scatters that an engine gets wrong, or computes too slowly to referee a real model."""
+"""Generators, movement and scatters that an engine gets wrong, or computes too slowly to referee a real model."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np
 
 
 def _range(node: Node, start: Array, limit: Array, delta: Array, stash_type: int = 1) -> Array:
-    """onnxruntime adds up its steps, which drifts, and counts integers in floating point."""
+    """onnxruntime adds up its steps, which drifts, and onnx.reference counts integers in floating point."""
     first, end, step = start.item(), limit.item(), delta.item()
     if step == 0:
         raise InvalidNode("delta is 0, but must be positive or negative")
@@ -40,10 +40,19 @@ def _non_zero(node: Node, x: Array) -> Array:
     return np.empty((0, np.count_nonzero(x)), np.int64)
 
 
+def _squeeze(node: Node, x: Array, axes: Any = None) -> Array:
+    """onnxruntime takes an empty list of axes for all of them."""
+    if axes is None or np.size(axes):
+        raise Unsupported("the engines are right for other axes")
+    return x
+
+
 def _pad(node: Node, x: Array, *inputs: Array | None, mode: str, **legacy: Any) -> Array:
-    """Both engines refuse to reflect more than once, which ONNX's own example does, and onnxruntime wraps wrongly."""
-    if mode not in ("reflect", "wrap", "edge") or node.opset < 2:
-        raise Unsupported("the engines pad with a constant rightly")
+    """Both engines refuse to reflect more than once, as numpy.pad does, by which ONNX defines the mode."""
+    if not x.ndim:  # which they refuse too
+        return x
+    if mode != "reflect" or node.opset < 2:
+        raise Unsupported("onnx.reference is right in the other modes")
     pads, _, axes = [*inputs, None, None, None][:3]
     amounts = np.reshape(legacy["pads"] if pads is None else pads, (2, -1))
     widths = np.zeros((x.ndim, 2), np.int64)
@@ -51,11 +60,10 @@ def _pad(node: Node, x: Array, *inputs: Array | None, mode: str, **legacy: Any) 
     if amounts.shape[1] != (x.ndim if axes is None else len({range(x.ndim)[axis] for axis in axes})):
         raise InvalidNode(f"pads is {amounts.ravel().tolist()}, but must hold two values for each of its axes")
     shape = widths.sum(axis=1) + x.shape
-    if not shape.all() or not x.ndim:
-        return x.copy() if not x.ndim else np.empty(shape, x.dtype)
+    if not shape.all():
+        return np.empty(shape, x.dtype)
     kept = x[tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths)]
-    how: Any = mode
-    return np.asarray(np.pad(kept, widths.clip(0), how))
+    return np.asarray(np.pad(kept, widths.clip(0), "reflect"))
 
 
 def _scattered(x: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
@@ -95,8 +103,14 @@ def _unknown(reduction: str) -> Array:
     raise InvalidNode(f"reduction is {reduction!r}, but must be none, mean or one of {', '.join(_REDUCTIONS)}")
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = {"NonZero": _non_zero, "OneHot": _one_hot, "Pad": _pad, "Range": _range}
+OVERRIDES: dict[str, Callable[..., Value]] = {
+    "NonZero": _non_zero,
+    "OneHot": _one_hot,
+    "Range": _range,
+    "Squeeze": _squeeze,
+}
 CORRECTIONS: dict[str, Callable[..., Value]] = {
+    "Pad": _pad,
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,

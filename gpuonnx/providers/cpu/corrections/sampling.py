@@ -24,6 +24,8 @@ def _weighted(weights: Array, values: Array) -> Array:
 
 def _resize(node: Node, x: Array, *parameters: Array | None, **attributes: Any) -> Array:
     """onnx.reference lacks the opsets before 11, and takes nearest neighbours as a weighted sum in float64."""
+    if node.opset < 7:
+        raise Unsupported("Upsample was experimental before opset 7")
     method, axes = resampling(x.shape, node.opset, parameters, attributes)
     y, is_outside = x, np.array(False)
     for along in axes:
@@ -38,6 +40,14 @@ def _resize(node: Node, x: Array, *parameters: Array | None, **attributes: Any) 
     if y.dtype != x.dtype and x.dtype.kind in "iu":
         y = np.rint(y).clip(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return np.where(is_outside, method.extrapolation(x.dtype), y.astype(x.dtype))
+
+
+def _resize_where_onnxruntime_errs(node: Node, x: Array, *parameters: Array | None, **attributes: Any) -> Array:
+    """It keeps the aspect ratio of no axis that is counted from the end, and crops no axis whose scale is 1."""
+    from_end = min(attributes.get("axes") or [0]) < 0 and attributes["keep_aspect_ratio_policy"] != "stretch"
+    if not from_end and attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize":
+        raise Unsupported("onnxruntime is right here")
+    return _resize(node, x, *parameters, **attributes)
 
 
 def _interpolated(x: Array, positions: Sequence[Array], mode: str, padding: str, align_corners: int = 0) -> Array:
@@ -152,6 +162,7 @@ def _roi_align(
     return y
 
 
+OVERRIDES: dict[str, Callable[..., Value]] = {"Resize": _resize_where_onnxruntime_errs}
 CORRECTIONS: dict[str, Callable[..., Value]] = {
     "DeformConv": _deform_conv,
     "GridSample": _grid_sample,

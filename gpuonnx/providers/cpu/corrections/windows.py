@@ -10,7 +10,7 @@ import numpy as np
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import HALF_FLOATS, Array, Value
-from gpuonnx.graph.windows import Windows, sliding_windows, transposed_windows
+from gpuonnx.graph.windows import Windows, pooling_windows, sliding_windows, transposed_windows
 
 
 def _taps(windows: Sequence[Windows]) -> Iterator[tuple[tuple[int, ...], tuple[Any, ...]]]:
@@ -34,7 +34,7 @@ def _widened(x: Array) -> Array:
 
 def _max_pool(node: Node, x: Array, storage_order: int = 0, **geometry: Any) -> tuple[Array, Array]:
     """onnx.reference ignores storage_order when the strides are 1."""
-    windows = sliding_windows(x.shape[2:], **geometry)
+    windows = pooling_windows(x.shape[2:], **geometry)
     least = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
     padded = np.pad(x, _padding(windows), constant_values=least)
     result = np.full((*x.shape[:2], *(axis.count for axis in windows)), least, x.dtype)
@@ -57,7 +57,7 @@ def _window_sums(padded: Array, windows: Sequence[Windows]) -> Array:
 
 def _average_pool(node: Node, x: Array, count_include_pad: int = 0, **geometry: Any) -> Array:
     """onnx.reference shifts windows that overhang under ceil_mode, counts the overhang, and skips NaN."""
-    windows = sliding_windows(x.shape[2:], **geometry)
+    windows = pooling_windows(x.shape[2:], **geometry)
     padded = np.pad(x, _padding(windows))
     counted = np.zeros(padded.shape[2:])
     spans = [(0, axis.after) if count_include_pad else (axis.before, 0) for axis in windows]
@@ -66,11 +66,11 @@ def _average_pool(node: Node, x: Array, count_include_pad: int = 0, **geometry: 
 
 
 def _lp_pool(node: Node, x: Array, p: float, **geometry: Any) -> Array:
-    """onnx.reference scales up the windows that reach into the padding."""
+    """onnx.reference refuses ceil_mode with auto_pad, and sums the powers in float32."""
     if p <= 0:
         raise InvalidNode(f"p is {p}, but must be positive")
-    windows, powers = sliding_windows(x.shape[2:], **geometry), np.abs(_widened(x)) ** p
-    return np.asarray(_window_sums(np.pad(powers, _padding(windows)), windows).astype(powers.dtype) ** (1 / p), x.dtype)
+    windows, powers = pooling_windows(x.shape[2:], **geometry), np.abs(x.astype(np.float64)) ** p
+    return np.asarray(_window_sums(np.pad(powers, _padding(windows)), windows) ** (1 / p), x.dtype)
 
 
 def _global_average_pool(node: Node, x: Array) -> Array:
@@ -78,34 +78,8 @@ def _global_average_pool(node: Node, x: Array) -> Array:
     return np.asarray(x.sum(tuple(range(2, x.ndim)), np.float64, keepdims=True) / math.prod(x.shape[2:]), x.dtype)
 
 
-def _filter_taps(x: Array, w: Array, channels: int, kernel_shape: Sequence[int] | None) -> tuple[int, ...]:
-    if x.ndim < 3 or x.ndim != w.ndim or x.shape[1] != channels or tuple(kernel_shape or w.shape[2:]) != w.shape[2:]:
-        raise InvalidNode(f"W has shape {list(w.shape)}, which must suit X's {list(x.shape)}, group and kernel_shape")
-    return w.shape[2:]
-
-
 def add_bias(y: Array, b: Array | None, like: Array) -> Array:
     return np.ascontiguousarray(y if b is None else y + b.reshape(y.shape[1], *[1] * (y.ndim - 2)), like.dtype)
-
-
-def _conv(
-    node: Node,
-    x: Array,
-    w: Array,
-    b: Array | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    **geometry: Any,
-) -> Array:
-    """onnx.reference fills a dilated filter's gaps with zeros, which an infinite input turns into NaN."""
-    windows = sliding_windows(x.shape[2:], _filter_taps(x, w, w.shape[1] * group, kernel_shape), **geometry)
-    counts = [axis.count for axis in windows]
-    padded, filters = np.pad(x, _padding(windows)), w.reshape(group, len(w) // group, *w.shape[1:])
-    y = np.zeros((len(x), *filters.shape[:2], math.prod(counts)))
-    for tap, positions in _taps(windows):
-        weights = np.ascontiguousarray(np.moveaxis(filters, (0, 1, 2), (-3, -2, -1))[tap])
-        y += weights @ padded[positions].reshape(len(x), group, w.shape[1], y.shape[-1])
-    return add_bias(y.reshape(len(x), len(w), *counts), b, like=x)
 
 
 def _overlap_add(planes: Sequence[int], windows: Sequence[Windows], block: Callable[..., Array], dtype: Any) -> Array:
@@ -125,7 +99,9 @@ def _conv_transpose(
     **geometry: Any,
 ) -> Array:
     """onnx.reference gives each group the wrong filters and the first group's bias."""
-    windows = transposed_windows(x.shape[2:], _filter_taps(x, w, len(w), kernel_shape), **geometry)
+    if x.ndim != w.ndim or x.shape[1] != len(w) or tuple(kernel_shape or w.shape[2:]) != w.shape[2:]:
+        raise InvalidNode(f"W has shape {list(w.shape)}, which must suit X's {list(x.shape)} and kernel_shape")
+    windows = transposed_windows(x.shape[2:], w.shape[2:], **geometry)
     inputs = _widened(x).reshape(len(x), group, len(w) // group, math.prod(x.shape[2:]))
     filters = _widened(w).reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
 
@@ -136,10 +112,11 @@ def _conv_transpose(
 
 
 def _col2im(node: Node, x: Array, image_shape: Array, block_shape: Array, **geometry: Any) -> Array:
-    """onnx.reference takes a Python step for each element."""
+    """onnxruntime misplaces the blocks of some volumes, and onnx.reference takes a Python step for each element."""
     windows = sliding_windows(image_shape.tolist(), block_shape.tolist(), **geometry)
-    blocks = x.reshape(len(x), x.shape[1] // block_shape.prod(), *block_shape, x.shape[2])
-    return np.array(_overlap_add(blocks.shape[:2], windows, lambda *tap: blocks[:, :, *tap], x.dtype), order="C")
+    blocks = x.reshape(len(x), x.shape[1] // block_shape.prod(), *block_shape, *x.shape[2:])
+    y = _overlap_add(blocks.shape[:2], windows, lambda *tap: blocks[:, :, *tap], _widened(x).dtype)
+    return np.array(y, x.dtype, order="C")
 
 
 def _where_same_padding_is_hard(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -157,14 +134,12 @@ def _where_same_padding_is_hard(function: Callable[..., Value]) -> Callable[...,
 
 CORRECTIONS: dict[str, Callable[..., Value]] = {
     "AveragePool": _average_pool,
-    "Col2Im": _col2im,
-    "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "GlobalAveragePool": _global_average_pool,
     "LpPool": _lp_pool,
     "MaxPool": _max_pool,
 }
-OVERRIDES = {
+OVERRIDES = {"Col2Im": _col2im} | {
     operator: _where_same_padding_is_hard(CORRECTIONS[operator])
     for operator in ("AveragePool", "ConvTranspose", "LpPool", "MaxPool")
 }
