@@ -74,6 +74,17 @@ def test_a_padding_mask_of_one_row_joins_the_causal_mask(opset, each_reference):
     np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True) @ v, atol=1e-5)
 
 
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_attention_without_queries_or_keys_is_valid(batch, queries, keys, is_packed):
+    qkv, want = [rand(0, batch, 4, queries, 2), *[rand(1, batch, 2, keys, 2)] * 2], np.zeros((batch, 4, queries, 2))
+    heads = {"q_num_heads": 4, "kv_num_heads": 2} if is_packed else {}
+    model, feeds = one_node("Attention", *(map(packed, qkv) if is_packed else qkv), opset=24, outputs=4, **heads)
+    diff = gpuonnx.Session(model).diff(feeds)
+    assert not diff.culprits, diff
+    np.testing.assert_array_equal(diff.trace["y"], packed(want) if is_packed else want)
+
+
 def test_only_the_scores_are_asked_for():
     feeds = {"q": rand(0, 1, 2, 3, 4)}
     model = model_of([op("Attention", "q q q", "y - - scores")], feeds, outputs="scores", opset=23)

@@ -101,6 +101,15 @@ def test_einsum(data, case, dtype):
     agrees("Einsum", *(data.draw(tensors(shape, dtype)) for shape in operand_shapes), equation=equation)
 
 
+@pytest.mark.parametrize(
+    ("equation", "shape", "result"), [("ii", (0, 0), ()), ("iij->j", (0, 0, 2), (2,)), ("iji->i", (2, 0, 2), (2,))]
+)
+def test_einsum_of_nothing_gives_zeros(equation, shape, result):
+    np.testing.assert_array_equal(
+        agrees("Einsum", rand(0, *shape), equation=equation), np.zeros(result, "f"), strict=True
+    )
+
+
 def test_einsum_never_forms_a_needless_outer_product(each_reference):
     x, y, w = rand(0, 7000, 1), rand(1, 7000), rand(2, 7000)
     agrees("Einsum", x, y, w, equation="ik,j,j->ik")

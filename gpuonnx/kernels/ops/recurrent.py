@@ -111,7 +111,7 @@ def _recur(
     for step in range(steps):
         products = {"from_h": multiply(ctx, states["hidden"], r, transpose_b=True)}
         if r_candidate:
-            reset = filled(ctx, (ways, batch, hidden), np.zeros(1, np.float32))
+            reset = ctx.empty((ways, batch, hidden), np.float32)
             advance("reset", step, products, {"reset": reset})
             products["from_reset"] = multiply(ctx, reset, r_candidate, transpose_b=True)
         advance("GRU after reset" if r_candidate else cell, step, products, {"y": y})

@@ -1,6 +1,6 @@
 """Operators that ONNX defines as functions, where an engine departs from the definition."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import require_valid_shapes
-from gpuonnx.graph.values import HALF_FLOATS, Array, Value, dtype_of
+from gpuonnx.graph.values import Array, Value, dtype_of
 from gpuonnx.providers.cpu.engines import numpy_engine
 
 
@@ -24,15 +24,28 @@ def _affine_grid(node: Node, theta: Array, size: Array, *, align_corners: int) -
 
 
 def _attention(node: Node, *inputs: Any, is_causal: int, **attributes: Any) -> tuple[Value, ...]:
-    """Given one row of mask for all queries, both engines get the causal mask wrong."""
+    """Given one row of mask for all queries, onnx.reference gives them all the first one's causal mask."""
     (q, k, v), mask = inputs[:3], (*inputs, None)[3]
+    past = (*inputs, None, None, None)[4:6]
+    keys = k.shape[-2] + (0 if past[0] is None else past[0].shape[2])
+    if 0 in (len(q), q.shape[-2], keys):
+        require_valid_shapes(node, inputs)
+        return _empty_attention(q, k, v, past, attributes.get("q_num_heads", 0), attributes.get("kv_num_heads", 0))
     if not is_causal or mask is None or (mask.ndim > 1 and mask.shape[-2] != 1):
-        raise Unsupported("the engines compute this Attention")
+        raise Unsupported("onnx.reference is right on this Attention")
     rows = np.broadcast_to(mask, (*mask.shape[:-2], q.shape[-2], mask.shape[-1]))
-    given = [q, k, v, rows, *inputs[4:]]
-    wide = [x.astype(np.float32) if x is not None and x.dtype in HALF_FLOATS else x for x in given]
-    results = zip(numpy_engine().run(node, wide), [q, q, v, q], strict=False)
-    return tuple(None if result is None else result.astype(like.dtype) for result, like in results)
+    return tuple(numpy_engine().run(node, [q, k, v, rows, *inputs[4:]]))
+
+
+def _empty_attention(
+    q: Array, k: Array, v: Array, past: Sequence[Array | None], q_heads: int, kv_heads: int
+) -> tuple[Array, ...]:
+    """Both engines fail without queries or keys. A query that attends to nothing gives zeros."""
+    if q.ndim == 3:
+        k, v = (x.reshape(*x.shape[:2], kv_heads, x.shape[2] // kv_heads).swapaxes(1, 2) for x in (k, v))
+    k, v = (new if old is None else np.concatenate([old, new], 2) for old, new in zip(past, (k, v), strict=True))
+    y = np.zeros((*q.shape[:-1], v.shape[3] * (q_heads if q.ndim == 3 else 1)), q.dtype)
+    return y, k, v, np.zeros((len(q), q_heads or q.shape[1], q.shape[-2], k.shape[2]), q.dtype)
 
 
 def _loss(
@@ -87,8 +100,8 @@ def _flex_attention(node: Node, q: Array, k: Array, v: Array, *captured: Value, 
 
 OVERRIDES: dict[str, Callable[..., Value]] = {
     "AffineGrid": _affine_grid,
-    "Attention": _attention,
     "NegativeLogLikelihoodLoss": _loss,
     "SoftmaxCrossEntropyLoss": _loss,
     "ai.onnx.preview::FlexAttention": _flex_attention,
 }
+CORRECTIONS: dict[str, Callable[..., Value]] = {"Attention": _attention}

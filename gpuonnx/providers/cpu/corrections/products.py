@@ -31,6 +31,13 @@ def _integer_gemm(
     return np.asarray(factors[0] * y + (0 if c is None else factors[1] * np.broadcast_to(c, y.shape)))
 
 
+def _empty_einsum(node: Node, *operands: Array, equation: str) -> Array:
+    """onnxruntime divides by the size of an empty axis, which kills the process."""
+    if all(operand.size for operand in operands):
+        raise Unsupported("only empty operands are contracted here")
+    return np.zeros(np.einsum(equation, *(np.zeros(x.shape, np.int8) for x in operands)).shape, operands[0].dtype)
+
+
 def _grouped_matmul(
     node: Node, x: Array, weights: Array, group_indices: Array, bias: Array | None = None, *, transB: int
 ) -> Array:
@@ -46,5 +53,5 @@ def _grouped_matmul(
     return y
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = {"Gemm": _integer_gemm}
+OVERRIDES: dict[str, Callable[..., Value]] = {"Einsum": _empty_einsum, "Gemm": _integer_gemm}
 CORRECTIONS: dict[str, Callable[..., Value]] = {"GroupedMatMul": _grouped_matmul}
