@@ -149,3 +149,12 @@ def test_own_error_is_small_where_the_referee_acquits():
     model, feeds = one_node("MaxPool", F32([[[np.nan, 1, 2]]]), kernel_shape=[2])
     row = gpuonnx.Session(model).diff(feeds).table.iloc[0]
     assert (row.verdict, row.own_error) == ("ok", 0)
+
+
+def test_a_float32_position_in_a_wide_image_is_right():
+    x = rand(0, 1, 1, 1, 1500)
+    positions = np.clip((np.arange(1101, dtype=F32) + F32(0.5)) * F32(1500 / 1101) - F32(0.5), 0, 1499)
+    result = np.interp(positions, np.arange(1500), x.ravel()).reshape(1, 1, 1, -1)
+    inputs = ("Resize", x, None, None, ints(1, 1, 1, 1101))
+    assert accepted(result, *inputs, mode="linear")
+    assert not accepted(result * 1.001, *inputs, mode="linear")

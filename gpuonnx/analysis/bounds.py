@@ -75,7 +75,12 @@ class Bounds:
             # exp magnifies the rounding of x - max, whose size is about -log(y).
             return np.asarray(size * (summing + step * np.abs(np.log(np.maximum(size, 1e-300))) / 4))
         terms = max((value.size for value in inputs if is_float(value)), default=0) / max(size.size, 1)
-        return (step + _drift(max(terms, 256), dtype)) * (size + typical_size(result))
+        bound = (step + _drift(max(terms, 256), dtype)) * (size + typical_size(result))
+        if node.operator in classes.SAMPLERS and all_attributes(node).get("mode") != "nearest":
+            # A position's error moves the result by that share of the difference between two pixels.
+            pixels = size if node.operator == "DeformConv" else widened(inputs[0])
+            bound += 2 * _accumulator_eps(dtype) * max(inputs[0].shape[2:], default=0) * typical_size(pixels)
+        return np.asarray(bound)
 
     @cached_property
     def _magnitudes(self) -> Array:
@@ -99,7 +104,11 @@ class Bounds:
             "LogSoftmax",
         }:
             return np.zeros(truth.shape)
-        return 2 * _spread(truth, [results[output] for results in self._nudged_results])
+        spread = _spread(truth, [results[output] for results in self._nudged_results])
+        if node.operator not in classes.ELEMENTWISE and truth.ndim:
+            # Among a million elements, some stay still in every draw by chance. Their row does not.
+            spread = np.maximum(spread, np.median(spread, axis=-1, keepdims=True))
+        return np.asarray(2 * spread)
 
     @cached_property
     def _nudged_results(self) -> list[list[Value]]:

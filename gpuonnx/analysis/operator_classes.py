@@ -37,6 +37,12 @@ NEAR_ONE = _names("""
 # Their inputs times a function of the kind above.
 GATED = _names("GeGLU Gelu HardSwish Mish SwiGLU Swish")
 
+# Each result depends on one element of each input.
+ELEMENTWISE = SMOOTH | NEAR_ONE | GATED
+
+# They interpolate at a position, whose rounding grows with the size of the image.
+SAMPLERS = _names("DeformConv GridSample Resize RoiAlign Upsample")
+
 
 def _per_result(node: Node, inputs: Sequence[Value], result: Array) -> float:
     return float(inputs[0].size / max(result.size, 1))
