@@ -85,6 +85,17 @@ def test_attention_without_queries_or_keys_is_valid(batch, queries, keys, is_pac
     np.testing.assert_array_equal(diff.trace["y"], packed(want) if is_packed else want)
 
 
+@pytest.mark.parametrize("provider", ["wgpu", "cpu"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_masked_scores_are_minus_infinity(provider, dtype):
+    q = np.ones((1, 1, 2, 4), dtype)
+    model, feeds = one_node(
+        "Attention", *[q] * 3, None, q, q, is_causal=1, qk_matmul_output_mode=2, opset=23, outputs=4
+    )
+    scores = gpuonnx.Session(model, provider).run(["y3"], feeds)[0][0, 0]
+    np.testing.assert_allclose(scores, np.array([[2, 2, 2, -np.inf], [2, 2, 2, 2]], dtype), rtol=1e-6, strict=True)
+
+
 def test_only_the_scores_are_asked_for():
     feeds = {"q": rand(0, 1, 2, 3, 4)}
     model = model_of([op("Attention", "q q q", "y - - scores")], feeds, outputs="scores", opset=23)

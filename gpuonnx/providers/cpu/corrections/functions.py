@@ -9,7 +9,7 @@ import onnx_ir as ir
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import require_valid_shapes
-from gpuonnx.graph.values import Array, Value, dtype_of
+from gpuonnx.graph.values import HALF_FLOATS, Array, Value, dtype_of
 from gpuonnx.providers.cpu.engines import numpy_engine
 
 
@@ -35,6 +35,20 @@ def _attention(node: Node, *inputs: Any, is_causal: int, **attributes: Any) -> t
         raise Unsupported("onnx.reference is right on this Attention")
     rows = np.broadcast_to(mask, (*mask.shape[:-2], q.shape[-2], mask.shape[-1]))
     return tuple(numpy_engine().run(node, [q, k, v, rows, *inputs[4:]]))
+
+
+def _attention_with_masked_scores(node: Node, *inputs: Any, **attributes: Any) -> tuple[Value, ...]:
+    """Where a score is masked, onnxruntime gives the least finite float in place of -inf."""
+    if len(node.outputs) < 4 or attributes["qk_matmul_output_mode"] != 2:
+        raise Unsupported("the masked scores are not asked for")
+    wide = [x.astype(np.float32) if x is not None and x.dtype in HALF_FLOATS else x for x in inputs]
+    require_valid_shapes(node, inputs)
+    try:
+        results: Sequence[Value] = _attention(node, *wide, **attributes)
+    except Unsupported:
+        results = numpy_engine().run(node, wide)
+    dtypes = [inputs[at].dtype for at in (0, 1, 2, 0)]
+    return tuple(None if x is None else x.astype(dtype) for x, dtype in zip(results, dtypes, strict=True))
 
 
 def _empty_attention(
@@ -100,6 +114,7 @@ def _flex_attention(node: Node, q: Array, k: Array, v: Array, *captured: Value, 
 
 OVERRIDES: dict[str, Callable[..., Value]] = {
     "AffineGrid": _affine_grid,
+    "Attention": _attention_with_masked_scores,
     "NegativeLogLikelihoodLoss": _loss,
     "SoftmaxCrossEntropyLoss": _loss,
     "ai.onnx.preview::FlexAttention": _flex_attention,
