@@ -29,7 +29,7 @@ def hints(mismatch: Mismatch) -> list[str]:
 
 
 def _misshapen(got: Array, expected: Array) -> Iterator[str]:
-    if got.size == expected.size > 0:
+    if got.size == expected.size > 0 and _fit_float64(got, expected):
         have, want, rounding = widened(got).ravel(), widened(expected).ravel(), _rounding(expected.dtype)
         if _close(have, want, rounding):
             yield f"The values are right, and only the {'dtype' if got.shape == expected.shape else 'shape'} is wrong."
@@ -104,10 +104,8 @@ def _values(got: Array, expected: Array, wrong: Array) -> Iterator[str]:
         yield "Every wrong value is NaN."
     elif (got[wrong] == got[wrong][0]).all():
         yield f"Every wrong value is {got[wrong][0]!s}."
-    elif not (np.isfinite(have).all() and np.isfinite(want).all()):
+    elif not (np.isfinite(have).all() and np.isfinite(want).all() and _fit_float64(got, expected)):
         return
-    elif got.dtype.kind in "iu" and max(np.abs(have).max(), np.abs(want).max()) >= 2**53:
-        return  # float64 cannot tell these integers apart
     elif law := _reordering(got, expected, have, want, rounding) or _constant_law(have, want, rounding):
         yield law
     else:
@@ -115,6 +113,9 @@ def _values(got: Array, expected: Array, wrong: Array) -> Iterator[str]:
 
 
 def _reordering(got: Array, expected: Array, have: Array, want: Array, rounding: float) -> str:
+    # Equal sums are a quick test that spares most tensors the sort.
+    if abs(have.sum() - want.sum()) > (rounding + 1e-12) * (np.abs(want).sum() + want.size * typical_size(want)):
+        return ""
     if not _explains(np.sort(have), np.sort(want), have - want, rounding):
         return ""
     if got.ndim > 1 and _close(widened(got).ravel(), widened(expected).swapaxes(-1, -2).ravel(), rounding):
@@ -145,6 +146,11 @@ def _row_factors(got: Array, expected: Array, wrong: Array, rounding: float) -> 
             "Each wrong row (along the last axis) is the right one times a factor of its own, "
             f"from {factors.min():.6g} to {factors.max():.6g}."
         )
+
+
+def _fit_float64(*tensors: Array) -> bool:
+    """It cannot tell large integers apart."""
+    return all(values.dtype.kind not in "iu" or np.abs(widened(values)).max() < 2**53 for values in tensors)
 
 
 def _explains(have: Array, predicted: Array, error: Array, rounding: float) -> bool:

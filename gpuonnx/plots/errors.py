@@ -1,5 +1,7 @@
 """Own and total error along the graph."""
 
+import io
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,28 +11,59 @@ from gpuonnx.analysis.judge import CULPRITS, Judgement
 from gpuonnx.text import printable
 
 _FLOOR = 1e-9
+_HIGHEST = 1e12
 _MOST_LABELS = 3
+_LONGEST_LABEL = 48
 
 
-def error_figure(judgements: Sequence[Judgement]) -> Figure:
-    data = [judgement for judgement in judgements if judgement.step.placement != "host"]
-    own, total = (np.array([getattr(done, name) for done in data]) for name in ("own_error", "total_error"))
-    finite = np.concatenate([own, total])
-    ceiling = 10 * max(1e-3, finite[np.isfinite(finite)].max(initial=0))
-    own, total = np.clip(own, _FLOOR, ceiling), np.clip(total, _FLOOR, ceiling)
+class ShownFigure(Figure):
+    """A figure that a notebook shows without pyplot."""
 
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")  # a node's name may be in any script
+            self.savefig(picture, format="png", dpi=100, facecolor="white")
+        return picture.getvalue()
+
+
+def error_figure(judgements: Sequence[Judgement]) -> ShownFigure:
+    data = [done for done in judgements if done.step.placement != "host" or done.verdict in CULPRITS]
+    own, total, ratio = (
+        np.array([getattr(done, name) for done in data]) for name in ("own_error", "total_error", "bound_ratio")
+    )
+    with np.errstate(all="ignore"):
+        bound = np.where(own / ratio > 0, own / ratio, np.nan)
+    measured = np.concatenate([own, total])
+    ceiling = min(10 * measured[np.isfinite(measured)].max(initial=1e-3), _HIGHEST)
+    own, total, bound = (np.clip(errors, _FLOOR, ceiling) for errors in (own, total, bound))
+
+    figure = ShownFigure(figsize=(9, 3.4))
+    figure.subplots_adjust(left=0.09, right=0.98, bottom=0.15, top=0.88)
     axes = figure.add_subplot(yscale="log", xlabel="data nodes, in running order", ylabel="relative error")
-    axes.plot(total, color="#E69F00", drawstyle="steps-mid", label="total: against a pure CPU run")
-    axes.plot(own, "o", color="#0072B2", markersize=4, label="own: on the node's real inputs")
+    size = float(np.clip(400 / (len(data) + 1), 2, 5))
+    axes.plot(total, color="#E69F00", drawstyle="steps-mid", linewidth=size / 3, label="total: against a pure CPU run")
+    axes.plot(own, "o", color="#0072B2", markersize=size, label="own: on the node's real inputs")
+    axes.plot(bound, "_", color="#666666", markersize=2 * size, label="bound")
     culprits = [at for at, done in enumerate(data) if done.verdict in CULPRITS]
     heights = np.nan_to_num(own[culprits], nan=ceiling)
     if culprits:
         axes.plot(culprits, heights, "X", color="#D55E00", markersize=11, label="culprit")
-    for at, height in zip(culprits[:_MOST_LABELS], heights, strict=False):
-        label, side = printable(data[at].step.node.name)[-40:], 1 if at < len(data) / 2 else -1
-        align = "left" if side > 0 else "right"
-        axes.annotate(label, (at, height), (8 * side, 6), textcoords="offset points", ha=align, parse_math=False)
-    axes.set_ylim(_FLOOR / 3, ceiling * 5)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    for rank, (at, height) in enumerate(zip(culprits[:_MOST_LABELS], heights, strict=False)):
+        name, is_left = printable(data[at].step.node.name).replace("\n", "\\n"), at < len(data) / 2
+        axes.annotate(
+            name if len(name) <= _LONGEST_LABEL else f"…{name[-_LONGEST_LABEL:]}",
+            (at, height),
+            (at, 0.96 - 0.08 * rank),  # each on a line of its own, above the data
+            textcoords=("data", "axes fraction"),
+            ha="left" if is_left else "right",
+            va="top",
+            arrowprops={"arrowstyle": "-", "color": "#D55E00", "relpos": (0 if is_left else 1, 0)},
+            parse_math=False,
+            usetex=False,
+        )
+    headroom = 0.05 + 0.13 * min(len(culprits), _MOST_LABELS)
+    axes.set_ylim(_FLOOR / 3, ceiling * (ceiling / _FLOOR) ** headroom)
+    axes.minorticks_off()
+    figure.legend(loc="upper center", ncols=4, frameon=False)
     return figure

@@ -6,6 +6,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -54,7 +55,10 @@ class Stepper:
 
     def next(self) -> Stepper:
         """Run up to and including the next data node. Constants and shape arithmetic stop it only by failing."""
-        return self._advance(lambda done: "" if done.step.placement != "host" or done.verdict in CULPRITS else None)
+        self._advance(
+            self._steps, lambda done: "" if done.step.placement != "host" or done.verdict in CULPRITS else None
+        )
+        return self
 
     def run(
         self, until: str | None = None, *, op_type: str | None = None, nonfinite: bool = False, culprit: bool = False
@@ -69,7 +73,10 @@ class Stepper:
         """
         breakpoints = Breakpoints(until, op_type, nonfinite, culprit)
         breakpoints.check(self._record)
-        return self._advance(lambda done: breakpoints.hit(done, self._record))
+        self._advance(self._progress(self._steps), lambda done: breakpoints.hit(done, self._record))
+        if self.done and until is not None:
+            require_visited(self._record, [until])
+        return self
 
     def finish(self) -> Diff:
         """Run to the end, and return the result."""
@@ -125,26 +132,31 @@ class Stepper:
 
     def explore(self) -> StepperWidget:
         """The stepper as a widget, which follows calls from Python too."""
+        return self._widget(weak_when_hidden=False)
+
+    def _widget(self, weak_when_hidden: bool) -> StepperWidget:
         from gpuonnx.widgets.controls import StepperWidget
 
-        widget = StepperWidget(self, self._subject)
+        widget = StepperWidget(self, weak_when_hidden=weak_when_hidden)
         self._widgets.add(widget)
         return widget
 
-    def _advance(self, stop: Callable[[Judgement], str | None]) -> Stepper:
+    def _advance(self, steps: Iterator[Step], stop: Callable[[Judgement], str | None]) -> None:
         if self._ended == "cut short":
             raise InputError("An exception cut this run short. Start another with session.step().")
+        if self._ended:
+            return
         with self._lock:
             self._is_concluded = False
             try:
-                reasons = (stop(self._judge.judgements[-1]) for _ in self._progress(self._steps))
+                reasons = (stop(self._judge.judgements[-1]) for _ in steps)
                 reason = next((reason for reason in reasons if reason is not None), None)
             except BaseException:  # the node in hand is half done
                 self._ended = "cut short"
+                self._refresh()
                 raise
             self._stop, self._ended = reason or "", "finished" if reason is None else ""
         self._refresh()
-        return self
 
     def _judgements(self) -> list[Judgement]:
         if not self._is_concluded:
@@ -154,6 +166,7 @@ class Stepper:
         return self._judge.judgements
 
     def _refresh(self, tensor: str | None = None) -> None:
+        self.__dict__.pop("_subject", None)
         for widget in list(self._widgets):
             widget.refresh(tensor)
 
@@ -166,6 +179,7 @@ class Stepper:
         where = f"Paused after {self.node!r} ({self.verdict}){f': {self._stop}' if self._stop else ''}."
         return printable(f"{where} So far: {ran}, {count(len(self.culprits), 'culprit')}.")
 
+    @cached_property
     def _subject(self) -> Subject:
         pure, judgements, replaced = self._judge.pure, list(self._judgements()), frozenset(self._replaced)
         notes = context_lines(self._record, pure.device, judgements) + replaced_lines(replaced)
@@ -174,7 +188,7 @@ class Stepper:
     def _ipython_display_(self) -> None:
         from gpuonnx.widgets.display import display_result
 
-        display_result(repr(self), self.explore)
+        display_result(repr(self), lambda: self._widget(weak_when_hidden=True))
 
     def __repr__(self) -> str:
         is_at_culprit = not self.done and self.verdict in CULPRITS

@@ -6,6 +6,7 @@ A question is a list:
     ["plane", name, basis, item, row axis, column axis, index, window]
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -60,6 +61,13 @@ class Answers:
             slices = view.slices(axes[0], axes[1], most)
         for index in slices:
             yield from self.with_sequel(_plane_question(question, axes, index))
+
+    def other_axes(self, question: Question, summary: Json) -> Iterator[Answered]:
+        """Every slice along every pair of axes."""
+        shape = summary.get("shape", ())
+        for axes in itertools.permutations([axis for axis, size in enumerate(shape) if size > 1], 2):
+            for index in np.ndindex(*(1 if axis in axes else size for axis, size in enumerate(shape))):
+                yield from self.with_sequel(_plane_question(question, axes, index))
 
     def _facts(self, choice: Question) -> TensorFacts:
         if self._latest is None or self._latest[0] != list(choice):

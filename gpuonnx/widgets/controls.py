@@ -1,6 +1,7 @@
 """The stepper's buttons, above an explorer of what has run so far."""
 
 import html
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -18,6 +19,8 @@ class Steppable(Protocol):
     def done(self) -> bool: ...
     @property
     def live(self) -> list[str]: ...
+    @property
+    def _subject(self) -> Subject: ...
     def next(self) -> object: ...
     def run(self, until: str | None, *, op_type: str | None, nonfinite: bool, culprit: bool) -> object: ...
     def __setitem__(self, name: str, value: Value) -> None: ...
@@ -44,17 +47,20 @@ _REPLACEMENTS = {"the pure CPU run's value": _from_cpu, "zeros": _zeros, "itself
 class StepperWidget(w.VBox):  # type: ignore[misc]
     """`explorer` is the explorer inside it. `close()` frees the tensors."""
 
-    def __init__(self, stepper: Steppable, subject: Callable[[], Subject]) -> None:
-        self._source: tuple[Steppable, Callable[[], Subject]] | None = stepper, subject
-        first = subject()
-        nodes = first.record.graph.nodes
-        self.explorer = Explorer(first)
+    def __init__(self, stepper: Steppable, *, weak_when_hidden: bool = False) -> None:
+        """`weak_when_hidden` is as for an Explorer."""
+        self._stepper: weakref.ref[Steppable] | None = weakref.ref(stepper)
+        self._held: Steppable | None = stepper
+        graph = stepper._subject.record.graph
+        self.explorer = Explorer(stepper._subject, weak_when_hidden=weak_when_hidden)
+        if weak_when_hidden:
+            self.explorer.observe(self._hold_while_shown, "views")
         self.stand_in = self.explorer.stand_in
-        fitted = {"layout": {"width": "auto"}, "style": {"description_width": "initial"}}
+        fitted = {"layout": {"width": "auto", "margin": "2px 8px"}, "style": {"description_width": "initial"}}
         self._until = w.Combobox(description="Stop at", placeholder="a node or tensor", **fitted)
-        self._until.options = [node.name for node in nodes]
+        self._until.options = [node.name for node in graph.nodes]
         self._op_type = w.Combobox(placeholder="an op type", layout={"width": "10em"})
-        self._op_type.options = sorted({node.op_type for node in first.record.graph.all_nodes()})
+        self._op_type.options = sorted({node.op_type for node in graph.all_nodes()})
         self._nonfinite = w.Checkbox(False, description="NaN or Inf", indent=False, **fitted)
         self._culprit = w.Checkbox(True, description="a culprit", indent=False, **fitted)
         self._tensor = w.Dropdown(description="Live tensor", **fitted)
@@ -78,9 +84,9 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
 
     def refresh(self, tensor: str | None = None) -> None:
         """Show the last node, or the given tensor with the node that made it."""
-        if self._source is None:
+        if not (stepper := self._living()):
             return
-        stepper, subject = self._source[0], self._source[1]()
+        subject = stepper._subject
         last = len(subject.judgements) - 1 if subject.judgements else None
         live = stepper.live[::-1]
         if tensor is None and last is None:
@@ -96,23 +102,29 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
 
     def close(self) -> None:
         """Remove the widget, and let go of the stepper."""
-        if getattr(self, "_source", None):
-            self._source = None
+        if getattr(self, "_stepper", None):
+            self._stepper = self._held = None
             for row in self.children:
                 for part in [*getattr(row, "children", ()), row]:
                     part.close()
         super().close()
 
+    def _living(self) -> Steppable | None:
+        return self._stepper() if self._stepper else None
+
+    def _hold_while_shown(self, change: dict[str, int]) -> None:
+        self._held = self._living() if change["new"] > 0 else None
+
     def _button(self, label: str, tooltip: str, action: Callable[[Steppable], object]) -> Any:
         def act(_: object) -> None:
             try:
                 self._problem.value = ""
-                if self._source:
-                    action(self._source[0])
+                if stepper := self._living():
+                    action(stepper)
             except Error as error:
                 self._problem.value = f'<b class="tex2jax_ignore mathjax_ignore">{html.escape(str(error))}</b>'
 
-        button = w.Button(description=label, tooltip=tooltip, layout={"width": "6em"})
+        button = w.Button(description=label, tooltip=tooltip, layout={"width": "6.5em"})
         button.on_click(act)
         return button
 
@@ -123,8 +135,8 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
             self._until.value = ""  # reached, and it cannot be reached twice
 
     def _replace(self, stepper: Steppable) -> None:
-        if self._source and (name := self._tensor.value):
-            stepper[name] = _REPLACEMENTS[self._replacement.value](self._source[1](), name)
+        if name := self._tensor.value:
+            stepper[name] = _REPLACEMENTS[self._replacement.value](stepper._subject, name)
 
     def __repr__(self) -> str:
         return "The gpuonnx stepper, which needs a running kernel."

@@ -2,7 +2,6 @@
 
 import base64
 import html
-import io
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +36,4 @@ def display_result(summary: str, widget: Callable[[], Any], plotted: Sequence[Ju
 def _error_plot(judgements: Sequence[Judgement]) -> str:
     from gpuonnx.plots.errors import error_figure
 
-    picture = io.BytesIO()
-    error_figure(judgements).savefig(picture, format="png", dpi=90, facecolor="white")
-    return base64.b64encode(picture.getvalue()).decode()
+    return base64.b64encode(error_figure(judgements)._repr_png_()).decode()

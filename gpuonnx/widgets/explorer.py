@@ -26,13 +26,13 @@ class Explorer(anywidget.AnyWidget):
     selected = traitlets.Unicode().tag(sync=True)
     # The overview, with the answers for its first picture: so that needs neither a round trip nor an idle kernel.
     _contents = traitlets.Dict().tag(sync=True)
+    views = traitlets.Int()  # how many outputs show it
     # The class of a static stand-in, which a live view hides.
     stand_in = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, subject: Subject, *, weak_when_hidden: bool = False) -> None:
         """With `weak_when_hidden`, a widget whose output was cleared no longer keeps the subject alive."""
         self._weak_when_hidden = weak_when_hidden
-        self._views = 0
         self._answers: Answers | None = None
         self._subject: weakref.ref[Subject] | None = None
         super().__init__(stand_in=f"gpuonnx-{uuid.uuid4().hex}")
@@ -69,8 +69,8 @@ class Explorer(anywidget.AnyWidget):
         elif message["kind"] == "close":
             self.close()
         else:
-            self._views += 1 if message["kind"] == "shown" else -1
-            if self._views <= 0 and self._weak_when_hidden:
+            self.views += 1 if message["kind"] == "shown" else -1
+            if self.views <= 0 and self._weak_when_hidden:
                 self._answers = None
 
     def _answered(self, question: Question) -> list[Answered]:

@@ -5,7 +5,8 @@ import gzip
 import hashlib
 import html
 import json
-from collections.abc import Iterable, Iterator
+import zlib
+from itertools import chain
 from pathlib import Path
 from string import Template
 
@@ -15,9 +16,9 @@ from gpuonnx.widgets.bundle import STATIC, script, style
 from gpuonnx.widgets.overview import overview
 from gpuonnx.widgets.subject import Subject
 
-# Of JSON, before compression. Floats hardly compress, so this is about what they add to the file.
-_TENSOR_BYTES = 3_500_000
-_MOST_SLICES = 256
+_SLICE_BYTES = 2_800_000  # compressed; base64 adds a third
+_MOST_SLICES = 256  # of one tensor
+_MOST_TURNED = 20_000  # up to this many elements, the first tensor can be cut along any axes
 
 
 def write_report(subject: Subject, summary: str, path: Path) -> None:
@@ -33,7 +34,7 @@ def _page(subject: Subject, summary: str) -> str:
     shaders: dict[str, int] = {}  # most nodes share theirs with others
     for _, node in nodes:
         node["shaders"] = [shaders.setdefault(source, len(shaders)) for source in node["shaders"]]
-    tensors = _within_budget(_tensor_answers(answers))
+    tensors = _tensor_answers(answers)
     contents = overview(subject) | {"answers": [*nodes, *tensors], "shaders": list(shaders), "node": subject.opening}
     code = f"{script('report')}\nmodules.report.start();"
     return Template((STATIC / "report.html").read_text(encoding="utf-8")).substitute(
@@ -47,35 +48,45 @@ def _page(subject: Subject, summary: str) -> str:
     )
 
 
-def _tensor_answers(answers: Answers) -> Iterator[Answered]:
-    """Most useful first: the worst slice of the culprits' outputs, then of their inputs, then the other slices."""
-    subject = answers.subject
+def _tensor_answers(answers: Answers) -> list[Answered]:
+    """Every chosen tensor's summary, and slices while there is room: the worst of each, then the others."""
+    kept: dict[str, Answered] = {}
+    room = _SLICE_BYTES
+
+    def keep(answered: Answered) -> bool:
+        nonlocal room
+        key, is_slice = json.dumps(answered[0]), answered[0][0] == "plane"
+        if key not in kept and is_slice and room > 0:
+            room -= len(zlib.compress(json.dumps(answered).encode(), 1))
+        if room > 0 or not is_slice:
+            kept[key] = answered
+        return room > 0
+
+    summaries = []
+    for question in _tensor_questions(answers.subject):
+        summary, *worst_slice = answers.with_sequel(question) if room > 0 else [(question, answers.answer(question))]
+        summaries += [summary] if worst_slice else []
+        for answered in [summary, *worst_slice]:
+            keep(answered)
+    small = [(question, summary) for question, summary in summaries[:1] if summary["size"] <= _MOST_TURNED]
+    more = chain(
+        *(answers.other_planes(question, summary, _MOST_SLICES) for question, summary in summaries),
+        *(answers.other_axes(question, summary) for question, summary in small),
+    )
+    for answered in more:
+        if not keep(answered):
+            break
+    return list(kept.values())
+
+
+def _tensor_questions(subject: Subject) -> list[Question]:
+    """Most useful first: the culprits' outputs, their inputs, and the model's outputs."""
     positions = subject.culprits or [at for at in [subject.opening] if at is not None]
     nodes = [subject.judgements[at].step.node for at in positions]
     made = [name for node in nodes for name in node.outputs]
     names = dict.fromkeys([*made, *(name for node in nodes for name in node.reads), *subject.record.graph.outputs])
     questions = [tensor_question(name) for name in names if name and subject.record.has(name)]
-    questions += [tensor_question(name, "total") for name in made if name in subject.mismatches]
-    questions += [
-        tensor_question(name, "reference") for name, found in subject.mismatches.items() if found.wrong is None
-    ]
-    summaries: list[tuple[Question, dict[str, object]]] = []
-    for question in questions:
-        answered = list(answers.with_sequel(question))
-        summaries.append(answered[0])
-        yield from answered
-    for question, summary in summaries:
-        if "problem" not in summary:
-            yield from answers.other_planes(question, summary, _MOST_SLICES)
-
-
-def _within_budget(answers: Iterable[Answered]) -> list[Answered]:
-    kept: dict[str, Answered] = {}
-    spent = 0
-    for answered in answers:
-        if (key := json.dumps(answered[0])) not in kept:
-            spent += len(json.dumps(answered))
-            if spent > _TENSOR_BYTES:
-                break
-            kept[key] = answered
-    return list(kept.values())
+    for name, mismatch in subject.mismatches.items():
+        bases = ["total", "reference"] if mismatch.wrong is None else ["total"]
+        questions += [tensor_question(name, basis) for basis in bases]
+    return questions

@@ -4,11 +4,11 @@ import { h } from "./dom.js";
 import { clamp, errorText } from "./format.js";
 import { VERDICTS, isCulprit } from "./theme.js";
 
-const [LEFT, RIGHT, TOP, BOTTOM] = [42, 12, 12, 10];
+const [LEFT, RIGHT, TOP, BOTTOM] = [48, 12, 12, 10];
 const FLOOR = -9;
 
 export function errorPlot(store) {
-  let [nodes, ceiling, pointed] = [[], 0, null];
+  let [nodes, highest, ceiling, pointed] = [[], 0, 0, null];
   let place = null;
   const { canvas, repaint } = surface("errors", "Own and total error along the graph", paint);
   const readout = h("span.readout.name");
@@ -27,14 +27,15 @@ export function errorPlot(store) {
     const { palette } = store;
     const pitch = (width - LEFT - RIGHT) / nodes.length;
     const x = (at) => LEFT + (at + 0.5) * pitch;
-    const y = (error) => TOP + ((ceiling - clamp(Math.log10(error), FLOOR, ceiling)) / (ceiling - FLOOR)) * (height - TOP - BOTTOM);
+    const y = (error) => TOP + ((ceiling - clamp(Math.log10(error), FLOOR, error === Infinity ? ceiling : highest)) / (ceiling - FLOOR)) * (height - TOP - BOTTOM);
     place = { x, y };
     const line = (x1, y1, x2, y2) => [context.moveTo(x1, y1), context.lineTo(x2, y2)];
-    for (let power = FLOOR; power <= ceiling; power += 3 * Math.ceil((ceiling - FLOOR) / 15)) {
+    for (let power = FLOOR; power <= highest; power += 3 * Math.ceil((ceiling - FLOOR) / 15)) {
       stroke(context, palette.line, 1, () => line(LEFT, y(10 ** power), width - RIGHT, y(10 ** power)));
-      const label = power === FLOOR ? "0" : power ? `1e${power}` : "1";
+      const label = power === FLOOR ? `≤1e${FLOOR}` : power ? `1e${power}` : "1";
       write(context, label, LEFT - 6, y(10 ** power), { colour: palette.muted, size: 10, align: "right" });
     }
+    if (ceiling > highest) write(context, "Inf", LEFT - 6, TOP, { colour: palette.muted, size: 10, align: "right" });
     for (const [node, colour] of [[pointed, palette.edge], [store.node, palette.accent]]) {
       const at = nodes.indexOf(node);
       if (at >= 0) stroke(context, colour, 1.5, () => line(x(at), 0, x(at), height));
@@ -88,7 +89,8 @@ export function errorPlot(store) {
     nodes = store.nodes.filter((node) => node.isData);
     element.hidden = !store.run.compared || !nodes.length;
     const errors = nodes.flatMap(({ own, total }) => [own, total]).filter(Number.isFinite);
-    ceiling = clamp(Math.ceil(Math.log10(errors.reduce((a, b) => Math.max(a, b), 0)) + 0.3), 0, 12);
+    highest = clamp(Math.ceil(Math.log10(errors.reduce((a, b) => Math.max(a, b), 0))), 0, 12);
+    ceiling = highest + (nodes.some((node) => ownOf(node) === Infinity || node.total === Infinity) ? 2.5 : 0);
   });
   store.on("select theme", repaint);
   return element;

@@ -8,10 +8,10 @@ const [ROW_GAP, PADDING] = [20, 14];
 const LONGEST = 14;
 
 /** Items gain `left`, `top`, `width` and `height`; edges gain `points`, or else `isStub`. */
-export function layOut({ root, edges }) {
+export function layOut({ root, edges, ties }) {
   const items = descendants(root);
   for (const item of items) Object.assign(item, { after: new Set(), above: [], below: [] });
-  for (const edge of edges) {
+  for (const edge of [...edges, ...ties]) {
     [edge.up, edge.down] = ancestry(edge.from, edge.to);
     edge.up.at(-1).after.add(edge.down[0]);
   }

@@ -1,6 +1,8 @@
 // A layered layout of one scope: which row each item goes in, in what order, and where along the row.
 
-const SWEEPS = 4;
+const SWEEPS = 6;
+// All but the last sweeps also draw each cell towards the middle, or loosely joined parts would drift apart.
+const GRAVITY = 0.1;
 
 /** Sets `row` on each item. `item.after` holds the siblings that read it. */
 export function assignRows(items) {
@@ -26,7 +28,8 @@ export function assignRows(items) {
   // A side branch sinks to just above its first reader, and does not dangle from the top.
   for (const item of [...order].reverse()) {
     const below = [...item.after].filter((next) => next.row > item.row);
-    if (below.length && below.length >= inputs.get(item)) item.row = below.reduce((row, next) => Math.min(row, next.row), Infinity) - 1;
+    const isSide = item.isLoose || below.length >= inputs.get(item);
+    if (below.length && isSide) item.row = below.reduce((row, next) => Math.min(row, next.row), Infinity) - 1;
   }
 }
 
@@ -38,12 +41,13 @@ export function arrangeRows(rows, gapOf) {
   for (const row of rows) pack(row, row.map(() => 0), gapOf);
   for (let sweep = 0; sweep <= 2 * SWEEPS; sweep++) {
     const isDown = sweep % 2 === 0;
+    const isLate = sweep >= 2 * SWEEPS - 1;
     for (const row of isDown ? rows : [...rows].reverse()) {
       for (const cell of row) {
         const [ahead, behind] = isDown ? [cell.above, cell.below] : [cell.below, cell.above];
-        cell.wanted = pull(ahead.length ? ahead : behind) ?? cell.x;
+        cell.wanted = (pull(ahead.length ? ahead : behind) ?? cell.x) * (isLate ? 1 : 1 - GRAVITY);
       }
-      if (sweep < 2 * SWEEPS - 1) row.sort((a, b) => a.wanted - b.wanted);
+      if (!isLate) row.sort((a, b) => a.wanted - b.wanted);
       pack(row, row.map((cell) => cell.wanted), gapOf);
     }
   }

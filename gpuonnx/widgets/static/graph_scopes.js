@@ -21,10 +21,30 @@ export function neighbourhood(nodes, centre, isShown) {
   return [...found].sort((a, b) => a.at - b.at);
 }
 
-/** The paths of the scopes around a node, outermost first. */
-export function scopePaths(node) {
-  const parts = node.name.split("/").filter(Boolean).slice(0, -1);
-  return parts.map((_, depth) => parts.slice(0, depth + 1).join("/"));
+/**
+ * For each node, the paths of the scopes around it, outermost first.
+ * Exporters leave some nodes without a path. Those join the scopes that both of their neighbours in the run are in.
+ */
+export function scopePaths(nodes) {
+  const named = nodes.map(({ name, isData }) => {
+    const parts = name.split("/").filter(Boolean).slice(0, -1);
+    return { isKnown: name.includes("/"), isData, paths: parts.map((_, depth) => parts.slice(0, depth + 1).join("/")) };
+  });
+  const latest = (entries) => {
+    let paths = [];
+    return entries.map((entry) => (paths = entry.isKnown && entry.isData ? entry.paths : paths));
+  };
+  const [before, after] = [latest(named), latest([...named].reverse()).reverse()];
+  return named.map(({ isKnown, paths }, at) => (isKnown ? paths : before[at].filter((path) => after[at].includes(path))));
+}
+
+/** For each node, the first shown node that depends on it, through any number of hidden ones. */
+function firstDependants(all, holders) {
+  const first = all.map(() => Infinity);
+  for (const { at, sources } of [...all].reverse()) {
+    for (const source of sources) first[source] = Math.min(first[source], holders.has(at) ? at : first[at]);
+  }
+  return first;
 }
 
 function scopeTree(nodes, pathsOf) {
@@ -45,10 +65,12 @@ function scopeTree(nodes, pathsOf) {
   return root;
 }
 
-/** `isOpen(path)` says which scopes are unfolded. Without it, scopes are ignored. */
-export function visibleGraph(run, nodes, isOpen) {
-  const root = scopeTree(nodes, isOpen ? scopePaths : () => []);
+/** `pathsOf(node)` gives a node's scopes, and `isOpen(path)` says which are unfolded. */
+export function visibleGraph({ run, nodes: all }, nodes, pathsOf, isOpen) {
+  const root = scopeTree(nodes, pathsOf);
   const holders = new Map(); // for each node's position, the item that stands for it
+  const fed = new Set(run.inputs.flatMap((input) => input.nodes).filter((at) => all[at].isData));
+  for (const { at, sources, isData } of all) if (isData && sources.some((source) => fed.has(source))) fed.add(at);
 
   function settle(scope) {
     scope.isOpen = true;
@@ -57,6 +79,7 @@ export function visibleGraph(run, nodes, isOpen) {
       const path = child.path ?? child.node.name.replace(/^\//, "");
       child.label = scope.path && path.startsWith(`${scope.path}/`) ? path.slice(scope.path.length + 1) : path;
       child.parent = scope;
+      child.isLoose = !child.nodes.some(({ at }) => fed.has(at)); // made from constants and shapes alone
       if (child.children && isOpen(child.path)) settle(child);
       else for (const node of child.nodes) holders.set(node.at, child);
       return child;
@@ -79,5 +102,10 @@ export function visibleGraph(run, nodes, isOpen) {
       for (const at of ends) connect(...(role === "input" ? [port, holders.get(at)] : [holders.get(at), port]));
     }
   }
-  return { root, edges, holders };
+  // What is read only for its shape has no edge, but still belongs just above the node that it serves.
+  const dependants = firstDependants(all, holders);
+  const ties = nodes
+    .map(({ at }) => ({ from: holders.get(at), to: holders.get(dependants[at]) }))
+    .filter(({ from, to }) => to && from !== to && !from.targets);
+  return { root, edges, ties, holders };
 }

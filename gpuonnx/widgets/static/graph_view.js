@@ -20,7 +20,7 @@ const nameOf = (item) => item.node?.name ?? item.path ?? item.label;
 export function graphView(store) {
   const settings = { mode: "scopes", colouring: null, showsHost: false };
   const toggled = new Map(); // by scope path: whether it is open, where the user or a selection has said
-  let scene = null;
+  let [scene, paths] = [null, []];
   let pending = null; // a camera move that waits until the canvas has a size
 
   const { canvas, repaint } = surface("graph", "The model's graph", (context) => {
@@ -51,7 +51,7 @@ export function graphView(store) {
     const isNear = settings.mode === "near" && store.node;
     const nodes = isNear ? neighbourhood(store.nodes, store.node, isShown) : store.nodes.filter(isShown);
     const isOpen = (path) => toggled.get(path) ?? (settings.mode === "open" || nodes.length <= MOST_UNFOLDED);
-    const graph = visibleGraph(store.run, nodes, !isNear && isOpen);
+    const graph = visibleGraph(store, nodes, (node) => (isNear ? [] : paths[node.at]), isOpen);
     scene = { ...graph, items: layOut(graph), stubs: stubsOf(graph.edges) };
     recolour();
   }
@@ -83,7 +83,7 @@ export function graphView(store) {
   function reveal(isChanged) {
     const { node } = store;
     const isHidden = node && scene?.holders.get(node.at)?.node !== node;
-    if (node) for (const path of scopePaths(node)) toggled.set(path, true);
+    if (node) for (const path of paths[node.at]) toggled.set(path, true);
     const isAfresh = isChanged || isHidden || settings.mode === "near";
     if (isAfresh) rebuild();
     if (node || isAfresh) lookAt(scene.holders.get(node?.at), isAfresh);
@@ -164,7 +164,7 @@ export function graphView(store) {
     settings.colouring ??= names[0];
     const options = names.map((name) => [name, `Colour: ${name}`]);
     fill(colourings, chooser("Colour", options, settings.colouring, set("colouring", recolour)));
-    scene = null;
+    [scene, paths] = [null, scopePaths(store.nodes)];
   });
   store.on("select", () => reveal(!scene));
   store.on("theme", recolour);

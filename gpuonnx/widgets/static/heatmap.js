@@ -32,15 +32,17 @@ export function layersOf(plane, labels, palette, hasMask) {
   }));
   const { difference, wrong } = plane;
   if (!difference) return layers;
-  const largest = difference.reduce((most, value) => (Number.isFinite(value) ? Math.max(most, Math.abs(value)) : most), 0);
+  // Where the wrong elements are known, the rest stay blank: rounding must not look like a fault.
+  const shown = wrong ? difference.map((value, cell) => (wrong[cell] ? value : 0)) : difference;
+  const largest = shown.reduce((most, value) => (Number.isFinite(value) ? Math.max(most, Math.abs(value)) : most), 0);
   const linear = scale(palette.ok, palette.panel, palette.mismatch);
   const ramp = (share) => linear(0.5 + Math.sign(share - 0.5) * Math.sqrt(Math.abs(share - 0.5) / 2)); // small differences show too
-  const tint = (cell) => Math.max(Math.abs(difference[cell]) / (largest || 1), wrong?.[cell] ? LEAST_WRONG_SHARE : 0);
+  const tint = (cell) => Math.max(Math.abs(shown[cell]) / (largest || 1), wrong?.[cell] ? LEAST_WRONG_SHARE : 0);
   return [...layers, {
-    title: `${labels[0]} − ${labels[1]}`,
+    title: `${labels[0]} − ${labels[1]}${wrong ? ", where wrong" : ""}`,
     range: [-largest, largest],
     ramp,
-    colour: (cell) => special(difference[cell]) ?? ramp(0.5 + (Math.sign(difference[cell]) * tint(cell)) / 2),
+    colour: (cell) => special(shown[cell]) ?? ramp(0.5 + (Math.sign(shown[cell]) * tint(cell)) / 2),
     text: (cell) => numberText(difference[cell], 3),
     isMarked: (cell) => (wrong ? wrong[cell] : difference[cell] !== 0),
   }];

@@ -7,7 +7,7 @@ import { VERDICTS, isCulprit } from "./theme.js";
 
 const ROW_HEIGHT = 22;
 const measured = (key) => ({
-  width: "68px",
+  width: "66px",
   compared: true,
   key: (node) => (Number.isNaN(node[key]) ? -1 : node[key]),
   cell: (node) => errorText(node[key]),
@@ -17,7 +17,7 @@ const COLUMNS = [
   { title: "node", width: "minmax(120px, 3fr)", key: (node) => node.name, rising: true, isName: true },
   { title: "op type", width: "minmax(60px, 1fr)", key: (node) => node.op, rising: true },
   { title: "ran on", width: "58px", key: (node) => node.placement, rising: true },
-  { title: "verdict", width: "96px", compared: true, key: (node) => VERDICTS[node.verdict].rank, cell: (node) => badge(node.verdict) },
+  { title: "verdict", width: "108px", compared: true, key: (node) => VERDICTS[node.verdict].rank, cell: (node) => badge(node.verdict) },
   { title: "own", ...measured("own") },
   { title: "total", ...measured("total") },
   { title: "÷ bound", ...measured("ratio") },
