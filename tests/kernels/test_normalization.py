@@ -77,6 +77,12 @@ def test_local_response_normalization(x, size, beta):
     agrees("LRN", x, size=size, alpha=0.3, beta=beta, bias=1.5)
 
 
+def test_local_response_normalization_of_squares_beyond_float32():
+    x = rand(0, 1, 3, 2, 2, scale=1e22)
+    squares = (x.astype(float) ** 2).sum(1, keepdims=True)
+    np.testing.assert_allclose(agrees("LRN", x, size=5, alpha=5.0, beta=0.5), x / np.sqrt(squares), rtol=2e-5)
+
+
 def standardizers(x):
     """Nodes that all standardize an input of shape [1, 1, n]."""
     one, zero = np.ones(1, x.dtype), np.zeros(1, x.dtype)
@@ -93,6 +99,7 @@ HARD_ROWS = {
     "large mean": rand(0, 384) * 4 + 1e6,
     "float16 outliers": np.append(rand(0, 95, dtype=np.float16), np.float16([6e4, -700])),
     "squares beyond float32": rand(0, 50, scale=1e25),
+    "sums beyond float32": np.where(rand(0, 50) > 0, 1, np.float32(-3.4e38)),
     "beyond the loop cap": rand(0, 100_000) * 4 + 50,
 }
 
@@ -102,7 +109,7 @@ def test_hard_rows_are_standardized_as_in_float64(row):
     x = HARD_ROWS[row][None, None]
     exact = (x - x.mean(dtype=float)) / x.astype(float).std()
     for kind, (weights, options) in standardizers(x).items():
-        if (kind, row) != ("BatchNormalization", "squares beyond float32"):  # its variance is an output
+        if kind != "BatchNormalization" or "float32" not in row:  # its variance is an output
             y = agrees(kind, x, *weights, **options)
             np.testing.assert_allclose(y, exact, rtol=max(np.finfo(x.dtype).eps, 3e-6), atol=1e-6, err_msg=kind)
 

@@ -103,6 +103,9 @@ def test_partial_results_beyond_float32_do_no_harm():
     assert not agrees("CumProd", np.insert(tens, 0, 0), np.int64(0), opset=26).any()
     assert agrees("ReduceProd", np.append(tens, np.float32(0))) == 0
     assert agrees("ReduceProd", np.tile(np.float32([2**100, 2**-100]), 128)) == 1
+    largest = np.full(9, 3e38, np.float32)
+    np.testing.assert_allclose(agrees("ReduceMean", largest), 3e38, rtol=1e-6)
+    np.testing.assert_allclose(agrees("ReduceLogSum", largest), np.log(27e38), rtol=1e-6)
     norms = agrees("ReduceL2", np.float32([[3e30, 4e30], [3e-30, 4e-30]]), ints(1), keepdims=0)
     np.testing.assert_allclose(norms, [5e30, 5e-30], rtol=1e-6)
     sums = agrees("ReduceLogSumExp", np.float32([[900, 900], [-np.inf, -np.inf], [np.inf, 0]]), ints(1), keepdims=0)

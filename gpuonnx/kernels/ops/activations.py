@@ -7,10 +7,10 @@ from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
 from gpuonnx.kernels.ops.elementwise import unary
-from gpuonnx.kernels.toolkit.checks import broadcast_shape, require, require_shape
+from gpuonnx.kernels.toolkit.checks import require, require_shape
 from gpuonnx.kernels.toolkit.elements import extremes, literal, wgsl_type
+from gpuonnx.kernels.toolkit.operands import as_scalar, require_broadcasts_to
 from gpuonnx.kernels.toolkit.strided import elementwise
-from gpuonnx.text import shape_text
 
 FORMULAS = [
     unary("Celu", "choose(params.alpha * exp_minus_one(x / params.alpha), x, less_f32(0.0, x))"),
@@ -28,17 +28,6 @@ FORMULAS = [
     unary("Swish", "x * logistic(params.alpha * x)"),
     unary("ThresholdedRelu", "choose(0.0, x, less_f32(params.alpha, x))"),
 ]
-
-
-def require_broadcasts_to(name: str, tensor: Tensor, x: Tensor) -> None:
-    message = f"{name} has shape {shape_text(tensor.shape)}, but must broadcast to X's, {shape_text(x.shape)}"
-    require(broadcast_shape(x.shape, tensor.shape, what=f"X and {name},") == x.shape, message)
-
-
-def as_scalar(ctx: Context, name: str, tensor: Tensor) -> Tensor:
-    """Exporters often give a scalar the shape [1]."""
-    require(tensor.size == 1, f"{name} has shape {shape_text(tensor.shape)}, but must be a scalar")
-    return ctx.view(tensor, ())
 
 
 @kernel("", "Gelu", since=20)

@@ -14,12 +14,15 @@ fn log_of_ratio(s: f32) -> f32 {
     return s * ({{ polynomial("square", [2, 2/3, 2/5, 2/7, 2/9]) }});
 }
 
-fn logarithm(x: f32) -> f32 {
+fn logarithm(x: f32) -> f32 { return scaled_logarithm(x, 0); }
+
+// log(x * 2^exponent).
+fn scaled_logarithm(x: f32, exponent: i32) -> f32 {
     let whole = f32(mantissa_of(x));
     // Adding the distance from the root of a half to 1 makes the fraction lie between that root and twice it.
     let shift = i32((bitcast<u32>(whole) + 0x4afb0du) >> 23u) - 127;
     let fraction = from_bits(bitcast<u32>(whole) - (u32(shift) << 23u));
-    let result = f32(exponent_of(x) + shift) * 0.69314718056 + log_of_ratio((fraction - 1.0) / (fraction + 1.0));
+    let result = f32(exponent_of(x) + shift + exponent) * 0.69314718056 + log_of_ratio((fraction - 1.0) / (fraction + 1.0));
     let outside = choose(choose(x, not_a_number(), is_negative(x)), from_bits(0xff800000u), magnitude_bits(x) == 0u);
     return choose(result, outside, bitcast<u32>(x) - 1u >= 0x7f7fffffu);
 }

@@ -10,11 +10,10 @@ from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.graph.values import dtype_of
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
-from gpuonnx.kernels.ops.activations import require_broadcasts_to
-from gpuonnx.kernels.ops.reduction import euclidean_norm, mean
+from gpuonnx.kernels.ops.reduction import euclidean_norm, mean, sum_in_units
 from gpuonnx.kernels.toolkit.checks import checked_axes, checked_axis, require, require_rank, require_shape
-from gpuonnx.kernels.toolkit.fold import fold
 from gpuonnx.kernels.toolkit.launch import LOOP_BUDGET, launch
+from gpuonnx.kernels.toolkit.operands import require_broadcasts_to
 from gpuonnx.kernels.toolkit.strided import around, convert, elementwise
 
 _SCALED = "div_f32(x, padded_deviation(rms, params.epsilon)) * scale"
@@ -139,10 +138,8 @@ def lp_normalization(ctx: Context, x: Tensor, *, axis: int, p: int) -> Tensor:
     require(p in (1, 2), f"p is {p}, but must be 1 or 2")
     axes = [checked_axis(axis, x.ndim)]
     term, norm = ("abs_f32", "total") if p == 1 else ("squared", "square_root(total)")
-    peak = fold(ctx, x, axes, "max", "abs_f32(x)")
-    total = fold(ctx, x, axes, "add", f"{term}(in_units(x, peak))", peak=peak)
     formula = f"choose(in_units(x, peak) / {norm}, 0.0, magnitude_bits(peak) == 0u)"
-    return elementwise(ctx, formula, x.dtype, x=x, peak=peak, total=total)
+    return elementwise(ctx, formula, x.dtype, None, x=x, **sum_in_units(ctx, x, axes, term))
 
 
 @kernel("", "LRN")

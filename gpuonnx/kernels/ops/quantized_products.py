@@ -8,12 +8,12 @@ from gpuonnx.errors import Unsupported
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
-from gpuonnx.kernels.ops.activations import as_scalar
 from gpuonnx.kernels.ops.conv import add_channel_bias, convolve
 from gpuonnx.kernels.ops.matmul import multiply
 from gpuonnx.kernels.ops.narrow import is_integer
 from gpuonnx.kernels.ops.quantization import quantize
 from gpuonnx.kernels.toolkit.checks import broadcast_shape, require, require_rank, require_shape
+from gpuonnx.kernels.toolkit.operands import as_scalar
 from gpuonnx.kernels.toolkit.strided import elementwise
 from gpuonnx.text import shape_text
 

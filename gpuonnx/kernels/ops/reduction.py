@@ -8,23 +8,28 @@ import numpy as np
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import Kernel, kernel
-from gpuonnx.kernels.ops.activations import as_scalar
 from gpuonnx.kernels.ops.elementwise import decline_integers
 from gpuonnx.kernels.toolkit.checks import checked_axis, integers, require
 from gpuonnx.kernels.toolkit.elements import wgsl_type
 from gpuonnx.kernels.toolkit.fold import fold, running
+from gpuonnx.kernels.toolkit.operands import as_scalar
 from gpuonnx.kernels.toolkit.strided import around, convert, elementwise
 
 Reducer = Callable[[Context, Tensor, Sequence[int]], Tensor]
+
+
+def sum_in_units(ctx: Context, x: Tensor, axes: Sequence[int], function: str = "f32") -> dict[str, Tensor]:
+    """The largest size, `peak`, and the `total` of function(in_units(x, peak)), which cannot overflow or vanish."""
+    peak = fold(ctx, x, axes, "max", "abs_f32(x)")
+    return {"peak": peak, "total": fold(ctx, x, axes, "add", f"{function}(in_units(x, peak))", peak=peak)}
 
 
 def mean(ctx: Context, x: Tensor, axes: Sequence[int], dtype: type | None = None) -> Tensor:
     count = math.prod(x.shape[axis] for axis in axes)
     if x.dtype.kind in "iu":
         return _whole_mean(ctx, x, axes, count)
-    return elementwise(
-        ctx, "total / params.count", dtype or x.dtype, {"count": float(count)}, total=fold(ctx, x, axes, "add")
-    )
+    formula = "times_power_of_two(total / params.count, unit_exponent(peak))"
+    return elementwise(ctx, formula, dtype or x.dtype, {"count": float(count)}, **sum_in_units(ctx, x, axes))
 
 
 def _whole_mean(ctx: Context, x: Tensor, axes: Sequence[int], count: int) -> Tensor:
@@ -38,10 +43,8 @@ def _whole_mean(ctx: Context, x: Tensor, axes: Sequence[int], count: int) -> Ten
 
 def euclidean_norm(ctx: Context, x: Tensor, axes: Sequence[int], divisor: int = 1) -> Tensor:
     """sqrt(sum(x²) / divisor) in float32, right even where the squares would overflow or vanish."""
-    peak = fold(ctx, x, axes, "max", "abs_f32(x)")
-    total = fold(ctx, x, axes, "add", "squared(in_units(x, peak))", peak=peak)
     formula = "times_power_of_two(square_root(total / params.divisor), unit_exponent(peak))"
-    return elementwise(ctx, formula, np.float32, {"divisor": float(divisor)}, total=total, peak=peak)
+    return elementwise(ctx, formula, np.float32, {"divisor": float(divisor)}, **sum_in_units(ctx, x, axes, "squared"))
 
 
 def _l2(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -51,7 +54,7 @@ def _l2(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def _log_sum(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
     decline_integers(x)
-    return elementwise(ctx, "logarithm(total)", x.dtype, total=fold(ctx, x, axes, "add"))
+    return elementwise(ctx, "scaled_logarithm(total, unit_exponent(peak))", x.dtype, None, **sum_in_units(ctx, x, axes))
 
 
 def _log_sum_exp(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
