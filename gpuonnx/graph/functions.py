@@ -1,6 +1,7 @@
 """The bodies of the standard operators that ONNX defines as functions of other operators."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -41,6 +42,8 @@ def call_node(
 
 def function_body(node: Node, inputs: Sequence[Value]) -> Graph:
     """The body for these attributes and inputs. It has only the outputs that the node names."""
+    if node.operator == "Attention" and inputs[0].ndim == 4:  # its body takes a head count to mean rank 3
+        node = replace(node, source={name: given for name, given in node.source.items() if "num_heads" not in name})
     standard = node.imports.opsets.get("", defs.onnx_opset_version())
     call = node_proto(node).SerializeToString(), node.opset, standard
     # Most bodies need only ranks, and then one expansion serves every shape.

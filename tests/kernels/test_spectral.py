@@ -58,7 +58,7 @@ def test_a_nan_spoils_only_its_own_frames():
         ("DFT", [rand(0, 4, 1), np.int64(0)], "must be at least 1"),
         ("DFT", [rand(0, 4, 1), None, np.int64(-1)], "must not be the last"),
         ("STFT", [rand(0, 1, 4, 1), np.int64(0)], "frame_step is 0"),
-        ("STFT", [rand(0, 1, 4, 2), np.int64(1)], "must be real"),
+        ("STFT", [rand(0, 1, 4, 2), np.int64(1), rand(1, 3), np.int64(2)], "window must have a frame's 2 samples"),
         ("STFT", [rand(0, 1, 4, 1), np.int64(1), rand(1, 5)], "a frame has 5 samples"),
     ],
 )

@@ -77,7 +77,9 @@ def gemm(
     transB: int,
 ) -> Tensor:
     require(b.ndim == 2, f"B has rank {b.ndim}, but must have rank 2")
-    require(a.ndim == 2 or ctx.opset >= 29, f"A has rank {a.ndim}, but must have rank 2 before opset 29")
+    if ctx.opset < 29:
+        require(a.ndim in (1, 2), f"A has rank {a.ndim}, but must have rank 2 before opset 29")
+        a = ctx.view(a, (1, *a.shape)[-2:])  # onnxruntime takes a vector for a row
     y = multiply(ctx, a, b, bool(transA) and a.ndim > 1, bool(transB))
     formula, operands, params = _times("alpha", alpha, "y", y), {"y": y}, {"alpha": float(alpha), "beta": float(beta)}
     if c is not None:

@@ -54,7 +54,7 @@ def _recur(
 ) -> list[Tensor]:
     passes = directions(cell, direction, **activations)
     require(x.ndim == r.ndim == 3, f"X has rank {x.ndim} and R rank {r.ndim}, but both must have rank 3")
-    require(clip > 0, f"clip is {clip}, but must be positive")
+    require(clip != 0, "clip is 0, but must be positive")
     steps, batch = x.shape[1::-1] if layout else x.shape[:2]
     ways, hidden = len(passes), r.shape[2] if hidden_size is None else hidden_size
     width = _GATES[cell] * hidden
@@ -96,7 +96,7 @@ def _recur(
         "y_stride": [y_strides[axis] for axis in ((1, 2, 0) if layout else (0, 1, 2))],
         "alpha": [activation.alpha for way in passes for activation in way.activations],
         "beta": [activation.beta for way in passes for activation in way.activations],
-        "clip": float(clip),
+        "clip": float(clip) if clip > 0 else np.inf,  # a negative one is onnxruntime's way to say none
         "input_forget": input_forget,
     }
     formulas = tuple(tuple(_ACTIVATIONS[activation.name] for activation in way.activations) for way in passes)

@@ -5,7 +5,7 @@ from numpy.typing import DTypeLike
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
-from gpuonnx.kernels.toolkit.checks import checked_axis, integers, require, require_rank, require_shape
+from gpuonnx.kernels.toolkit.checks import checked_axis, integers, require, require_rank
 from gpuonnx.kernels.toolkit.fourier import frames, transform
 from gpuonnx.kernels.toolkit.strided import Strided, around, dense_strides, evaluate
 
@@ -20,7 +20,7 @@ def dft(
     inverse: int,
     onesided: int,
 ) -> Tensor:
-    _require_signal("input", x, real=bool(onesided and not inverse))
+    _require_signal("input", x)
     asked = axis if isinstance(axis, int) else _scalar(ctx, "axis", axis, -2)
     axis = checked_axis(asked, x.ndim)
     require(axis < x.ndim - 1, f"axis is {asked}, but must not be the last, which holds the parts of a number")
@@ -46,15 +46,17 @@ def stft(
     *,
     onesided: int,
 ) -> Tensor:
+    if signal.ndim == 2:  # exporters leave out the last axis of a real signal, and onnxruntime lets them
+        signal = ctx.view(signal, (*signal.shape, 1))
     require(signal.ndim == 3, f"signal has rank {signal.ndim}, but must have rank 3")
-    _require_signal("signal", signal, real=bool(onesided))
+    _require_signal("signal", signal)
     batch, samples, _ = signal.shape
     step = _scalar(ctx, "frame_step", frame_step, 0)
     length = _scalar(ctx, "frame_length", frame_length, samples if window is None else window.size)
     require(step > 0, f"frame_step is {step}, but must be at least 1")
     require(0 < length <= samples, f"a frame has {length} samples, but must have 1 to the signal's {samples}")
     if window is not None:
-        require_shape("window", window, [length])
+        require(window.shape in [(length,), (length, 1)], f"window must have a frame's {length} samples, on one axis")
         window = ctx.view(window, (length, 1))
     count = (samples - length) // step + 1
     rows = frames(ctx, signal, (batch, count, length), (samples, min(step, samples), 1), length, window)
@@ -62,11 +64,10 @@ def stft(
     return _scaled(ctx, spectra, (batch, count, length // 2 + 1 if onesided else length, 2), signal.dtype, 1.0)
 
 
-def _require_signal(name: str, x: Tensor, real: bool) -> None:
+def _require_signal(name: str, x: Tensor) -> None:
     require_rank(name, x, 2)
     parts = x.shape[-1]
     require(parts in (1, 2), f"{name}'s last axis has size {parts}, but must have 1 (real) or 2 (complex)")
-    require(parts == 1 or not real, f"{name} is complex, but must be real for a one-sided transform")
 
 
 def _scalar(ctx: Context, name: str, tensor: Tensor | None, default: int) -> int:

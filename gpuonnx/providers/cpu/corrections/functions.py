@@ -81,7 +81,7 @@ def _loss(
         logs -= np.log1p(others + (is_peak.sum(1, keepdims=True) - 1))
     counted = target != ignore_index
     chosen = np.where(counted, target, 0)
-    for wrong in chosen[(chosen < 0) | (chosen >= classes)][:1]:
+    for wrong in chosen[(chosen < -classes) | (chosen >= classes)][:1]:  # the function body counts negative ones back
         raise InvalidNode(f"target holds {wrong}, but must be in [0, {classes - 1}] or equal ignore_index")
     weights = np.where(counted, 1 if weight is None else weight.astype(np.float64)[chosen], 0)
     losses = np.where(counted, -np.take_along_axis(logs, chosen[:, None], 1)[:, 0] * weights, 0)

@@ -47,7 +47,7 @@ def _recur(node: Node, x: Array, w: Array, r: Array, *optional: Array | None, **
     w, r = checked("W", w, (ways, width, features)), checked("R", r, (ways, width, hidden))
     bias, peepholes = checked("B", bias, (ways, 2 * width)), checked("P", peepholes, (ways, 3 * hidden))
     lengths = checked("sequence_lens", lengths, (batch,), steps).astype(int)
-    if ((lengths < 0) | (lengths > steps)).any() or attributes.get("clip", 1) <= 0:
+    if ((lengths < 0) | (lengths > steps)).any() or attributes.get("clip") == 0:
         raise InvalidNode(f"sequence_lens must be in [0, {steps}], and clip must be positive")
     states = np.stack([checked("initial_h", first_h, state_shape), checked("initial_c", first_c, state_shape)])
     h, c = time_major = states.swapaxes(1, 2) if layout else states
@@ -68,7 +68,8 @@ def _cell(
     node: Node, x: Array, h: Array, c: Array, r: Array, bias: Array, peepholes: Array, roles: Sequence[Activation]
 ) -> tuple[Array, Array]:
     def activate(role: int, value: Array, clip: float = node.attributes.get("clip", np.inf)) -> Any:
-        return _ACTIVATIONS[roles[role].name](np.clip(value, -clip, clip), roles[role].alpha, roles[role].beta)
+        clipped = np.clip(value, -clip, clip) if clip > 0 else value
+        return _ACTIVATIONS[roles[role].name](clipped, roles[role].alpha, roles[role].beta)
 
     from_h = h @ r.T + bias
     gates = np.split(x + from_h, _GATES[node.op_type], 1)

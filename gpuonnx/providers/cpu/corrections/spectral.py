@@ -39,10 +39,11 @@ def _stft(
 ) -> Array:
     default = signal.shape[1] if window is None else len(window)
     length = default if frame_length is None else frame_length.item()
-    if signal.ndim != 3 or frame_step.item() < 1 or (window is not None and window.shape != (length,)):
+    signal = np.atleast_3d(signal) if signal.ndim == 2 else signal
+    if signal.ndim != 3 or frame_step.item() < 1 or (window is not None and window.size != length):
         raise InvalidNode("signal must have rank 3, frame_step must be positive, and window as long as a frame")
     frames = np.lib.stride_tricks.sliding_window_view(_samples(signal), length, 1)[:, :: frame_step.item()]
-    weighted = frames if window is None else frames * window.astype(np.float64)
+    weighted = frames if window is None else frames * window.reshape(length).astype(np.float64)
     return _transform(weighted, length, 0, onesided).astype(signal.dtype)
 
 
@@ -54,11 +55,12 @@ def _samples(x: Array) -> Array:
 
 
 def _transform(samples: Array, length: int, inverse: int, onesided: int) -> Array:
-    if onesided and np.iscomplexobj(samples) != bool(inverse):
-        raise InvalidNode("a one-sided transform must be given a real signal, and its inverse a complex spectrum")
-    functions: list[Callable[..., Array]]
-    functions = [np.fft.ifft, np.fft.irfft] if inverse else [np.fft.fft, np.fft.rfft]
-    result = functions[bool(onesided)](samples, length)
+    if onesided and inverse and not np.iscomplexobj(samples):
+        raise InvalidNode("a one-sided inverse must be given a complex spectrum")
+    if inverse:
+        result: Array = np.fft.irfft(samples, length) if onesided else np.fft.ifft(samples, length)
+    else:
+        result = np.fft.fft(samples, length)[..., : length // 2 + 1 if onesided else length]
     parts = np.stack([result.real, result.imag] if np.iscomplexobj(result) else [result], -1)
     used = samples[..., : length // 2 + 1 if inverse and onesided else length]
     parts[~np.isfinite(used).all(-1)] = np.nan
