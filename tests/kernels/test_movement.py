@@ -157,6 +157,11 @@ def test_pad_by_attributes_and_beyond_the_data(each_reference):
     assert agrees("Pad", np.float32([1, 2, 3]), ints(-4, 3)).tolist() == [0, 0]
 
 
+def test_an_absurd_pad_is_declined_before_anything_is_allocated():
+    model, feeds = one_node("Pad", rand(0, 1), ints(0, 2**50))
+    assert "a table of positions" in gpuonnx.Session(model).diff(feeds).table.reason[0]
+
+
 X = rand(0, 2, 3)
 
 

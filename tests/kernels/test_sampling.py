@@ -81,6 +81,7 @@ def test_resize_of_special_values_and_short_axes(x, resize):
 def test_older_opsets_resize_as_onnxruntime_does(mode, tenths, opset):
     x, scales = rand(0, 1, 2, 10, 7), np.float32([10, 10, *tenths]) / 10
     assume(opset >= 10 or scales.min() >= 1)
+    assume(tenths != [10, 11])  # onnxruntime copies its input whenever the shape stays
     inputs, options = {7: ([], {"scales": scales.tolist()}), 11: ([NOTHING, scales], {})}.get(opset, ([scales], {}))
     if opset == 11:
         options = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
@@ -138,10 +139,10 @@ def test_grid_sample_far_along_an_axis(each_reference, mode):
 @given(st.sampled_from(["avg", "max"]), numbers(1, 3, 2), st.integers(0, 2), st.sampled_from([10, 16]), st.data())
 def test_roi_align(each_reference, mode, bins, ratio, opset, data):
     x, count = data.draw(floats((2, 2, 7, 9))), data.draw(st.integers(0, 3))
-    corners = np.sort(data.draw(tensors((count, 2, 2))) * 4 + 8, axis=1).reshape(count, 4)
-    rois = (corners.round() if data.draw(st.booleans()) else corners).astype(x.dtype)
+    rois = np.sort(data.draw(tensors((count, 2, 2))) * 4 + 8, axis=1).reshape(count, 4).astype(x.dtype)
     options = {"output_height": bins[0], "output_width": bins[1], "sampling_ratio": ratio, "spatial_scale": 0.5}
     images = ints(*data.draw(numbers(0, 1, count)))
+    agrees("RoiAlign", x, rois.round(), images, mode=mode, opset=opset, **options)  # samples on the image's very edge
     y = agrees("RoiAlign", x, rois, images, mode=mode, opset=opset, **options)
     options["coordinate_transformation_mode"] = "half_pixel" if opset == 16 else "output_half_pixel"
     assert_near(y, on_onnx_reference("RoiAlign", x.astype(float), rois.astype(float), images, mode=mode, **options))

@@ -21,13 +21,10 @@ def as_matrix(ctx: Context, x: Tensor, row_axes: int) -> Tensor:
 
 
 def require_table_fits(ctx: Context, entries: int) -> None:
-    """Decline before the host fills its memory with a table that the device could not bind."""
-    most = ctx.limits["max-storage-buffer-binding-size"]
+    """Decline before the host fills its memory with a table that the device could not hold."""
+    most = min(ctx.limits["max-buffer-size"], 2**31 - 4)
     if 4 * entries > most:
-        raise Unsupported(
-            f"a table of positions takes {4 * entries:,} bytes, but the device's limit "
-            f"max-storage-buffer-binding-size allows {most:,}"
-        )
+        raise Unsupported(f"a table of positions takes {4 * entries:,} bytes, but a buffer may have only {most:,}")
 
 
 def require_within(ctx: Context, name: str, tensor: Tensor, least: Any, most: Any) -> None:
