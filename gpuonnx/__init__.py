@@ -14,6 +14,7 @@ from gpuonnx.gpu.adapters import Adapter, adapters
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import Kernel, kernel
+from gpuonnx.operator_table import operators
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding
 from gpuonnx.results.stepper import Stepper
@@ -40,4 +41,5 @@ __all__ = [
     "Unsupported",
     "adapters",
     "kernel",
+    "operators",
 ]

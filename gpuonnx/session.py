@@ -127,6 +127,7 @@ class Session:
         patch: Patch | None = None,
         rtol: float | None = None,
         atol: float | None = None,
+        sanitize: bool = False,
         seed: int = 0,
         dims: Dims | None = None,
         shapes: Shapes | None = None,
@@ -134,9 +135,12 @@ class Session:
         """Run, and judge each node against the CPU reference on the inputs that it really received.
 
         `patch` maps tensor names to functions, whose results are judged as if the nodes had produced them.
-        `rtol` and `atol` replace the automatic bounds of float tensors. The rest is as for `trace`.
+        `rtol` and `atol` replace the automatic bounds of float tensors. `sanitize` also looks for unwritten
+        elements, stray writes and results that differ between repeats. The rest is as for `trace`.
         """
-        return self.step(feeds, patch=patch, rtol=rtol, atol=atol, seed=seed, dims=dims, shapes=shapes).finish()
+        return self.step(
+            feeds, patch=patch, rtol=rtol, atol=atol, sanitize=sanitize, seed=seed, dims=dims, shapes=shapes
+        ).finish()
 
     def step(
         self,
@@ -145,6 +149,7 @@ class Session:
         patch: Patch | None = None,
         rtol: float | None = None,
         atol: float | None = None,
+        sanitize: bool = False,
         seed: int = 0,
         dims: Dims | None = None,
         shapes: Shapes | None = None,
@@ -154,6 +159,7 @@ class Session:
         tolerance = Tolerance(rtol, atol)
         with self._lock:
             run, record = self._start(feeds, seed, dims, shapes)
+        run.sanitize = sanitize
         progress = partial(self._steps, label="diff")
         return Stepper(run, record, Judge(record, self._cpu, tolerance), patch or {}, self._lock, progress)
 

@@ -12,7 +12,7 @@ from gpuonnx.analysis.measures import relative_error
 from gpuonnx.analysis.overflow import Overflow, at_limit, find_overflows, harmful
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import replay
-from gpuonnx.analysis.wording import mismatch_message, overflow_message
+from gpuonnx.analysis.wording import mismatch_message, overflow_message, sanitizer_message
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.roles import is_random
 from gpuonnx.graph.values import Value, describe, is_float, same
@@ -62,6 +62,8 @@ class Judge:
             elif checked.failed:
                 judgement.verdict, judgement.message = "error", failure_message(checked)
                 judgement.cpu_rejects = bool(checked.cpu_rejection) or not checked.failure
+            elif step.activity.faults:
+                judgement.verdict, judgement.message = "mismatch", sanitizer_message(step, judgement.message)
             if suspect or judgement.mismatches:
                 self._suspects.update(dict.fromkeys(filter(None, node.outputs), suspect or node.name))
             both = [name for name in node.outputs if name in self._record.tensors and name in self.pure.tensors]

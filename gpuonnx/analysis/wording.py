@@ -10,6 +10,7 @@ from gpuonnx.analysis.overflow import Overflow
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, describe, limits
 from gpuonnx.runtime.messages import node_details, node_title
+from gpuonnx.runtime.record import Step
 from gpuonnx.text import count, listing, shape_text
 
 
@@ -39,6 +40,12 @@ def _mismatch_lines(mismatch: Mismatch) -> list[str]:
     if kinds := [f"{number:,} {kind}" for kind, number in special.items() if number]:
         lines.append(f"Among the wrong values: {', '.join(kinds)}.")
     return lines
+
+
+def sanitizer_message(step: Step, mismatch: str) -> str:
+    """`mismatch` is the message of the value check, if that failed too."""
+    first, *more = step.activity.faults
+    return "\n".join(filter(None, [f"{node_title(step.node)} fails the sanitizer: {first}", *more, mismatch]))
 
 
 def overflow_message(overflow: Overflow, inputs: Sequence[Value], outputs: Sequence[str]) -> str:

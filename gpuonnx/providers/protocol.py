@@ -1,21 +1,14 @@
 """What the run loop needs of a provider."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
+from gpuonnx.activity import Activity
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value
 
 # A value in the provider's own keeping. A tensor's handle has `shape` and `dtype`.
 Handle: TypeAlias = Any
-
-
-@dataclass
-class Activity:
-    """What a provider tells of one node, also when the node fails."""
-
-    shaders: list[str] = field(default_factory=list)
 
 
 class Provider(Protocol):

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from gpuonnx.activity import Activity
 from gpuonnx.errors import Unsupported
 from gpuonnx.gpu.adapters import Adapter
 from gpuonnx.gpu.device import open_device
@@ -16,7 +17,6 @@ from gpuonnx.graph.schema import TypeChecker
 from gpuonnx.graph.values import Array, Value, describe, type_key
 from gpuonnx.kernels.context import run_node
 from gpuonnx.kernels.registry import Registry
-from gpuonnx.providers.protocol import Activity
 
 
 class WgpuProvider:

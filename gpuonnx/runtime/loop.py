@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from gpuonnx.activity import Activity
 from gpuonnx.errors import InvalidNode, ModelError, Unsupported
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import MEASURES
 from gpuonnx.graph.values import Value, describe
-from gpuonnx.providers.protocol import Activity, Handle, Provider
+from gpuonnx.providers.protocol import Handle, Provider
 from gpuonnx.runtime.messages import cause_of_failure
 from gpuonnx.runtime.plan import Task
 from gpuonnx.runtime.record import Record, Step
@@ -56,6 +57,7 @@ class Run:
         self._cpu = cpu
         self._record = record
         self._slots: dict[str, _Slot] = {}
+        self.sanitize = False
         self.kept: set[str] = set()  # tensors to keep alive beyond their last use
         for name, value in feeds.items():
             self.replace(name, value)
@@ -134,7 +136,7 @@ class Run:
         return step
 
     def _run_on_provider(self, step: Step) -> bool:
-        node, activity = step.node, Activity()
+        node, activity = step.node, Activity(self.sanitize)
         try:
             handles = self._provider.execute(node, [self._handle(name) for name in node.reads], activity)
             for name, handle in zip(node.outputs, handles, strict=True):
@@ -148,7 +150,7 @@ class Run:
             step.failure = cause_of_failure(error)
             for name in node.outputs:
                 self._slots.pop(name, None)
-        step.shaders = tuple(activity.shaders)
+        step.activity = activity
         return not step.failure
 
     def _handle(self, name: str) -> Handle:

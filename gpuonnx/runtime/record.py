@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpuonnx.activity import Activity
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
@@ -26,7 +27,7 @@ class Step:
     failure: str = ""  # the provider's
     cpu_rejection: str = ""
     cpu_lack: str = ""  # why the CPU can neither compute nor reject it
-    shaders: tuple[str, ...] = ()
+    activity: Activity = field(default_factory=Activity)
 
     @property
     def failed(self) -> bool:

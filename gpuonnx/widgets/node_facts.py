@@ -30,7 +30,7 @@ def node_facts(subject: Subject, position: int) -> Json:
         "attributes": [[name, attribute_text(value)] for name, value in node.attributes.items()],
         "inputs": inputs,
         "outputs": outputs,
-        "shaders": list(dict.fromkeys(judgement.step.shaders)),
+        "shaders": list(dict.fromkeys(judgement.step.activity.shaders)),
         "opening": shown[0] if shown else None,
     }
 

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 from onnx import TensorProto
 
+from gpuonnx.activity import Activity
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Exit, Node
 from gpuonnx.graph.roles import parameter_positions
@@ -16,7 +17,6 @@ from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.cpu.corrections import from_table
 from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine
-from gpuonnx.providers.protocol import Activity
 
 # Stands for a finite result too large even for float64, and can still be squared.
 _HUGE = 1e150
