@@ -1,5 +1,6 @@
 """The pool's event log shows what a run really asks of the device."""
 
+import gc
 from collections import Counter
 
 import numpy as np
@@ -87,3 +88,14 @@ def test_readback_larger_than_one_staging_buffer():
     np.testing.assert_array_equal(
         gpuonnx.Session(model_of([op("Identity", "x", "y")], feeds)).run(None, feeds)[0], feeds["x"]
     )
+
+
+def test_a_buffer_that_dies_in_a_reference_cycle_comes_back_whole():
+    pool = Pool(open_device(choose_adapter()).native)
+    cycle = [pool.lease(1024, Purpose("scratch", ""))]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    again = pool.lease(1024, Purpose("scratch", ""))
+    assert pool.events[-1].action == "reuse"
+    assert again.buffer._internal is not None  # binding a released buffer aborts the process

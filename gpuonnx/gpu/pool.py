@@ -69,6 +69,8 @@ class Pool:
         self._device = device
         self._idle_limit = idle_limit
         self._idle: dict[tuple[int, int], list[tuple[int, Any]]] = {}
+        # Held here too: the collector would release the buffer of a lease in a cycle, and then hand it back.
+        self._lent: dict[int, Any] = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()  # a lease may end on any thread, or inside another call
         self.idle_bytes = 0
@@ -88,6 +90,7 @@ class Pool:
                 self.idle_bytes -= reserved
             else:
                 number, buffer = next(self._numbers), self._create(reserved, usage)
+            self._lent[number] = buffer
             self.events.append(PoolEvent(action, number, purpose, size, reserved))
         return Lease(self, number, buffer, purpose, size)
 
@@ -98,8 +101,8 @@ class Pool:
             raise KernelError(f"the device cannot allocate {size:,} bytes: {cause_of(error)}") from error
 
     def take_back(self, lease: Lease) -> None:
-        buffer = lease.buffer
         with self._lock:
+            buffer = self._lent.pop(lease.number)
             # Submitting a buffer whose mapping was interrupted aborts the process. So does
             # submitting a destroyed one, which is why buffers are only ever let go of.
             keep = lease.purpose.kind != "weight" and buffer.map_state == "unmapped"
