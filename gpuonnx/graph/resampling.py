@@ -111,7 +111,8 @@ def resampling(
     options = dict(attributes)
     given = [[] if values is None else values.ravel().tolist() for values in parameters]
     for name, choices in _CHOICES.items():
-        if name in options and options[name] not in choices.split():
+        is_unused = name == "nearest_mode" and (options.get("mode", "nearest") != "nearest" or not options.get(name))
+        if name in options and options[name] not in choices.split() and not is_unused:
             raise InvalidNode(f"{name} is {options[name]!r}, but must be one of {choices.replace(' ', ', ')}")
     if opset < 11:
         given = [[], *(given or [options.pop("scales")])]

@@ -149,6 +149,12 @@ def test_non_zero_of_a_million_elements():
 X = rand(0, 2, 3)
 
 
+def test_liberties_that_onnxruntime_allows():
+    assert_array_equal(agrees("Compress", X, np.ones(3, bool), axis=0), X)
+    assert_array_equal(agrees("Compress", X, X > 0), X[X > 0])
+    assert_array_equal(agrees("GatherND", X[:1], ints(2, 0)[:, None], batch_dims=1), X[0, [2, 0]])
+
+
 @pytest.mark.parametrize(
     ("kind", "inputs", "options", "cause"),
     [
@@ -160,7 +166,7 @@ X = rand(0, 2, 3)
         ("ScatterElements", [X[0], ints(3), X[0, :1]], {}, "indices[0] is 3"),
         ("TensorScatter", [X, X, ints(0, 1)], {"axis": 1, "opset": 24}, "write_indices[1] is 1"),
         ("ReverseSequence", [X, ints(1, 2, 3)], {}, "sequence_lens[2] is 3"),
-        ("Compress", [X, np.ones(3, bool)], {"axis": 0}, "condition[2] is true"),
+        ("Compress", [X, np.ones(2, bool)], {"axis": 2}, "axis is 2"),
     ],
 )
 def test_invalid_nodes_name_their_fault(kind, inputs, options, cause):

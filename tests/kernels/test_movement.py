@@ -165,6 +165,11 @@ def test_an_absurd_pad_is_declined_before_anything_is_allocated():
 X = rand(0, 2, 3)
 
 
+def test_liberties_that_onnxruntime_allows():
+    assert agrees("Squeeze", X[None], ints(0, -3)).shape == (2, 3)
+    assert agrees("Reshape", X[:0], ints(0, -1), allowzero=1).shape == (0, 3)
+
+
 @pytest.mark.parametrize(
     ("kind", "inputs", "options", "cause"),
     [
@@ -172,6 +177,7 @@ X = rand(0, 2, 3)
         ("Squeeze", [X, ints(0)], {}, "axis 0 has size 2"),
         ("Concat", [X, X.T], {"axis": 0}, "input 1 has shape [3, 2]"),
         ("Split", [X, ints(1, 2)], {"outputs": 2}, "add up to 2"),
+        ("Split", [X], {"axis": 1, "outputs": 3, "num_outputs": 2}, "the node has 3 outputs"),
         ("Expand", [X, ints(2, 2)], {}, "do not broadcast"),
         ("Tile", [X, ints(2)], {}, "repeats is [2]"),
         ("DepthToSpace", [X[None, :, None]], {"blocksize": 2}, "its square must divide"),

@@ -178,6 +178,12 @@ def test_deform_conv_by_whole_offsets_is_a_shifted_conv(rank):
 X = rand(0, 1, 1, 2, 2)
 
 
+def test_liberties_that_onnxruntime_allows():
+    agrees("Resize", X, None, NOTHING, ints(1, 1, 4, 4), mode="linear", nearest_mode="unused")
+    agrees("Resize", X, None, np.float32([1, 1, 1.5, 0.5]), nearest_mode="")
+    agrees("RoiAlign", X, np.float32([[0, 0, 1, 1]]), ints(0), mode="AVG")
+
+
 @pytest.mark.parametrize(
     ("kind", "inputs", "options", "cause"),
     [

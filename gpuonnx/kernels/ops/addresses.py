@@ -57,11 +57,11 @@ def tuple_addresses(ctx: Context, x: Tensor, indices: Tensor, batch_dims: int = 
     sizes = x.shape[batch_dims : batch_dims + width]
     require(len(sizes) == width, f"indices holds tuples of {width}, but they must be of at most {len(sizes)}")
     require(
-        indices.shape[:batch_dims] == batch,
+        indices.shape[:batch_dims] == batch or math.prod(batch) == 1,  # onnxruntime broadcasts a batch of one
         f"indices has shape {shape_text(indices.shape)}, but must start with the data's {shape_text(batch)}",
     )
     require_within(ctx, "indices", indices, [-size for size in sizes], [size - 1 for size in sizes])
-    shape = math.prod(batch), math.prod(indices.shape[batch_dims:-1])
+    shape = math.prod(batch), math.prod(indices.shape[:-1]) // max(math.prod(batch), 1)
     found = _addresses(ctx, indices, shape, (math.prod(sizes), 0), {"size": sizes, "stride": dense_strides(sizes)})
     return ctx.view(found, indices.shape[:-1])
 

@@ -31,7 +31,7 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Tensor:
-    bins = output_height, output_width
+    bins, mode = (output_height, output_width), mode.lower()
     require(mode in ("avg", "max"), f"mode is {mode!r}, but must be avg or max")
     require(
         coordinate_transformation_mode in _SHIFTS,

@@ -6,7 +6,7 @@ from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
 from gpuonnx.kernels.ops.gather import take
-from gpuonnx.kernels.toolkit.checks import checked_axis, require
+from gpuonnx.kernels.toolkit.checks import checked_axis
 from gpuonnx.kernels.toolkit.launch import launch
 from gpuonnx.kernels.toolkit.strided import Strided, dense_strides, elementwise, rearrange
 
@@ -14,13 +14,10 @@ from gpuonnx.kernels.toolkit.strided import Strided, dense_strides, elementwise,
 def _non_zero_positions(ctx: Context, x: Tensor) -> Tensor:
     flags = elementwise(ctx, "i32(bool_from_$T(x))", np.int32, x=ctx.view(x, (x.size,)))
     counts = ctx.op("CumSum", flags, ctx.tensor(0, np.int64))
-    positions = ctx.empty((_last(ctx, counts) if x.size else 0,), np.int32)
+    total = int(ctx.read(rearrange(ctx, Strided(counts, [], x.size - 1), ()))) if x.size else 0
+    positions = ctx.empty((total,), np.int32)
     launch(ctx, "ops/selection.wgsl", x.size, {"flags": flags, "counts": counts}, {"positions": positions})
     return positions
-
-
-def _last(ctx: Context, vector: Tensor) -> int:
-    return int(ctx.read(rearrange(ctx, Strided(vector, [], vector.size - 1), ())))
 
 
 @kernel("", "NonZero")
@@ -32,10 +29,6 @@ def non_zero(ctx: Context, x: Tensor) -> Tensor:
 
 @kernel("", "Compress")
 def compress(ctx: Context, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    require(condition.ndim == 1, f"condition has rank {condition.ndim}, but must have rank 1")
     x, axis = (ctx.view(x, (x.size,)), 0) if axis is None else (x, checked_axis(axis, x.ndim))
-    positions, size = _non_zero_positions(ctx, condition), x.shape[axis]
-    if condition.size > size and positions.size:
-        last = _last(ctx, positions)
-        require(last < size, f"condition[{last}] is true, but must be false beyond the input's {size} entries")
-    return take(ctx, x, positions, axis)
+    used = rearrange(ctx, Strided(condition, [1]), [min(condition.size, x.shape[axis])])
+    return take(ctx, x, _non_zero_positions(ctx, used), axis)

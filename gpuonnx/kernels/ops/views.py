@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
-from gpuonnx.kernels.toolkit.checks import checked_axes, integers, require
+from gpuonnx.kernels.toolkit.checks import checked_axes, checked_axis, integers, require
 
 
 @kernel("", "Identity")
@@ -22,12 +22,11 @@ def reshape(ctx: Context, x: Tensor, shape: Tensor | Sequence[int], *, allowzero
     require(allowzero or 0 not in asked[x.ndim :], f"{problem} a 0 must copy one of the input's {x.ndim} axes")
     sizes = [x.shape[axis] if size == 0 and not allowzero else size for axis, size in enumerate(asked)]
     if -1 in sizes:
-        rest = -math.prod(sizes)
-        require(
-            rest and x.size % rest == 0,
-            f"{problem} its other sizes must divide the input's {x.size} elements",
-        )
-        sizes[sizes.index(-1)] = x.size // rest
+        whole, rest = x.size, -math.prod(sizes)
+        if rest == whole == 0 and allowzero:  # onnxruntime leaves the zeros out of both
+            whole, rest = math.prod(filter(None, x.shape)), -math.prod(filter(None, sizes))
+        require(rest and whole % rest == 0, f"{problem} its other sizes must divide the input's {x.size} elements")
+        sizes[sizes.index(-1)] = whole // rest
     require(
         math.prod(sizes) == x.size,
         f"{problem} must hold the input's {x.size} elements, not {math.prod(sizes)}",
@@ -44,7 +43,7 @@ def flatten(ctx: Context, x: Tensor, *, axis: int) -> Tensor:
 @kernel("", "Squeeze")
 def squeeze(ctx: Context, x: Tensor, axes: Tensor | Sequence[int] | None = None) -> Tensor:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = ones if axes is None else checked_axes(integers(ctx, axes) or [], x.ndim)
+    dropped = ones if axes is None else [checked_axis(axis, x.ndim) for axis in integers(ctx, axes) or []]
     for axis in dropped:
         require(axis in ones, f"axis {axis} has size {x.shape[axis]}, but must have size 1 to be squeezed")
     return ctx.view(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])

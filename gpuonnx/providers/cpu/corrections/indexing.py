@@ -40,6 +40,13 @@ def _non_zero(node: Node, x: Array) -> Array:
     return np.empty((0, np.count_nonzero(x)), np.int64)
 
 
+def _check_split(node: Node, *inputs: Array | None, num_outputs: int | None = None, **others: Any) -> Array:
+    """onnxruntime kills the process if the node has more outputs than num_outputs."""
+    if num_outputs not in (None, len(node.outputs)):
+        raise InvalidNode(f"num_outputs is {num_outputs}, but the node has {len(node.outputs)} outputs")
+    raise Unsupported("the engines split a valid node rightly")
+
+
 def _squeeze(node: Node, x: Array, axes: Any = None) -> Array:
     """onnxruntime takes an empty list of axes for all of them."""
     if axes is None or np.size(axes):
@@ -107,6 +114,7 @@ OVERRIDES: dict[str, Callable[..., Value]] = {
     "NonZero": _non_zero,
     "OneHot": _one_hot,
     "Range": _range,
+    "Split": _check_split,
     "Squeeze": _squeeze,
 }
 CORRECTIONS: dict[str, Callable[..., Value]] = {

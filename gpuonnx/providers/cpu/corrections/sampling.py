@@ -147,6 +147,7 @@ def _roi_align(
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Array:
     """onnx.reference shifts opset 10's regions as later opsets do."""
+    mode = mode.lower()
     shift = {"half_pixel": 0.5, "output_half_pixel": 0}.get(coordinate_transformation_mode)
     if shift is None or mode not in ("avg", "max") or sampling_ratio < 0 or images.min(initial=0) < 0:
         raise InvalidNode("mode, coordinate_transformation_mode, sampling_ratio or a batch index is out of range")
