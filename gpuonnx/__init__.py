@@ -8,6 +8,7 @@ from gpuonnx.errors import (
     KernelError,
     ModelError,
     NodeError,
+    ProviderError,
     Unsupported,
 )
 from gpuonnx.gpu.adapters import Adapter, adapters
@@ -34,6 +35,7 @@ __all__ = [
     "KernelError",
     "ModelError",
     "NodeError",
+    "ProviderError",
     "Session",
     "Stepper",
     "Tensor",

@@ -44,11 +44,21 @@ def _tell(message: str) -> None:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    session = Session(options.model, options.provider, adapter=options.adapter, on_cpu=options.on_cpu)
+    session = Session(
+        options.model,
+        options.provider,
+        adapter=options.adapter,
+        on_cpu=options.on_cpu,
+        provider_options=dict(options.option),
+        optimization=options.optimization,
+        custom_op_libraries=options.custom_op_library,
+        timeout=options.timeout,
+    )
     diff = session.diff(
         read_feeds(options.inputs) if options.inputs else None,
         rtol=options.rtol,
         atol=options.atol,
+        sanitize=options.sanitize,
         seed=options.seed,
         dims=dict(options.dim),
         shapes=dict(options.shape),
@@ -91,6 +101,12 @@ def _adapters(options: argparse.Namespace) -> int:
     return CLEAN
 
 
+def _named_text(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"([^=]+)=(.*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} must look like use_tf32=0")
+    return match[1], match[2]
+
+
 def _named_size(text: str) -> tuple[str, int]:
     if not (match := re.fullmatch(r"(.+)=(\d+)", text)):
         raise argparse.ArgumentTypeError(f"{text!r} must look like batch=4")
@@ -121,7 +137,12 @@ def _parser() -> argparse.ArgumentParser:
     option = diff.add_argument
     option("model", type=Path, help="an .onnx file")
     option("--inputs", type=Path, metavar="FILE", help=".npz, .npy or .json; without it, inputs are generated")
-    option("--provider", default="wgpu", help="wgpu (the default) or cpu")
+    option("--provider", default="wgpu", help="wgpu (the default), cpu, or ort:dml, ort:cuda, ort:webgpu, ...")
+    option("--option", type=_named_text, action="append", default=[], help="an ort provider's option, as use_tf32=0")
+    option("--optimization", default="all", help="an ort provider's level: all, extended, basic or none")
+    option("--custom-op-library", action="append", default=[], metavar="FILE", help="for an ort provider")
+    option("--timeout", type=float, default=300, help="seconds before an ort provider counts as hung")
+    option("--sanitize", action="store_true", help="also look for unwritten elements and stray writes")
     option("--on-cpu", action="append", default=[], metavar="NAME", help="keep a node or op type on the CPU")
     option("--seed", type=int, default=0, help="of generated inputs")
     option("--dim", type=_named_size, action="append", default=[], help="a generated dimension, as batch=4")

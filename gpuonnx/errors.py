@@ -24,6 +24,10 @@ class AdapterError(Error):
     """There is no GPU adapter, or not the one that was asked for."""
 
 
+class ProviderError(Error):
+    """An ONNX Runtime provider is missing, fails to start, or fails on a model."""
+
+
 class NodeError(Error):
     """A node could not be run. `node` is its name and `op_type` its operator."""
 

@@ -1,14 +1,18 @@
 """The Python front door."""
 
+import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
+from gpuonnx import ort_session
 from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.judge import Judge
-from gpuonnx.errors import InputError
+from gpuonnx.environment.libraries import loaded_libraries
+from gpuonnx.environment.snapshot import snapshot
+from gpuonnx.errors import InputError, NodeError, ProviderError
 from gpuonnx.gpu.adapters import Adapter, choose_adapter
 from gpuonnx.graph.feeds import checked_feeds
 from gpuonnx.graph.generate import generate_feeds
@@ -17,6 +21,8 @@ from gpuonnx.graph.values import Value
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.cpu.provider import CpuProvider
+from gpuonnx.providers.ort.choice import is_ort_name
+from gpuonnx.providers.ort.provider import OrtProvider
 from gpuonnx.providers.protocol import Provider
 from gpuonnx.providers.wgpu import WgpuProvider
 from gpuonnx.results.diff import Diff
@@ -39,11 +45,16 @@ class Session:
 
     Args:
         model: A path, the bytes of a model, or an `onnx.ModelProto`.
-        provider: "wgpu" for the GPU, or "cpu" for the reference alone.
-        adapter: An index into `gpuonnx.adapters()`, or part of an adapter's name, vendor, type or backend.
-        kernels: Your own kernels, which take the place of built-in ones.
+        provider: "wgpu" for our own kernels, "cpu" for the reference alone, or one of ONNX Runtime's, as
+            "ort:dml" or "DmlExecutionProvider".
+        adapter: An index, or part of a name, vendor, type or backend, among the provider's own devices.
+        kernels: Your own kernels for `wgpu`, which take the place of built-in ones.
         on_cpu: Names of nodes or op types to keep on the CPU.
         progress: Whether long runs show a progress bar. By default they do in a notebook or a terminal.
+        provider_options: Passed to the ONNX Runtime provider, as are the next two.
+        optimization: "all", "extended", "basic" or "none".
+        custom_op_libraries: Paths of shared libraries.
+        timeout: The seconds that ONNX Runtime may take to load or run a model, before it counts as hung.
     """
 
     def __init__(
@@ -55,24 +66,59 @@ class Session:
         kernels: Iterable[Kernel] = (),
         on_cpu: Iterable[str] = (),
         progress: bool | None = None,
+        provider_options: Mapping[str, Any] | None = None,
+        optimization: str = "all",
+        custom_op_libraries: Iterable[str | os.PathLike[str]] = (),
+        timeout: float | None = 300,
     ) -> None:
-        if provider not in ("wgpu", "cpu"):
-            raise InputError(f"There is no provider {provider!r}. The providers are 'wgpu' and 'cpu'.")
+        is_ort, libraries = is_ort_name(provider), ort_session.library_paths(custom_op_libraries)
+        if not is_ort and provider not in ("wgpu", "cpu"):
+            raise InputError(
+                f"There is no provider {provider!r}. The providers are 'wgpu', 'cpu' and ONNX Runtime's, "
+                "such as 'ort:dml', 'ort:cuda' and 'ort:webgpu'."
+            )
+        if not is_ort and (provider_options or libraries):
+            raise InputError(f"provider_options and custom_op_libraries are for ONNX Runtime, not {provider!r}.")
         self._graph = load_graph(model)
         self._tasks = plan_tasks(self._graph, on_cpu)
-        self._kernels = Registry(kernels if isinstance(kernels, Iterable) else [kernels])
-        self._cpu = CpuProvider(self._kernels)
-        self.adapter = choose_adapter(adapter) if provider == "wgpu" else None
-        """The adapter in use; None on the CPU."""
-        self._provider: Provider = WgpuProvider(self.adapter, self._kernels) if self.adapter else self._cpu
         self._progress = progress
         self._lock = threading.RLock()
         self._announced: set[str] = set()
+        self._kernels = None if is_ort else Registry()
+        for kernel in kernels if isinstance(kernels, Iterable) else [kernels]:
+            self.register(kernel)
+
+        self._ort = None
+        if is_ort:
+            options = provider_options or {}
+            self._ort = ort_session.open_provider(model, provider, adapter, options, optimization, libraries, timeout)
+        self._cpu = CpuProvider(self._kernels or Registry(), libraries)
+        self.adapter = choose_adapter(adapter) if provider == "wgpu" else None
+        """The adapter of a `wgpu` Session; None for any other."""
+        self._provider: Provider = self._ort or self._cpu
+        if self.adapter and self._kernels:
+            self._provider = WgpuProvider(self.adapter, self._kernels)
 
     def register(self, kernel: Kernel) -> None:
         """Use this kernel from now on, in place of any other for its domain, op type and opset."""
+        if self._kernels is None:
+            raise InputError(
+                "Kernels run only on the 'wgpu' provider. Give ONNX Runtime its operators with custom_op_libraries=."
+            )
         with self._lock:
             self._kernels.add(kernel)
+
+    def close(self) -> None:
+        """End an ONNX Runtime provider's process now, and not with the Session. Another call starts it again."""
+        if self._ort:
+            with self._lock:
+                self._ort.runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def run(self, output_names: Sequence[str] | None, feeds: Any) -> list[Value]:
         """The named tensors, or with None the model's outputs. Raises a NodeError if a node fails."""
@@ -80,17 +126,39 @@ class Session:
         for name in names:
             if name not in self._graph.outputs and name not in self._graph.producers:
                 raise InputError(f"The model has no output {name!r}.{suggestion(name, self._graph.outputs)}")
+        values = checked_feeds(self._graph, feeds)
         with self._lock:
-            run = Run(self._graph, self._tasks, self._provider, self._cpu, checked_feeds(self._graph, feeds))
-            run.kept.update(names)
-            fallbacks = []
-            for step in self._steps(run, "run"):
-                if step.failed:
-                    raise node_error(step)
-                if step.placement == "cpu":
-                    fallbacks.append(step)
-            self._announce(fallbacks)
-            return [run.take(name) for name in names]
+            is_untouched = set(names) <= set(self._graph.outputs) and not any(task.pinned for task in self._tasks)
+            if self._ort and is_untouched:
+                return self._run_untouched(self._ort, names, values)
+            return self._run_by_node(names, values)
+
+    def _run_by_node(self, names: Sequence[str], feeds: Mapping[str, Value]) -> list[Value]:
+        run = Run(self._graph, self._tasks, self._provider, self._cpu, feeds)
+        run.kept.update(names)
+        fallbacks = {}
+        for step in self._steps(run, "run"):
+            if step.failed:
+                raise node_error(step)
+            if step.declined:
+                fallbacks[step.node.name] = step.reason
+        self._announce(fallbacks)
+        return [run.take(name) for name in names]
+
+    def _run_untouched(self, ort: OrtProvider, names: Sequence[str], feeds: Mapping[str, Value]) -> list[Value]:
+        """What the user's own program gets. onnxruntime's errors may name no node, or an innocent one."""
+        try:
+            outputs = dict(zip(self._graph.outputs, ort.run_untouched(feeds), strict=True))
+        except ProviderError as error:
+            culprits = [finding for finding in self.diff(feeds).culprits if finding.verdict != "overflow"]
+            if not culprits:
+                raise
+            first = next((finding for finding in culprits if finding.verdict == "error"), culprits[0])
+            raise NodeError(first.message, first.node, first.op_type) from error
+        if ort.placement == "gpu":
+            by_design = {task.node.name for task in self._tasks if task.on_host}
+            self._announce({name: "onnxruntime places it there" for name in ort.on_cpu if name not in by_design})
+        return [outputs[name] for name in names]
 
     def trace(
         self,
@@ -156,12 +224,24 @@ class Session:
     ) -> Stepper:
         """The same run as `diff`, paused before its first node."""
         check_patch(self._graph, patch or {})
+        if sanitize and self._ort:
+            raise InputError("sanitize looks inside our own kernels' buffers, and needs the 'wgpu' provider.")
         tolerance = Tolerance(rtol, atol)
         with self._lock:
             run, record = self._start(feeds, seed, dims, shapes)
         run.sanitize = sanitize
         progress = partial(self._steps, label="diff")
-        return Stepper(run, record, Judge(record, self._cpu, tolerance), patch or {}, self._lock, progress)
+        judge = Judge(record, self._cpu, tolerance)
+        return Stepper(
+            run, record, judge, patch or {}, self._lock, progress, partial(self._review, record, judge, tolerance)
+        )
+
+    def _review(self, record: Record, judge: Judge, tolerance: Tolerance, altered: Collection[str]) -> None:
+        record.environment = snapshot()
+        if self._ort and self._ort.placement == "gpu":
+            if pid := self._ort.runtime.pid:
+                record.environment["libraries"] = loaded_libraries(pid) or record.environment["libraries"]
+            ort_session.review(self._ort, record, judge, self._cpu, tolerance, altered)
 
     def _start(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> tuple[Run, Record]:
         if feeds is not None and (dims or shapes):
@@ -174,13 +254,12 @@ class Session:
     def _steps(self, steps: Iterable[Step], label: str) -> Iterator[Step]:
         return with_progress(steps, len(self._tasks), label, self._progress)
 
-    def _announce(self, fallbacks: Sequence[Step]) -> None:
+    def _announce(self, fallbacks: Mapping[str, str]) -> None:
         """`run` returns bare arrays, so a fallback that the user did not ask for is told once, as a warning."""
-        new = [step for step in fallbacks if step.declined and step.node.name not in self._announced]
-        if new:
-            self._announced.update(step.node.name for step in new)
-            first = f"{new[0].node.name!r}: {new[0].reason}"
-            warnings.warn(f"{count(len(new), 'node')} fell back to the CPU, first {first}.", stacklevel=3)
+        if new := [name for name in fallbacks if name not in self._announced]:
+            self._announced.update(new)
+            first = f"{new[0]!r}: {fallbacks[new[0]]}"
+            warnings.warn(f"{count(len(new), 'node')} fell back to the CPU, first {first}.", stacklevel=4)
 
     def __repr__(self) -> str:
         return f"Session of {count(len(self._tasks), 'node')}: {self._provider.name} on {self._provider.device}"

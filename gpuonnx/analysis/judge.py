@@ -34,6 +34,15 @@ class Judgement:
     bound_ratio: float = float("nan")
     mismatches: Sequence[Mismatch] = ()
     cpu_rejects: bool = False  # an error that the CPU shares, so that the provider cannot be judged on it
+    group: tuple[str, ...] = ()  # the nodes that fail only together, of which this is the last
+    is_adopted: bool = False  # whether the pure run had to take the provider's result
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether running the node again, beside others, should give the recorded result."""
+        step = self.step
+        is_pinned = step.placement == "cpu" and not step.declined
+        return step.reached and not (step.failed or is_pinned or self.is_adopted or self.verdict in CULPRITS)
 
 
 class Judge:
@@ -56,6 +65,7 @@ class Judge:
         with np.errstate(all="ignore"):
             expected, checked = self._check(judgement, patched) if step.reached else (None, step)
             is_valid = self._advance_pure_run(step, expected)
+            judgement.is_adopted = not is_valid
             suspect = next((self._suspects[name] for name in node.reads if name in self._suspects), None)
             if checked.cpu_rejection and is_valid and suspect:
                 judgement.reason = f"its inputs were made invalid by the fault at {suspect!r}"

@@ -39,7 +39,9 @@ def _build(source: ir.Graph, place: _Place) -> Graph:
     tensors = _tensors(source)
     hoisted = {name: _hoist(name, tensor, place) for name, tensor in tensors.items() if place.path}
     inputs, outputs = ([_declared(value) for value in values] for values in (source.inputs, source.outputs))
-    graph = Graph(source.name or "", nodes, inputs, outputs, Weights(tensors), hoisted)
+    typed = [_declared(value) for node in source for value in node.outputs if value.type]
+    declared = {entry.name: entry for entry in (*inputs, *typed) if entry.dtype is not None}
+    graph = Graph(source.name or "", nodes, inputs, outputs, Weights(tensors), declared, hoisted)
     _require_defined(graph, place.outer)
     return graph
 

@@ -1,46 +1,98 @@
-"""One node as a model of its own."""
+"""Nodes as a model of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper
+from onnx import helper, numpy_helper
 
+from gpuonnx.graph.graph import Declared
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import type_proto
+from gpuonnx.graph.values import Value, type_key, type_proto
 
 IR_VERSION = 10
 
 
+def positional(node: Node) -> Node:
+    """The node with its tensors named by position, so that equal nodes give equal models."""
+    inputs = tuple(name and f"gpuonnx_input_{at}" for at, name in enumerate(node.inputs))
+    outputs = tuple(name and f"gpuonnx_output_{at}" for at, name in enumerate(node.outputs))
+    return replace(node, name="", inputs=inputs, outputs=outputs, captures=node.capture_labels)
+
+
 def node_proto(node: Node) -> onnx.NodeProto:
-    """The node with its tensors named by position, so that equal nodes give equal protos."""
-    inputs = [name and f"gpuonnx_input_{at}" for at, name in enumerate(node.inputs)]
-    outputs = [name and f"gpuonnx_output_{at}" for at, name in enumerate(node.outputs)]
-    proto = helper.make_node(node.op_type, inputs, outputs, domain=node.domain, overload=node.overload or None)
-    proto.attribute.extend(node.attribute_protos)
-    return proto
+    """The proto of the `positional` node."""
+    return _proto(positional(node))
 
 
 def input_names(node: Node) -> list[str]:
     """What the one-node model calls each of `node.reads`."""
-    return [*node_proto(node).input, *node.capture_labels]
+    return list(positional(node).reads)
 
 
 def one_node_model(node: Node, types: Sequence[Any], opset: int | None = None) -> onnx.ModelProto:
     """`types` holds a `type_key` for each of `node.reads`. Shapes are left open."""
-    proto = node_proto(node)
-    named = zip(input_names(node), types, strict=True)
+    alone = positional(node)
+    named = zip(alone.reads, types, strict=True)
     inputs = [helper.make_value_info(name, type_proto(key)) for name, key in named if name]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in proto.output if name]
-    opsets = {node.domain: opset or node.opset}
-    functions = []
-    if node.bodies:
-        opsets = {**node.imports.opsets, **opsets}
-        functions = [ir.serde.serialize_function(function) for function in node.imports.functions.values()]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in alone.outputs if name]
+    return _model([alone], helper.make_graph([], "node", inputs, outputs), {node.domain: opset or node.opset})
+
+
+def sub_model(
+    nodes: Sequence[Node],
+    given: Mapping[str, Value],
+    constants: Collection[str],
+    outputs: Sequence[str],
+    declared: Mapping[str, Declared] | None = None,
+    opsets: Mapping[str, int] | None = None,
+) -> onnx.ModelProto:
+    """`given` holds all that the nodes read from outside: the `constants` become weights, and the rest inputs.
+
+    Tensors keep the shapes that the model `declared`, which steer optimizers. Other inputs get their real shapes.
+    """
+    known = {
+        name: helper.make_value_info(name, type_proto(entry.dtype, entry.shape))
+        for name, entry in (declared or {}).items()
+    }
+    inputs = [
+        known.get(name) or helper.make_value_info(name, type_proto(type_key(value), _shape(value)))
+        for name, value in given.items()
+        if name not in constants
+    ]
+    graph = helper.make_graph(
+        [],
+        "nodes",
+        inputs,
+        [known.get(name) or helper.make_empty_tensor_value_info(name) for name in outputs],
+        [numpy_helper.from_array(value, name) for name, value in given.items() if name in constants],
+        value_info=[known[name] for node in nodes for name in node.outputs if name in known and name not in outputs],
+    )
+    return _model(nodes, graph, opsets or {})
+
+
+def _shape(value: Value) -> tuple[int, ...] | None:
+    return value.shape if isinstance(value, np.ndarray) else None
+
+
+def _proto(node: Node) -> onnx.NodeProto:
+    proto = helper.make_node(
+        node.op_type, node.inputs, node.outputs, node.name, domain=node.domain, overload=node.overload or None
+    )
+    proto.attribute.extend(node.attribute_protos)
+    return proto
+
+
+def _model(nodes: Sequence[Node], graph: onnx.GraphProto, opsets: Mapping[str, int]) -> onnx.ModelProto:
+    graph.node.extend(map(_proto, nodes))
+    imports, has_bodies = nodes[0].imports, any(node.bodies for node in nodes)
+    versions = {**(imports.opsets if has_bodies else {}), **{node.domain: node.opset for node in nodes}, **opsets}
     return helper.make_model(
-        helper.make_graph([proto], "node", inputs, outputs),
+        graph,
         ir_version=IR_VERSION,
-        opset_imports=[helper.make_opsetid(domain, version) for domain, version in opsets.items()],
-        functions=functions,
+        opset_imports=[helper.make_opsetid(domain, version) for domain, version in versions.items()],
+        functions=[ir.serde.serialize_function(function) for function in imports.functions.values() if has_bodies],
     )

@@ -59,6 +59,7 @@ class Graph:
     inputs: Sequence[Declared]  # one that also has a weight need not be fed
     declared_outputs: Sequence[Declared]
     weights: Weights
+    declared: Mapping[str, Declared]  # what the model says of each tensor, where it says anything
     # A body's weights also stand among the model's, under these names.
     hoisted: Mapping[str, str] = field(default_factory=dict)
 

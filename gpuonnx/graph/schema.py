@@ -31,6 +31,14 @@ def default_attributes(domain: str, op_type: str, opset: int) -> Mapping[str, An
     return {proto.name: python_value(ir.serde.deserialize_attribute(proto)) for proto in defaults if proto.type}
 
 
+def oldest_equal_opset(node: Node) -> int:
+    """onnxruntime refuses an opset newer than itself, even for an operator that has not changed; and any before 7."""
+    schema = find_schema(node.domain, node.op_type, node.opset)
+    if schema is None or node.domain or node.bodies:
+        return node.opset
+    return max(schema.since_version, min(node.opset, 7))
+
+
 def all_attributes(node: Node) -> dict[str, Any]:
     """The node's attributes, and this opset's defaults for the rest."""
     return {**default_attributes(node.domain, node.op_type, node.opset), **node.attributes}

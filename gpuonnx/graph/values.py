@@ -1,5 +1,6 @@
 """The values that flow along a graph's edges, as they are held on the host."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -42,7 +43,7 @@ def type_key(value: Value) -> Any:
     return getattr(value, "dtype", None)
 
 
-def type_proto(key: Any, shape: tuple[int, ...] | None = None) -> onnx.TypeProto:
+def type_proto(key: Any, shape: Sequence[int | str | None] | None = None) -> onnx.TypeProto:
     """The ONNX type for a `type_key`."""
     if key is None:
         return onnx.TypeProto()

@@ -73,6 +73,11 @@ class Diff:
         """Whether the inputs were generated, and not the caller's. `trace.feeds` holds them."""
         return self.trace.generated
 
+    @property
+    def environment(self) -> dict[str, Any]:
+        """The system, the packages and the GPU libraries that were loaded, as plain data."""
+        return self._record.environment
+
     @cached_property
     def table(self) -> pd.DataFrame:
         """A row for each node, in running order."""
@@ -107,6 +112,8 @@ class Diff:
             "provider": self.provider,
             "device": self.device,
             "reference": self._pure.device,
+            "notes": list(self._record.notes),
+            "environment": self.environment,
             "inputs": {"generated": self.generated, "seed": self._record.seed, "tensors": feeds},
             "culprits": [{"node": finding.node, **asdict(finding)} for finding in self.culprits],
             "nodes": [{column: _plain(cell) for column, cell in row.items()} for row in self._rows()],

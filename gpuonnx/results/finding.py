@@ -12,7 +12,7 @@ class Finding:
     """A node at fault, with what is wrong in words."""
 
     nodes: list[str]
-    """The model's own node names."""
+    """The model's own node names: one, or several that fail only together."""
     op_type: str
     verdict: str
     """One of "mismatch", "overflow" and "error"."""
@@ -31,7 +31,13 @@ class Finding:
 
 def findings(judgements: Iterable[Judgement]) -> list[Finding]:
     return [
-        Finding([done.step.node.name], done.step.node.op_type, done.verdict, done.message, done.cpu_rejects)
+        Finding(
+            list(done.group) or [done.step.node.name],
+            done.step.node.op_type,
+            done.verdict,
+            done.message,
+            done.cpu_rejects,
+        )
         for done in judgements
         if done.verdict in CULPRITS
     ]

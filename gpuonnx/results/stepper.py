@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -39,7 +39,10 @@ class Stepper:
         patch: Patch,
         lock: AbstractContextManager[Any],
         progress: Callable[[Iterable[Step]], Iterator[Step]],
+        review: Callable[[Collection[str]], None],
     ) -> None:
+        """`review` completes a finished run, given the names of the tensors that were patched or replaced."""
+        self._review = review
         self._run = run
         self._record = record
         self._judge = judge
@@ -162,6 +165,8 @@ class Stepper:
         if not self._is_concluded:
             with self._lock:
                 self._judge.conclude()
+                if self._ended == "finished":
+                    self._review({*self._patched, *self._replaced})
             self._is_concluded = True
         return self._judge.judgements
 

@@ -40,7 +40,7 @@ def context_lines(record: Record, reference: str, judgements: Sequence[Judgement
         if done.verdict == "unchecked" and done.step.placement != "host"
     )
     lines = [f"{_provider_line(record)} Reference: {reference}.", *_inputs_lines(record)]
-    return lines + _reason_lines("Not checked", unchecked)
+    return lines + _reason_lines("Not checked", unchecked) + record.notes
 
 
 def diff_summary(record: Record, reference: str, judgements: Sequence[Judgement], replaced: Collection[str]) -> str:

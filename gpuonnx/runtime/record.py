@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from gpuonnx.activity import Activity
 from gpuonnx.errors import InputError
@@ -44,6 +44,12 @@ class Record:
     seed: int | None = None  # of the inputs, if they were generated
     steps: list[Step] = field(default_factory=list)
     tensors: dict[str, Value] = field(default_factory=dict)  # the feeds, and each node's outputs
+    notes: list[str] = field(default_factory=list)  # what holds of the run as a whole
+    environment: dict[str, Any] = field(default_factory=dict)
+
+    def is_constant(self, name: str) -> bool:
+        """Whether it is a Constant's output, or a weight that was not fed."""
+        return self.graph.constant_shape(name) is not None and not (name in self.graph.weights and name in self.tensors)
 
     def has(self, name: str) -> bool:
         return not name or name in self.tensors or name in self.graph.weights

@@ -1,6 +1,7 @@
 """Runs one-node models on onnxruntime or onnx.reference, each kind of node being prepared once."""
 
 import importlib
+import re
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
@@ -11,13 +12,15 @@ import onnx
 from gpuonnx.errors import Unsupported
 from gpuonnx.graph.extract import input_names, one_node_model
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.schema import find_schema
+from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, type_key
 
 Runner = Callable[[dict[str, Value]], Sequence[Value]]
 
 _FATAL_ONLY = 4  # failures are reported in our own words, not logged to the terminal
-_OLDEST_ORT_OPSET = 7
+_ORT_NOISE = re.compile(
+    r"^.*Status Message: |^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*was false\. )?"
+)
 
 
 class Engine:
@@ -43,35 +46,34 @@ class Engine:
         return [next(results) if name else None for name in node.outputs]
 
 
-def onnxruntime_engine() -> Engine | None:
+def onnxruntime_engine(libraries: Sequence[str] = ()) -> Engine | None:
     """Uses whichever onnxruntime build is installed."""
     try:
         ort = importlib.import_module("onnxruntime")
     except ImportError:
         return None
-    return Engine(f"onnxruntime {ort.__version__}", lambda node, types: _ort_runner(ort, node, types))
+    return Engine(f"onnxruntime {ort.__version__}", lambda node, types: _ort_runner(ort, libraries, node, types))
 
 
-def _ort_runner(ort: ModuleType, node: Node, types: Sequence[Any]) -> Runner:
+def _ort_runner(ort: ModuleType, libraries: Sequence[str], node: Node, types: Sequence[Any]) -> Runner:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _FATAL_ONLY
     # A model needs a hundred of these sessions, and each would keep its own threads and arena.
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = False
+    for library in libraries:
+        options.register_custom_ops_library(library)
     run_options = ort.RunOptions()
     run_options.log_severity_level = _FATAL_ONLY
-    model = one_node_model(node, types, _oldest_equal_opset(node)).SerializeToString()
+    model = one_node_model(node, types, oldest_equal_opset(node)).SerializeToString()
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
     return lambda feeds: session.run(None, feeds, run_options)
 
 
-def _oldest_equal_opset(node: Node) -> int:
-    """onnxruntime refuses an opset newer than itself, even for an operator that has not changed."""
-    schema = find_schema(node.domain, node.op_type, node.opset)
-    if schema is None or node.domain or node.bodies:
-        return node.opset
-    return max(schema.since_version, min(node.opset, _OLDEST_ORT_OPSET))
+def ort_message(error: Exception) -> str:
+    """onnxruntime's message, without the status codes and the places in its source."""
+    return _ORT_NOISE.sub("", " ".join(str(error).split()))
 
 
 def numpy_engine() -> Engine:

@@ -1,6 +1,5 @@
 """The CPU reference, which is also the fallback and the float64 referee."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal
@@ -16,21 +15,20 @@ from gpuonnx.graph.schema import TypeChecker, require_valid_shapes
 from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_float, same, type_key
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.cpu.corrections import from_table
-from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine
+from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine, ort_message
 
 # Stands for a finite result too large even for float64, and can still be squared.
 _HUGE = 1e150
-_ORT_NOISE = re.compile(r"^.*Status Message: (\S+:\d+ (.*was false\. |\w+ )?)?|^\[ONNXRuntimeError\] : \d+ : \w+ : ")
 
 
 class CpuProvider:
     name = "cpu"
     placement: Literal["cpu"] = "cpu"
 
-    def __init__(self, custom: Registry) -> None:
+    def __init__(self, custom: Registry, libraries: Sequence[str] = ()) -> None:
         self._custom = custom
         self._types = TypeChecker()
-        self._ort = onnxruntime_engine()
+        self._ort = onnxruntime_engine(libraries)
         self._numpy = numpy_engine()
         self.device = (self._ort or self._numpy).label
 
@@ -115,7 +113,7 @@ class CpuProvider:
         except Exception as error:
             if rejection is None:
                 raise
-            raise InvalidNode(_ORT_NOISE.sub("", " ".join(str(rejection).split()))) from error
+            raise InvalidNode(ort_message(rejection)) from error
 
     def _from_numpy(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         with suppress(Unsupported):

@@ -1,0 +1,1 @@
+"""Any ONNX Runtime execution provider, run in a process of its own."""

@@ -1,0 +1,108 @@
+"""A worker process, seen from the session: requests, crashes and timeouts."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from gpuonnx.errors import ProviderError
+from gpuonnx.providers.ort.wire import receive, send
+
+_START_SECONDS = 120
+_WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC0000409: "an abort", 0xC00000FD: "a stack overflow"}
+_LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:[^\]]*\] *")
+
+
+class Crashed(ProviderError):
+    """The worker died."""
+
+
+class Hung(ProviderError):
+    """The worker gave no answer in time, and was killed."""
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.timeout: float | None = _START_SECONDS
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed with the process)
+        self._log_start = 0
+        environment = {
+            "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1",  # the device's description then says so
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        }
+        # A script, not multiprocessing, which would import the user's own script again.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
+        )
+        self.pid = self._process.pid
+        self.close = weakref.finalize(self, _end, self._process, self._log)
+
+    @property
+    def alive(self) -> bool:
+        return self.close.alive and self._process.poll() is None
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Raises ProviderError with onnxruntime's message, or Crashed or Hung."""
+        assert self._process.stdin is not None
+        self._log_start = os.fstat(self._log.fileno()).st_size
+        expired = threading.Event()
+        timer = threading.Timer(self.timeout or threading.TIMEOUT_MAX, _expire, (self._process, expired))
+        timer.daemon = True
+        try:
+            timer.start()
+            send(self._process.stdin, (method, arguments))
+            succeeded, reply = receive(self._process.stdout)
+        except (EOFError, OSError):
+            death = self._death(expired.is_set())
+            self.close()
+            raise death from None
+        except BaseException:  # an interrupt leaves a message half sent, or its answer unread
+            self.close()
+            raise
+        finally:
+            timer.cancel()
+        if not succeeded:
+            raise ProviderError(reply)
+        return reply
+
+    def log(self) -> list[str]:
+        """What the worker printed during the last request."""
+        self._log.seek(self._log_start)
+        lines = _LOG_PREFIX.sub("", self._log.read().decode(errors="replace").replace("\0", "")).splitlines()
+        return [line.strip() for line in lines if line.strip()]
+
+    def _death(self, expired: bool) -> ProviderError:
+        if expired:
+            return Hung(f"it hung: onnxruntime gave no answer within the timeout of {self.timeout:g} s")
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        code = self._process.returncode or 0
+        if code < 0:
+            cause = f"{signal.Signals(-code).name}, {(signal.strsignal(-code) or '').lower()}"
+        else:
+            cause = _WINDOWS_CRASHES.get(code, f"exit code {code}")
+        last_words = "".join(f"\n    {line[:300]}" for line in self.log()[-3:])
+        return Crashed(f"onnxruntime's process crashed ({cause}){last_words}")
+
+
+def _expire(process: subprocess.Popen[bytes], expired: threading.Event) -> None:
+    expired.set()
+    process.kill()
+
+
+def _end(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    process.kill()
+    process.wait()
+    for file in (process.stdin, process.stdout, log):
+        with suppress(OSError):  # flushing into a dead process
+            assert file is not None
+            file.close()

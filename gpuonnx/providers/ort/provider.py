@@ -1,0 +1,101 @@
+"""Runs one node, a group of nodes or the untouched model on an ONNX Runtime execution provider."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from gpuonnx.activity import Activity
+from gpuonnx.errors import ProviderError, Unsupported
+from gpuonnx.graph.extract import positional, sub_model
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
+from gpuonnx.graph.values import Value, describe, type_key
+from gpuonnx.providers.ort.choice import CPU, short_name
+from gpuonnx.providers.ort.runtime import OrtRuntime
+
+
+@dataclass(frozen=True)
+class Held:
+    """Tensors stay on the host between nodes, since each node is a model of its own."""
+
+    value: Value
+    constant: str = ""  # its name, if it is one
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.value, name)
+
+
+class OrtProvider:
+    def __init__(self, runtime: OrtRuntime, model: bytes | str, optimization: str) -> None:
+        """`model` is the untouched model, or its path."""
+        self.runtime = runtime
+        self.optimization = optimization
+        self.name = f"ort:{short_name(runtime.choice.provider)}"
+        self.device = f"{runtime.choice.device}, through onnxruntime {runtime.version}"
+        self.placement: Literal["gpu", "cpu"] = "cpu" if runtime.choice.provider == CPU else "gpu"
+        self.on_cpu: Collection[str] = ()  # the nodes of the untouched model that onnxruntime leaves there
+        self._model = model
+        self._types = TypeChecker()
+        self._declined: dict[Hashable, str] = {}
+
+    def runs_whole(self, node: Node) -> bool:
+        return False
+
+    def adopt(self, name: str, value: Value, constant: bool) -> Held:
+        if value is None or _is_foreign(type_key(value)):
+            raise Unsupported(f"onnxruntime's Python API cannot pass {name!r}, {describe(value)}")
+        return Held(value, name if constant else "")
+
+    def fetch(self, handle: Held) -> Value:
+        return handle.value
+
+    def execute(self, node: Node, inputs: Sequence[Held | None], activity: Activity) -> list[Held]:
+        values = [held and held.value for held in inputs]
+        if any(map(_is_foreign, self._types.output_dtypes(node, [type_key(value) for value in values]))):
+            raise Unsupported("onnxruntime's Python API cannot return its output's type")
+        alone = positional(node)
+        given = {name: value for name, value in zip(alone.reads, values, strict=True) if name}
+        # Weights stay initializers: providers pack them, and choose other kernels for them.
+        constants = {
+            name: held.constant for name, held in zip(alone.reads, inputs, strict=True) if held and held.constant
+        }
+        kind = node.signature, tuple(map(describe, values))
+        key = kind, tuple(constants.items())
+        if key in self._declined:
+            raise Unsupported(self._declined[key])
+
+        def model() -> bytes:
+            outputs, opsets = [name for name in alone.outputs if name], {node.domain: oldest_equal_opset(node)}
+            return sub_model([alone], given, constants, outputs, opsets=opsets).SerializeToString()
+
+        feeds = {name: value for name, value in given.items() if name not in constants}
+        try:
+            # Unoptimized, or onnxruntime might fold the node away on the CPU.
+            results = iter(self.runtime.run(key, model, feeds, "none", gpu_only=True)[0])
+        except Unsupported as reason:
+            self._declined[key] = str(reason)
+            raise
+        return [Held(next(results) if name else None) for name in node.outputs]
+
+    def run_untouched(self, feeds: Mapping[str, Value]) -> list[Value]:
+        outputs, on_cpu = self.runtime.run("untouched", lambda: self._model, feeds, self.optimization, gpu_only=False)
+        self.on_cpu = on_cpu or self.on_cpu
+        return outputs
+
+    def run_model(self, model: bytes, feeds: Mapping[str, Value], optimization: str) -> list[Value]:
+        return self.runtime.run(None, lambda: model, feeds, optimization, gpu_only=False)[0]
+
+    def optimized_operators(self, model: bytes) -> list[str] | None:
+        """What the model becomes. None for providers that compile it, whose result cannot be saved."""
+        try:
+            nodes = self.runtime.optimized(model, self.optimization).graph.node
+        except ProviderError:
+            return None
+        return [node.op_type for node in nodes if not node.op_type.startswith("Memcpy")]
+
+
+def _is_foreign(dtype: Any) -> bool:
+    """Whether it is a type that numpy itself lacks, such as bfloat16."""
+    return isinstance(dtype, np.dtype) and dtype.isbuiltin == 2

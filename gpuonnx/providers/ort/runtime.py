@@ -1,0 +1,118 @@
+"""onnxruntime on the chosen provider, in a worker that is started again whenever it may be damaged."""
+
+import importlib.util
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import onnx
+
+from gpuonnx.errors import ProviderError, Unsupported
+from gpuonnx.graph.values import Value
+from gpuonnx.providers.cpu.engines import ort_message
+from gpuonnx.providers.ort.choice import choose, install_advice
+from gpuonnx.providers.ort.process import Hung, Worker
+
+T = TypeVar("T")
+
+_PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { y = Relu(x) }'
+_ON_CPU = "fallback to CPU EP has been explicitly disabled"
+_REASON = re.compile("not found|not supported|unsupported|fall.?back to", re.IGNORECASE)
+
+
+class OrtRuntime:
+    def __init__(
+        self, name: str, adapter: object, options: Mapping[str, Any], libraries: Sequence[str], timeout: float | None
+    ) -> None:
+        if not importlib.util.find_spec("onnxruntime"):
+            raise ProviderError(f"The provider {name!r} needs onnxruntime, which is missing. {install_advice(name)}")
+        self._libraries, self._timeout = list(libraries), timeout
+        self._is_fresh = True
+        self.incidents: list[str] = []  # failures that a new worker did not repeat
+        self._worker = Worker()
+        try:
+            survey = self._worker.call("survey")
+            self.version: str = survey["version"]
+            self.choice = choose(name, adapter, options, survey)
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pid(self) -> int | None:
+        return self._worker.pid if self._worker.alive else None
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def run(
+        self, key: Hashable, model: Callable[[], bytes | str], feeds: Mapping[str, Value], level: str, gpu_only: bool
+    ) -> tuple[list[Value], list[str]]:
+        """The outputs and, if the model had to be loaded, the nodes on the CPU. A key of None is not kept loaded.
+
+        With `gpu_only`, raises Unsupported if onnxruntime would put any node on the CPU.
+        """
+
+        def attempt(worker: Worker) -> tuple[list[Value], list[str]]:
+            on_cpu = [] if worker.call("has", key) else _load(worker, key, model(), level, gpu_only)
+            outputs = worker.call("run", key, dict(feeds))
+            if key is None:
+                worker.call("unload", key)
+            return outputs, on_cpu
+
+        return self._confirmed(attempt)
+
+    def optimized(self, model: bytes, level: str) -> onnx.ModelProto:
+        return onnx.load_model_from_string(self._confirmed(lambda worker: worker.call("optimized", model, level)))
+
+    def _confirmed(self, attempt: Callable[[Worker], T]) -> T:
+        """A failure counts only in a new worker: what ran before may have left the memory or the device broken."""
+        earlier = ""
+        while True:
+            if not self._worker.alive:
+                self._worker = Worker()
+                self._worker.call("survey")
+                self._start()
+            was_fresh, self._is_fresh = self._is_fresh, False
+            try:
+                result = attempt(self._worker)
+            except ProviderError as error:
+                self.close()
+                if was_fresh or isinstance(error, Hung):
+                    raise type(error)(_cleaned(error)) from None
+                earlier = _cleaned(error)
+            else:
+                self.incidents += [earlier] if earlier else []
+                return result
+
+    def _start(self) -> None:
+        provider, probe = self.choice.provider, onnx.parser.parse_model(_PROBE).SerializeToString()
+        try:
+            arguments = self.choice.providers, self.choice.plugin_device, self._libraries, probe
+            if provider in self._worker.call("start", *arguments):
+                self._worker.timeout, self._is_fresh = self._timeout, True
+                return
+            cause = " ".join(self._worker.log()[-3:]) or "onnxruntime fell back to the CPU."
+        except ProviderError as error:
+            cause = _cleaned(error)
+        self.close()
+        raise ProviderError(f"{provider} fails to start: {cause}\n`gpuonnx doctor` checks the drivers and libraries.")
+
+
+def _load(worker: Worker, key: Hashable, model: bytes | str, level: str, gpu_only: bool) -> list[str]:
+    try:
+        return list(worker.call("load", key, model, level, gpu_only))
+    except ProviderError as error:
+        if _ON_CPU not in str(error):
+            raise type(error)(f"it cannot be loaded: {_cleaned(error)}") from None
+    with suppress(ProviderError):  # only the verbose log tells why
+        worker.call("load", key, model, level, gpu_only, True)
+    lines = [line for line in worker.log() if _REASON.search(line) and _ON_CPU not in line] if worker.alive else []
+    reason = re.sub(r",? ?node name:.*", "", lines[0]) if lines else "its log gives no reason"
+    raise Unsupported(f"onnxruntime places it on the CPU: {reason[:200]}")
+
+
+def _cleaned(error: ProviderError) -> str:
+    return ort_message(error) if type(error) is ProviderError else str(error)

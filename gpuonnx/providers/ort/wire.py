@@ -1,0 +1,35 @@
+"""Messages between a session and its worker. The worker loads this file alone, so it imports no gpuonnx."""
+
+import pickle
+import struct
+from typing import IO, Any
+
+import numpy as np
+
+
+def send(pipe: IO[bytes], message: Any) -> None:
+    """Arrays go from their own memory into the pipe, not through the pickle."""
+    buffers: list[pickle.PickleBuffer] = []
+    header = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
+    parts = [memoryview(header), *(buffer.raw() for buffer in buffers)]
+    pipe.write(struct.pack(f"<{len(parts) + 1}Q", len(parts), *(part.nbytes for part in parts)))
+    for part in parts:
+        pipe.write(part)
+    pipe.flush()
+
+
+def receive(pipe: Any) -> Any:
+    """Raises EOFError once the other side is gone. Arrays are read straight into their final memory."""
+    (count,) = struct.unpack("<Q", _read(pipe, 8))
+    header, *buffers = (_read(pipe, size) for size in struct.unpack(f"<{count}Q", _read(pipe, 8 * count)))
+    return pickle.loads(header, buffers=buffers)
+
+
+def _read(pipe: Any, size: int) -> memoryview:
+    content = np.empty(size, np.uint8).data
+    filled = 0
+    while filled < size:
+        if not (received := pipe.readinto(content[filled:])):
+            raise EOFError
+        filled += received
+    return content

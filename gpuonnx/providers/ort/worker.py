@@ -1,0 +1,164 @@
+"""The process that holds onnxruntime, and may die of it. A script that imports no gpuonnx, so it restarts quickly."""
+
+import ctypes
+import importlib
+import os
+import pkgutil
+import queue
+import runpy
+import signal
+import sys
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+_VERBOSE, _ERRORS = 0, 3
+_MOST_SESSIONS = 32
+_NO_CRASH_DIALOGS = 0x8003
+
+
+class Runtime:
+    """Each public method is a request that the session may make."""
+
+    def __init__(self) -> None:
+        self._sessions: OrderedDict[Hashable, Any] = OrderedDict()
+        self._plugin_devices: list[Any] = []
+        self._providers: list[tuple[str, dict[str, str]]] = []
+        self._libraries: list[str] = []
+        self._probe: Any = None
+
+    def survey(self) -> dict[str, Any]:
+        """Load onnxruntime and the installed plugin packages, and tell what they offer."""
+        ort = self._ort = importlib.import_module("onnxruntime")
+        ort.set_default_logger_severity(_ERRORS)
+        plugins, broken = [], []
+        for found in pkgutil.iter_modules():
+            if found.name.startswith("onnxruntime_ep_"):
+                try:
+                    plugin = importlib.import_module(found.name)
+                    ort.register_execution_provider_library(found.name, plugin.get_library_path())
+                    plugins.append(plugin.get_ep_name())
+                except Exception as error:
+                    broken.append(f"{found.name} cannot be loaded: {error}")
+        self._devices = list(ort.get_ep_devices()) if hasattr(ort, "get_ep_devices") else []
+        return {
+            "version": ort.__version__,
+            "available": list(dict.fromkeys([*ort.get_available_providers(), *plugins])),
+            "known": ort.get_all_providers(),
+            "plugins": plugins,
+            "broken": broken,
+            "devices": [_facts(device) for device in self._devices],
+        }
+
+    def start(
+        self, providers: list[tuple[str, dict[str, str]]], device: int | None, libraries: list[str], probe: bytes
+    ) -> list[str]:
+        """Returns the providers that came up. `device` picks one of the survey's, for a plugin."""
+        self._providers, self._libraries = providers, libraries
+        self._plugin_devices = [] if device is None else [self._devices[device]]
+        if any(name == "CUDAExecutionProvider" for name, _ in providers) and hasattr(self._ort, "preload_dlls"):
+            self._ort.preload_dlls()  # the user's own process may have them from importing torch
+        # It stays open, because providers drop their device and compiled shaders with their last session.
+        self._probe = self._session(probe, self._options("none"))
+        return list(self._probe.get_providers())
+
+    def has(self, key: Hashable) -> bool:
+        return key in self._sessions
+
+    def load(self, key: Hashable, model: bytes | str, level: str, gpu_only: bool, verbose: bool = False) -> list[str]:
+        """Returns the names of the nodes that onnxruntime leaves on the CPU, where it tells."""
+        options = self._options(level)
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1" if gpu_only else "0")
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        options.log_severity_level = _VERBOSE if verbose else _ERRORS
+        session = self._sessions[key] = self._session(model, options)
+        while len(self._sessions) > _MOST_SESSIONS:
+            self._sessions.popitem(last=False)
+        parts: Any = getattr(session, "get_provider_graph_assignment_info", list)()
+        return [node.name for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()]
+
+    def run(self, key: Hashable, feeds: dict[str, Any]) -> list[Any]:
+        self._sessions.move_to_end(key)
+        return list(self._sessions[key].run(None, feeds))
+
+    def unload(self, key: Hashable) -> None:
+        self._sessions.pop(key, None)
+
+    def optimized(self, model: bytes, level: str) -> bytes:
+        options = self._options(level)
+        with tempfile.TemporaryDirectory() as folder:
+            options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+            self._session(model, options)
+            return Path(options.optimized_model_filepath).read_bytes()
+
+    def _options(self, level: str) -> Any:
+        options = self._ort.SessionOptions()
+        options.graph_optimization_level = getattr(self._ort.GraphOptimizationLevel, _LEVELS[level])
+        if self._providers[0][0] == "DmlExecutionProvider":
+            options.enable_mem_pattern = False
+            options.execution_mode = self._ort.ExecutionMode.ORT_SEQUENTIAL
+        for library in self._libraries:
+            options.register_custom_ops_library(library)
+        if self._plugin_devices:
+            options.add_provider_for_devices(self._plugin_devices, self._providers[0][1])
+        return options
+
+    def _session(self, model: bytes | str, options: Any) -> Any:
+        # With its fallback on, onnxruntime answers a provider's failure by quietly using the CPU.
+        providers = None if self._plugin_devices else self._providers
+        return self._ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+
+
+def _facts(listed: Any) -> dict[str, Any]:
+    device = listed.device
+    return {
+        "provider": listed.ep_name,
+        "options": dict(listed.ep_options),
+        "name": device.metadata.get("Description", ""),
+        "vendor": device.vendor,
+        "type": device.type.name,
+        "ids": (device.vendor_id, device.device_id),
+    }
+
+
+def main() -> None:
+    # Libraries print to stdout, and on Windows they block on a stdin that another thread is reading.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the session decides what an interrupt means
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.SetErrorMode(_NO_CRASH_DIALOGS)
+    wire = runpy.run_path(str(Path(__file__).with_name("wire.py")))
+    pending: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        """On a thread of its own, so that even a hung worker ends when its session's process does."""
+        try:
+            while True:
+                pending.put(wire["receive"](requests))
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    runtime = Runtime()
+    while True:
+        method, arguments = pending.get()
+        try:
+            reply = True, getattr(runtime, method)(*arguments)
+        except Exception as error:
+            reply = False, str(error) or type(error).__name__
+        wire["send"](replies, reply)
+
+
+if __name__ == "__main__":
+    main()
