@@ -91,7 +91,8 @@ def _demo(options: argparse.Namespace) -> int:
 
 
 def _lab(options: argparse.Namespace) -> int:
-    return open_lab(options.model, options.jupyter)
+    open_lab(options.model, options.jupyter)
+    return CLEAN
 
 
 def _adapters(options: argparse.Namespace) -> int:

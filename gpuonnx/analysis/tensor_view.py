@@ -13,6 +13,7 @@ MOST_CELLS = 128
 """Along each side of a plane."""
 _BINS = 40
 _TINY = 1e-300
+_SURELY_ORDINARY = 1e3
 
 Index = tuple[int, ...]
 Window = tuple[int, int]  # the first row and column of a part that is shown element by element
@@ -58,11 +59,9 @@ class TensorView:
         """The worst elements, or without any error the largest, in falling order."""
         scores = self._notability.ravel()
         marked = self.gap if self.wrong is None else self.wrong
-        candidates = np.arange(scores.size) if marked is None else np.flatnonzero(marked)
-        if candidates.size > most:
-            least = np.partition(scores[candidates], -most)[-most]
-            above, level = candidates[scores[candidates] > least], candidates[scores[candidates] == least]
-            candidates = np.concatenate([above, level[:most]])
+        most = min(most, scores.size if marked is None else int(np.count_nonzero(marked)))  # these score highest
+        least = np.partition(scores, -most)[-most]
+        candidates = np.concatenate([np.flatnonzero(scores > least), np.flatnonzero(scores == least)[:most]])
         ranked = candidates[np.argsort(-scores[candidates], kind="stable")]
         found = [tuple(int(at) for at in np.unravel_index(flat, self.got.shape)) for flat in ranked]
         first = [] if self.known_worst is None else [self.known_worst]
@@ -111,6 +110,8 @@ def _best_of_blocks(scores: Array) -> tuple[tuple[int, int], Array, Array]:
 def ordinary(values: Array) -> Array:
     """The elements that may set a scale, flat and in float64: no NaN, infinity or attention-mask value."""
     exact = widened(values).ravel()
+    if exact.min() > -_SURELY_ORDINARY and exact.max() < _SURELY_ORDINARY:
+        return exact
     finite = exact[np.isfinite(exact)]
     plain = finite[~mask_values(finite)]
     return plain if plain.size else finite

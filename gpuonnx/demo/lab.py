@@ -3,8 +3,6 @@
 import importlib.util
 import itertools
 import json
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,18 +12,13 @@ from gpuonnx.errors import Error, InputError
 from gpuonnx.graph.load import load_graph
 
 
-def open_lab(model: Path | None, lab_options: Sequence[str]) -> int:
-    """Writes the notebook in the current folder, and returns JupyterLab's exit code."""
+def open_lab(model: Path | None, lab_options: Sequence[str]) -> None:
+    """Writes the notebook in the current folder, and serves it until JupyterLab is stopped."""
     if importlib.util.find_spec("jupyterlab") is None:
         raise Error("`gpuonnx lab` needs JupyterLab. Install it with `pip install jupyterlab`.")
     path = write_notebook(model)
     print(f"Opening {path}. Choose Run > Run All Cells.", flush=True)
-    with subprocess.Popen([sys.executable, "-m", "jupyterlab", str(path), *lab_options]) as server:
-        while True:
-            try:
-                return server.wait()
-            except KeyboardInterrupt:  # JupyterLab gets it too, and asks whether to stop
-                continue
+    importlib.import_module("jupyterlab.labapp").main([str(path), *lab_options])
 
 
 def write_notebook(model: Path | None) -> Path:

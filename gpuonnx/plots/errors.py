@@ -1,6 +1,7 @@
 """Own and total error along the graph."""
 
 import io
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -10,8 +11,8 @@ from matplotlib.figure import Figure
 from gpuonnx.analysis.judge import CULPRITS, Judgement
 from gpuonnx.text import printable
 
-_FLOOR = 1e-9
-_HIGHEST = 1e12
+_LOWEST, _HIGHEST = -9, 12  # powers of ten
+_FLOOR = 10.0**_LOWEST
 _MOST_LABELS = 3
 _LONGEST_LABEL = 48
 
@@ -35,8 +36,15 @@ def error_figure(judgements: Sequence[Judgement]) -> ShownFigure:
     with np.errstate(all="ignore"):
         bound = np.where(own / ratio > 0, own / ratio, np.nan)
     measured = np.concatenate([own, total])
-    ceiling = min(10 * measured[np.isfinite(measured)].max(initial=1e-3), _HIGHEST)
-    own, total, bound = (np.clip(errors, _FLOOR, ceiling) for errors in (own, total, bound))
+    highest = min(math.ceil(math.log10(measured[np.isfinite(measured)].max(initial=1e-3))), _HIGHEST)
+    ticks = {10.0**power: f"1e{power}" for power in range(_LOWEST, highest + 1, 3)} | {_FLOOR: f"≤1e{_LOWEST}"}
+    culprits = [at for at, done in enumerate(data) if done.verdict in CULPRITS]
+    ceiling = 10.0**highest
+    if np.isinf(measured).any() or np.isnan(own[culprits]).any():  # a node that failed goes there too
+        ticks[ceiling := ceiling * 100] = "Inf"
+    own, total, bound = (
+        np.where(np.isinf(errors), ceiling, np.clip(errors, _FLOOR, 10.0**highest)) for errors in (own, total, bound)
+    )
 
     figure = ShownFigure(figsize=(9, 3.4))
     figure.subplots_adjust(left=0.09, right=0.98, bottom=0.15, top=0.88)
@@ -45,7 +53,6 @@ def error_figure(judgements: Sequence[Judgement]) -> ShownFigure:
     axes.plot(total, color="#E69F00", drawstyle="steps-mid", linewidth=size / 3, label="total: against a pure CPU run")
     axes.plot(own, "o", color="#0072B2", markersize=size, label="own: on the node's real inputs")
     axes.plot(bound, "_", color="#666666", markersize=2 * size, label="bound")
-    culprits = [at for at, done in enumerate(data) if done.verdict in CULPRITS]
     heights = np.nan_to_num(own[culprits], nan=ceiling)
     if culprits:
         axes.plot(culprits, heights, "X", color="#D55E00", markersize=11, label="culprit")
@@ -64,6 +71,7 @@ def error_figure(judgements: Sequence[Judgement]) -> ShownFigure:
         )
     headroom = 0.05 + 0.13 * min(len(culprits), _MOST_LABELS)
     axes.set_ylim(_FLOOR / 3, ceiling * (ceiling / _FLOOR) ** headroom)
+    axes.set_yticks(list(ticks), list(ticks.values()))
     axes.minorticks_off()
     figure.legend(loc="upper center", ncols=4, frameon=False)
     return figure

@@ -9,14 +9,13 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from gpuonnx.analysis.breakpoints import Breakpoints
 from gpuonnx.analysis.judge import CULPRITS, Judge, Judgement
 from gpuonnx.errors import InputError, UnknownTensorError
-from gpuonnx.graph.values import Value, describe
+from gpuonnx.graph.values import Value
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding, findings
+from gpuonnx.results.replacement import replacement
 from gpuonnx.results.summary import context_lines, headline, replaced_lines
 from gpuonnx.runtime.loop import Run
 from gpuonnx.runtime.patch import Patch, apply_patch
@@ -126,7 +125,7 @@ class Stepper:
         old = self[name]
         if self.done or not self._run.has(name):
             raise InputError(f"The tensor {name!r} is no longer live: no node that is still to run reads it.")
-        new = _like(old, value, name)
+        new = replacement(old, value, name)
         self._judgements()  # what has run is judged on the old value
         self._run.replace(name, new)
         self._judge.replace(name, new)
@@ -207,18 +206,3 @@ def _judged_steps(run: Run, judge: Judge, patch: Patch) -> Iterator[Step]:
             if not run.has(name) and judge.pure.has(name):
                 run.replace(name, judge.pure.value(name))
         yield step
-
-
-def _like(old: Value, value: Value, name: str) -> Value:
-    """A private copy of `value`. For a tensor it has the old dtype, and a single number fills the old shape."""
-    if not isinstance(old, np.ndarray):
-        return copy.deepcopy(value)
-    try:
-        given = np.asarray(value)
-        with np.errstate(all="ignore"):
-            new = np.array(np.broadcast_to(given, old.shape) if given.ndim == 0 else given, old.dtype, order="C")
-        if value is None or (old.dtype.kind in "biu" and not (new == given).all()):
-            raise ValueError(f"{old.dtype.name} cannot represent these values")
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"The tensor {name!r}, {describe(old)}, cannot be replaced with that: {error}") from error
-    return new

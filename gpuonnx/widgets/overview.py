@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import describe
 from gpuonnx.text import printable
 from gpuonnx.widgets.subject import Subject
@@ -17,7 +18,7 @@ def overview(subject: Subject) -> Json:
     feeds = [given.name for given in record.graph.inputs if given.name in record.tensors]
     readers: dict[str, list[int]] = {name: [] for name in feeds}
     for at, node in enumerate(nodes):
-        for name in readers.keys() & node.reads:
+        for name in readers.keys() & _drawn_reads(node):
             readers[name].append(at)
 
     def described(name: str) -> str:
@@ -32,7 +33,10 @@ def overview(subject: Subject) -> Json:
             "name": [node.name for node in nodes],
             "op": [node.op_type for node in nodes],
             "result": [described(node.outputs[0]) if node.outputs else "" for node in nodes],
-            "sources": [sorted({producers[name] for name in node.reads if name in producers}) for node in nodes],
+            "sources": [
+                sorted({producers[name] for name in _drawn_reads(node) if name in producers}) for node in nodes
+            ],
+            "isExit": [node.exit is not None for node in nodes],
             "placement": [done.step.placement if done.step.reached else "none" for done in judgements],
             "verdict": [done.verdict for done in judgements],
             "reason": [reasons[done.reason] for done in judgements],
@@ -47,6 +51,11 @@ def overview(subject: Subject) -> Json:
             if name in producers
         ],
     }
+
+
+def _drawn_reads(node: Node) -> tuple[str, ...]:
+    """What is left of a node whose body has run only passes the body's results on."""
+    return node.inputs[: len(node.outputs)] if node.exit else node.reads
 
 
 def number(value: float, digits: int = 17) -> float | str | None:

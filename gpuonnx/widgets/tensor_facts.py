@@ -126,17 +126,19 @@ def _origin(subject: Subject, name: str) -> tuple[str, str]:
     step = subject.judgements[subject.producers[name]].step
     if step.failed or not step.reached:
         return "Stand-in", "The node gave no result, so the CPU's stands in."
+    if step.node.exit:
+        return _origin(subject, step.node.inputs[step.node.outputs.index(name)])
     if step.placement == "gpu":
         return "GPU", ""
     return "This run", f"Computed on the {'CPU' if step.placement == 'cpu' else 'host'}, not on the GPU."
 
 
 def _statistics(values: Array, sample: Array) -> Json:
-    exact = widened(values)
+    exact = widened(values) if sample.size < values.size else np.zeros(0)  # else there is nothing special to count
     special = {"NaN": np.isnan(exact), "+Inf": exact == np.inf, "-Inf": exact == -np.inf}
     counts = {kind: int(np.count_nonzero(marked)) for kind, marked in special.items()}
     return {
-        "special": counts | {"mask": exact.size - sample.size - sum(counts.values())},
+        "special": counts | {"extreme": values.size - sample.size - sum(counts.values())},
         **{name: number(float(getattr(sample, name)())) if sample.size else None for name in ("min", "max", "mean")},
     }
 
@@ -148,7 +150,8 @@ def _cells(both: Sequence[Array], index: Index) -> list[str]:
     if len(both) == 2:
         is_whole = all(values.dtype.kind in "biu" for values in both)
         got, expected = map(int if is_whole else float, elements)
-        cells.append(f"{got - expected:+}" if is_whole else _spelled(got - expected, "+.3g"))
+        gap = got - expected
+        cells.append("0" if cells[0] == cells[1] else f"{gap:+}" if is_whole else _spelled(gap, "+.3g"))
     return cells
 
 

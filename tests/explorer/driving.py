@@ -54,7 +54,6 @@ class Lab:
         folders = {f"JUPYTER_{kind.upper()}_DIR": str(home / kind) for kind in ("config", "data", "runtime")}
         options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--LabApp.expose_app_in_browser=True"]
         self._log = folder / "lab.log"
-        self._runtime = home / "runtime"
         with self._log.open("w") as log:
             self._server = subprocess.Popen(
                 [sys.executable, "-m", "gpuonnx", "lab", "--jupyter", *options, "--LabApp.extension_manager=readonly"],
@@ -72,8 +71,7 @@ class Lab:
         return self
 
     def __exit__(self, *_):
-        command = [sys.executable, "-m", "jupyter_server", "stop", self.url.rsplit(":")[-1]]
-        subprocess.run(command, env=os.environ | {"JUPYTER_RUNTIME_DIR": str(self._runtime)}, capture_output=True)
+        self._server.terminate()
         self._server.wait(60)
 
     def write(self, name, *sources):

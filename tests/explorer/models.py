@@ -1,6 +1,7 @@
 """Small runs with something wrong in them."""
 
 import numpy as np
+from onnx import TensorProto, helper
 
 import gpuonnx
 from tests.support.graphs import model_of, one_node, op, rand
@@ -31,3 +32,16 @@ def hostile_session():
     model = model_of(nodes, feeds)
     model.graph.output[0].name = HOSTILE[-1]
     return gpuonnx.Session(model), feeds, dict.fromkeys(HOSTILE, lambda y: y + np.float32(1))
+
+
+def looping_session():
+    """A Loop that doubles x four times, and a Neg after it. Returns the session and its feeds."""
+    declared = helper.make_tensor_value_info
+    keep, state = declared("keep", TensorProto.BOOL, []), declared("v", TensorProto.FLOAT, [1])
+    outputs = [keep, declared("doubled", TensorProto.FLOAT, [1])]
+    body = helper.make_graph(
+        [op("Add", "v v", "doubled")], "body", [declared("i", TensorProto.INT64, []), keep, state], outputs
+    )
+    feeds = {"x": np.ones(1, np.float32)}
+    nodes = [op("Loop", "n - x", "y", body=body), op("Neg", "y", "z")]
+    return gpuonnx.Session(model_of(nodes, feeds, {"n": np.int64(4)}, outputs="z")), feeds

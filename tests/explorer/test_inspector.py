@@ -87,7 +87,7 @@ def test_nan_infinity_and_mask_values_are_counted_and_do_not_set_the_scale():
     x = np.array([1, 2, 3, -3.4e38, np.inf, -np.inf, 0], np.float32)
     summary, plane = opened(patched(x, setting(6, np.nan)))
     assert summary["statistics"][0] == {
-        "special": {"NaN": 1, "+Inf": 1, "-Inf": 1, "mask": 1},
+        "special": {"NaN": 1, "+Inf": 1, "-Inf": 1, "extreme": 1},
         "min": 1,
         "max": 3,
         "mean": 2,

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 import gpuonnx
 from gpuonnx import cli, demo
 from tests.explorer.driving import click_in_graph, find, place_of
-from tests.explorer.models import HOSTILE, hostile_session, patched, setting
+from tests.explorer.models import HOSTILE, hostile_session, looping_session, patched, setting
 from tests.support.graphs import ints, model_of, one_node, op, rand
 from tests.support.hub import downloaded
 from tests.support.minilm import padded_sentence
@@ -17,7 +17,8 @@ from tests.support.minilm import padded_sentence
 SOFTMAX = "/attention/Softmax"
 COUNT_PIXELS = """(canvas, colour) => {
     const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
-    return data.filter((_, at) => at % 4 === 0 && colour.every((value, channel) => data[at + channel] === value)).length;
+    const matches = (at) => colour.every((value, channel) => data[at + channel] === value);
+    return data.filter((_, at) => at % 4 === 0 && matches(at)).length;
 }"""
 
 
@@ -188,6 +189,15 @@ def test_scopes_that_feed_each_other_are_laid_out_and_a_long_edge_is_a_stub(repo
     place = place_of(page, "/b/Neg_1")
     page.locator(".gx-graph").click(position={"x": place["x"] + 53, "y": place["y"] + 19})
     expect(selected(page)).to_have_text("/a/Neg_2")
+
+
+def test_the_graph_leads_through_a_loop(report):
+    session, feeds = looping_session()
+    page = report(session.diff(feeds))
+    page.locator("[data-tensor=y]").click()
+    expect(page.locator(".gx-pictures b").first).to_have_text("GPU")
+    page.get_by_label("View").select_option(label="Neighbourhood")
+    assert place_of(page, "Loop_y/iteration 3/Add_doubled")["y"] < place_of(page, "Neg_z")["y"]
 
 
 def test_the_table_holds_10000_rows_with_few_elements(report):

@@ -1,9 +1,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from onnx import TensorProto, helper
 
 import gpuonnx
+from tests.explorer.models import looping_session
 from tests.support.graphs import blamed, model_of, op, rand, verdicts
 
 SOFTMAX, WEIGHTS = "/attention/Softmax", "/attention/Softmax_output"
@@ -115,14 +115,7 @@ def test_an_interrupted_run_cannot_be_finished_into_a_pass(flawed):
 
 
 def test_it_stops_inside_a_loop():
-    declared = helper.make_tensor_value_info
-    keep, state = declared("keep", TensorProto.BOOL, []), declared("v", TensorProto.FLOAT, [1])
-    outputs = [keep, declared("doubled", TensorProto.FLOAT, [1])]
-    body = helper.make_graph(
-        [op("Add", "v v", "doubled")], "body", [declared("i", TensorProto.INT64, []), keep, state], outputs
-    )
-    feeds = {"x": np.ones(1, np.float32)}
-    session = gpuonnx.Session(model_of([op("Loop", "n - x", "y", body=body)], feeds, {"n": np.int64(4)}))
+    session, feeds = looping_session()
     stepper = session.step(feeds).run(op_type="Add").run("Loop_y/iteration 2/Add_doubled")
     assert stepper["Loop_y/iteration 2/doubled"] == 8
     stepper["Loop_y/iteration 2/doubled"] = 50

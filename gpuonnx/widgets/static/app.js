@@ -24,8 +24,20 @@ export function explorer(store, action) {
   const search = searchBox(store);
   const names = Object.keys(views).map((name) => [name, name]);
   const parts = Object.values(views);
-  const toolbar = h("div.toolbar", {}, tabs(names, "Graph", show), search.element, parts.map((view) => view.tools));
-  const nodes = h("section.nodes", {}, toolbar, parts.map((view) => view.element), errorPlot(store));
+  const toolbar = h(
+    "div.toolbar",
+    {},
+    tabs(names, "Graph", show),
+    search.element,
+    parts.map((view) => view.tools),
+  );
+  const nodes = h(
+    "section.nodes",
+    {},
+    toolbar,
+    parts.map((view) => view.element),
+    errorPlot(store),
+  );
   root.append(header(store, action), h("div.middle", {}, nodes, nodePanel(store)), inspector(store));
 
   const data = () => store.nodes.filter((node) => node.isData);

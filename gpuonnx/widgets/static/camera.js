@@ -68,11 +68,19 @@ export class Camera {
   centre(box, whole) {
     const { width, height } = this.sight;
     const within = (middle, seen, size) => (size <= seen ? size / 2 : clamp(middle, seen / 2, size - seen / 2));
-    this.moveTo(within(box.left + box.width / 2, width, whole.width), within(box.top + box.height / 2, height, whole.height));
+    this.moveTo(
+      within(box.left + box.width / 2, width, whole.width),
+      within(box.top + box.height / 2, height, whole.height),
+    );
   }
 
   sees({ left, top, width, height }) {
     const { sight } = this;
-    return left >= sight.left && top >= sight.top && left + width <= sight.left + sight.width && top + height <= sight.top + sight.height;
+    return (
+      left >= sight.left &&
+      top >= sight.top &&
+      left + width <= sight.left + sight.width &&
+      top + height <= sight.top + sight.height
+    );
   }
 }

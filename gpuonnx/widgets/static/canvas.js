@@ -31,7 +31,7 @@ export function write(context, text, x, y, { colour, size = 11, bold = false, al
   context.fillStyle = colour;
   context.textAlign = align;
   let shown = text;
-  for (let kept = text.length, width; kept > 1 && (width = context.measureText(shown).width) > room; ) {
+  for (let kept = text.length, width; kept > 1 && (width = context.measureText(shown).width) > room;) {
     kept = Math.max(1, Math.min(kept - 1, Math.floor((kept * room) / width)));
     shown = `…${text.slice(-kept)}`;
   }

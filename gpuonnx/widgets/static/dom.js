@@ -24,7 +24,11 @@ export function button(label, title, onclick) {
 /** `options` holds [value, text] pairs, and the values keep their types. */
 export function chooser(label, options, chosen, onchoose) {
   const items = options.map(([value, text]) => h("option", { selected: value === chosen }, text));
-  const select = h("select", { "aria-label": label, onchange: () => onchoose(options[select.selectedIndex][0]) }, items);
+  const select = h(
+    "select",
+    { "aria-label": label, onchange: () => onchoose(options[select.selectedIndex][0]) },
+    items,
+  );
   return select;
 }
 
@@ -42,9 +46,22 @@ export function tabs(options, chosen, onchoose) {
 }
 
 export function table(head, rows) {
-  return h("table.grid", {}, h("tr", {}, head.map((text) => h("th", {}, text))), rows);
+  return h(
+    "table.grid",
+    {},
+    h(
+      "tr",
+      {},
+      head.map((text) => h("th", {}, text)),
+    ),
+    rows,
+  );
 }
 
 export function tableRow(cells, properties = {}) {
-  return h("tr", properties, cells.map((cell) => h("td", {}, cell)));
+  return h(
+    "tr",
+    properties,
+    cells.map((cell) => h("td", {}, cell)),
+  );
 }

@@ -12,12 +12,16 @@ export function errorPlot(store) {
   let place = null;
   const { canvas, repaint } = surface("errors", "Own and total error along the graph", paint);
   const readout = h("span.readout.name");
-  const key = (mark, text, verdict, title) => h("span", { title }, h("b", { "data-verdict": verdict }, mark), ` ${text}`);
-  const legend = h("div.row.legend", {},
+  const key = (mark, text, verdict, title) =>
+    h("span", { title }, h("b", { "data-verdict": verdict }, mark), ` ${text}`);
+  const legend = h(
+    "div.row.legend",
+    {},
     key("●", "own error", "ok", "Against the CPU on the inputs that the node really received"),
     key("━", "total error", "inherited", "Against a pure CPU run"),
     key("–", "bound", "unchecked", "The own error at which the node would be blamed"),
-    readout);
+    readout,
+  );
   const element = h("div.plot", {}, legend, canvas);
 
   // A node that failed has no error to show, and goes to the top.
@@ -27,7 +31,10 @@ export function errorPlot(store) {
     const { palette } = store;
     const pitch = (width - LEFT - RIGHT) / nodes.length;
     const x = (at) => LEFT + (at + 0.5) * pitch;
-    const y = (error) => TOP + ((ceiling - clamp(Math.log10(error), FLOOR, error === Infinity ? ceiling : highest)) / (ceiling - FLOOR)) * (height - TOP - BOTTOM);
+    const y = (error) =>
+      TOP +
+      ((ceiling - clamp(Math.log10(error), FLOOR, error === Infinity ? ceiling : highest)) / (ceiling - FLOOR)) *
+        (height - TOP - BOTTOM);
     place = { x, y };
     const line = (x1, y1, x2, y2) => [context.moveTo(x1, y1), context.lineTo(x2, y2)];
     for (let power = FLOOR; power <= highest; power += 3 * Math.ceil((ceiling - FLOOR) / 15)) {
@@ -36,17 +43,24 @@ export function errorPlot(store) {
       write(context, label, LEFT - 6, y(10 ** power), { colour: palette.muted, size: 10, align: "right" });
     }
     if (ceiling > highest) write(context, "Inf", LEFT - 6, TOP, { colour: palette.muted, size: 10, align: "right" });
-    for (const [node, colour] of [[pointed, palette.edge], [store.node, palette.accent]]) {
+    for (const [node, colour] of [
+      [pointed, palette.edge],
+      [store.node, palette.accent],
+    ]) {
       const at = nodes.indexOf(node);
       if (at >= 0) stroke(context, colour, 1.5, () => line(x(at), 0, x(at), height));
     }
     const half = clamp(pitch * 0.4, 1, 7);
     stroke(context, palette.unchecked, 1.5, () =>
-      nodes.forEach(({ own, ratio }, at) => own / ratio > 0 && line(x(at) - half, y(own / ratio), x(at) + half, y(own / ratio))));
+      nodes.forEach(
+        ({ own, ratio }, at) => own / ratio > 0 && line(x(at) - half, y(own / ratio), x(at) + half, y(own / ratio)),
+      ),
+    );
     stroke(context, palette.inherited, pitch < 1 ? 1 : 1.75, () =>
       nodes.forEach(({ total }, at) => {
         if (!Number.isNaN(total)) for (const side of [-0.5, 0.5]) context.lineTo(x(at + side), y(total));
-      }));
+      }),
+    );
     context.fillStyle = palette.ok;
     nodes.forEach(({ own }, at) => {
       if (Number.isNaN(own)) return;
@@ -78,7 +92,9 @@ export function errorPlot(store) {
 
   function point(node) {
     pointed = node;
-    readout.replaceChildren(h("bdi", {}, node ? `${node.name}: own ${errorText(node.own)}, total ${errorText(node.total)}` : ""));
+    readout.replaceChildren(
+      h("bdi", {}, node ? `${node.name}: own ${errorText(node.own)}, total ${errorText(node.total)}` : ""),
+    );
     repaint();
   }
 

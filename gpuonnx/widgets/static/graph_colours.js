@@ -1,14 +1,20 @@
 // The ways to colour the graph. Each turns the nodes of an item into a look, { fill, line, ink, mark, note }.
 import { h } from "./dom.js";
 import { errorText } from "./format.js";
-import { css, errorScale, gradient, inkOn, rgb, scale } from "./scales.js";
+import { blend, css, errorScale, gradient, inkOn, rgb } from "./scales.js";
 import { VERDICTS, isCulprit } from "./theme.js";
 
 const [LEAST_POWER, MOST_POWER] = [-8, 0];
 const PLACEMENTS = { cpu: "inherited", none: "mismatch", gpu: "ok", host: "unchecked" }; // most telling first
 
 function tinted(palette, colour, mark) {
-  return { fill: css(scale(palette.page, colour)(0.13)), line: colour, ink: palette.text, mark, markInk: colour };
+  return {
+    fill: css(blend(rgb(palette.page), rgb(colour), 0.13)),
+    line: colour,
+    ink: palette.text,
+    mark,
+    markInk: colour,
+  };
 }
 
 function worstVerdict(nodes) {
@@ -31,7 +37,15 @@ function byError(key) {
     if (error < 0) return { ...tinted(palette, palette.unchecked, mark), note: "not measured" };
     const colour = errorScale((Math.log10(error) - LEAST_POWER) / (MOST_POWER - LEAST_POWER));
     const ink = inkOn(colour);
-    return { fill: css(colour), line: palette.edge, solid: css(colour), ink, mark, markInk: ink, note: errorText(error) };
+    return {
+      fill: css(colour),
+      line: palette.edge,
+      solid: css(colour),
+      ink,
+      mark,
+      markInk: ink,
+      note: errorText(error),
+    };
   };
   const legend = () => {
     const ramp = h("span.ramp");
@@ -46,7 +60,10 @@ function byPlacement(nodes, palette) {
   const placement = Object.keys(PLACEMENTS).find((place) => nodes.some((node) => node.placement === place));
   const there = nodes.filter((node) => node.placement === placement).length;
   const note = nodes.length > 1 ? `${there} of ${nodes.length} on ${placement}` : null;
-  return { ...tinted(palette, palette[PLACEMENTS[placement]], placement === "none" ? "–" : placement[0].toUpperCase()), note };
+  return {
+    ...tinted(palette, palette[PLACEMENTS[placement]], placement === "none" ? "–" : placement[0].toUpperCase()),
+    note,
+  };
 }
 
 export const COLOURINGS = {
@@ -55,7 +72,9 @@ export const COLOURINGS = {
   "total error": byError("total"),
   placement: {
     look: byPlacement,
-    legend: () => ["gpu", "cpu", "host"].map((place) =>
-      h("span.badge", { "data-verdict": PLACEMENTS[place] }, `${place[0].toUpperCase()} ${place}`)),
+    legend: () =>
+      ["gpu", "cpu", "host"].map((place) =>
+        h("span.badge", { "data-verdict": PLACEMENTS[place] }, `${place[0].toUpperCase()} ${place}`),
+      ),
   },
 };

@@ -117,6 +117,9 @@ function pointsOf({ cells }) {
     const x = cell.left + cell.width / 2;
     if (at === cells.length - 1) return [[x, cell.top]];
     const outer = !cell.kind && cell.row === cell.parent.rows.length - 1 ? cell.parent : cell;
-    return [[x, at ? cell.top : cell.top + cell.height], [x, outer.top + outer.rowHeight]];
+    return [
+      [x, at ? cell.top : cell.top + cell.height],
+      [x, outer.top + outer.rowHeight],
+    ];
   });
 }

@@ -10,7 +10,10 @@ const STUB_SIZE = 15;
 export function stubsOf(edges) {
   const stubs = new Map();
   for (const { from, to } of edges.filter((edge) => edge.isStub)) {
-    for (const [item, other, side] of [[to, from, 0], [from, to, 1]]) {
+    for (const [item, other, side] of [
+      [to, from, 0],
+      [from, to, 1],
+    ]) {
       if (!stubs.has(item)) stubs.set(item, []);
       const top = item.top + side * item.height - STUB_SIZE / 2 + (side ? 3 : -3);
       const box = { left: item.left + item.width - 30, top, width: 26, height: STUB_SIZE };
@@ -23,7 +26,10 @@ export function stubsOf(edges) {
 /** `sight` is the visible rectangle in the graph's units, with its `zoom`. */
 export function paintGraph(context, { items, edges, stubs }, sight, palette, selected) {
   const isInSight = ({ left, top, width, height }) =>
-    left < sight.left + sight.width && left + width > sight.left && top < sight.top + sight.height && top + height > sight.top;
+    left < sight.left + sight.width &&
+    left + width > sight.left &&
+    top < sight.top + sight.height &&
+    top + height > sight.top;
   const shown = items.filter(isInSight);
   const isReadable = sight.zoom >= LEAST_READABLE;
   const hair = Math.max(1, 0.6 / sight.zoom);
@@ -45,7 +51,14 @@ export function paintGraph(context, { items, edges, stubs }, sight, palette, sel
   }
   if (selected) {
     const { left, top, width, height } = selected;
-    box(context, { left: left - 3, top: top - 3, width: width + 6, height: height + 6 }, 8, null, palette.accent, 2.5 * hair);
+    box(
+      context,
+      { left: left - 3, top: top - 3, width: width + 6, height: height + 6 },
+      8,
+      null,
+      palette.accent,
+      2.5 * hair,
+    );
   }
   for (const stub of isReadable ? stubs.filter(isInSight) : []) {
     box(context, stub, 7, palette.page, palette.edge, 1);
@@ -72,7 +85,12 @@ function paintEdge(context, points, colour, width) {
     });
   });
   context.beginPath();
-  for (const [across, up] of [[0, 0], [-3.5, 5], [3.5, 5]]) context.lineTo(endX + across, endY - up);
+  for (const [across, up] of [
+    [0, 0],
+    [-3.5, 5],
+    [3.5, 5],
+  ])
+    context.lineTo(endX + across, endY - up);
   Object.assign(context, { fillStyle: colour }).fill();
 }
 
@@ -93,10 +111,16 @@ function paintItem(context, item, palette, isReadable, hair) {
   const [title, subtitle] = {
     node: () => (item.label.startsWith(item.node.op) ? [item.label, item.node.result] : [item.node.op, item.label]),
     scope: () => [item.label, `▸ ${count(item.nodes.length, "node")}`],
-    port: () => [item.label, `${item.role} ${item.result}`],
+    port: () => [item.label, item.result || item.role],
   }[kind]();
   const [x, room, align] = look.mark ? [left + 24, width - 29, "left"] : [left + width / 2, width - 20, "center"];
-  if (look.mark) write(context, look.mark, left + 13, top + height / 2, { colour: look.markInk, size: 13, bold: true, align: "center" });
+  if (look.mark)
+    write(context, look.mark, left + 13, top + height / 2, {
+      colour: look.markInk,
+      size: 13,
+      bold: true,
+      align: "center",
+    });
   write(context, title, x, top + height / 2 - 6, { colour: look.ink, size: 12, bold: true, room, align });
   write(context, look.note ?? subtitle, x, top + height / 2 + 8, { colour: look.ink, size: 10.5, room, align });
 }

@@ -38,7 +38,12 @@ export function assignRows(items) {
  * A cell has a `width`, and `above` and `below`: links as { cell, shift }, which want it at cell.x + shift.
  */
 export function arrangeRows(rows, gapOf) {
-  for (const row of rows) pack(row, row.map(() => 0), gapOf);
+  for (const row of rows)
+    pack(
+      row,
+      row.map(() => 0),
+      gapOf,
+    );
   for (let sweep = 0; sweep <= 2 * SWEEPS; sweep++) {
     const isDown = sweep % 2 === 0;
     const isLate = sweep >= 2 * SWEEPS - 1;
@@ -48,7 +53,11 @@ export function arrangeRows(rows, gapOf) {
         cell.wanted = (pull(ahead.length ? ahead : behind) ?? cell.x) * (isLate ? 1 : 1 - GRAVITY);
       }
       if (!isLate) row.sort((a, b) => a.wanted - b.wanted);
-      pack(row, row.map((cell) => cell.wanted), gapOf);
+      pack(
+        row,
+        row.map((cell) => cell.wanted),
+        gapOf,
+      );
     }
   }
 }

@@ -35,7 +35,9 @@ export function scopePaths(nodes) {
     return entries.map((entry) => (paths = entry.isKnown && entry.isData ? entry.paths : paths));
   };
   const [before, after] = [latest(named), latest([...named].reverse()).reverse()];
-  return named.map(({ isKnown, paths }, at) => (isKnown ? paths : before[at].filter((path) => after[at].includes(path))));
+  return named.map(({ isKnown, paths }, at) =>
+    isKnown ? paths : before[at].filter((path) => after[at].includes(path)),
+  );
 }
 
 /** For each node, the first shown node that depends on it, through any number of hidden ones. */
@@ -70,7 +72,8 @@ export function visibleGraph({ run, nodes: all }, nodes, pathsOf, isOpen) {
   const root = scopeTree(nodes, pathsOf);
   const holders = new Map(); // for each node's position, the item that stands for it
   const fed = new Set(run.inputs.flatMap((input) => input.nodes).filter((at) => all[at].isData));
-  for (const { at, sources, isData } of all) if (isData && sources.some((source) => fed.has(source))) fed.add(at);
+  for (const { at, sources, isData, isExit } of all)
+    if ((isData || isExit) && sources.some((source) => fed.has(source))) fed.add(at);
 
   function settle(scope) {
     scope.isOpen = true;
@@ -94,7 +97,10 @@ export function visibleGraph({ run, nodes: all }, nodes, pathsOf, isOpen) {
     edges.push({ from, to });
   };
   for (const node of nodes) for (const source of node.sources) connect(holders.get(source), holders.get(node.at));
-  for (const [ports, role] of [[run.inputs, "input"], [run.outputs, "output"]]) {
+  for (const [ports, role] of [
+    [run.inputs, "input"],
+    [run.outputs, "output"],
+  ]) {
     for (const { tensor, result, nodes: ends } of ports) {
       if (nodes.length && !ends.some((at) => holders.has(at))) continue;
       const port = { kind: "port", role, label: tensor, result, ends, nodes: [], parent: root };

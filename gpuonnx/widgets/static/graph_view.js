@@ -2,20 +2,20 @@
 import { Camera } from "./camera.js";
 import { surface } from "./canvas.js";
 import { button, chooser, fill, h } from "./dom.js";
-import { count } from "./format.js";
 import { COLOURINGS } from "./graph_colours.js";
-import { TITLE_HEIGHT, layOut } from "./graph_layout.js";
+import { layOut } from "./graph_layout.js";
 import { paintGraph, stubsOf } from "./graph_paint.js";
+import { describe, itemAt, nameOf, scopeTrail, titleOf } from "./graph_pointer.js";
 import { neighbourhood, scopePaths, visibleGraph } from "./graph_scopes.js";
 import { minimap } from "./minimap.js";
 
 const READABLE_ZOOM = 0.9;
 const MOST_UNFOLDED = 16;
-const MODES = [["scopes", "Scopes"], ["open", "All unfolded"], ["near", "Neighbourhood"]];
-
-const holds = (box, { x, y }) => x >= box.left && x <= box.left + box.width && y >= box.top && y <= box.top + box.height;
-const titleOf = ({ left, top, width }) => ({ left, top, width, height: TITLE_HEIGHT });
-const nameOf = (item) => item.node?.name ?? item.path ?? item.label;
+const MODES = [
+  ["scopes", "Scopes"],
+  ["open", "All unfolded"],
+  ["near", "Neighbourhood"],
+];
 
 export function graphView(store) {
   const settings = { mode: "scopes", colouring: null, showsHost: false };
@@ -31,23 +31,15 @@ export function graphView(store) {
     context.translate(-sight.left, -sight.top);
     paintGraph(context, scene, sight, store.palette, scene.holders.get(store.node?.at));
     map.repaint();
-    showTrail(sight);
+    trail.update(scene, camera);
   });
-  const camera = new Camera(canvas, repaint, (point) => activate(itemAt(point)));
+  const camera = new Camera(canvas, repaint, (point) => activate(itemAt(scene, point)));
   const map = minimap(store, camera, () => scene);
-  const [legend, trail, colourings] = [h("div.row.graph-legend"), h("div.trail"), h("span")];
-  let trailed = [];
-
-  /** The open scopes around the middle of the view whose titles are out of sight, each as a button that folds it. */
-  function showTrail(sight) {
-    const scopes = scene.items.filter((item) => item.isOpen && holds(item, camera) && (item.top < sight.top || item.left < sight.left));
-    if (scopes.length === trailed.length && scopes.every((scope, at) => scope === trailed[at])) return;
-    trailed = scopes;
-    fill(trail, scopes.map((scope) => button(`▾ ${scope.label}`, `Fold ${scope.path}`, () => toggle(scope))));
-  }
+  const [legend, colourings] = [h("div.row.graph-legend"), h("span")];
+  const trail = scopeTrail(toggle);
 
   function rebuild() {
-    const isShown = (node) => node.isData || settings.showsHost || node === store.node;
+    const isShown = (node) => node.isData || node.isExit || settings.showsHost || node === store.node;
     const isNear = settings.mode === "near" && store.node;
     const nodes = isNear ? neighbourhood(store.nodes, store.node, isShown) : store.nodes.filter(isShown);
     const isOpen = (path) => toggled.get(path) ?? (settings.mode === "open" || nodes.length <= MOST_UNFOLDED);
@@ -58,7 +50,8 @@ export function graphView(store) {
 
   function recolour() {
     const { look, legend: keys } = COLOURINGS[settings.colouring];
-    for (const item of scene.items) item.look = item.isOpen || !item.nodes.length ? null : look(item.nodes, store.palette);
+    for (const item of scene.items)
+      item.look = item.isOpen || !item.nodes.length ? null : look(item.nodes, store.palette);
     fill(legend, keys?.());
     repaint();
   }
@@ -90,11 +83,6 @@ export function graphView(store) {
     repaint();
   }
 
-  function itemAt(point) {
-    const titled = scene.items.find((item) => item.isOpen && holds(titleOf(item), point));
-    return scene.stubs.find((stub) => holds(stub, point)) ?? scene.items.find((item) => !item.isOpen && holds(item, point)) ?? titled;
-  }
-
   /** A scope opens and closes in place: its top stays where it is, or else comes into sight. */
   function toggle(scope) {
     const isInSight = scope.top >= camera.sight.top;
@@ -116,15 +104,9 @@ export function graphView(store) {
     }
   }
 
-  function describe(item) {
-    if (item.kind === "stub") return [item.side ? "Also read by" : "Also reads", ...item.others.slice(0, 12).map(nameOf)];
-    if (item.kind === "scope") return [item.path, `${count(item.nodes.length, "node")}. Click to ${item.isOpen ? "fold" : "unfold"}.`];
-    return [nameOf(item), item.node?.result ?? item.result, item.node?.reason];
-  }
-
   canvas.tabIndex = 0;
   canvas.addEventListener("pointermove", (event) => {
-    const item = itemAt(camera.pointAt(event));
+    const item = itemAt(scene, camera.pointAt(event));
     canvas.style.cursor = item ? "pointer" : "";
     canvas.title = item ? describe(item).filter(Boolean).join("\n") : "";
   });
@@ -133,7 +115,9 @@ export function graphView(store) {
     const item = scene.items.find((candidate) => nameOf(candidate) === name);
     const box = item?.isOpen ? titleOf(item) : item;
     const { left, top, zoom } = camera.sight;
-    return box && !pending ? { x: (box.left + box.width / 2 - left) * zoom, y: (box.top + box.height / 2 - top) * zoom } : null;
+    return box && !pending
+      ? { x: (box.left + box.width / 2 - left) * zoom, y: (box.top + box.height / 2 - top) * zoom }
+      : null;
   };
 
   const set = (key, then) => (value) => {
@@ -144,20 +128,27 @@ export function graphView(store) {
     toggled.clear();
     reveal(true);
   };
-  const fit = () => moveCamera(() => {
-    camera.zoom = camera.zoomThatFits(scene.root);
-    camera.centre(scene.root, scene.root);
-  });
+  const fit = () =>
+    moveCamera(() => {
+      camera.zoom = camera.zoomThatFits(scene.root);
+      camera.centre(scene.root, scene.root);
+    });
   const keys = { "+": () => camera.zoomBy(1.4), "-": () => camera.zoomBy(1 / 1.4), f: fit };
   const host = h("input", { type: "checkbox", onchange: () => set("showsHost", () => reveal(true))(host.checked) });
-  const tools = h("div.row", {},
+  const tools = h(
+    "div.row",
+    {},
     chooser("View", MODES, settings.mode, set("mode", refold)),
     colourings,
-    h("label", { title: "Show constants and shape arithmetic" }, host, "shape nodes"));
-  const zoomer = h("div.zoomer", {},
+    h("label", { title: "Show constants and shape arithmetic" }, host, "shape nodes"),
+  );
+  const zoomer = h(
+    "div.zoomer",
+    {},
     button("+", "Zoom in (+, or Ctrl and the wheel)", keys["+"]),
     button("−", "Zoom out (-)", keys["-"]),
-    button("Fit", "Show the whole graph (f)", fit));
+    button("Fit", "Show the whole graph (f)", fit),
+  );
 
   store.on("load", () => {
     const names = Object.keys(COLOURINGS).filter((name) => store.run.compared || !COLOURINGS[name].compared);
@@ -168,5 +159,5 @@ export function graphView(store) {
   });
   store.on("select", () => reveal(!scene));
   store.on("theme", recolour);
-  return { element: h("div.graph-view.view", {}, canvas, map.canvas, trail, legend, zoomer), tools, keys };
+  return { element: h("div.graph-view.view", {}, canvas, map.canvas, trail.element, legend, zoomer), tools, keys };
 }

@@ -15,7 +15,13 @@ export function header(store, action) {
   const named = h("div.row.named");
   const step = (label, word, direction) =>
     button(label, `${word} culprit (${word[0].toLowerCase()})`, () => store.move(store.culprits, direction));
-  const culprits = h("div.row", { title: KEYS }, step("‹ Previous", "Previous", -1), position, step("Next ›", "Next", 1));
+  const culprits = h(
+    "div.row",
+    { title: KEYS },
+    step("‹ Previous", "Previous", -1),
+    position,
+    step("Next ›", "Next", 1),
+  );
 
   store.on("load", () => {
     const { run, nodes } = store;
@@ -31,11 +37,25 @@ export function header(store, action) {
       }),
     );
     const link = (node) =>
-      button([h("b", { "data-verdict": node.verdict }, VERDICTS[node.verdict].symbol), ` ${node.name}`], node.verdict, () => store.select(node));
+      button(
+        [h("b", { "data-verdict": node.verdict }, VERDICTS[node.verdict].symbol), ` ${node.name}`],
+        node.verdict,
+        () => store.select(node),
+      );
     const more = store.culprits.length - MOST_NAMED;
-    fill(named, store.culprits.length > 0 && ["At fault:", store.culprits.slice(0, MOST_NAMED).map(link)], more > 0 && `and ${grouped(more)} more`);
+    fill(
+      named,
+      store.culprits.length > 0 && ["At fault:", store.culprits.slice(0, MOST_NAMED).map(link)],
+      more > 0 && `and ${grouped(more)} more`,
+    );
     const [first, ...rest] = run.notes.map((note) => h("div", {}, note));
-    fill(notes, first, rest.length > 2 ? h("details", {}, h("summary", {}, rest[0], `(${rest.length - 1} more lines)`), rest.slice(1)) : rest);
+    fill(
+      notes,
+      first,
+      rest.length > 2
+        ? h("details", {}, h("summary", {}, rest[0], `(${rest.length - 1} more lines)`), rest.slice(1))
+        : rest,
+    );
   });
   store.on("select", () => {
     const at = store.culprits.indexOf(store.node);

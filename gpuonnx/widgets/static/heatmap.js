@@ -4,11 +4,10 @@ import { h } from "./dom.js";
 import { clamp, exactText, numberText } from "./format.js";
 import { css, gradient, inkOn, rgb, scale, valueScale } from "./scales.js";
 
-export const SPECIAL_COLOURS = { NaN: "#ff3df2", "+Inf": "#e3001b", "-Inf": "#35f0ff", mask: "#808080" };
+export const SPECIAL_COLOURS = { NaN: "#ff3df2", "+Inf": "#e3001b", "-Inf": "#35f0ff", extreme: "#808080" };
 const LARGEST_CELL = [110, 44];
 const LETTER_WIDTH = 6.5;
 const MOST_RINGS = 12;
-const LEAST_MASK = 9e3;
 // A wrong element is coloured as at least this share of the largest difference, so that it stays visible.
 const LEAST_WRONG_SHARE = 0.05;
 
@@ -16,18 +15,25 @@ function special(value) {
   return Number.isFinite(value) ? null : rgb(SPECIAL_COLOURS[numberText(value)]);
 }
 
-/** A layer is one picture: its title, the range of its colour bar, and each cell's colour and text. */
-export function layersOf(plane, labels, palette, hasMask) {
+/**
+ * A layer is one picture: its title, the range of its colour bar, and each cell's colour and text.
+ * `limits` holds the whole tensor's range without its extreme values, such as those of an attention mask.
+ */
+export function layersOf(plane, labels, palette, limits) {
   const [low, high] = plane.range;
-  const isMask = (value) => hasMask && value <= -LEAST_MASK && value < 10 * Math.min(low, 0);
+  const isExtreme = (value) => value < limits.low || value > limits.high;
   const colourOf = (value) =>
-    special(value) ?? (isMask(value) ? rgb(SPECIAL_COLOURS.mask) : valueScale(high > low ? (value / 2 - low / 2) / (high / 2 - low / 2) : 0.5));
+    special(value) ??
+    (isExtreme(value)
+      ? rgb(SPECIAL_COLOURS.extreme)
+      : valueScale(high > low ? (value / 2 - low / 2) / (high / 2 - low / 2) : 0.5));
   const layers = plane.values.map((values, at) => ({
     title: labels[at],
     range: plane.range,
     ramp: valueScale,
     colour: (cell) => colourOf(Number(values[cell])),
-    text: (cell, isExact) => (isExact || plane.dtypes[at] === "bool" ? exactText(values[cell], plane.dtypes[at]) : numberText(values[cell])),
+    text: (cell, isExact) =>
+      isExact || plane.dtypes[at] === "bool" ? exactText(values[cell], plane.dtypes[at]) : numberText(values[cell]),
     isMarked: (cell) => !Number.isFinite(Number(values[cell])),
   }));
   const { difference, wrong } = plane;
@@ -38,14 +44,17 @@ export function layersOf(plane, labels, palette, hasMask) {
   const linear = scale(palette.ok, palette.panel, palette.mismatch);
   const ramp = (share) => linear(0.5 + Math.sign(share - 0.5) * Math.sqrt(Math.abs(share - 0.5) / 2)); // small differences show too
   const tint = (cell) => Math.max(Math.abs(shown[cell]) / (largest || 1), wrong?.[cell] ? LEAST_WRONG_SHARE : 0);
-  return [...layers, {
-    title: `${labels[0]} − ${labels[1]}${wrong ? ", where wrong" : ""}`,
-    range: [-largest, largest],
-    ramp,
-    colour: (cell) => special(shown[cell]) ?? ramp(0.5 + (Math.sign(shown[cell]) * tint(cell)) / 2),
-    text: (cell) => numberText(difference[cell], 3),
-    isMarked: (cell) => (wrong ? wrong[cell] : difference[cell] !== 0),
-  }];
+  return [
+    ...layers,
+    {
+      title: `${labels[0]} − ${labels[1]}${wrong ? ", where wrong" : ""}`,
+      range: [-largest, largest],
+      ramp,
+      colour: (cell) => special(shown[cell]) ?? ramp(0.5 + (Math.sign(shown[cell]) * tint(cell)) / 2),
+      text: (cell) => numberText(difference[cell], 3),
+      isMarked: (cell) => (wrong ? wrong[cell] : difference[cell] !== 0),
+    },
+  ];
 }
 
 /** `cursor.cell` is shared by the pictures of one slice. `cursor.point` and `cursor.click` take a cell. */
@@ -56,7 +65,7 @@ export function heatmap(plane, layer, palette, cursor) {
   const picture = new OffscreenCanvas(plane.width, plane.height);
   const pixels = new ImageData(plane.width, plane.height);
   pixels.data.fill(255);
-  colours.forEach((colour, cell) => pixels.data.set(colour, 4 * cell));
+  for (const cell of cells) for (const channel of [0, 1, 2]) pixels.data[4 * cell + channel] = colours[cell][channel];
   picture.getContext("2d").putImageData(pixels, 0, 0);
 
   const { canvas, repaint } = surface("heatmap", layer.title, (context, width, height) => {
@@ -66,7 +75,9 @@ export function heatmap(plane, layer, palette, cursor) {
     context.drawImage(picture, 0, 0, width, height);
     const texts = wide >= 14 && tall >= 14 ? cells.map((cell) => layer.text(cell)) : [];
     if (texts.every((text) => (text.length + 1) * LETTER_WIDTH < wide)) {
-      texts.forEach((text, cell) => write(context, text, ...centre(cell), { colour: inkOn(colours[cell]), align: "center" }));
+      texts.forEach((text, cell) =>
+        write(context, text, ...centre(cell), { colour: inkOn(colours[cell]), align: "center" }),
+      );
     }
     const outline = (colour, trace) => [stroke(context, palette.page, 4, trace), stroke(context, colour, 2, trace)];
     for (const cell of marked.length <= MOST_RINGS && Math.min(wide, tall) < 8 ? marked : []) {

@@ -16,7 +16,8 @@ export function histogram(store, { low, high, counts }, labels) {
     bars.forEach((number, at) => context.fillRect(at * pitch + 0.5, y(number), pitch - 1, base - y(number)));
     context.globalAlpha = 1;
     stroke(context, palette.text, 1, () =>
-      outline?.forEach((number, at) => [at, at + 1].forEach((edge) => context.lineTo(edge * pitch, y(number)))));
+      outline?.forEach((number, at) => [at, at + 1].forEach((edge) => context.lineTo(edge * pitch, y(number)))),
+    );
     const note = (text, x, align) => write(context, text, x, height - 6, { colour: palette.muted, size: 10, align });
     note(numberText(low, 3), 0, "left");
     note(outline ? `bars: ${labels[0]}, line: CPU; log counts` : "log counts", width / 2, "center");

@@ -25,14 +25,20 @@ function statistics({ labels, statistics: all }) {
       labels[at],
       ...[min, max, mean].map((value) => (value === null ? "–" : numberText(Number(value)))),
       ...kinds.map((kind) => grouped(special[kind])),
-    ]));
+    ]),
+  );
   return table(["", "min", "max", "mean", ...kinds.map(key)], rows);
 }
 
 function notable({ notable: elements, labels, differing }, goTo) {
   const rows = elements.map(({ index, cells }) => {
     const open = () => goTo(index);
-    const properties = { tabIndex: 0, title: "Show this element", onclick: open, onkeydown: ({ key }) => key === "Enter" && open() };
+    const properties = {
+      tabIndex: 0,
+      title: "Show this element",
+      onclick: open,
+      onkeydown: ({ key }) => key === "Enter" && open(),
+    };
     return tableRow([indexText(index), ...cells], properties);
   });
   const head = [differing ? "Worst elements" : "Largest elements", ...labels, ...(labels[1] ? ["difference"] : [])];
@@ -59,25 +65,36 @@ export function inspector(store) {
     if (!summary) return;
     repaints = [];
     const name = h("b.tensor-name", {}, choice[0]);
-    if (!summary.text) return fill(element, h("div.row", {}, name), h("p.muted", {}, summary.problem ?? "There is no tensor to show."));
+    if (!summary.text)
+      return fill(element, h("div.row", {}, name), h("p.muted", {}, summary.problem ?? "There is no tensor to show."));
 
     // "own" stands for whichever comparison comes first, so that the opening answer is found again.
     const compare = (chosen) => show(chosen === summary.bases[0][0] ? "own" : chosen, item);
-    const against = summary.bases.length > 1 ? chooser("Against", summary.bases, summary.basis, compare) : summary.bases[0]?.[1];
+    const against =
+      summary.bases.length > 1 ? chooser("Against", summary.bases, summary.basis, compare) : summary.bases[0]?.[1];
     const pick = ({ target }) => show(basis, clamp(Math.round(Number(target.value)), 0, summary.items - 1));
-    const head = h("div.row.tensor-head", {},
+    const head = h(
+      "div.row.tensor-head",
+      {},
       name,
       h("span.muted", {}, summary.text),
-      summary.items > 0 && h("label", {}, "item", h("input", { type: "number", value: item, onchange: pick }), `of ${summary.items}`),
+      summary.items > 0 &&
+        h("label", {}, "item", h("input", { type: "number", value: item, onchange: pick }), `of ${summary.items}`),
       comparison(summary),
       against && h("label", {}, "against", h("span", {}, against)),
-      summary.note && h("span.muted", {}, summary.note));
+      summary.note && h("span.muted", {}, summary.note),
+    );
     if (summary.texts) return fill(element, head, texts(summary));
 
     const slice = sliceView(store, choice, summary);
     const spread = histogram(store, summary.histogram, summary.labels);
     repaints = [slice.draw, spread.repaint];
-    const figures = h("div.figures", {}, notable(summary, slice.goTo), h("div.spread", {}, spread.canvas, statistics(summary)));
+    const figures = h(
+      "div.figures",
+      {},
+      notable(summary, slice.goTo),
+      h("div.spread", {}, spread.canvas, statistics(summary)),
+    );
     fill(element, head, slice.controls, slice.element, summary.size > 1 && figures);
   }
 

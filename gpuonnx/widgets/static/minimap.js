@@ -20,7 +20,10 @@ export function minimap(store, camera, sceneOf) {
     ];
     const leaves = items.filter((item) => !item.isOpen);
     const culprits = leaves.filter((item) => item.nodes.some((node) => isCulprit(node.verdict)));
-    for (const [group, alpha, least] of [[leaves, 0.6, 1], [culprits, 1, 5]]) {
+    for (const [group, alpha, least] of [
+      [leaves, 0.6, 1],
+      [culprits, 1, 5],
+    ]) {
       context.globalAlpha = alpha;
       for (const item of group) {
         context.fillStyle = item.look?.solid ?? item.look?.line ?? store.palette.edge;

@@ -4,7 +4,7 @@ import { errorText } from "./format.js";
 import { badge } from "./header.js";
 import { latestAnswer } from "./store.js";
 
-const PLACES = { gpu: "Ran on the GPU.", cpu: "Ran on the CPU.", host: "Ran on the host.", none: "Did not run." };
+const PLACES = { gpu: "the GPU", cpu: "the CPU", host: "the host" };
 const MEANINGS = {
   ok: "Within its bound on the inputs that it received.",
   inherited: "Right in itself, but off because of a culprit upstream.",
@@ -13,16 +13,25 @@ const MEANINGS = {
 export function nodePanel(store) {
   let [facts, page] = [null, "node"];
   const [title, name, body] = [h("div.row.node-title"), h("div.node-name"), h("div.node-body")];
-  const pages = tabs([["node", "Node"], ["wgsl", "WGSL"]], page, (chosen) => {
-    page = chosen;
-    show();
-  });
+  const pages = tabs(
+    [
+      ["node", "Node"],
+      ["wgsl", "WGSL"],
+    ],
+    page,
+    (chosen) => {
+      page = chosen;
+      show();
+    },
+  );
   const element = h("section.node", {}, h("div.node-head", {}, title, pages, name), body);
   const ask = latestAnswer(store, body);
 
   function tensorRow({ name, text, held, producer }) {
     const source = store.nodes[producer];
-    const open = button([h("span.name", {}, h("bdi", {}, name)), h("span.muted", {}, text)], name, () => store.inspect(name));
+    const open = button([h("span.name", {}, h("bdi", {}, name)), h("span.muted", {}, text)], name, () =>
+      store.inspect(name),
+    );
     open.disabled = !held;
     open.dataset.tensor = name;
     const follow = source && source !== store.node && button("↑", `Go to ${source.name}`, () => store.select(source));
@@ -31,24 +40,41 @@ export function nodePanel(store) {
 
   function details(node) {
     const section = (heading, rows) => rows.length > 0 && [h("h4", {}, heading), rows];
-    const measures = [["own error", node.own], ["total error", node.total], ["error ÷ bound", node.ratio]];
+    const measures = [
+      ["own error", node.own],
+      ["total error", node.total],
+      ["error ÷ bound", node.ratio],
+    ];
+    const verb = node.verdict === "error" ? "Tried" : "Ran";
+    const place = PLACES[node.placement] ? `${verb} on ${PLACES[node.placement]}.` : "Did not run.";
     const reason = node.reason && ` ${node.reason[0].toUpperCase()}${node.reason.slice(1).replace(/\.$/, "")}.`;
     return [
       store.run.compared &&
-        h("div.measures", {}, measures.map(([name, value]) => h("div", {}, h("b", {}, errorText(value)), h("span.muted", {}, name)))),
+        h(
+          "div.measures",
+          {},
+          measures.map(([name, value]) => h("div", {}, h("b", {}, errorText(value)), h("span.muted", {}, name))),
+        ),
       facts.message && h("div.message", { "data-verdict": node.verdict }, facts.message),
       facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), hint)),
-      h("p", {}, MEANINGS[node.verdict] && `${MEANINGS[node.verdict]} `, PLACES[node.placement], reason),
+      h("p", {}, MEANINGS[node.verdict] && `${MEANINGS[node.verdict]} `, place, reason),
       section("Inputs", facts.inputs.map(tensorRow)),
       section("Outputs", facts.outputs.map(tensorRow)),
-      section("Attributes", facts.attributes.map(([name, value]) => h("div.code", {}, `${name} = ${value}`))),
+      section(
+        "Attributes",
+        facts.attributes.map(([name, value]) => h("div.code", {}, `${name} = ${value}`)),
+      ),
       h("p.muted", {}, `${facts.operator}, opset ${facts.opset}`),
     ];
   }
 
   function shaders() {
     if (!facts.shaders.length) return h("p.muted", {}, "No shader ran for this node.");
-    const lines = (source) => source.trimEnd().split("\n").map((line) => h("span", {}, `${line}\n`));
+    const lines = (source) =>
+      source
+        .trimEnd()
+        .split("\n")
+        .map((line) => h("span", {}, `${line}\n`));
     return facts.shaders.map((source, at) => [
       h("h4", {}, `Shader ${at + 1} of ${facts.shaders.length}`),
       h("pre.wgsl", {}, lines(source)),
@@ -56,7 +82,8 @@ export function nodePanel(store) {
   }
 
   function markInspected() {
-    for (const row of body.querySelectorAll("[data-tensor]")) row.setAttribute("aria-pressed", row.dataset.tensor === store.tensor);
+    for (const row of body.querySelectorAll("[data-tensor]"))
+      row.setAttribute("aria-pressed", row.dataset.tensor === store.tensor);
   }
 
   function show() {

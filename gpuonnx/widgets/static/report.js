@@ -4,7 +4,8 @@ import { button } from "./dom.js";
 import { bytesOf } from "./plane.js";
 import { Store } from "./store.js";
 
-const ABSENT = "This is not in the report, which holds the worst slices of the culprits' tensors. A notebook shows all.";
+const ABSENT =
+  "This is not in the report, which holds the worst slices of the culprits' tensors. A notebook shows all.";
 
 export async function start() {
   const packed = new Blob([bytesOf(document.getElementById("contents").textContent)]);

@@ -1,17 +1,23 @@
 // Continuous colour scales. Each takes a number from 0 to 1, and gives [red, green, blue].
 import { clamp } from "./format.js";
 
+const STEPS = 256;
+
 export const rgb = (hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));
 
 export const css = (colour) => `rgb(${colour.join(" ")})`;
 
+export const blend = (from, to, share) =>
+  from.map((value, channel) => Math.round(value + (to[channel] - value) * share));
+
 export function scale(...stops) {
   const colours = stops.map(rgb);
-  return (share) => {
-    const place = clamp(share, 0, 1) * (colours.length - 1);
+  const shades = Array.from({ length: STEPS + 1 }, (_, step) => {
+    const place = (step / STEPS) * (colours.length - 1);
     const at = Math.min(Math.floor(place), colours.length - 2);
-    return colours[at].map((from, channel) => Math.round(from + (colours[at + 1][channel] - from) * (place - at)));
-  };
+    return blend(colours[at], colours[at + 1], place - at);
+  });
+  return (share) => shades[Math.round(clamp(share || 0, 0, 1) * STEPS)];
 }
 
 // Both rise steadily in lightness or fall steadily, so they read without hue.

@@ -21,8 +21,13 @@ export function searchBox(store) {
   function show() {
     const first = Math.max(0, active - MOST_SHOWN + 1);
     const option = (node) =>
-      h("div", { role: "option", "aria-selected": node === found[active], onclick: () => choose(node) },
-        h("b", {}, node.op), " ", node.name);
+      h(
+        "div",
+        { role: "option", "aria-selected": node === found[active], onclick: () => choose(node) },
+        h("b", {}, node.op),
+        " ",
+        node.name,
+      );
     const total = h("div.muted", {}, `${grouped(found.length)} found`);
     fill(list, found.slice(first, first + MOST_SHOWN).map(option), total).hidden = !input.value.trim();
   }

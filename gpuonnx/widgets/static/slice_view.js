@@ -38,7 +38,8 @@ export function sliceView(store, choice, summary) {
     const [tall, wide] = plane.block;
     const isReduced = tall * wide > 1;
     const indexOf = (cell) => index.map((at, axis) => plane.placeOf(cell)[axes.indexOf(axis)] ?? at);
-    const cellOf = (place) => place.reduce((cell, at, k) => cell * plane.width + Math.floor((at - plane.origin[k]) / plane.block[k]), 0);
+    const cellOf = (place) =>
+      place.reduce((cell, at, k) => cell * plane.width + Math.floor((at - plane.origin[k]) / plane.block[k]), 0);
     const where = h("span.where");
     const cursor = {
       cell: null,
@@ -50,18 +51,29 @@ export function sliceView(store, choice, summary) {
       },
       click: (cell) => (isReduced ? zoom(true, indexOf(cell)) : (index = indexOf(cell))),
     };
-    const hasMask = summary.statistics.some(({ special }) => special.mask);
-    const maps = layersOf(plane, summary.labels, store.palette, hasMask).map((layer) => heatmap(plane, layer, store.palette, cursor));
+    const maps = layersOf(plane, summary.labels, store.palette, summary.histogram).map((layer) =>
+      heatmap(plane, layer, store.palette, cursor),
+    );
     cursor.point(null);
     const span = (at) => (whole ? `${plane.origin[at]}:${plane.origin[at] + answer.size[at]}` : ":");
     const slice = index.map((at, axis) => (axes.includes(axis) ? span(axes.indexOf(axis)) : at));
     const kind = summary.differing ? "worst" : "largest";
-    fill(pictures, maps.map((map) => map.element));
-    fill(caption,
+    fill(
+      pictures,
+      maps.map((map) => map.element),
+    );
+    fill(
+      caption,
       shape.length > 0 && h("span.slice", {}, `Slice ${indexText(slice)}`),
       where,
-      isReduced && h("span.muted", {}, `Each cell shows the ${kind} of ${grouped(tall)} × ${grouped(wide)} elements. Click to zoom in.`),
-      whole);
+      isReduced &&
+        h(
+          "span.muted",
+          {},
+          `Each cell shows the ${kind} of ${grouped(tall)} × ${grouped(wide)} elements. Click to zoom in.`,
+        ),
+      whole,
+    );
   }
 
   function axisChooser(label, at) {
@@ -71,7 +83,12 @@ export function sliceView(store, choice, summary) {
       showControls();
       zoom(false);
     };
-    return h("label", {}, label, chooser(label, axes[at] === null ? [[null, "none"], ...options] : options, axes[at], choose));
+    return h(
+      "label",
+      {},
+      label,
+      chooser(label, axes[at] === null ? [[null, "none"], ...options] : options, axes[at], choose),
+    );
   }
 
   function slider(axis) {
@@ -83,13 +100,23 @@ export function sliceView(store, choice, summary) {
       load();
     };
     const inputs = ["range", "number"].map((type) =>
-      h("input", { type, ...range, oninput: move, "aria-label": `Axis ${axis} ${type === "range" ? "slider" : "index"}` }));
+      h("input", {
+        type,
+        ...range,
+        oninput: move,
+        "aria-label": `Axis ${axis} ${type === "range" ? "slider" : "index"}`,
+      }),
+    );
     return h("label", {}, `axis ${axis}`, inputs, h("span.muted", {}, `of ${grouped(shape[axis])}`));
   }
 
   function showControls() {
     const others = shape.map((_, axis) => axis).filter((axis) => !axes.includes(axis) && shape[axis] > 1);
-    fill(controls, summary.size > 1 && shape.length > 1 && [axisChooser("Rows", 0), axisChooser("Columns", 1)], others.map(slider));
+    fill(
+      controls,
+      summary.size > 1 && shape.length > 1 && [axisChooser("Rows", 0), axisChooser("Columns", 1)],
+      others.map(slider),
+    );
   }
 
   function goTo(element) {

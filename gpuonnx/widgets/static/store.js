@@ -42,6 +42,7 @@ export class Store {
       own: measure("own", at),
       total: measure("total", at),
       ratio: measure("ratio", at),
+      isExit: columns.isExit[at], // it hands on the results of a body, so data flows through it
       isData: columns.placement[at] !== "host" || isCulprit(columns.verdict[at]),
     }));
     this.culprits = this.nodes.filter((node) => isCulprit(node.verdict));

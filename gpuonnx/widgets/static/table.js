@@ -17,7 +17,13 @@ const COLUMNS = [
   { title: "node", width: "minmax(120px, 3fr)", key: (node) => node.name, rising: true, isName: true },
   { title: "op type", width: "minmax(60px, 1fr)", key: (node) => node.op, rising: true },
   { title: "ran on", width: "58px", key: (node) => node.placement, rising: true },
-  { title: "verdict", width: "108px", compared: true, key: (node) => VERDICTS[node.verdict].rank, cell: (node) => badge(node.verdict) },
+  {
+    title: "verdict",
+    width: "108px",
+    compared: true,
+    key: (node) => VERDICTS[node.verdict].rank,
+    cell: (node) => badge(node.verdict),
+  },
   { title: "own", ...measured("own") },
   { title: "total", ...measured("total") },
   { title: "÷ bound", ...measured("ratio") },
@@ -35,10 +41,15 @@ export function tableView(store) {
   const [head, body, total] = [h("div.table-row.table-head"), h("div.table-body"), h("span.muted")];
   const element = h("div.table.view", { role: "table", onscroll: paint }, head, body);
   const filter = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", oninput: arrange });
-  const subsets = chooser("Rows", Object.keys(SUBSETS).map((name) => [name, name]), subset, (name) => {
-    subset = name;
-    arrange();
-  });
+  const subsets = chooser(
+    "Rows",
+    Object.keys(SUBSETS).map((name) => [name, name]),
+    subset,
+    (name) => {
+      subset = name;
+      arrange();
+    },
+  );
 
   function sortBy(column) {
     direction = column === sorted ? -direction : column.rising ? 1 : -1;
@@ -48,14 +59,19 @@ export function tableView(store) {
   }
 
   function arrange() {
-    const matches = matcher(filter.value, (node) => [node.name, node.op, node.placement, node.verdict, node.reason].join(" "));
+    const matches = matcher(filter.value, (node) =>
+      [node.name, node.op, node.placement, node.verdict, node.reason].join(" "),
+    );
     const { key } = sorted;
     rows = store.nodes.filter((node) => SUBSETS[subset](node) && matches(node));
     rows.sort((a, b) => direction * (key(a) > key(b) ? 1 : key(a) < key(b) ? -1 : 0));
     columns = COLUMNS.filter((column) => store.run.compared || !column.compared);
     element.style.setProperty("--gx-columns", columns.map((column) => column.width).join(" "));
     const arrow = (column) => (column !== sorted ? "" : direction > 0 ? " ↑" : " ↓");
-    fill(head, columns.map((column) => button(column.title + arrow(column), "Sort", () => sortBy(column))));
+    fill(
+      head,
+      columns.map((column) => button(column.title + arrow(column), "Sort", () => sortBy(column))),
+    );
     body.style.height = `${rows.length * ROW_HEIGHT}px`;
     total.textContent = count(rows.length, "row");
     paint();
@@ -63,7 +79,8 @@ export function tableView(store) {
 
   function row(node, at) {
     const cells = columns.map(({ cell, key, isName }) =>
-      isName ? h("span.name", {}, h("bdi", {}, node.name)) : h("span", {}, (cell ?? key)(node)));
+      isName ? h("span.name", {}, h("bdi", {}, node.name)) : h("span", {}, (cell ?? key)(node)),
+    );
     const properties = { role: "row", "aria-selected": node === store.node, title: `${node.name}\n${node.reason}` };
     const line = h("div.table-row", { ...properties, onclick: () => store.select(node) }, cells);
     line.style.top = `${at * ROW_HEIGHT}px`;
@@ -73,7 +90,10 @@ export function tableView(store) {
   function paint() {
     const first = Math.max(0, Math.floor(element.scrollTop / ROW_HEIGHT) - 5);
     const shown = rows.slice(first, first + Math.ceil(element.clientHeight / ROW_HEIGHT) + 10);
-    fill(body, shown.map((node, at) => row(node, first + at)));
+    fill(
+      body,
+      shown.map((node, at) => row(node, first + at)),
+    );
   }
 
   function reveal() {

@@ -34,7 +34,13 @@ export function render({ model, el }) {
   };
   const hider = document.createElement("style");
   hider.textContent = `.${model.get("stand_in")} { display: none; }`;
-  el.append(hider, explorer(store, button("Close", "Close the explorer and free its tensors", () => send({ kind: "close" }))));
+  el.append(
+    hider,
+    explorer(
+      store,
+      button("Close", "Close the explorer and free its tensors", () => send({ kind: "close" })),
+    ),
+  );
   listeners["change:_contents"]();
   store.on("select", () => {
     model.set("selected", store.node?.name ?? "");

@@ -1,0 +1,42 @@
+// What lies at a point of the graph, and what to say about it.
+import { button, fill, h } from "./dom.js";
+import { count } from "./format.js";
+import { TITLE_HEIGHT } from "./graph_layout.js";
+
+const holds = (box, { x, y }) =>
+  x >= box.left && x <= box.left + box.width && y >= box.top && y <= box.top + box.height;
+export const titleOf = ({ left, top, width }) => ({ left, top, width, height: TITLE_HEIGHT });
+export const nameOf = (item) => item.node?.name ?? item.path ?? item.label;
+
+export function itemAt(scene, point) {
+  const titled = scene.items.find((item) => item.isOpen && holds(titleOf(item), point));
+  return (
+    scene.stubs.find((stub) => holds(stub, point)) ??
+    scene.items.find((item) => !item.isOpen && holds(item, point)) ??
+    titled
+  );
+}
+
+export function describe(item) {
+  if (item.kind === "stub") return [item.side ? "Also read by" : "Also reads", ...item.others.slice(0, 12).map(nameOf)];
+  if (item.kind === "scope")
+    return [item.path, `${count(item.nodes.length, "node")}. Click to ${item.isOpen ? "fold" : "unfold"}.`];
+  return [nameOf(item), item.node?.result ?? `Model ${item.role}, ${item.result}`, item.node?.reason];
+}
+
+/** The open scopes around the middle of the view whose titles are out of sight, each as a button that folds it. */
+export function scopeTrail(fold) {
+  const element = h("div.trail");
+  let shown = [];
+  function update({ items }, camera) {
+    const { top, left } = camera.sight;
+    const scopes = items.filter((item) => item.isOpen && holds(item, camera) && (item.top < top || item.left < left));
+    if (scopes.length === shown.length && scopes.every((scope, at) => scope === shown[at])) return;
+    shown = scopes;
+    fill(
+      element,
+      scopes.map((scope) => button(`▾ ${scope.label}`, `Fold ${scope.path}`, () => fold(scope))),
+    );
+  }
+  return { element, update };
+}
