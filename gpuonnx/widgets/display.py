@@ -24,7 +24,7 @@ def display_result(summary: str, widget: Callable[[], Any], plotted: Sequence[Ju
     shown = widget()
     _display(shown)
     static = {"text/plain": summary}
-    content = f'<pre style="white-space: pre-wrap">{html.escape(summary)}</pre>'
+    content = f'<pre style="white-space: pre-wrap; word-break: normal">{html.escape(summary)}</pre>'
     if plotted:
         static["image/png"] = _error_plot(plotted)
         content += f'<img alt="Error along the graph" src="data:image/png;base64,{static["image/png"]}">'
