@@ -2,6 +2,7 @@
 import { stroke, write } from "./canvas.js";
 import { count } from "./format.js";
 import { TITLE_HEIGHT } from "./graph_layout.js";
+import { VERDICTS, isCulprit } from "./theme.js";
 
 const LEAST_READABLE = 0.4;
 const STUB_SIZE = 15;
@@ -48,6 +49,20 @@ export function paintGraph(context, { items, edges, stubs }, sight, palette, sel
   for (const item of shown) {
     if (item.isOpen) isReadable && paintTitle(context, item, palette);
     else paintItem(context, item, palette, isReadable, hair);
+  }
+  // From far away a culprit would be a speck, so it keeps a mark of a fixed size.
+  for (const { left, top, width, height, isOpen, nodes } of isReadable ? [] : shown) {
+    const culprit = !isOpen && nodes.find((node) => isCulprit(node.verdict));
+    if (!culprit) continue;
+    const [x, y, radius] = [left + width / 2, top + height / 2, 8 / sight.zoom];
+    box(
+      context,
+      { left: x - radius, top: y - radius, width: 2 * radius, height: 2 * radius },
+      radius,
+      palette[culprit.verdict],
+    );
+    const style = { colour: palette.page, size: 11 / sight.zoom, bold: true, align: "center" };
+    write(context, VERDICTS[culprit.verdict].symbol, x, y, style);
   }
   if (selected) {
     const { left, top, width, height } = selected;
