@@ -19,7 +19,8 @@ const MODES = [
 
 export function graphView(store) {
   const settings = { mode: "scopes", colouring: null, showsHost: false };
-  const toggled = new Map(); // by scope path: whether it is open, where the user or a selection has said
+  const toggled = new Map(); // by scope path: whether the user has opened or closed it
+  const revealed = new Set(); // the paths that are open only to show a selection, and fold when it moves far
   let [scene, paths] = [null, []];
   let pending = null; // a camera move that waits until the canvas has a size
 
@@ -42,7 +43,8 @@ export function graphView(store) {
     const isShown = (node) => node.isData || node.isExit || settings.showsHost || node === store.node;
     const isNear = settings.mode === "near" && store.node;
     const nodes = isNear ? neighbourhood(store.nodes, store.node, isShown) : store.nodes.filter(isShown);
-    const isOpen = (path) => toggled.get(path) ?? (settings.mode === "open" || nodes.length <= MOST_UNFOLDED);
+    const isOpen = (path) =>
+      toggled.get(path) ?? (revealed.has(path) || settings.mode === "open" || nodes.length <= MOST_UNFOLDED);
     const graph = visibleGraph(store, nodes, (node) => (isNear ? [] : paths[node.at]), isOpen);
     scene = { ...graph, items: layOut(graph), stubs: stubsOf(graph.edges) };
     recolour();
@@ -76,7 +78,11 @@ export function graphView(store) {
   function reveal(isChanged) {
     const { node } = store;
     const isHidden = node && scene?.holders.get(node.at)?.node !== node;
-    if (node) for (const path of paths[node.at]) toggled.set(path, true);
+    if (isHidden || isChanged) revealed.clear();
+    for (const path of paths[node?.at] ?? []) {
+      revealed.add(path);
+      if (!toggled.get(path)) toggled.delete(path);
+    }
     const isAfresh = isChanged || isHidden || settings.mode === "near";
     if (isAfresh) rebuild();
     if (node || isAfresh) lookAt(scene.holders.get(node?.at), isAfresh);
