@@ -1,5 +1,6 @@
 """Run an ONNX model on the GPU node by node, and name the node at fault."""
 
+from gpuonnx.checkup.examine import doctor
 from gpuonnx.errors import (
     AdapterError,
     Error,
@@ -42,6 +43,7 @@ __all__ = [
     "Trace",
     "Unsupported",
     "adapters",
+    "doctor",
     "kernel",
     "operators",
 ]

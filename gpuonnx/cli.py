@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpuonnx import demo
+from gpuonnx.checkup.examine import doctor
 from gpuonnx.demo.lab import open_lab
 from gpuonnx.errors import Error
 from gpuonnx.gpu.adapters import adapters, choose_adapter
@@ -102,6 +103,12 @@ def _adapters(options: argparse.Namespace) -> int:
     return CLEAN
 
 
+def _doctor(options: argparse.Namespace) -> int:
+    report = doctor(options.app, timeout=options.timeout)
+    print(json.dumps(report.to_dict(), indent=2) if options.json else report)
+    return CLEAN if report.ok else CULPRITS
+
+
 def _named_text(text: str) -> tuple[str, str]:
     if not (match := re.fullmatch(r"([^=]+)=(.*)", text)):
         raise argparse.ArgumentTypeError(f"{text!r} must look like use_tf32=0")
@@ -161,6 +168,12 @@ def _parser() -> argparse.ArgumentParser:
     lab.set_defaults(command=_lab)
     lab.add_argument("model", type=Path, nargs="?", help="an .onnx file; without it, the demo")
     lab.add_argument("--jupyter", nargs=argparse.REMAINDER, default=[], help="all that follows goes to JupyterLab")
+
+    check = commands.add_parser("doctor", help="test adapters and providers", epilog="Exits 1 if no adapter passes.")
+    check.set_defaults(command=_doctor)
+    check.add_argument("--app", type=Path, metavar="PATH", help="compare an executable's libraries with Python's")
+    check.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for each self-test")
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
 
     commands.add_parser("adapters", help="list this machine's adapters").set_defaults(command=_adapters)
     return parser

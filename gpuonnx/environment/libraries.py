@@ -10,7 +10,7 @@ from typing import TypedDict
 
 import psutil
 
-from gpuonnx.environment.versions import library_version
+from gpuonnx.environment.binaries import library_version
 
 # By a file's name in lower case, without "lib" in front and without its suffixes.
 _KINDS = {
@@ -60,6 +60,11 @@ def describe(path: Path) -> Library | None:
             if re.fullmatch(pattern, name[1]):
                 return {"kind": kind, "path": str(path), "version": library_version(path)}
     return None
+
+
+def load_name(library: Library) -> str:
+    """The name that a program asks for, which all copies of a library share: libcudart.so.12, directml.dll."""
+    return re.sub(r"(\.so\.\d+)[.\d]*$", r"\1", Path(library["path"]).name.lower())
 
 
 @lru_cache(maxsize=4096)

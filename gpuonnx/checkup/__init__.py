@@ -1,0 +1,1 @@
+"""`gpuonnx.doctor`: what this machine has, and whether it works."""

@@ -1,0 +1,151 @@
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from IPython.core.formatters import DisplayFormatter
+
+import gpuonnx
+from gpuonnx import demo
+from gpuonnx.checkup import probes
+from gpuonnx.checkup.child import in_child
+from gpuonnx.cli import main
+from tests.support.pe_files import write_pe
+from tests.support.wheels import install_build
+
+on_mesa = pytest.mark.skipif(sys.platform != "linux", reason="hides drivers from Linux's loaders")
+
+
+@pytest.fixture
+def without_onnxruntime(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+
+
+@pytest.fixture
+def without_drivers(monkeypatch):
+    for variable in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_FILENAMES"):
+        monkeypatch.setenv(variable, "absent.json")
+
+
+def test_a_healthy_machine_with_an_application_that_lacks_its_directml(tmp_path, monkeypatch):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxruntime_ep_webgpu")
+    write_pe(tmp_path / "app/onnxruntime.dll", "1.15.1")
+    stale = write_pe(tmp_path / "Windows/System32/DirectML.dll", "1.8.0")
+    with monkeypatch.context() as patched:
+        if sys.platform != "win32":
+            patched.setenv("SYSTEMROOT", str(tmp_path / "Windows"))
+        report = gpuonnx.doctor(write_pe(tmp_path / "app/App.exe"))
+    facts, text = json.loads(json.dumps(report.to_dict())), repr(report)
+    assert report.ok and facts["ok"]
+    assert DisplayFormatter().format(report)[0] == {"text/plain": text}
+
+    assert [adapter["name"] for adapter in facts["adapters"]] == [adapter.name for adapter in gpuonnx.adapters()]
+    [default] = [adapter for adapter in facts["adapters"] if adapter["default"]]
+    assert default["self_test"]["failure"] is None
+    assert default["self_test"]["nodes"] > 20
+    assert default["driver"] in text
+    assert f"max-buffer-size={default['limits']['max-buffer-size']}" in text
+    [wgpu] = [library for library in default["self_test"]["libraries"] if library["kind"] == "wgpu"]
+    assert Path(wgpu["path"]).is_file() and wgpu["path"] in text and wgpu["version"]
+
+    assert facts["onnxruntime"]["version"] == onnxruntime.__version__
+    providers = {provider["name"]: provider for provider in facts["onnxruntime"]["providers"]}
+    assert providers["CPUExecutionProvider"]["devices"][0]["type"] == "CPU"
+    webgpu = providers["WebGpuExecutionProvider"]
+    last_try = webgpu["with_help"] or webgpu["self_test"]
+    assert last_try["failure"] is None, text
+    assert "onnxruntime provider" in {library["kind"] for library in last_try["libraries"]}
+    assert bool(webgpu["with_help"]) == any("works only with" in warning for warning in report.warnings)
+
+    assert "The parameter is incorrect" in report.warnings[-1]
+    assert sys.platform == "win32" or f"would load: {stale} (1.8.0, x64, system)" in text
+
+
+@on_mesa
+def test_with_no_driver_it_exits_1_and_says_what_to_install(without_drivers, without_onnxruntime, capsys):
+    assert main(["doctor", "--json"]) == 1
+    facts = json.loads(capsys.readouterr().out)
+    assert (facts["ok"], facts["adapters"]) == (False, [])
+    assert "mesa-vulkan-drivers" in facts["warnings"][0]
+
+
+def test_adapters_that_crash_or_do_not_open_are_lines_in_the_report(tmp_path, monkeypatch, without_onnxruntime, capsys):
+    """Every child sees three adapters, of which only the last is left as it is."""
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import ctypes, sys, types, wgpu
+
+def refuse():
+    raise RuntimeError("no compute shaders")
+
+def crash():
+    print("the driver's last words", file=sys.stderr)
+    ctypes.CFUNCTYPE(None)(1)()
+
+def broken(real, name, request):
+    info = dict(real.info, device=name, adapter_type="DiscreteGPU")
+    return types.SimpleNamespace(info=info, features=real.features, limits=real.limits, request_device_sync=request)
+
+real = next(a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["device"] == {gpuonnx.adapters()[0].name!r})
+wgpu.gpu.enumerate_adapters_sync = lambda: [broken(real, "Crasher", crash), broken(real, "Refuser", refuse), real]
+""")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("GPUONNX_ADAPTER", raising=False)
+    assert main(["doctor"]) == 0
+    text = capsys.readouterr().out
+    assert "FAILED: crashed (" in text
+    assert "| the driver's last words" in text
+    assert "cannot be opened: no compute shaders" in text
+    assert "The default adapter fails its self-test. Pass adapter=2" in text
+    assert "1 of 3 adapters passed" in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"kernels": [demo.flawed_softmax]}, "mismatch: Softmax"), ({"on_cpu": ["Softmax"]}, "Softmax was not checked")],
+)
+def test_a_wrong_or_unchecked_node_fails_the_self_test(monkeypatch, without_onnxruntime, changes, cause):
+    monkeypatch.setattr(probes, "Session", lambda *model, **options: gpuonnx.Session(*model, **options, **changes))
+    with pytest.raises(gpuonnx.AdapterError, match=cause):
+        list(probes.try_adapter(0))
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_that_does_not_start_never_passes_on_the_cpu():
+    if "DmlExecutionProvider" in pytest.importorskip("onnxruntime").get_available_providers():
+        pytest.skip("needs a build without DirectML")
+    with pytest.raises(Exception, match=r"did not start|fallback to CPU"):
+        list(probes.try_provider("DmlExecutionProvider", None, False))
+
+
+@on_mesa
+def test_builds_that_overwrite_each_other_and_abort_on_import(tmp_path, monkeypatch, without_drivers):
+    install_build(tmp_path, "onnxruntime-directml", "1.24.4")
+    install_build(tmp_path, "onnxruntime-gpu", "1.30.0")
+    (tmp_path / "onnxruntime/__init__.py").write_text("import os; os.write(2, b'\\x1b[2Jbad library'); os.abort()")
+    monkeypatch.syspath_prepend(tmp_path)
+    text = repr(gpuonnx.doctor())
+    assert f"onnxruntime-directml 1.24.4 in {tmp_path / 'onnxruntime'} [overwritten]" in text
+    assert "pip uninstall onnxruntime-directml onnxruntime-gpu" in text
+    assert "onnxruntime cannot be imported: crashed (Aborted)" in text
+    assert "\\x1b[2Jbad library" in text
+
+
+def hanging():
+    yield {}
+    time.sleep(3600)
+
+
+def test_a_probe_that_hangs_is_killed():
+    before = set(psutil.Process().children())
+    assert in_child(hanging, timeout=0.5)["failure"] == "gave no answer in 0.5 s"
+    assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize("arguments", [["--app", "absent.exe"], ["--timeout", "0"], ["--timeout", "nan"]])
+def test_bad_arguments_are_named(arguments, capsys):
+    assert main(["doctor", *arguments]) == 2
+    assert arguments[1] in capsys.readouterr().err
