@@ -238,10 +238,21 @@ class Session:
 
     def _review(self, record: Record, judge: Judge, tolerance: Tolerance, altered: Collection[str]) -> None:
         record.environment = snapshot()
+        record.notes += self._idle_arguments(record)
         if self._ort and self._ort.placement == "gpu":
             if pid := self._ort.runtime.pid:
                 record.environment["libraries"] = loaded_libraries(pid) or record.environment["libraries"]
             ort_session.review(self._ort, record, judge, self._cpu, tolerance, altered)
+
+    def _idle_arguments(self, record: Record) -> list[str]:
+        """A misspelt kernel or path leaves the built-in to run, and the diff would seem to pass the user's."""
+        nodes = [step.node for step in record.steps]
+        kernels = self._kernels or Registry()
+        used = {kernels.find(node.domain, node.op_type, node.opset) for node in nodes}
+        idle = [kernel for kernel in kernels if kernel not in used]
+        notes = [f"No node used the kernel for {k.op_type!r} in domain {k.domain!r} since {k.since}." for k in idle]
+        paths = {name for task in self._tasks[:1] for name in task.pinned if self._graph.is_inner(name)}
+        return notes + [f"on_cpu names {name!r}, which the run never met." for name in paths - {n.name for n in nodes}]
 
     def _start(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> tuple[Run, Record]:
         if feeds is not None and (dims or shapes):

@@ -158,3 +158,21 @@ def test_a_float32_position_in_a_wide_image_is_right():
     inputs = ("Resize", x, None, None, ints(1, 1, 1, 1101))
     assert accepted(result, *inputs, mode="linear")
     assert not accepted(result * 1.001, *inputs, mode="linear")
+
+
+@pytest.mark.parametrize(("kind", "x"), [("Sigmoid", -6), ("Tanh", 0.003), ("Gelu", -3)])
+def test_small_float16_results_may_not_vanish(kind, x):
+    assert not accepted([0, 0], kind, F16([x, x]))
+
+
+@pytest.mark.parametrize("kind", ["Floor", "Round", "ReduceMax"])
+def test_whole_and_picked_values_are_exact(kind):
+    assert not accepted(lambda y: y + F16(1), kind, F16([500, 600]))
+
+
+def test_a_step_inside_an_operator_allows_its_two_sides_and_no_more():
+    floor = gpuonnx.kernel("com.example", "Steps", reference=np.floor)(lambda ctx, x: ctx.op("Floor", x))
+    model, feeds = one_node("Steps", np.arange(1, 9, dtype=F32), domain="com.example")
+    session = gpuonnx.Session(model, kernels=[floor])
+    verdicts = {by: session.diff(feeds, patch={"y": lambda y, by=by: y + F32(by)}).ok for by in (-2, -1, 0, 1)}
+    assert verdicts == {-2: False, -1: True, 0: True, 1: False}

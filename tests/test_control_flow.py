@@ -116,10 +116,7 @@ def test_the_pure_run_takes_its_own_branch_when_a_culprit_flips_the_condition():
     assert verdicts(diff)["after"] == "inherited"
 
 
-@pytest.mark.parametrize(
-    ("on_cpu", "pinned"),
-    [("loop", 6), ("Add", 2), ("grow", 2), ("loop/iteration 1/grow", 1)],
-)
+@pytest.mark.parametrize(("on_cpu", "pinned"), [("loop", 6), ("Add", 2), ("grow", 2), ("loop/iteration 1/grow", 1)])
 def test_on_cpu_reaches_into_bodies(on_cpu, pinned):
     table = session_of(LOOP, on_cpu=[on_cpu]).trace(loop_feeds(2)).table
     assert (table.placement[~table.node.str.endswith(")")] == "cpu").sum() == pinned
@@ -167,3 +164,21 @@ def test_a_long_loop_holds_only_a_few_buffers():
     session = session_of(NESTED)
     session.run(None, {"x": X, "trips": np.array(60)})
     assert sum(event.action == "create" for event in session._provider.stream.pool.events) < 15
+
+
+def test_a_branch_that_only_a_culprit_leads_into_is_not_blamed():
+    guarded = BRANCHES.replace("Neg(x)", "Softmax<axis = 4>(x)")
+    assert blamed(session_of(guarded).diff(branch_feeds(-9), patch={"cond": np.logical_not})) == [("test", "mismatch")]
+
+
+def test_one_failed_result_of_a_function_does_not_hold_back_another():
+    text = """
+    g (float[3] x) => (float[3] y, float[3] bad) { [call] good, bad = local.Two(x)  [after] y = Abs(good) }
+    <domain: "local", opset_import: ["": 18]>
+    Two (p) => (q, r) { [neg] q = Neg(p)  [soft] r = Softmax<axis = 4>(p) }"""
+    found = verdicts(session_of(text).diff({"x": X}))
+    assert found == {"call/neg": "ok", "call/soft": "error", "call": "unchecked", "after": "ok"}
+
+
+def test_an_on_cpu_path_that_the_run_never_meets_is_pointed_out():
+    assert "'loop/grow', which the run never met" in repr(session_of(LOOP, on_cpu=["loop/grow"]).diff(loop_feeds(1)))

@@ -59,6 +59,8 @@ def test_a_bad_model_is_refused_with_its_cause(source, cause):
         (lambda s: s.diff(FEEDS, patch={"b": 1}), "must be a function"),
         (lambda s: s.diff(FEEDS, patch={"b": lambda b: None}), "returned None"),
         (lambda s: s.diff(FEEDS, patch={"b": lambda b: b[9]}), "raised IndexError"),
+        (lambda s: s.diff(FEEDS, patch={"b": lambda b: [[1], []]}), "raised ValueError"),
+        (lambda s: s.diff(FEEDS, patch=["b"]), "must map tensor names"),
         (lambda s: s.diff(FEEDS, rtol=-1), "rtol is -1"),
         (lambda s: s.diff(FEEDS, dims={"batch": 1}), "together with feeds"),
         (lambda s: s.register(abs), "not a Kernel"),
@@ -172,3 +174,15 @@ def test_names_from_the_model_cannot_steer_a_terminal():
     node = helper.make_node("Neg", ["x\x1b[2J"], ["y"], name="\x1b[2J")
     model = model_of([node], {"x\x1b[2J": FEEDS["x"]})
     assert "\x1b" not in repr(gpuonnx.Session(model).diff(patch={"y": lambda y: y + 1}))
+
+
+def test_a_model_that_ends_in_a_map_runs():
+    nodes = [op("Softmax", "x", "p"), op("ZipMap", "p", "y", domain="ai.onnx.ml", classlabels_int64s=[4, 5, 6])]
+    model = model_of(nodes, FEEDS)
+    scores = helper.make_map_type_proto(
+        onnx.TensorProto.INT64, helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [])
+    )
+    model.graph.output[0].type.CopyFrom(helper.make_sequence_type_proto(scores))
+    diff = gpuonnx.Session(model).diff(FEEDS)
+    assert diff.ok
+    assert diff.trace["y"][1][6] == diff.trace["p"][1, 2]

@@ -170,3 +170,67 @@ def test_a_tighter_tolerance_is_honoured_too():
     session, patch = gpuonnx.Session(model), {"y": lambda y: np.nextafter(y, F32(0))}
     assert session.diff(feeds, patch=patch).ok
     assert not session.diff(feeds, patch=patch, rtol=0, atol=0).ok
+
+
+def test_an_overflow_that_ends_in_nan_is_found():
+    model, feeds = one_node("MatMul", F32([2e20, -1e20]), F32([1e20, 1e20]))
+    assert blamed(gpuonnx.Session(model).diff(feeds)) == [("MatMul_y", "overflow")]
+
+
+def test_an_overflow_in_shape_arithmetic_is_found():
+    nodes = [op("Size", "x", "n"), op("Cast", "n", "half", to=TensorProto.FLOAT16), op("Div", "x half", "y")]
+    assert blamed(diff_of(nodes, {"x": np.full((300, 300), 1000, F16)})) == [("Cast_half", "overflow")]
+
+
+def test_an_overflow_that_rounding_would_hide_anyway_is_harmless():
+    nodes = [op("Exp", "x", "e"), op("Add", "e one", "sum"), op("Div", "one sum", "y")]
+    assert diff_of(nodes, {"x": F16([20, 30])}, {"one": F16(1)}).ok
+
+
+def test_an_overflow_is_blamed_for_the_index_that_it_spoils():
+    nodes = [
+        op("Mul", "x x", "squared"),
+        op("Div", "squared x", "back"),
+        op("Min", "back most", "capped"),
+        op("Cast", "capped", "at", to=TensorProto.INT64),
+        op("Gather", "table at", "y"),
+    ]
+    diff = diff_of(nodes, {"x": F16([300])}, {"table": rand(0, 301), "most": F16(999)})
+    assert blamed(diff) == [("Mul_squared", "overflow")]
+    assert "makes the inputs of 'Gather_y' invalid" in diff.culprits[0].message
+
+
+def test_an_overflow_is_not_lost_in_a_kernel_with_no_reference():
+    opaque = gpuonnx.kernel("com.example", "Opaque")(lambda ctx, x: ctx.op("Neg", x))
+    nodes = [op("Mul", "x x", "a"), op("Opaque", "a", "y", domain="com.example")]
+    assert blamed(diff_of(nodes, {"x": F16([300])}, kernels=[opaque])) == [("Mul_a", "overflow")]
+
+
+def test_a_failure_after_an_unchecked_kernel_points_to_it():
+    opaque = gpuonnx.kernel("com.example", "Opaque")(lambda ctx, x: ctx.empty((5,), x.dtype))
+    nodes = [op("Opaque", "x", "a", domain="com.example"), op("Neg", "a", "b"), op("Add", "b x", "y")]
+    assert "Or else 'Opaque_a' is" in diff_of(nodes, {"x": rand(0, 3)}, kernels=[opaque]).culprits[0].message
+
+
+def test_a_wrong_shape_does_not_frame_a_kernel_that_cannot_take_it():
+    def pairs(ctx, x):
+        return ctx.view(x, (2, 2))
+
+    kernel = gpuonnx.kernel("com.example", "Pairs", reference=lambda x: x.reshape(2, 2))(pairs)
+    nodes = [op("Neg", "x", "a"), op("Pairs", "a", "y", domain="com.example")]
+    diff = diff_of(nodes, {"x": rand(0, 4)}, kernels=[kernel], patch={"a": lambda a: a[:3]})
+    assert blamed(diff) == [("Neg_a", "mismatch")]
+
+
+def test_a_kernel_that_no_node_used_is_pointed_out():
+    misspelt = gpuonnx.kernel("", "Negate")(lambda ctx, x: x)
+    assert "No node used the kernel for 'Negate'" in repr(
+        diff_of([op("Neg", "x", "y")], {"x": rand(0, 3)}, kernels=[misspelt])
+    )
+
+
+def test_an_unsorted_top_k_may_come_in_any_order():
+    model, feeds = one_node("TopK", rand(0, 2, 9), ints(4), outputs=2, sorted=0)
+    session = gpuonnx.Session(model)
+    assert session.diff(feeds, patch=dict.fromkeys(["y", "y1"], lambda part: part[:, [2, 0, 3, 1]])).ok
+    assert not session.diff(feeds, patch={"y": lambda part: part[:, [2, 0, 3, 1]]}).ok

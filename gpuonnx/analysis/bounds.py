@@ -1,5 +1,6 @@
 """How far each element of a node's result may be from the reference. docs/verdicts.md gives the reasons."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,7 +16,7 @@ from gpuonnx.graph.roles import parameter_positions
 from gpuonnx.graph.schema import all_attributes
 from gpuonnx.graph.values import FLOATS, Array, DType, Value, is_float, limits
 
-_DRAWS = 4
+_DRAWS = 3
 
 
 def _accumulator_eps(dtype: DType) -> float:
@@ -30,6 +31,12 @@ def unit(dtype: DType) -> float:
 def _drift(terms: float, dtype: DType) -> float:
     """The roundings of a running sum add up as a random walk, not as the textbook worst case."""
     return min(4 * math.sqrt(terms), 2048) * _accumulator_eps(dtype)
+
+
+def _absolute(scale: Array, result: Array, dtype: DType) -> Array:
+    """The error of a difference between values of this size. In half precision it must not swamp the result."""
+    half = unit(dtype) * np.minimum(scale, 8 * typical_size(result))
+    return np.asarray(np.maximum(half, 16 * _accumulator_eps(dtype) * scale))
 
 
 class Bounds:
@@ -56,11 +63,11 @@ class Bounds:
         if node.operator in classes.ROUNDED or node.operator in classes.SMOOTH:
             return np.asarray(step * size)
         if node.operator in classes.NEAR_ONE:
-            return np.asarray(step * (size + 1))
+            return np.asarray(step * size + _absolute(np.ones(()), result, dtype))
         if node.operator in classes.GATED:
             gate, *factors = (widened(_finite_sizes(value)) for value in inputs)
             # Far from zero the function is exactly 0 or 1.
-            return np.asarray(step * (size + math.prod(factors, start=np.minimum(gate, 8))))
+            return np.asarray(step * size + _absolute(math.prod(factors, start=np.minimum(gate, 8)), result, dtype))
         if node.operator in classes.SUMS:
             terms = classes.SUMS[node.operator](node, inputs, result)
             lost = terms * limits(np.dtype(np.float32))[1]  # each product may be a flushed subnormal
@@ -97,27 +104,33 @@ class Bounds:
         node = self._node
         if dtype not in FLOATS:
             return self._integer_allowance(output, truth, dtype)
-        if classes.is_exact(node) or node.operator in {
-            *classes.ROUNDED,
-            *classes.SUMS,
-            "Softmax",
-            "LogSoftmax",
-        }:
-            return np.zeros(truth.shape)
-        spread = _spread(truth, [results[output] for results in self._nudged_results])
+        spread = np.zeros(truth.shape)
+        nudged = self.nudged(output, truth)
+        for up, down in zip(nudged[::2], nudged[1::2], strict=True):
+            # At a step, such as a rounding inside the operator, only one of the two moves.
+            spread = np.maximum(spread, np.minimum(_spread(truth, [up]), _spread(truth, [down])))
         if node.operator not in classes.ELEMENTWISE and truth.ndim:
             # Among a million elements, some stay still in every draw by chance. Their row does not.
             spread = np.maximum(spread, np.median(spread, axis=-1, keepdims=True))
         return np.asarray(2 * spread)
 
-    @cached_property
-    def _nudged_results(self) -> list[list[Value]]:
-        """The results for inputs a rounding away. An ill-conditioned node is as right as they agree."""
-        random = np.random.default_rng(0)
-        draws = [[self._nudged(at, random) for at in range(len(self._inputs))] for _ in range(_DRAWS)]
-        return [self._reference.referee(self._node, inputs) for inputs in draws]
+    def nudged(self, output: int, truth: Array) -> list[Array]:
+        """The results for inputs a rounding away, in opposite pairs. Empty where that cannot matter."""
+        is_plain = self._node.operator in {*classes.ROUNDED, *classes.SUMS, "Softmax", "LogSoftmax"}
+        if is_plain or classes.is_exact(self._node) or not is_float(truth):
+            return []
+        return [found if (found := draw[output]).shape == truth.shape else truth for draw in self._draws]
 
-    def _nudged(self, at: int, random: np.random.Generator) -> Value:
+    @cached_property
+    def _draws(self) -> list[list[Value]]:
+        results = []
+        for seed, sign in itertools.product(range(_DRAWS), (1, -1)):
+            random = np.random.default_rng(seed)
+            inputs = [self._nudged(at, random, sign) for at in range(len(self._inputs))]
+            results.append(self._reference.referee(self._node, inputs))
+        return results
+
+    def _nudged(self, at: int, random: np.random.Generator, sign: int) -> Value:
         value = self._inputs[at]
         if not is_float(value) or at in parameter_positions(self._node):
             return value
@@ -126,7 +139,7 @@ class Bounds:
         if self._node.operator == "Pow" and at == 1:  # a negative base has only whole powers
             fixed = fixed | (self._inputs[0] < 0).any() & (exact == np.round(exact))
         step = limits(value.dtype)[0] / 2 + 4 * _accumulator_eps(value.dtype)
-        return np.where(fixed, exact, exact * (1 + step * random.choice([-1.0, 1.0], exact.shape)))
+        return np.where(fixed, exact, exact * (1 + sign * step * random.choice([-1.0, 1.0], exact.shape)))
 
     def _integer_allowance(self, output: int, truth: Array, dtype: DType) -> Array:
         node, inputs = self._node, self._inputs

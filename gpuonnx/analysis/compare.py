@@ -11,7 +11,7 @@ from gpuonnx.analysis.measures import distance, is_numeric, relative_error, typi
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.errors import InputError, InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import FLOATS, Array, DType, Value, is_float, limits, same
+from gpuonnx.graph.values import FLOATS, Array, DType, Value, describe, is_float, limits, same
 
 # The share of a float16 tensor's norm that flushing its subnormals may cost.
 _FLUSHABLE_SHARE = 0.05
@@ -58,6 +58,16 @@ class Comparison:
     mismatches: tuple[Mismatch, ...]
 
 
+def in_providers_order(node: Node, got: Sequence[Value], expected: Sequence[Value]) -> Sequence[Value]:
+    """An unsorted TopK may give its elements in any order."""
+    is_unsorted = node.operator == "TopK" and node.attributes.get("sorted") == 0 and len(got) == 2
+    if not is_unsorted or describe(got[1]) != describe(expected[1]):
+        return expected
+    axis = node.attributes.get("axis", -1)
+    order = np.take_along_axis(expected[1].argsort(axis), got[1].argsort(axis).argsort(axis), axis)
+    return [np.take_along_axis(part, order, axis) for part in expected]
+
+
 def compare(
     node: Node,
     inputs: Sequence[Value],
@@ -96,6 +106,8 @@ def _against_bounds(
         closer = (ratio > 1) & (other < ratio)
         expected = np.where(closer & (other <= 1), truth.astype(expected.dtype), expected)
         bound, ratio = np.where(closer, wider, bound), np.where(closer, other, ratio)
+        if ratio.max() <= 1:
+            break
     return _summed_up(name, got, expected, ratio, bound)
 
 
@@ -113,16 +125,14 @@ def _summed_up(name: str, got: Array, expected: Array, ratio: Array, bound: Arra
 def _second_opinions(
     node: Node, inputs: Sequence[Value], output: int, expected: Array, bounds: Bounds, reference: Reference
 ) -> Iterator[tuple[Array, Array]]:
-    """Other right results with their bounds: the referee's, also on inputs whose subnormals are flushed."""
+    """Other right results with their bounds: the referee's, also on inputs that are flushed or a rounding away."""
     flushed = [np.where(_flushable(v, v.dtype), v * 0, v).astype(v.dtype) if is_float(v) else v for v in inputs]
     for version in [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]:
         with suppress(InvalidNode, Unsupported):
             truth = reference.referee(node, version)[output]
             if is_numeric(truth) and truth.shape == expected.shape:
-                yield (
-                    truth,
-                    bounds.basic(truth, expected.dtype) + bounds.allowance(output, truth, expected.dtype),
-                )
+                yield truth, bounds.basic(truth, expected.dtype) + bounds.allowance(output, truth, expected.dtype)
+                yield from ((other, bounds.basic(other, expected.dtype)) for other in bounds.nudged(output, truth))
 
 
 def _ratio(got: Array, want: Array, bound: Array) -> Array:

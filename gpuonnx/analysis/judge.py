@@ -1,19 +1,20 @@
 """Gives each node its verdict, keeping a pure CPU run in step with the provider's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from gpuonnx.analysis.compare import Mismatch, Tolerance, compare
+from gpuonnx.analysis.compare import Mismatch, Tolerance, compare, in_providers_order
 from gpuonnx.analysis.measures import relative_error
 from gpuonnx.analysis.overflow import Overflow, at_limit, find_overflows, harmful
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import replay
 from gpuonnx.analysis.wording import mismatch_message, overflow_message, sanitizer_message
 from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import is_random
 from gpuonnx.graph.values import Value, describe, is_float, same
 from gpuonnx.runtime.messages import failure_message
@@ -53,33 +54,57 @@ class Judge:
         self._tolerance = tolerance
         self._overflows: list[Overflow] = []
         self._suspects: dict[str, str] = {}  # for each tensor downstream of a mismatch, that node's name
+        self._unverified: dict[str, str] = {}  # the same for a kernel with no reference
         self._replaced: dict[str, Value] = {}
         self.pure = Record(record.graph, "cpu", reference.device, record.seed, tensors=dict(record.tensors))
         self.judgements: list[Judgement] = []
 
     def observe(self, step: Step, patched: bool = False) -> Judgement:
-        """Judge the step that the record has just gained. Only `ok` and `unchecked` may change later."""
+        """Judge the step that the record has just gained. `conclude` may revise what depends on later ones."""
         judgement = Judgement(step, reason=step.reason)
         self.judgements.append(judgement)
-        node = step.node
+        node, made = step.node, [name for name in step.node.outputs if name]
         with np.errstate(all="ignore"):
             expected, checked = self._check(judgement, patched) if step.reached else (None, step)
-            is_valid = self._advance_pure_run(step, expected)
-            judgement.is_adopted = not is_valid
-            suspect = next((self._suspects[name] for name in node.reads if name in self._suspects), None)
-            if checked.cpu_rejection and is_valid and suspect:
+            judgement.is_adopted = not self._advance_pure_run(step, expected)
+            suspect = _origin(self._suspects, step.steering + node.reads)
+            if checked.failed and suspect and self._is_victim(judgement, checked):
                 judgement.reason = f"its inputs were made invalid by the fault at {suspect!r}"
             elif checked.failed:
-                judgement.verdict, judgement.message = "error", failure_message(checked)
                 judgement.cpu_rejects = bool(checked.cpu_rejection) or not checked.failure
+                doubts = self._doubts(node) if checked.cpu_rejection else []
+                judgement.verdict, judgement.message = "error", "\n".join([failure_message(checked), *doubts])
             elif step.activity.faults:
                 judgement.verdict, judgement.message = "mismatch", sanitizer_message(step, judgement.message)
             if suspect or judgement.mismatches:
-                self._suspects.update(dict.fromkeys(filter(None, node.outputs), suspect or node.name))
-            both = [name for name in node.outputs if name in self._record.tensors and name in self.pure.tensors]
+                self._suspects.update(dict.fromkeys(made, suspect or node.name))
+            if source := _origin(self._unverified, node.reads):
+                self._unverified.update(dict.fromkeys(made, source))
+            both = [name for name in made if name in self._record.tensors and name in self.pure.tensors]
             errors = [relative_error(self._record.tensors[name], self.pure.tensors[name]) for name in both]
             judgement.total_error = max(errors, default=float("nan"))
         return judgement
+
+    def _is_victim(self, judgement: Judgement, checked: Step) -> bool:
+        """Whether a node downstream of a culprit fails only because of it."""
+        step, pure = judgement.step, self.pure
+        steering = [name for name in step.steering if name in self._suspects and pure.has(name)]
+        if any(not same(self._record.value(name), pure.value(name)) for name in steering):
+            return True  # a healthy run would not have come here
+        if judgement.is_adopted:
+            return False  # it cannot be computed from healthy inputs either
+        reads = filter(pure.has, step.node.reads)
+        is_misshapen = any(describe(self._record.value(name)) != describe(pure.value(name)) for name in reads)
+        return bool(checked.cpu_rejection) or is_misshapen
+
+    def _doubts(self, node: Node) -> list[str]:
+        """What else could have made a node's inputs invalid."""
+        lines = []
+        if source := _origin(self._unverified, node.reads):
+            lines.append(f"Or else {source!r} is: its kernel's result leads here, and has no reference to check it.")
+        if self._record.seed is not None:
+            lines.append("The inputs were generated, and may not suit the model. Try real ones.")
+        return lines
 
     def replace(self, name: str, value: Value) -> None:
         """Give the pure run a tensor that the user has put into the provider's. No fault passes through it."""
@@ -99,8 +124,9 @@ class Judge:
         is_providers = step.placement == "gpu" and not step.failure
         if is_providers or patched:
             try:
-                expected = self._reference.execute(node, inputs)
+                expected = list(in_providers_order(node, got, self._reference.execute(node, inputs)))
             except Unsupported as lack:
+                self._unverified.update(dict.fromkeys(filter(None, node.outputs), node.name))
                 judgement.reason = f"no reference: {lack}. Give the kernel one with reference="
                 return None, step
             except InvalidNode as rejection:
@@ -112,7 +138,7 @@ class Judge:
                 judgement.own_error, judgement.bound_ratio = comparison.error, comparison.bound_ratio
         if judgement.mismatches:
             judgement.message = mismatch_message(node, inputs, judgement.mismatches)
-        elif step.placement != "host":
+        elif node.reads and not node.exit:
             self._overflows += find_overflows(node, inputs, got, self._reference)
         return expected, step
 
@@ -143,11 +169,15 @@ class Judge:
             # What overflows only because a culprit fed it too much is not the model's fault.
             own = [found for found in self._overflows if found.tensor not in affected or self._pure_overflows(found)]
             judgements = {judgement.step.node: judgement for judgement in self.judgements}
-            for overflow, outputs in harmful(own, self._record, self._reference):
-                judgement = judgements[overflow.node]
-                if judgement.verdict not in CULPRITS:
-                    message = overflow_message(overflow, self._values(overflow.node.inputs), outputs)
-                    judgement.verdict, judgement.message = "overflow", message
+            rejected = [node for node, done in judgements.items() if done.verdict == "error" and done.cpu_rejects]
+            for harm in harmful(own, self._record, self._reference, rejected):
+                node = harm.overflow.node
+                if judgements[node].verdict not in CULPRITS:
+                    judgements[node].verdict = "overflow"
+                    judgements[node].message = overflow_message(harm, self._values(node.inputs))
+                for victim in (judgements[broken] for broken in harm.broken):
+                    victim.verdict, victim.message, victim.cpu_rejects = "unchecked", "", False
+                    victim.reason = f"its inputs were made invalid by the overflow at {node.name!r}"
         return self.judgements
 
     def _mark_inherited(self) -> set[str]:
@@ -167,6 +197,10 @@ class Judge:
 
     def _values(self, names: Sequence[str]) -> list[Value]:
         return [self._record.value(name) for name in names]
+
+
+def _origin(origins: Mapping[str, str], names: Sequence[str]) -> str | None:
+    return next((origins[name] for name in names if name in origins), None)
 
 
 def _planted(mismatch: Mismatch, value: Value) -> Value:

@@ -11,18 +11,18 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# They move or pick values, and compute none.
+# They move or pick values, or give whole numbers.
 EXACT = _names("""
-    BitCast CenterCropPad Compress Concat ConcatFromSequence Constant ConstantOfShape DepthToSpace Expand
-    EyeLike Flatten Gather GatherElements GatherND Hardmax Identity MaxUnpool OneHot Pad Reshape
-    ReverseSequence Scatter ScatterElements ScatterND SequenceAt Slice SpaceToDepth Split Squeeze
-    TensorScatter Tile TopK Transpose Trilu Unique Unsqueeze Where
+    BitCast Ceil CenterCropPad Compress Concat ConcatFromSequence Constant ConstantOfShape DepthToSpace Expand
+    EyeLike Flatten Floor Gather GatherElements GatherND GlobalMaxPool Hardmax Identity MaxPool MaxUnpool OneHot
+    Pad ReduceMax ReduceMin Reshape ReverseSequence Round Scatter ScatterElements ScatterND SequenceAt Sign Slice
+    SpaceToDepth Split Squeeze TensorScatter Tile TopK Transpose Trilu Unique Unsqueeze Where
 """)
 
 # A few roundings of each result, whatever the inputs.
 ROUNDED = _names("""
-    Abs Add Cast CastLike Ceil Clip DequantizeLinear Div Dropout Floor GlobalMaxPool LeakyRelu Max MaxPool
-    Min Mul Neg PRelu Reciprocal ReduceMax ReduceMin Relu Round Shrink Sign Softsign Sqrt Sub ThresholdedRelu
+    Abs Add Cast CastLike Clip DequantizeLinear Div Dropout LeakyRelu Max Min Mul Neg PRelu Reciprocal Relu
+    Shrink Softsign Sqrt Sub ThresholdedRelu
 """)
 
 # Rounded, and they magnify the rounding of an argument.

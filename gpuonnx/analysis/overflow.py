@@ -1,6 +1,6 @@
 """Finds results too large for their dtype, and whether that changes a model output."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,13 +42,21 @@ def find_overflows(node: Node, inputs: Sequence[Value], got: Sequence[Value], re
 
 
 def at_limit(values: Array) -> Array:
-    return np.asarray(np.abs(values) >= limits(values.dtype)[2])
+    """Infinite, saturated, or the NaN of two infinities that met."""
+    return np.asarray(~(np.abs(values) < limits(values.dtype)[2]))
+
+
+@dataclass(frozen=True)
+class Harm:
+    overflow: Overflow
+    outputs: Sequence[str]  # the model outputs that it changes
+    broken: Sequence[Node]  # the nodes whose inputs it makes invalid
 
 
 def harmful(
-    overflows: Sequence[Overflow], record: Record, reference: Reference
-) -> Iterator[tuple[Overflow, list[str]]]:
-    """Each overflow that changes model outputs, with their names.
+    overflows: Sequence[Overflow], record: Record, reference: Reference, rejected: Sequence[Node]
+) -> Iterator[Harm]:
+    """Each overflow that changes a model output, or is why one of the `rejected` nodes is.
 
     The rest of the model is run in float64 without any overflow, and then with each one alone. So two
     overflows cannot hide each other, and one that only follows from another is not blamed.
@@ -57,15 +65,51 @@ def harmful(
         return
     edits = {overflow.tensor: partial(_healed, overflow) for overflow in overflows}
     healed = replace(record, tensors=record.tensors | replay(record, reference.referee, edits))
+    curable = [node for node in rejected if _accepts(node, healed, reference)]
     for overflow in overflows:
         changed = replay(healed, reference.referee, {overflow.tensor: partial(_overflowed, overflow)})
+        broken = [node for node in curable if not changed.keys().isdisjoint(node.reads)]
         outputs = [
             name
             for name in record.graph.outputs
-            if name in changed and relative_error(changed[name], healed.value(name)) > _noise(record.value(name))
+            if name in changed and _is_changed(record.value(name), healed.value(name), changed[name])
         ]
-        if outputs:
-            yield overflow, outputs
+        if not outputs and _escapes(changed, record, reference):
+            outputs = [name for name in record.graph.outputs if _is_spoilt(record.tensors.get(name))]
+        if outputs or broken:
+            yield Harm(overflow, outputs, broken)
+
+
+def _accepts(node: Node, record: Record, reference: Reference) -> bool:
+    if node.bodies or not all(map(record.has, node.reads)):  # a loop that was refused may never end
+        return False
+    try:
+        reference.referee(node, [record.value(name) for name in node.reads])
+    except (InvalidNode, Unsupported):
+        return False
+    return True
+
+
+def _is_changed(recorded: Value, healed: Value, overflowed: Value) -> bool:
+    if not (is_float(recorded) and is_float(healed) and is_float(overflowed)):
+        return relative_error(overflowed, healed) > 0
+    # A difference too small for the output's dtype is none, but one too large for it is.
+    stored = [np.where(np.isinf(v.astype(recorded.dtype)), v, v.astype(recorded.dtype)) for v in (overflowed, healed)]
+    return relative_error(*stored) > unit(recorded.dtype)
+
+
+def _escapes(changed: Mapping[str, Value], record: Record, reference: Reference) -> bool:
+    """Whether it passes through a node that the reference cannot compute, and so cannot be followed."""
+    return any(
+        not changed.keys().isdisjoint(step.node.reads)
+        and any(_is_spoilt(record.tensors.get(name)) for name in step.node.outputs)
+        and not _accepts(step.node, record, reference)
+        for step in record.steps
+    )
+
+
+def _is_spoilt(value: Value) -> bool:
+    return is_float(value) and not np.isfinite(value).all()
 
 
 def _healed(overflow: Overflow, value: Array) -> Array:
@@ -77,7 +121,3 @@ def _overflowed(overflow: Overflow, value: Array) -> Array:
     if value.shape != overflow.got.shape:
         return value
     return np.where(overflow.where & np.isinf(value.astype(overflow.got.dtype)), widened(overflow.got), value)
-
-
-def _noise(output: Value) -> float:
-    return unit(output.dtype) if is_float(output) else 0.0

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuonnx.analysis.compare import Mismatch
 from gpuonnx.analysis.measures import distance, widened
-from gpuonnx.analysis.overflow import Overflow
+from gpuonnx.analysis.overflow import Harm
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, describe, limits
 from gpuonnx.runtime.messages import node_details, node_title
@@ -48,14 +48,18 @@ def sanitizer_message(step: Step, mismatch: str) -> str:
     return "\n".join(filter(None, [f"{node_title(step.node)} fails the sanitizer: {first}", *more, mismatch]))
 
 
-def overflow_message(overflow: Overflow, inputs: Sequence[Value], outputs: Sequence[str]) -> str:
+def overflow_message(harm: Harm, inputs: Sequence[Value]) -> str:
+    overflow = harm.overflow
+    effect = f"changes the model output {listing(harm.outputs)}"
+    if not harm.outputs:
+        effect = f"makes the inputs of {listing([node.name for node in harm.broken])} invalid"
     dtype, truth, where = overflow.got.dtype, overflow.truth, overflow.where
     at = tuple(int(i) for i in np.unravel_index(np.where(where, np.abs(truth), 0).argmax(), truth.shape))
     value = f"{truth[at]:.6g}" if abs(truth[at]) < 1e150 else "beyond 1e150"
     return "\n".join(
         [
             f"{node_title(overflow.node)} overflows {dtype.name} in {_share(where)} of {overflow.tensor!r}"
-            f"{_region(where)}, which changes the model output {listing(outputs)}.",
+            f"{_region(where)}, which {effect}.",
             f"Largest{_place(at)}: the true result is {value}, and {dtype.name} ends at {limits(dtype)[2]:.6g}.",
             *node_details(overflow.node, [describe(value) for value in inputs]),
             "The model's range is at fault, not the kernel. Compute this part in a wider type, or rescale it.",

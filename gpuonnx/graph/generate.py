@@ -39,7 +39,7 @@ def generate_feeds(
             declared.name: np.asarray(_values(graph, declared, chosen, random)).astype(declared.dtype)
             for declared in graph.required_inputs
         }
-    except MemoryError as error:
+    except (MemoryError, ValueError) as error:
         raise InputError(f"The inputs do not fit in memory: {error}") from error
 
 
@@ -184,7 +184,7 @@ def _padding_mask(shape: tuple[int, ...]) -> Array:
 
 def _index_limit(graph: Graph, uses: Sequence[tuple[Node, int]], shapes: Mapping[str, tuple[int, ...]]) -> int:
     """The size of the smallest axis that the tensor indexes; 0 if it indexes none."""
-    sizes = []
+    sizes = [2 for node, at in uses if at == 1 and node.operator.endswith("Loss")]  # labels, of two classes or more
     for node, at in uses:
         if at == 1 and node.operator.startswith(("Gather", "Scatter")):
             table = graph.constant_shape(_unquantized(graph, node.inputs[0])) or shapes.get(node.inputs[0])

@@ -47,6 +47,10 @@ def _graph_of(proto: onnx.ModelProto, label: str, folder: Path | None) -> Graph:
         raise ModelError(f"{label} holds no graph with an output.")
     if not proto.opset_import:
         raise ModelError(f"{label} imports no opset, so its operators have no definition.")
+    # onnx-ir cannot hold the type of a map, such as scikit-learn's ZipMap gives.
+    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField("map_type"):
+            value.ClearField("type")
     try:
         model = ir.serde.deserialize_model(proto)
         model.graph.sort()

@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 
 from gpuonnx.errors import KernelError
@@ -22,6 +22,9 @@ class Registry:
         if not isinstance(kernel, Kernel):
             raise KernelError(f"{kernel!r} is not a Kernel. Decorate the function with @gpuonnx.kernel.")
         self._kernels.setdefault((kernel.domain, kernel.op_type), {})[kernel.since] = kernel
+
+    def __iter__(self) -> Iterator[Kernel]:
+        return (kernel for versions in self._kernels.values() for kernel in versions.values())
 
     def versions(self, domain: str, op_type: str) -> list[Kernel]:
         """Newest first."""

@@ -112,7 +112,7 @@ class Run:
 
     def _run(self, task: Task) -> Step:
         node = task.node
-        step = Step(node, self._provider.placement)
+        step = Step(node, self._provider.placement, steering=task.steering)
         if node.exit or task.invalid:
             step.placement, step.reason = "host", "its body was entered, and the nodes there are judged"
         elif task.on_host:
@@ -124,9 +124,12 @@ class Run:
         needed = node.inputs[: len(node.outputs)] if node.exit else () if task.invalid else node.reads
         if missing := [name for name in needed if not self.has(name)]:
             step.reached, step.reason = False, f"never reached: its input {missing[0]!r} was not computed"
-        elif node.exit:
+        if node.exit:  # one result that failed does not hold back the others
             for name, result in zip(node.outputs, needed, strict=True):
-                self._store(name, replace(self._slot(result), constant=False))
+                if self.has(result):
+                    self._store(name, replace(self._slot(result), constant=False))
+        elif missing:
+            return step
         elif task.invalid:
             step.cpu_rejection = task.invalid
         elif not (step.placement == "gpu" and self._run_on_provider(step)):

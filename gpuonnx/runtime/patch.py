@@ -15,6 +15,8 @@ Patch = Mapping[str, Callable[[Any], Any]]
 
 
 def check_patch(graph: Graph, patch: Patch) -> None:
+    if not isinstance(patch, Mapping):
+        raise InputError(f"patch must map tensor names to functions, and not be {type(patch).__name__}.")
     for name, function in patch.items():
         if name not in graph.producers and not graph.is_inner(name):
             node = next((node for node in graph.nodes if node.name == name and node.outputs), None)
@@ -31,9 +33,11 @@ def apply_patch(run: Run, step: Step, patch: Patch) -> bool:
         value = run.value(name)
         try:
             patched = patch[name](value.copy() if hasattr(value, "copy") else value)
+            if isinstance(value, np.ndarray) and patched is not None:
+                patched = np.array(patched, order="C")
         except Exception as error:
             raise InputError(f"The patch for {name!r} raised {type(error).__name__}: {error}") from error
         if patched is None and value is not None:
             raise InputError(f"The patch for {name!r} returned None, but must return the new value.")
-        run.replace(name, np.array(patched, order="C") if isinstance(value, np.ndarray) else patched)
+        run.replace(name, patched)
     return bool(names)

@@ -21,11 +21,12 @@ class Task:
     constant: bool = False  # whether its outputs are worth keeping on the device from run to run
     bodies: Mapping[str, Sequence[Task]] = field(default_factory=dict)
     pinned: Collection[str] = ()  # all of on_cpu, for the paths of inner nodes
+    steering: tuple[str, ...] = ()
     invalid: str = ""  # why its body cannot be run
 
 
 def plan_tasks(graph: Graph, on_cpu: Iterable[str]) -> list[Task]:
-    pinned = {on_cpu} if isinstance(on_cpu, str) else set(on_cpu)
+    pinned = {on_cpu} if isinstance(on_cpu, str) else set(on_cpu or ())
     known = {name for node in graph.all_nodes() for name in (node.name, node.op_type)}
     for name in pinned - known:
         if not graph.is_inner(name):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import onnx_ir as ir
@@ -100,7 +101,9 @@ class Scope:
     def _placed(self, task: Task) -> Task:
         outer = self._task
         on_cpu = task.on_cpu or outer.on_cpu or task.node.name in outer.pinned
-        return replace(task, on_host=task.on_host or outer.on_host, on_cpu=on_cpu)
+        # A Loop's trip count and its latest condition, which follows from the earlier ones.
+        steering = (*outer.steering, *islice(self.decisions, 1), *islice(reversed(self.decisions), 1))
+        return replace(task, on_host=task.on_host or outer.on_host, on_cpu=on_cpu, steering=steering)
 
     def _path(self, path: str, name: str) -> str:
         return "/".join(filter(None, [self.node.name, path, name]))
