@@ -1,4 +1,5 @@
 import json
+import mmap
 import os
 import sys
 import time
@@ -117,21 +118,34 @@ def test_a_wrong_or_unchecked_node_fails_the_self_test(monkeypatch, without_onnx
 def test_a_provider_that_does_not_start_never_passes_on_the_cpu():
     if "DmlExecutionProvider" in pytest.importorskip("onnxruntime").get_available_providers():
         pytest.skip("needs a build without DirectML")
-    with pytest.raises(Exception, match=r"did not start|fallback to CPU"):
+    with pytest.raises(gpuonnx.Error, match="did not start"):
         list(probes.try_provider("DmlExecutionProvider", None, False))
 
 
 @on_mesa
-def test_builds_that_overwrite_each_other_and_abort_on_import(tmp_path, monkeypatch, without_drivers):
+def test_builds_that_overwrite_each_other_abort_on_import_and_are_shadowed(tmp_path, monkeypatch, without_drivers):
     install_build(tmp_path, "onnxruntime-directml", "1.24.4")
-    install_build(tmp_path, "onnxruntime-gpu", "1.30.0")
+    install_build(tmp_path, "onnxruntime-gpu", "1.30.0", directml="1.15.4")
     (tmp_path / "onnxruntime/__init__.py").write_text("import os; os.write(2, b'\\x1b[2Jbad library'); os.abort()")
     monkeypatch.syspath_prepend(tmp_path)
-    text = repr(gpuonnx.doctor())
+    stale = write_pe(tmp_path / "System32/DirectML.dll", "1.8.0")
+    with stale.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ):
+        text = repr(gpuonnx.doctor())
+    assert f"{stale} (1.8.0) is loaded in place of the newer" in text
     assert f"onnxruntime-directml 1.24.4 in {tmp_path / 'onnxruntime'} [overwritten]" in text
     assert "pip uninstall onnxruntime-directml onnxruntime-gpu" in text
     assert "onnxruntime cannot be imported: crashed (Aborted)" in text
     assert "\\x1b[2Jbad library" in text
+
+
+@on_mesa
+def test_an_opengl_context_without_compute_shaders_fails_for_that_reason(monkeypatch):
+    monkeypatch.setenv("MESA_GL_VERSION_OVERRIDE", "3.3")
+    monkeypatch.setenv("MESA_EXTENSION_OVERRIDE", "-GL_ARB_compute_shader")
+    mesa = [each.index for each in gpuonnx.adapters() if each.backend == "OpenGL" and "Mesa" in each.driver]
+    if not mesa:
+        pytest.skip("needs Mesa's OpenGL")
+    assert "no compute shaders" in in_child(probes.try_adapter, mesa[0], timeout=120)["failure"]
 
 
 def hanging():

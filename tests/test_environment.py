@@ -124,6 +124,17 @@ def test_builds_that_share_a_folder_conflict_and_the_last_one_wins(site, tmp_pat
     assert onnxruntime_packages()["conflicts"] == [["onnxruntime", "onnxruntime-directml"]]
 
 
+def test_only_the_active_build_supplies_libraries_and_their_versions(site, tmp_path):
+    binding = "onnxruntime/capi/onnxruntime_pybind11_state.so"
+    install(site, "onnxruntime", "1.30.0", ["onnxruntime/__init__.py", binding])
+    install(site, "onnxruntime-gpu", "1.32.0", ["onnxruntime/__init__.py", binding])
+    (site / "onnxruntime/capi/build_and_package_info.py").write_text("package_name = 'onnxruntime-gpu'")
+    install_build(tmp_path / "later", "onnxruntime-directml", "1.24.4", directml="1.15.4")
+    sys.path.append(str(tmp_path / "later"))
+    own = [library for library in packaged_libraries() if str(tmp_path) in library["path"]]
+    assert own == [{"kind": "onnxruntime", "path": str(site / binding), "version": "1.32.0"}]
+
+
 def test_a_build_whose_files_went_with_another_is_missing(site):
     install_build(site, "onnxruntime-gpu", "1.30.0")
     (site / "onnxruntime" / "__init__.py").unlink()

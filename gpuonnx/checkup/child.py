@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from gpuonnx.environment.libraries import loaded_libraries
 Facts = dict[str, Any]
 # Not multiprocessing, whose spawn runs the caller's script again.
 _START = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as c; c.serve(*sys.argv[2:])"
+# Colours, and the time and place that start a line of onnxruntime's log.
+_LOG_NOISE = re.compile(r"\x1b\[[\d;]*m|[\d-]{10} [\d:.]+ \[\w:onnxruntime[^]]*\]")
 
 
 def in_child(probe: Callable[..., Iterator[Facts]], *arguments: object, timeout: float) -> Facts:
@@ -37,8 +40,7 @@ def in_child(probe: Callable[..., Iterator[Facts]], *arguments: object, timeout:
         facts: Facts = {"libraries": []}
         for line in answers.read_text(encoding="utf-8").split("\n")[:-1]:
             facts |= json.loads(line)
-        # Windows' onnxruntime logs in UTF-16.
-        printed = log.read_bytes().replace(b"\0", b"").decode(errors="replace").strip().splitlines()
+        printed = _log_lines(log.read_bytes())
     facts["failure"] = facts.get("failure") or failure or (None if "failure" in facts else "ended early")
     facts["output"] = printed[-5:] if facts["failure"] else []
     return facts
@@ -59,6 +61,11 @@ def serve(module: str, name: str, arguments: str, answers: str) -> None:
         tell({"failure": str(error).strip() or type(error).__name__})
     else:
         tell({"failure": None})
+
+
+def _log_lines(log: bytes) -> list[str]:
+    text = _LOG_NOISE.sub("", log.replace(b"\0", b"").decode(errors="replace"))  # on Windows, onnxruntime writes UTF-16
+    return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def _exit_text(code: int) -> str:

@@ -15,10 +15,12 @@ from gpuonnx.checkup.child import Facts
 from gpuonnx.errors import AdapterError, Error
 from gpuonnx.gpu.adapters import choose_adapter, native_adapters
 from gpuonnx.gpu.device import open_device
+from gpuonnx.providers.cpu.engines import ort_message
 from gpuonnx.session import Session
 
 _MODEL = """<ir_version: 8, opset_import: ["": 13]>
     probe (float[4, 8] x, float[8, 8] w) => (float[4, 8] y) { scores = MatMul(x, w)  y = Softmax(scores) }"""
+_ON_CPU = "it did not start or take the nodes, so onnxruntime would run them on the CPU"
 _SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 _PRELOAD = "a call of onnxruntime.preload_dlls()"
 # What a Session does for these providers, and the user's own program may not.
@@ -44,7 +46,8 @@ def list_adapters() -> Iterator[Facts]:
 def try_adapter(index: int) -> Iterator[Facts]:
     """Diff the demo's attention model. Every node must be right, and none may fall back to the CPU."""
     sys.modules["onnxruntime"] = None  # type: ignore[assignment]  # a broken build must not fail the adapter
-    open_device(choose_adapter(index))
+    if not open_device(choose_adapter(index)).limits["max-compute-workgroups-per-dimension"]:
+        raise AdapterError("it has no compute shaders")
     yield {}
     diff = Session(demo.MODEL, adapter=index, progress=False).diff()
     if diff.culprits:
@@ -82,15 +85,18 @@ def try_provider(name: str, plugin: str | None, helped: bool) -> Iterator[Facts]
         options.add_provider_for_devices(devices[:1], {})
     yield {}
     model = onnx.parser.parse_model(_MODEL).SerializeToString()
-    session = ort.InferenceSession(model, options, providers=None if plugin else [name], enable_fallback=False)
+    try:
+        session = ort.InferenceSession(model, options, providers=None if plugin else [name], enable_fallback=False)
+    except Exception as error:
+        raise Error(_ON_CPU if "fallback to CPU EP" in str(error) else ort_message(error)) from None
     if name not in session.get_providers():
-        raise Error("it did not start, and onnxruntime went on without it")
+        raise Error(_ON_CPU)
     yield {}
     x, w = np.split(np.random.default_rng(0).uniform(-1, 1, (12, 8)).astype(np.float32), [4])
     powers = np.exp(x.astype(np.float64) @ w)
-    error = np.abs(session.run(None, {"x": x, "w": w})[0] - powers / powers.sum(axis=1, keepdims=True)).max()
-    if not error < 5e-3:  # some providers compute in float16 or TF32 by default
-        raise Error(f"MatMul and Softmax gave a result that is wrong by {error:.2g}")
+    off_by = np.abs(session.run(None, {"x": x, "w": w})[0] - powers / powers.sum(axis=1, keepdims=True)).max()
+    if not off_by < 5e-3:  # some providers compute in float16 or TF32 by default
+        raise Error(f"MatMul and Softmax gave a result that is wrong by {off_by:.2g}")
     yield {}
 
 

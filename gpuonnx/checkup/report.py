@@ -26,7 +26,6 @@ _GRAPHICS_ONLY = re.compile(
     "texture|depth|blend|filterable|render|vertex|draw|bgra8|polygon|clip-|multiview|raster|primitive|mesh|barycentric"
     "|address-mode|multisample|ray-|acceleration|first-instance"
 )
-_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 class Checkup:
@@ -70,7 +69,7 @@ class Checkup:
             f"{self._passed} of {count(total, 'adapter')} passed the self-test" if total else "No adapter was found"
         )
         verdict = f"{passed}; {count(len(self.warnings), 'warning')}."
-        return printable(_COLOURS.sub("", "\n\n".join([*blocks, verdict])))
+        return printable("\n\n".join([*blocks, verdict]))
 
 
 def _adapter_lines(facts: Facts) -> Iterator[str]:
@@ -107,7 +106,8 @@ def _onnxruntime_lines(facts: Facts) -> Iterator[str]:
         for device in provider["devices"]:
             name = device["metadata"].get("Description") or f"{device['vendor_id']:04x}:{device['device_id']:04x}"
             yield "   device: " + " ".join(filter(None, (device["type"], device["vendor"], name)))
-        for test in _tests(provider):
+        tests = _tests(provider)
+        for test in tests[-1:] if all(test["failure"] == tests[0]["failure"] for test in tests) else tests:
             yield from _test_lines(test)
 
 

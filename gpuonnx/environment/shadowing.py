@@ -8,13 +8,14 @@ from pathlib import Path
 
 from gpuonnx.environment.binaries import is_older
 from gpuonnx.environment.libraries import Library, describe, load_name
+from gpuonnx.environment.packages import onnxruntime_packages
 
 # Other packages bundle such libraries too, but for themselves: a browser's Vulkan loader is not meant for us.
 _SUPPLIERS = re.compile("onnxruntime|ort[-_]|nvidia|tensorrt", re.IGNORECASE)
 
 
 def packaged_libraries() -> list[Library]:
-    """Those of onnxruntime, its plugins, NVIDIA's wheels and a conda environment, in the order of sys.path."""
+    """Those of the active onnxruntime, its plugins, NVIDIA's wheels and a conda environment."""
     found: dict[str, Library] = {}
     for path, release in _packaged_files():
         if (library := describe(path)) and path.is_file():
@@ -40,8 +41,11 @@ def shadow_warnings(loaded: Sequence[Library], packaged: Sequence[Library]) -> l
 
 
 def _packaged_files() -> Iterator[tuple[Path, str]]:
+    builds = onnxruntime_packages()["builds"]
+    unused = {(build["name"], Path(build["folder"]).parent) for build in builds if build["state"] != "active"}
     for distribution in metadata.distributions():
-        if _SUPPLIERS.match(distribution.metadata.get("Name") or ""):  # type: ignore[attr-defined]
+        name = distribution.metadata.get("Name") or ""  # type: ignore[attr-defined, unused-ignore]
+        if _SUPPLIERS.match(name) and (name, Path(str(distribution.locate_file(""))).resolve()) not in unused:
             for file in distribution.files or ():
                 yield Path(str(file.locate())).resolve(), distribution.version
     prefix = Path(sys.prefix)
