@@ -31,15 +31,19 @@ def without_drivers(monkeypatch):
         monkeypatch.setenv(variable, "absent.json")
 
 
-def test_a_healthy_machine_with_an_application_that_lacks_its_directml(tmp_path, monkeypatch):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    pytest.importorskip("onnxruntime_ep_webgpu")
-    write_pe(tmp_path / "app/onnxruntime.dll", "1.15.1")
-    stale = write_pe(tmp_path / "Windows/System32/DirectML.dll", "1.8.0")
-    with monkeypatch.context() as patched:
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """Of this machine, and of an application that lacks its DirectML.dll."""
+    folder = tmp_path_factory.mktemp("pc")
+    write_pe(folder / "app/onnxruntime.dll", "1.15.1")
+    write_pe(folder / "Windows/System32/DirectML.dll", "1.8.0")
+    with pytest.MonkeyPatch.context() as patched:
         if sys.platform != "win32":
-            patched.setenv("SYSTEMROOT", str(tmp_path / "Windows"))
-        report = gpuonnx.doctor(write_pe(tmp_path / "app/App.exe"))
+            patched.setenv("SYSTEMROOT", str(folder / "Windows"))
+        return gpuonnx.doctor(write_pe(folder / "app/App.exe"))
+
+
+def test_the_report_has_each_adapter_with_its_driver_limits_and_libraries(report):
     facts, text = json.loads(json.dumps(report.to_dict())), repr(report)
     assert report.ok and facts["ok"]
     assert DisplayFormatter().format(report)[0] == {"text/plain": text}
@@ -53,17 +57,31 @@ def test_a_healthy_machine_with_an_application_that_lacks_its_directml(tmp_path,
     [wgpu] = [library for library in default["self_test"]["libraries"] if library["kind"] == "wgpu"]
     assert Path(wgpu["path"]).is_file() and wgpu["path"] in text and wgpu["version"]
 
-    assert facts["onnxruntime"]["version"] == onnxruntime.__version__
-    providers = {provider["name"]: provider for provider in facts["onnxruntime"]["providers"]}
+
+def test_the_report_has_onnxruntime_and_its_providers(report):
+    onnxruntime, facts = pytest.importorskip("onnxruntime"), report.to_dict()["onnxruntime"]
+    assert facts["version"] == onnxruntime.__version__
+    providers = {provider["name"]: provider for provider in facts["providers"]}
+    assert set(providers) >= set(onnxruntime.get_available_providers())
     assert providers["CPUExecutionProvider"]["devices"][0]["type"] == "CPU"
-    webgpu = providers["WebGpuExecutionProvider"]
+
+
+def test_the_webgpu_plugin_is_run_and_its_libraries_are_listed(report):
+    pytest.importorskip("onnxruntime_ep_webgpu")
+    if all(adapter.backend == "OpenGL" or "Mesa 22" in adapter.driver for adapter in gpuonnx.adapters()):
+        pytest.skip("the plugin takes neither OpenGL nor Mesa 22")
+    providers = report.to_dict()["onnxruntime"]["providers"]
+    [webgpu] = [provider for provider in providers if provider["plugin"] == "onnxruntime_ep_webgpu"]
     last_try = webgpu["with_help"] or webgpu["self_test"]
-    assert last_try["failure"] is None, text
+    assert last_try["failure"] is None, report
     assert "onnxruntime provider" in {library["kind"] for library in last_try["libraries"]}
     assert bool(webgpu["with_help"]) == any("works only with" in warning for warning in report.warnings)
 
+
+def test_the_report_names_the_applications_stale_directml(report):
+    taken = report.to_dict()["app"]["libraries"][1]["taken"]
+    assert f"would load: {taken['path']} ({taken['version']}, x64, system)" in repr(report)
     assert "The parameter is incorrect" in report.warnings[-1]
-    assert sys.platform == "win32" or f"would load: {stale} (1.8.0, x64, system)" in text
 
 
 @on_mesa
