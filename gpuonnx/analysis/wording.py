@@ -1,6 +1,7 @@
 """The messages of mismatches and overflows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -33,11 +34,12 @@ def _mismatch_lines(mismatch: Mismatch) -> list[str]:
     bound = f"the bound is {mismatch.bound:.3g}" if mismatch.bound else "the bound is 0: it must be exact"
     lines = [
         f"{_share(wrong)} of {name!r}, {describe(got)}, {'is' if wrong.sum() == 1 else 'are'} wrong{_region(wrong)}.",
-        f"Worst{_place(at)}: {got[at]!s} where the CPU gives {expected[at]!s}. The error is {gap:.3g}, and {bound}.",
+        f"Worst{_place(at)}: {number(got[at])} where the CPU gives {number(expected[at])}. "
+        f"The error is {gap:.3g}, and {bound}.",
     ]
     values = widened(got)[wrong]
     special = {"NaN": np.isnan(values).sum(), "infinite": np.isinf(values).sum(), "zero": (values == 0).sum()}
-    if kinds := [f"{number:,} {kind}" for kind, number in special.items() if number]:
+    if kinds := [f"{total:,} {kind}" for kind, total in special.items() if total]:
         lines.append(f"Among the wrong values: {', '.join(kinds)}.")
     return lines
 
@@ -65,6 +67,11 @@ def overflow_message(harm: Harm, inputs: Sequence[Value]) -> str:
             "The model's range is at fault, not the kernel. Compute this part in a wider type, or rescale it.",
         ]
     )
+
+
+def number(value: Any) -> str:
+    """The fewest digits that tell the value apart, without float16's habit of writing 2048 as 2.048e+03."""
+    return str(float(str(value))) if isinstance(value, np.float16) else str(value)
 
 
 def _share(marked: Array) -> str:

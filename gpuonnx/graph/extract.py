@@ -57,6 +57,7 @@ def sub_model(
     known = {
         name: helper.make_value_info(name, type_proto(entry.dtype, entry.shape))
         for name, entry in (declared or {}).items()
+        if name not in given or entry.fits(given[name])  # a wrong declaration is its producer's fault alone
     }
     inputs = [
         known.get(name) or helper.make_value_info(name, type_proto(type_key(value), _shape(value)))

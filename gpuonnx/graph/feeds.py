@@ -52,13 +52,10 @@ def _copied(value: Any) -> Value:
 
 
 def require_shape(declared: Declared, shape: tuple[int, ...]) -> None:
-    if declared.shape is None:
-        return
-    fixed = [(want, got) for want, got in zip(declared.shape, shape, strict=False) if isinstance(want, int)]
-    if len(shape) != len(declared.shape) or any(want != got for want, got in fixed):
+    if not declared.allows(shape):
         raise InputError(
             f"The input {declared.name!r} has shape {shape_text(shape)}, "
-            f"but the model needs {shape_text(declared.shape)}."
+            f"but the model needs {shape_text(declared.shape or ())}."
         )
 
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 import onnx_ir as ir
 
 from gpuonnx.errors import InputError, ModelError
 from gpuonnx.graph.node import Node, array_of
-from gpuonnx.graph.values import Array, DType
+from gpuonnx.graph.values import Array, DType, Value
 from gpuonnx.text import suggestion
 
 
@@ -21,6 +22,15 @@ class Declared:
     name: str
     dtype: DType | None  # None where it is not a plain tensor
     shape: tuple[int | str | None, ...] | None  # a dimension is a size, a name or unknown
+
+    def allows(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(want == got for want, got in pairs if isinstance(want, int))
+
+    def fits(self, value: Value) -> bool:
+        return isinstance(value, np.ndarray) and value.dtype == self.dtype and self.allows(value.shape)
 
 
 class Weights(Mapping[str, Array]):

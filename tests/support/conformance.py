@@ -2,9 +2,11 @@
 
 import re
 import sys
+import tomllib
 import warnings
 from collections import Counter
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -20,6 +22,13 @@ CORE_TYPES = {getattr(TensorProto, name) for name in ["FLOAT", "FLOAT16", "INT32
 def node_cases():
     with warnings.catch_warnings(action="ignore"):
         return {case.name: case for case in load_model_tests(kind="node")}
+
+
+@cache
+def exceptions():
+    """The outcome of each case that does not pass on the GPU."""
+    groups = tomllib.loads(Path(__file__).with_name("conformance_exceptions.toml").read_text(encoding="utf-8"))
+    return {f"test_{name}": group["outcome"] for group in groups["group"] for name in group["cases"].split()}
 
 
 def is_core(case):

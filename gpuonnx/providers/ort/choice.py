@@ -50,7 +50,7 @@ def install_advice(name: str) -> str:
 
 def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mapping[str, Any]) -> Choice:
     provider = _full_name(name, survey)
-    texts = {key: str(int(value) if isinstance(value, bool) else value) for key, value in options.items()}
+    texts = {key: str(value) for key, value in options.items()}
     listed = [(at, facts) for at, facts in enumerate(survey["devices"]) if facts["provider"] == provider]
     listed.sort(key=lambda pair: pair[1]["type"] == "CPU")
     if provider in survey["plugins"]:

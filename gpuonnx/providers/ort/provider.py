@@ -79,12 +79,14 @@ class OrtProvider:
             raise
         return [Held(next(results) if name else None) for name in node.outputs]
 
-    def run_untouched(self, feeds: Mapping[str, Value]) -> list[Value]:
+    def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
+        if optimization:
+            return self.run_model(self._model, feeds, optimization)
         outputs, on_cpu = self.runtime.run("untouched", lambda: self._model, feeds, self.optimization, gpu_only=False)
         self.on_cpu = on_cpu or self.on_cpu
         return outputs
 
-    def run_model(self, model: bytes, feeds: Mapping[str, Value], optimization: str) -> list[Value]:
+    def run_model(self, model: bytes | str, feeds: Mapping[str, Value], optimization: str) -> list[Value]:
         return self.runtime.run(None, lambda: model, feeds, optimization, gpu_only=False)[0]
 
     def optimized_operators(self, model: bytes) -> list[str] | None:

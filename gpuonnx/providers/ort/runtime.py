@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { y = Relu(x) }'
 _ON_CPU = "fallback to CPU EP has been explicitly disabled"
-_REASON = re.compile("not found|not supported|unsupported|fall.?back to", re.IGNORECASE)
+_REASON = re.compile(r"(?=.*\bnode\b).*(not found|not supported|unsupported|fall.?back to)", re.IGNORECASE)
 
 
 class OrtRuntime:
@@ -109,7 +109,7 @@ def _load(worker: Worker, key: Hashable, model: bytes | str, level: str, gpu_onl
             raise type(error)(f"it cannot be loaded: {_cleaned(error)}") from None
     with suppress(ProviderError):  # only the verbose log tells why
         worker.call("load", key, model, level, gpu_only, True)
-    lines = [line for line in worker.log() if _REASON.search(line) and _ON_CPU not in line] if worker.alive else []
+    lines = [line for line in worker.log() if _REASON.match(line) and _ON_CPU not in line] if worker.alive else []
     reason = re.sub(r",? ?node name:.*", "", lines[0]) if lines else "its log gives no reason"
     raise Unsupported(f"onnxruntime places it on the CPU: {reason[:200]}")
 

@@ -1,0 +1,146 @@
+"""Faults that the WebGPU plugin really has. A release that mends one fails its test: then find another."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import gpuonnx
+from tests.support.cases import CASES, build, layernorm_chain
+from tests.support.graphs import op, rand
+from tests.support.hub import downloaded
+from tests.support.minilm import padded_sentence
+from tests.support.resnet import resnet_50
+
+FUSED = (
+    "ReduceMean_mean Sub_centered Pow_squared ReduceMean_variance Add_padded Sqrt_deviation Div_unit Mul_scaled Add_y"
+)
+FAILURES = {
+    "softmax_opset11_flattens_trailing_axes": ("error", "Softmax_y", "Cannot reduce shape", "fails too"),
+    "pow_negative_base_whole_exponent": ("error", "Pow_y", "hash_map", "fails too"),
+    "resize_cubic_antialias_downscale": ("error", "Resize_y", "NOT implemented", "fails too"),
+    "matmul_empty_inner_dimension": ("error", "MatMul_y", "process crashed", "fails too"),
+    "softmax_fp16_long_flat_row": ("mismatch", "Softmax_y", "180,002 zero", "wrong too"),
+    "layernorm_decomposed_fp16_outlier": ("overflow", "Pow_squared", "overflows float16", "overflows too"),
+    "matmul_fp16_long_inner_dimension": ("mismatch", "MatMul_y", "2048.0 where the CPU gives 4096.0", "wrong too"),
+    "layernorm_decomposed_large_mean": ("mismatch", FUSED, "into: LayerNormalization", "clean is 'basic'"),
+}
+
+
+def surrounded(model, feeds):
+    """The model with healthy nodes before, beside and after its own."""
+    graph = onnx.ModelProto.FromString(model.SerializeToString()).graph
+    own = list(graph.node)
+    before = [op("Neg", f"outer_{name}", name) for name in feeds]
+    beside = [op("MatMul", "side side_w", "side_a"), op("Tanh", "side_a", "side_b"), op("Add", "side side_b", "side_y")]
+    after = [op("Abs", "y", "size"), op("Neg", "size", "z")]
+    nodes = [*before, beside[0], *own[:1], beside[1], *own[1:], *after, beside[2]]
+    weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer} | {"side_w": rand(0, 8, 8)}
+    outer = {f"outer_{name}": -value for name, value in feeds.items()} | {"side": rand(1, 4, 8)}
+    return build(nodes, outer, weights, outputs="z side_y", opset=model.opset_import[0].version)
+
+
+@pytest.mark.parametrize("setting", [lambda *case: case, surrounded], ids=["alone", "surrounded"])
+@pytest.mark.parametrize("name", FAILURES)
+def test_each_gives_its_finding_and_no_other(webgpu, name, setting):
+    verdict, nodes, *phrases = FAILURES[name]
+    model, feeds = setting(*CASES[name]())
+    diff = webgpu(model).diff(feeds)
+    assert [(finding.verdict, finding.nodes) for finding in diff.culprits] == [(verdict, nodes.split())], diff
+    assert diff.coverage == 1, diff
+    for phrase in [
+        *phrases,
+        "Second opinion: wgpu on",
+        "points to the model" if verdict == "overflow" else "provider.",
+    ]:
+        assert phrase in diff.culprits[0].message
+
+
+def fused_layer_norm(tag):
+    nodes = [*layernorm_chain("x", "unit"), op("Mul", "unit gain", "scaled"), op("Add", "scaled bias", "y")]
+    shared = {"x", "two", "eps", "gain", "bias"}
+    for node in nodes:
+        node.name += tag
+        for names in (node.input, node.output):
+            names[:] = [name if name in shared else name + tag for name in names]
+    nodes[0].input[0] = nodes[1].input[0] = f"x{tag}"
+    return nodes
+
+
+def test_one_pass_finds_a_failing_node_and_each_failing_group(webgpu):
+    model, feeds = CASES["layernorm_decomposed_large_mean"]()
+    weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    nodes = [op("Softmax", "odd", "soft", axis=1), *fused_layer_norm("1"), *fused_layer_norm("2")]
+    feeds = {"odd": rand(0, 2, 3, 4, 5), "x1": feeds["x"], "x2": feeds["x"] + 1}
+    diff = webgpu(build(nodes, feeds, weights, "soft y1 y2", opset=11)[0]).diff(feeds)
+    found = [(finding.node, len(finding.nodes)) for finding in diff.culprits]
+    assert found == [("Softmax_soft", 1), ("Add_y1", 9), ("Add_y2", 9)], diff
+
+
+def test_the_fused_fault_is_gone_at_the_level_named(webgpu):
+    model, feeds = CASES["layernorm_decomposed_large_mean"]()
+    assert webgpu(model, optimization="basic").diff(feeds).ok
+
+
+def test_a_node_that_fails_only_alone_says_so(webgpu):
+    """onnxruntime folds a node of constants on the CPU, so the provider's kernel never runs."""
+    nodes = [op("Softmax", "w", "soft", axis=1), op("Add", "x soft", "y")]
+    model, feeds = build(nodes, {"x": rand(0, 5)}, {"w": rand(1, 2, 3, 4, 5)}, opset=11)
+    (finding,) = webgpu(model).diff(feeds).culprits
+    assert finding.node == "Softmax_soft"
+    assert "The untouched model does not show this" in finding.message
+
+
+def test_run_names_the_node_that_crashes_and_the_session_lives_on(webgpu):
+    nodes = [op("MatMul", "a b", "product"), op("Neg", "product", "y")]
+    model, feeds = build(nodes, {"a": rand(0, 5, 2), "b": rand(1, 2, 7)}, dims={"a": [5, "k"], "b": ["k", 7]})
+    session = webgpu(model)
+    with pytest.raises(gpuonnx.NodeError, match="crashed") as raised:
+        session.run(None, {"a": feeds["a"][:, :0], "b": feeds["b"][:0]})
+    assert raised.value.node == "MatMul_product"
+    np.testing.assert_allclose(session.run(None, feeds)[0], -feeds["a"] @ feeds["b"], atol=1e-6)
+
+
+def test_a_wrong_shape_is_blamed_and_not_the_node_that_onnxruntime_names(webgpu):
+    """The plugin reverses this slice, which must be empty, and the Add after it then fails."""
+    model, feeds = CASES["slice_reverse_to_int64_max"]()
+    weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    nodes = [model.graph.node[0], op("Add", "part none", "y")]
+    model, feeds = build(nodes, feeds | {"none": np.zeros((1, 0), np.float32)}, weights, dims={"none": [1, "n"]})
+    session = webgpu(model)
+    (finding,) = session.diff(feeds).culprits
+    assert (finding.node, finding.verdict) == ("Slice_part", "mismatch")
+    assert "The untouched model fails too" in finding.message
+    with pytest.raises(gpuonnx.NodeError) as raised:
+        session.run(None, feeds)
+    assert raised.value.node == "Slice_part"
+
+
+def test_a_failure_to_load_is_pinned_to_its_node(webgpu):
+    nodes = [op("Neg", "x", "a"), op("Abs", "a", "b"), op("Exp", "b", "c"), op("Neg", "c", "y")]
+    model, feeds = build(nodes, {"x": rand(0, 3)})
+    model.graph.value_info.append(helper.make_tensor_value_info("c", onnx.TensorProto.INT64, [3]))
+    (finding,) = webgpu(model).diff(feeds).culprits
+    assert (finding.verdict, finding.nodes) == ("error", ["Exp_c"])
+    assert "cannot be loaded" in finding.message
+    assert "No optimization level is clean" in finding.message
+
+
+def test_a_failure_that_no_group_shows_is_reported_for_the_whole_graph(webgpu):
+    model, feeds = build([op("Neg", "x", "a"), op("Abs", "a", "y")], {"x": rand(0, 3)})
+    model.ir_version = 99
+    diff = webgpu(model).diff(feeds)
+    assert [(finding.verdict, finding.nodes) for finding in diff.culprits] == [("error", ["Neg_a", "Abs_y"])]
+    assert "no smaller group shows it" in diff.culprits[0].message
+    assert not diff.ok
+
+
+@pytest.mark.parametrize("name", ["minilm", "minilm-int8", "resnet-50"])
+def test_healthy_real_models_raise_no_alarm(webgpu, name):
+    if name == "resnet-50":
+        diff = webgpu(resnet_50()).diff({"image": rand(0, 1, 3, 32, 32)})
+    else:
+        diff = webgpu(downloaded(name)).diff(padded_sentence())
+    assert diff.ok, diff
+    assert diff.coverage > 0.8
+    assert "The untouched model, at optimization 'all', agrees" in repr(diff)
