@@ -1,5 +1,6 @@
 """Run an ONNX model on the GPU node by node, and name the node at fault."""
 
+from gpuonnx import testing
 from gpuonnx.checkup.examine import doctor
 from gpuonnx.errors import (
     AdapterError,
@@ -16,6 +17,7 @@ from gpuonnx.gpu.adapters import Adapter, adapters
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import Kernel, kernel
+from gpuonnx.kernels.short_forms import cpu_kernel, elementwise_kernel
 from gpuonnx.operator_table import operators
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding
@@ -43,7 +45,10 @@ __all__ = [
     "Trace",
     "Unsupported",
     "adapters",
+    "cpu_kernel",
     "doctor",
+    "elementwise_kernel",
     "kernel",
     "operators",
+    "testing",
 ]

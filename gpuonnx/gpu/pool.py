@@ -16,7 +16,7 @@ from gpuonnx.gpu.shaders import cause_of
 Kind = Literal["weight", "input", "activation", "scratch", "staging"]
 
 _USAGE = wgpu.BufferUsage
-_STORAGE = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST
+_STORAGE = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_SRC | _USAGE.COPY_DST
 _STAGING = _USAGE.MAP_READ | _USAGE.COPY_DST
 _SMALLEST_BUCKET = 256
 _LARGEST_ELEMENT = 16  # a vec4
@@ -43,14 +43,14 @@ class Lease:
     """A buffer on loan. It goes back to the pool with the last tensor that refers to it."""
 
     def __init__(self, pool: Pool, number: int, buffer: Any, purpose: Purpose, requested: int) -> None:
-        self._pool = pool
+        self.pool = pool
         self.number = number
         self.buffer = buffer
         self.purpose = purpose
         self.requested = requested
 
     def __del__(self) -> None:
-        self._pool.take_back(self)
+        self.pool.take_back(self)
 
 
 def whole_words(size: int) -> int:
@@ -66,7 +66,7 @@ def bucket_size(size: int) -> int:
 
 class Pool:
     def __init__(self, device: Any, idle_limit: int = 1 << 30) -> None:
-        self._device = device
+        self.device = device
         self._idle_limit = idle_limit
         self._idle: dict[tuple[int, int], list[tuple[int, Any]]] = {}
         # Held here too: the collector would release the buffer of a lease in a cycle, and then hand it back.
@@ -81,7 +81,7 @@ class Pool:
         usage = _STAGING if purpose.kind == "staging" else _STORAGE
         reserved = whole_words(size)
         if purpose.kind != "weight":
-            reserved = max(reserved, min(bucket_size(size), self._device.limits["max-buffer-size"] // 4 * 4))
+            reserved = max(reserved, min(bucket_size(size), self.device.limits["max-buffer-size"] // 4 * 4))
         with self._lock:
             idle = self._idle.get((usage, reserved)) if purpose.kind != "weight" else None
             action: Literal["create", "reuse"] = "reuse" if idle else "create"
@@ -96,7 +96,7 @@ class Pool:
 
     def _create(self, size: int, usage: int) -> Any:
         try:
-            return self._device.create_buffer(size=size, usage=usage)
+            return self.device.create_buffer(size=size, usage=usage)
         except wgpu.GPUError as error:
             raise KernelError(f"the device cannot allocate {size:,} bytes: {cause_of(error)}") from error
 

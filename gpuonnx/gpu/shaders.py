@@ -8,8 +8,10 @@ import wgpu
 
 from gpuonnx.errors import KernelError
 
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_RESOURCE = re.compile(r"((?:@\w+\s*\([^)]*\)\s*)+)var\s*<\s*(storage|uniform)\s*(?:,\s*(\w+)\s*,?\s*)?>\s*(\w+)")
+_COMMENT_MARK = re.compile(r"(//|/\*|\*/|\n)")
+_RESOURCE = re.compile(
+    r"((?:@\w+\s*\([^)]*\)\s*)+)var\s*<\s*(storage|uniform)\s*(?:,\s*(\w+)\s*,?\s*)?>\s*(\w+)\s*:([^;]*)"
+)
 _FILLER = re.compile(r"Validation Error|Caused by:|In wgpu\w+.*")
 
 
@@ -17,6 +19,7 @@ _FILLER = re.compile(r"Validation Error|Caused by:|In wgpu\w+.*")
 class Binding:
     name: str
     type: str  # a wgpu.BufferBindingType
+    holds: str  # its WGSL type
 
     @property
     def writable(self) -> bool:
@@ -60,13 +63,30 @@ def binding_layout(device: Any, types: list[str]) -> Any:
     return device.create_bind_group_layout(entries=entries)
 
 
+def without_comments(source: str) -> str:
+    """WGSL's block comments nest."""
+    kept, depth, in_line = [], 0, False
+    for part in _COMMENT_MARK.split(source):
+        if in_line:
+            in_line = part != "\n"
+        elif part == "/*" or (part == "*/" and depth):
+            depth += 1 if part == "/*" else -1
+        elif not depth and part == "//":
+            in_line = True
+        elif not depth:
+            kept.append(part)
+            continue
+        kept.append("\n" if part == "\n" else " ")
+    return "".join(kept)
+
+
 def _bindings(source: str) -> tuple[Binding, ...]:
     found = {}
-    for attributes, space, access, name in _RESOURCE.findall(_COMMENT.sub(" ", source)):
+    for attributes, space, access, name, holds in _RESOURCE.findall(without_comments(source)):
         numbers = {key: int(number) for key, number in re.findall(r"@(\w+)\s*\(\s*(\d+)", attributes)}
         if numbers.get("group") == 0:
             kind = "uniform" if space == "uniform" else "storage" if access == "read_write" else "read-only-storage"
-            found[numbers.get("binding", -1)] = Binding(name, kind)
+            found[numbers.get("binding", -1)] = Binding(name, kind, holds.strip())
     if sorted(found) != list(range(len(found))):
         raise KernelError(f"the shader's bindings in @group(0) are {sorted(found)}, but must count up from 0")
     return tuple(found[at] for at in range(len(found)))

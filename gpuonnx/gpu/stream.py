@@ -1,6 +1,6 @@
 """One session's work on a device: allocation, transfers and dispatches, in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gpuonnx.errors import KernelError, Unsupported
 from gpuonnx.gpu.device import Device
-from gpuonnx.gpu.params import pack_params
+from gpuonnx.gpu.params import Params
 from gpuonnx.gpu.pool import Lease, Pool, Purpose, whole_words
 from gpuonnx.gpu.shaders import Pipeline, cause_of
 from gpuonnx.gpu.tensor import Storage, Tensor
@@ -43,6 +43,8 @@ class Stream:
                 padded = np.pad(content, (0, -content.size % 4)) if content.size % 4 else content
                 self.device.native.queue.write_buffer(lease.buffer, 0, padded)
             storage.lease = lease
+        elif storage.lease.pool.device is not self.device.native:
+            raise KernelError("a tensor that was kept from a Session on another adapter cannot be used on this one")
         return storage.lease
 
     def _require_within(self, limit: str, tensor: Tensor, size: int) -> None:
@@ -62,7 +64,7 @@ class Stream:
             piece = content[start : start + _LARGEST_STAGING]
             size = whole_words(piece.size)
             staging = self.pool.lease(size, Purpose("staging", tensor.storage.purpose.tensor))
-            self._commands().copy_buffer_to_buffer(source, start, staging.buffer, 0, size)
+            self._commands().copy_buffer_to_buffer(source, tensor.offset + start, staging.buffer, 0, size)
             self.submit()
             staging.buffer.map_sync("READ", 0, size)
             piece[:] = np.frombuffer(staging.buffer.read_mapped(0, size, copy=False), np.uint8, piece.size)
@@ -72,19 +74,19 @@ class Stream:
 
     def copy(self, source: Tensor, target: Tensor) -> None:
         buffers = self.resident(source).buffer, self.resident(target).buffer
-        self._commands().copy_buffer_to_buffer(buffers[0], 0, buffers[1], 0, whole_words(source.nbytes))
+        self._commands().copy_buffer_to_buffer(buffers[0], source.offset, buffers[1], 0, whole_words(source.nbytes))
 
     def clear(self, tensor: Tensor) -> None:
         buffer = self.resident(tensor).buffer
         self._commands().clear_buffer(buffer, 0, whole_words(tensor.nbytes))
 
-    def prepare(self, source: str, params: Mapping[str, Any]) -> tuple[Pipeline, Any]:
-        """The shader's pipeline and the bind group of its parameters, both cached."""
-        declaration, content = pack_params(params)
-        pipeline = self.device.pipeline(source, declaration)
-        return pipeline, self.device.params_group(content) if content else None
+    def fill(self, tensor: Tensor, word: int) -> None:
+        buffer = self.resident(tensor).buffer
+        self.submit()
+        content = np.full(whole_words(tensor.nbytes) // 4, word, np.uint32)
+        self.device.native.queue.write_buffer(buffer, tensor.offset, content)
 
-    def dispatch(self, pipeline: Pipeline, params: Any, tensors: Sequence[Tensor], grid: Sequence[int]) -> None:
+    def dispatch(self, pipeline: Pipeline, params: Params, tensors: Sequence[Tensor], grid: Sequence[int]) -> None:
         self._require_dispatchable(pipeline, tensors, grid)
         if 0 in grid:
             return
@@ -97,8 +99,8 @@ class Stream:
             self._pass = self._commands().begin_compute_pass()
         self._pass.set_pipeline(pipeline.native)
         self._pass.set_bind_group(0, group)
-        if params is not None:
-            self._pass.set_bind_group(1, params)
+        if params.content:
+            self._pass.set_bind_group(1, self.device.params_group(params.content))
         self._pass.dispatch_workgroups(*grid)
 
     def _resource(self, tensor: Tensor) -> dict[str, Any]:
@@ -142,11 +144,15 @@ class Stream:
         if self._encoder is None:
             return
         try:
-            self.device.native.queue.submit([self._commands().finish()])
-        except wgpu.GPUError as error:
-            raise KernelError(f"the device refuses the kernel's commands: {cause_of(error)}") from error
+            self.submit_encoder(self._commands())
         finally:
             self.discard()
+
+    def submit_encoder(self, encoder: Any) -> None:
+        try:
+            self.device.native.queue.submit([encoder.finish()])
+        except wgpu.GPUError as error:
+            raise KernelError(f"the device refuses the kernel's commands: {cause_of(error)}") from error
 
     def discard(self) -> None:
         """Forget commands not yet submitted, as after a kernel that failed halfway."""

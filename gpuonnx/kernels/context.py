@@ -3,130 +3,112 @@
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
-from onnx import defs
 
 from gpuonnx.errors import KernelError, Unsupported
-from gpuonnx.gpu.pool import Purpose
-from gpuonnx.gpu.stream import Stream
+from gpuonnx.gpu.params import pack_params
 from gpuonnx.gpu.tensor import Storage, Tensor
-from gpuonnx.graph.functions import call_node, is_function
-from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, describe
-from gpuonnx.kernels.function_body import function_kernel
-from gpuonnx.kernels.kernel import Kernel
-from gpuonnx.kernels.registry import Registry, builtin_kernels
-from gpuonnx.text import count, shape_text
-
-
-@dataclass(frozen=True)
-class _Call:
-    kernel: Kernel
-    is_builtin: bool
-    opset: int
-    output_count: int
+from gpuonnx.graph.build import standard_domain
+from gpuonnx.graph.values import FLOATS, Array, DType, describe
+from gpuonnx.kernels.calls import Calls
+from gpuonnx.kernels.registry import Registry
+from gpuonnx.kernels.templating import rendered
+from gpuonnx.kernels.workspace import Workspace
+from gpuonnx.text import shape_text
 
 
 class Context:
     """The first argument of every kernel. One serves one node."""
 
-    def __init__(
-        self,
-        stream: Stream,
-        custom: Registry,
-        node: Node,
-        inputs: Sequence[Tensor | None],
-        shaders: list[str],
-    ) -> None:
-        self._stream = stream
-        self._custom = custom
-        self._node = node
-        self._shaders = shaders
-        self._calls: list[_Call] = []
-        self._borrowed = {tensor.storage for tensor in inputs if tensor is not None}
-        self._private: dict[Storage, Storage] = {}
+    def __init__(self, workspace: Workspace, calls: Calls) -> None:
+        self._workspace = workspace
+        self._calls = calls
 
     @property
     def opset(self) -> int:
         """The opset of the operator being run."""
-        return self._calls[-1].opset
+        return self._calls.top.opset
 
     @property
     def output_count(self) -> int:
         """How many outputs are wanted. A kernel may return more."""
-        return self._calls[-1].output_count
+        return len(self._calls.top.wanted)
+
+    def wants(self, output: int) -> bool:
+        """Whether the node uses this output. For one that it omits, a kernel may return None."""
+        return output < self.output_count and self._calls.top.wanted[output]
 
     @property
     def limits(self) -> Mapping[str, int]:
         """The device's limits, by their WebGPU names, such as "max-compute-workgroups-per-dimension"."""
-        return self._stream.device.limits
+        return self._workspace.stream.device.limits
+
+    @property
+    def _op_type(self) -> str:
+        return self._calls.top.kernel.op_type
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
-        """A tensor from the pool, for scratch or an output."""
+        """A tensor from the pool, for scratch or an output. Write each element before it is read."""
         sizes = _sizes("a tensor's shape", shape)
-        if np.dtype(dtype).kind in "OSU":
-            raise Unsupported("strings cannot be stored on the GPU")
-        tensor = self._stream.empty(sizes, np.dtype(dtype), Purpose("scratch", self._node.name))
-        if not self._calls[-1].is_builtin:
-            # The buffer may hold an earlier run's right answer, which would hide a missed write.
-            self._stream.clear(tensor)
+        return self._workspace.empty(self._op_type, sizes, _numeric(dtype), not self._calls.top.is_builtin)
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+        """A tensor from the pool that starts as zeros, as for a shader that accumulates."""
+        tensor = self.empty(shape, dtype)
+        self._workspace.clear(tensor)
         return tensor
 
     def tensor(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """A tensor that holds these values."""
         array = np.array(values, dtype, order="C")
-        return Tensor(array.shape, array.dtype, Storage(Purpose("scratch", self._node.name), host=array))
+        return Tensor(array.shape, _numeric(array.dtype), Storage(self._workspace.purpose(), host=array))
 
     def view(self, tensor: Tensor, shape: Sequence[int], dtype: DTypeLike | None = None) -> Tensor:
         """The same bytes under another shape, and optionally another dtype. Nothing is copied."""
-        view = Tensor(_sizes("a view's shape", shape), np.dtype(dtype or tensor.dtype), tensor.storage)
+        _require_tensor("ctx.view", tensor)
+        view = Tensor(_sizes("a view's shape", shape), _numeric(dtype or tensor.dtype), tensor.storage)
         if view.nbytes != tensor.nbytes:
             raise KernelError(f"{describe(tensor)} cannot be viewed as {describe(view)}: their sizes differ")
         return view
 
     def read(self, tensor: Tensor) -> Array:
         """The tensor's values on the host. Free for constants and shapes; otherwise it waits for the GPU."""
-        tensor = self._current(tensor)
-        if tensor.storage.host is None:
-            return self._stream.download(tensor)
-        values = np.ascontiguousarray(tensor.storage.host).reshape(-1).view(tensor.dtype).reshape(tensor.shape)
-        values.flags.writeable = False
-        return values
+        _require_tensor("ctx.read", tensor)
+        return self._workspace.read(tensor)
 
     def dispatch(
         self,
         wgsl: str,
         tensors: Sequence[Tensor],
-        workgroups: Sequence[int],
+        workgroups: int | Sequence[int],
         params: Mapping[str, Any] | None = None,
+        constants: Mapping[str, Any] | None = None,
     ) -> None:
         """Run the shader's `main`, with the tensors bound in order to `@group(0) @binding(0..)`.
 
-        Each entry of `params` can be read in the shader as `params.<name>`: an int as i32, a float as f32.
+        The shader reads each entry of `params` as `params.<name>`: an int as i32, a float as f32, a numpy uint32
+        as u32, and an array of two to four as a vector. With `constants` it is a Jinja template, which is
+        compiled once for each result.
         """
         grid = _sizes("workgroups", workgroups)
         if not 1 <= len(grid) <= 3:
             raise KernelError(f"workgroups is {grid}, but must hold one to three counts")
+        if not isinstance(wgsl, str) or not isinstance(tensors, Sequence):
+            raise KernelError("write ctx.dispatch(wgsl, [tensors], workgroups), with the shader's text first")
         for at, tensor in enumerate(tensors):
-            if not isinstance(tensor, Tensor):
-                raise KernelError(f"binding {at} is given {type(tensor).__name__}, but must be a tensor")
-        if wgsl not in self._shaders:
-            self._shaders.append(wgsl)
-        pipeline, params_group = self._stream.prepare(wgsl, params or {})
-        for binding, tensor in zip(pipeline.bindings, tensors, strict=False):
-            if binding.writable:
-                self._make_writable(tensor)
-        self._stream.dispatch(pipeline, params_group, [self._current(tensor) for tensor in tensors], grid)
+            _require_tensor(f"binding {at}", tensor)
+        source = wgsl if constants is None else rendered(wgsl, constants)
+        self._workspace.dispatch(self._op_type, source, tensors, grid, pack_params(params or {}))
 
     def op(
         self,
         op_type: str,
         /,
-        *inputs: Tensor | None,
+        *inputs: Tensor | ArrayLike | None,
         domain: str = "",
         opset: int | None = None,
         outputs: int = 1,
@@ -134,80 +116,62 @@ class Context:
     ) -> Any:
         """Run another operator, at its newest opset unless one is given. Returns a tensor, or several.
 
+        An input may be an array, a list or a number; Python's floats take the type of the first float tensor.
         In a kernel that replaces a built-in operator, that operator's name gives the built-in one.
         """
-        if opset is None:
-            caller = self._calls[-1].kernel
-            is_own = (domain, op_type) == (caller.domain, caller.op_type)
-            opset = self.opset if is_own else 1 << 30 if domain else defs.onnx_opset_version()
-        results = self._call(domain, op_type, opset, inputs, attributes, outputs)
+        floats = next((x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype in FLOATS), np.float32)
+        tensors = [x if x is None or isinstance(x, Tensor) else self._operand(x, floats) for x in inputs]
+        results = self._calls.operator(self, standard_domain(domain), op_type, opset, tensors, attributes, outputs)
         return results[0] if outputs == 1 else tuple(results)
 
-    def _run(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
-        return self._call(node.domain, node.op_type, node.opset, inputs, node.attributes, len(node.outputs), node)
+    def _operand(self, values: ArrayLike, floats: DTypeLike) -> Tensor:
+        is_python_float = not hasattr(values, "dtype") and np.asarray(values).dtype.kind == "f"
+        return self.tensor(values, floats if is_python_float else None)
 
-    def _call(
-        self,
-        domain: str,
-        op_type: str,
-        opset: int,
-        inputs: Sequence[Tensor | None],
-        attributes: Mapping[str, Any],
-        output_count: int,
-        node: Node | None = None,
-    ) -> list[Tensor]:
-        # Built-in kernels never call a user's, whose faults would then be blamed on other operators.
-        in_builtin = bool(self._calls) and self._calls[-1].is_builtin
-        running = [call.kernel for call in self._calls]
-        custom = None if in_builtin else self._custom.find(domain, op_type, opset, skip=running)
-        kernel = custom or builtin_kernels().find(domain, op_type, opset)
-        if kernel is None and is_function(domain, op_type, opset):
-            present = [tensor is not None for tensor in inputs]
-            kernel = function_kernel(
-                node or call_node(domain, op_type, opset, present, output_count, attributes), self._run
-            )
-        if kernel is None:
-            raise Unsupported(f"no kernel for {domain and domain + '::'}{op_type} at opset {opset}")
-        try:
-            keywords = kernel.keywords(inputs, attributes, opset)
-        except KernelError as error:
-            if custom or self._calls:
-                raise
-            raise Unsupported(str(error)) from error
-        self._calls.append(_Call(kernel, custom is None, opset, output_count))
-        try:
-            returned = kernel.function(self, *inputs, **keywords)
-        finally:
-            self._calls.pop()
-        results = list(returned) if isinstance(returned, tuple | list) else [returned]
-        if len(results) < output_count:
-            raise KernelError(f"the kernel returns {count(len(results), 'output')}, but {output_count} are needed")
-        for at, result in enumerate(results[:output_count]):
-            if not isinstance(result, Tensor):
-                raise KernelError(f"the kernel returns {type(result).__name__} as output {at}, not a tensor")
-        return [self._current(result) for result in results[:output_count]]
+    @property
+    def device(self) -> Any:
+        """The `wgpu.GPUDevice`. What is put on its queue keeps its place among the calls of `ctx`."""
+        return self._workspace.device()
 
-    def _make_writable(self, tensor: Tensor) -> None:
-        """Writes to a node's input go to a copy: later nodes must not be blamed for what they did not do."""
-        tensor = self._current(tensor)
-        if tensor.storage in self._borrowed:
-            copy = self._stream.empty(tensor.shape, tensor.dtype, Purpose("scratch", self._node.name))
-            self._stream.copy(tensor, copy)
-            self._private[tensor.storage] = copy.storage
-        else:
-            self._stream.resident(tensor)
-            tensor.storage.host = None
+    def buffer(self, tensor: Tensor) -> Any:
+        """The tensor's `wgpu.GPUBuffer`, on loan until the kernel returns. It may be longer than the tensor."""
+        _require_tensor("ctx.buffer", tensor)
+        return self._workspace.buffer(self._op_type, tensor)
 
-    def _current(self, tensor: Tensor) -> Tensor:
-        private = self._private.get(tensor.storage)
-        return tensor if private is None else replace(tensor, storage=private)
+    def encoder(self) -> AbstractContextManager[Any]:
+        """For a `with` block: a `wgpu.GPUCommandEncoder`, whose commands are submitted when the block ends."""
+        return self._workspace.encoder(self._op_type)
 
 
-def run_node(
-    stream: Stream, custom: Registry, node: Node, inputs: Sequence[Tensor | None], shaders: list[str]
-) -> list[Tensor]:
-    """Record the node's GPU work on the stream, and add each shader that it uses to `shaders`."""
-    return Context(stream, custom, node, inputs, shaders)._run(node, inputs)
+def run_node(workspace: Workspace, custom: Registry) -> list[Tensor | None]:
+    """Submit the GPU work of the workspace's node. An output that the node omits may be None."""
+    calls, stream = Calls(custom), workspace.stream
+    outputs: list[Tensor | None] = []
+    try:
+        results = calls.node(Context(workspace, calls), workspace.node, workspace.inputs)
+        outputs = [tensor and workspace.current(tensor) for tensor in results]
+        for tensor in filter(None, outputs):
+            stream.resident(tensor)
+        # A submit for each node, so that what the device refuses is never charged to another.
+        stream.submit()
+    finally:
+        stream.discard()
+        workspace.journal.close(workspace.node.outputs, outputs)
+    return outputs
+
+
+def _require_tensor(taker: str, given: Any) -> None:
+    if not isinstance(given, Tensor):
+        raise KernelError(f"{taker} is given {type(given).__name__}, but must be given a tensor")
+
+
+def _numeric(given: DTypeLike) -> DType:
+    dtype = np.dtype(given)
+    if dtype.kind in "OSU":
+        raise Unsupported("strings cannot be stored on the GPU")
+    if dtype.fields or dtype.shape or not dtype.itemsize or not dtype.isnative:
+        raise KernelError(f"a tensor cannot have the dtype {dtype}")
+    return dtype
 
 
 def _sizes(what: str, given: Any) -> tuple[int, ...]:

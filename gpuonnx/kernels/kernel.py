@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from gpuonnx.errors import KernelError
@@ -20,6 +20,15 @@ class Kernel:
     since: int
     function: Callable[..., Any]
     reference: Callable[..., Any] | None = None
+    until: int | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.function) or not (self.reference is None or callable(self.reference)):
+            raise KernelError("A kernel and its reference must be functions.")
+
+    def serves(self, opset: int) -> bool:
+        """Whether the opset is in the kernel's range."""
+        return self.since <= opset and (self.until is None or opset <= self.until)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -34,7 +43,7 @@ class Kernel:
         return {name: value for name, value in defaults.items() if name in signature.parameters} | dict(attributes)
 
     def reference_keywords(self, attributes: Mapping[str, Any], opset: int) -> dict[str, Any]:
-        if not inspect.isfunction(self.reference):  # such as a numpy ufunc, which has no signature
+        if not (inspect.isfunction(self.reference) or isinstance(self.reference, partial)):  # a ufunc has no signature
             return dict(attributes)
         return self._with_defaults(inspect.signature(self.reference), attributes, opset)
 
@@ -52,17 +61,19 @@ class Kernel:
 
 
 def kernel(
-    domain: str, op_type: str, since: int = 1, reference: Callable[..., Any] | None = None
+    domain: str, op_type: str, since: int = 1, reference: Callable[..., Any] | None = None, *, until: int | None = None
 ) -> Callable[[Callable[..., Any]], Kernel]:
     """Make a Kernel of `function(ctx, *inputs, **attributes)`, which returns its output tensors.
 
-    It serves opset `since` of `domain` and later ones; the standard domain is "". `reference` computes the
-    same operator on numpy arrays. Nothing is registered until a Session is given the Kernel.
+    It serves the opsets of `domain` from `since` on, up to and including `until`; the standard domain is "".
+    `reference` computes the same operator on numpy arrays. Nothing is registered until a Session is given the Kernel.
     """
     if not isinstance(domain, str) or not isinstance(op_type, str) or not isinstance(since, int):
         raise KernelError('Write @gpuonnx.kernel(domain, op_type, since=1), with "" as the standard domain.')
+    if until is not None and not (isinstance(until, int) and until >= since):
+        raise KernelError(f"until is {until!r}, but must be an opset of at least since, {since}.")
 
     def decorate(function: Callable[..., Any]) -> Kernel:
-        return Kernel(standard_domain(domain), op_type, since, function, reference)
+        return Kernel(standard_domain(domain), op_type, since, function, reference, until)
 
     return decorate

@@ -17,6 +17,8 @@ from gpuonnx.graph.schema import TypeChecker
 from gpuonnx.graph.values import Array, Value, describe, type_key
 from gpuonnx.kernels.context import run_node
 from gpuonnx.kernels.registry import Registry
+from gpuonnx.kernels.sanitizer import sanitize
+from gpuonnx.kernels.workspace import Workspace
 
 
 class WgpuProvider:
@@ -43,18 +45,15 @@ class WgpuProvider:
             self._weights[name] = tensor
         return tensor
 
-    def execute(self, node: Node, inputs: Sequence[Tensor | None], activity: Activity) -> list[Tensor]:
+    def execute(self, node: Node, inputs: Sequence[Tensor | None], activity: Activity) -> list[Tensor | None]:
         self._types.output_dtypes(node, [type_key(tensor) for tensor in inputs])
-        try:
-            outputs = run_node(self.stream, self._custom, node, inputs[: len(node.inputs)], activity.shaders)
-            for name, tensor in zip(node.outputs, outputs, strict=True):
-                purpose = self.stream.resident(tensor).purpose
-                if purpose.kind == "scratch":
-                    purpose.kind, purpose.tensor = "activation", name
-            # A submit for each node, so that what the device refuses is never charged to another.
-            self.stream.submit()
-        finally:
-            self.stream.discard()
+        workspace = Workspace(self.stream, node, inputs[: len(node.inputs)], activity)
+        outputs = run_node(workspace, self._custom)
+        for name, tensor in zip(node.outputs, outputs, strict=True):
+            if tensor and (purpose := tensor.storage.purpose).kind == "scratch":
+                purpose.kind, purpose.tensor = "activation", name
+        if activity.sanitize:
+            sanitize(workspace, outputs, self._custom)
         return outputs
 
     def fetch(self, handle: Tensor) -> Array:

@@ -1,5 +1,7 @@
 """Says which node failed, on what, and why."""
 
+import keyword
+import re
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,8 +56,41 @@ def failure_message(step: Step) -> str:
         opinion = f"The CPU rejects this node, {at_fault}."
     else:
         headline = f"{title} cannot be run: {step.reason}, and {step.cpu_lack}"
-        opinion = "The CPU does not accept this node either. Supply the operator with @gpuonnx.kernel."
+        opinion = f"The CPU does not accept this node either. {_remedy(step)}"
     return "\n".join([headline, *node_details(step.node, step.inputs), opinion])
+
+
+def _remedy(step: Step) -> str:
+    if "reference function" in step.cpu_lack:
+        return "Mend the numpy function."
+    if step.declined and not step.reason.startswith("no kernel for"):
+        return "A kernel's reference= function computes the nodes that it declines."
+    return f"Supply the operator, and give it to the Session through kernels=:\n\n{_kernel_stub(step.node)}"
+
+
+def _kernel_stub(node: Node) -> str:
+    """Names from the model enter it only as string literals, or as plain identifiers."""
+    inputs = ["x"] if len(node.inputs) == 1 else [f"x{at}" for at in range(len(node.inputs))]
+    named = [name for name in node.source if _is_free(name) and name not in ("ctx", "attributes", *inputs)]
+    rest = ["**attributes"] * (len(named) < len(node.source))
+    parameters = ["ctx", *inputs, *(["*", *named] if named else []), *rest]
+    outputs = ["y"] if len(node.outputs) <= 1 else [f"y{at}" for at in range(len(node.outputs))]
+    given = [parameter for parameter, name in zip(inputs, node.inputs, strict=True) if name]
+    like = f"{given[0]}.shape, {given[0]}.dtype" if given else "(1,), 'float32'"
+    function = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", node.op_type).lower()
+    return "\n".join(
+        [
+            f"@gpuonnx.kernel({node.domain!r}, {node.op_type!r}, since={node.opset}, reference=None)",
+            f"def {function if _is_free(function) else 'operator'}({', '.join(parameters)}):",
+            *(f"    {output} = ctx.empty({like})" for output in outputs),
+            f"    ctx.dispatch(WGSL, [{', '.join(given + outputs)}], workgroups=({outputs[0]}.size + 63) // 64)",
+            f"    return {', '.join(outputs)}",
+        ]
+    )
+
+
+def _is_free(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
 def cause_of_failure(error: Exception) -> str:

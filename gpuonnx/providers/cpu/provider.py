@@ -83,14 +83,19 @@ class CpuProvider:
         kernel = self._custom.find(node.domain, node.op_type, node.opset)
         if kernel is None or kernel.reference is None:
             return None
-        copies = [value.copy() if isinstance(value, np.ndarray) else value for value in inputs]
+        copies = [value.copy() if isinstance(value, np.ndarray) else value for value in inputs[: len(node.inputs)]]
         try:
             returned = kernel.reference(*copies, **kernel.reference_keywords(node.attributes, node.opset))
+        except (InvalidNode, Unsupported):
+            raise
         except Exception as error:
             raise Unsupported(f"the kernel's reference function raised {type(error).__name__}: {error}") from error
         results = [np.asarray(value) for value in (returned if isinstance(returned, tuple | list) else [returned])]
         if len(results) < len(node.outputs):
             raise Unsupported(f"the kernel's reference function returns {len(results)} of {len(node.outputs)} outputs")
+        for at, (name, value) in enumerate(zip(node.outputs, results, strict=False)):
+            if name and value.dtype == object and any(item is None for item in value.flat):
+                raise Unsupported(f"the kernel's reference function returns None as output {at}")
         # numpy promotes to float64 at the slightest cause, which is not the kernel's fault.
         floats = [value.dtype for value in inputs if is_float(value)]
         narrow = np.float64 if np.float64 in floats else floats[0] if floats else np.float32

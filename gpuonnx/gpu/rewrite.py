@@ -1,0 +1,79 @@
+"""Variants of a shader that a correct one cannot tell from itself. Each is None where the text cannot be followed."""
+
+import re
+from functools import lru_cache
+
+from gpuonnx.gpu.shaders import Binding, without_comments
+
+_NESTED = r"(?:[^()]|\((?:[^()]|\([^()]*\))*\))*"  # text in which parentheses are balanced
+_MAIN = re.compile(rf"((?:@\w+\s*(?:\({_NESTED}\)\s*)?)+)fn\s+main\s*\(({_NESTED})\)\s*\{{")
+_BUILTIN = re.compile(r"@builtin\s*\(\s*(\w+)[\s,]*\)\s*(\w+)\s*:\s*[\w<>\s]+,?")
+_LENGTH = re.compile(rf"\barrayLength\s*\(({_NESTED})\)")
+_POINTER = re.compile(r"\blet\s+(\w+)\s*(?::[^=;]*)?=\s*(&[^;]*);")
+_ROOT = re.compile(r"\w+")
+
+_LAST_IDS = {
+    "global_invocation_id": "{groups} * {size} - 1u",
+    "workgroup_id": "{groups} - 1u",
+    "local_invocation_id": "{size} - 1u",
+    "local_invocation_index": "{size}.x * {size}.y * {size}.z - 1u",
+}
+
+
+@lru_cache(maxsize=1024)
+def mirrored(wgsl: str) -> str | None:
+    """Each invocation takes the ids of the one opposite, so a device that runs them in order runs them in reverse."""
+    source = without_comments(wgsl)
+    main = _MAIN.search(source)
+    sizes = main and re.search(rf"@workgroup_size\s*\(({_NESTED})\)", main[1])
+    if not main or not sizes or _BUILTIN.sub("", main[2]).strip():
+        return None
+    given = dict(_BUILTIN.findall(main[2]))
+    if not given.keys() <= {*_LAST_IDS, "num_workgroups"}:
+        return None
+    axes = [f"u32({size})" for size in re.split(r",(?![^(]*\))", sizes[1]) if size.strip()]
+    size = f"vec3u({', '.join([*axes, '1u', '1u'][:3])})"
+    parameters = ["@builtin(num_workgroups) gpuonnx_groups: vec3u"]
+    lets = [f"let {given.pop('num_workgroups', 'gpuonnx_unused')} = gpuonnx_groups;"]
+    for builtin, name in given.items():
+        parameters.append(f"@builtin({builtin}) gpuonnx_{name}: {'u32' if builtin.endswith('index') else 'vec3u'}")
+        lets.append(f"let {name} = {_LAST_IDS[builtin].format(groups='gpuonnx_groups', size=size)} - gpuonnx_{name};")
+    head = f"{main[1]}fn main({', '.join(parameters)}) {{ {' '.join(lets)}"
+    return source[: main.start()] + head + source[main.end() :]
+
+
+@lru_cache(maxsize=1024)
+def with_own_lengths(wgsl: str, bindings: tuple[Binding, ...]) -> tuple[str, tuple[int, ...]] | None:
+    """A shader whose writable bindings can be lengthened without `arrayLength` showing it.
+
+    It measures a twin of such a binding. The twins follow the shader's own bindings, and the result lists
+    whose they are.
+    """
+    source = without_comments(wgsl)
+    measured = {_root(argument) for argument in _LENGTH.findall(source)}
+    if len(_LENGTH.findall(source)) != len(re.findall(r"\barrayLength\b", source)):
+        return None
+    writable = {binding.name for binding in bindings if binding.writable}
+    pointers = {name for name, _ in _POINTER.findall(source)}
+    if not measured <= {*pointers, *(binding.name for binding in bindings)}:
+        return None
+    if measured.isdisjoint(writable | pointers):
+        return wgsl, ()
+
+    def twinned(expression: str) -> str:
+        root = _root(expression)
+        return _ROOT.sub(f"gpuonnx_{root}", expression, count=1) if root in writable | pointers else expression
+
+    source = _LENGTH.sub(lambda call: f"arrayLength({twinned(call[1])})", source)
+    if measured & pointers:
+        source = _POINTER.sub(lambda let: f"{let[0]} let gpuonnx_{let[1]} = {twinned(let[2])};", source)
+    twins = [at for at, binding in enumerate(bindings) if re.search(rf"\bgpuonnx_{binding.name}\b", source)]
+    for number, at in enumerate(twins, len(bindings)):
+        name, held = bindings[at].name, bindings[at].holds
+        source += f"\n@group(0) @binding({number}) var<storage, read_write> gpuonnx_{name}: {held};"
+    return source, tuple(twins)
+
+
+def _root(expression: str) -> str:
+    found = _ROOT.search(expression)
+    return found[0] if found else ""
