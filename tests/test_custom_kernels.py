@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 import gpuonnx
-from tests.support.graphs import blamed, model_of, op, rand, verdicts
+from tests.support.graphs import blamed, ints, model_of, one_node, op, rand, verdicts
+from tests.support.shaders import shader
 
 SQUARE = """
 @group(0) @binding(0) var<storage, read> x: array<f32>;
@@ -115,3 +117,185 @@ def test_a_binding_has_the_tensors_size_not_the_pools():
         return y
 
     assert gpuonnx.Session(MODEL, kernels=[as_kernel(length)]).run(["a"], FEEDS) == [35]
+
+
+def diff_of(kernels, *inputs, kind="Own", domain="com.example", **options):
+    model, feeds = one_node(kind, *inputs, domain=domain, **options)
+    return gpuonnx.Session(model, kernels=kernels).diff(feeds, sanitize=True)
+
+
+def own(reference):
+    return gpuonnx.kernel("com.example", "Own", reference=reference)
+
+
+def test_passes_and_scratch_are_recorded():
+    diff = gpuonnx.Session(MODEL, kernels=[as_kernel(square_then_project)]).diff(FEEDS, sanitize=True)
+    activity = diff._judgements[0].step.activity
+    square, product = activity.passes
+    assert (square.op_type, square.workgroups, activity.shaders[square.shader]) == ("SquareThenProject", (1,), SQUARE)
+    assert (square.reads, square.writes) == ({"x": "x"}, {"y": "scratch 1"})
+    assert (product.op_type, [*product.reads.values()], [*product.writes.values()]) == (
+        "MatMul",
+        ["scratch 1", "w"],
+        ["a"],
+    )
+    assert [(each.name, each.dtype, each.shape, each.nbytes) for each in activity.scratch] == [
+        ("scratch 1", "float32", (5, 7), 140)
+    ]
+
+
+def test_typed_parameters_templates_and_a_uniform_binding():
+    wgsl = """
+    struct Params { first: f32 }
+    @group(0) @binding(0) var<uniform> x: Params;
+    @group(0) @binding(1) var<storage, read_write> y: array<f32>;
+    @compute @workgroup_size(1)
+    fn main() {
+        {% for term in terms %} y[{{ loop.index0 }}] = x.first * f32(params.{{ term }}); {% endfor %}
+    }"""
+    params = {"a": -1, "pair": np.array([2, 3]), "b": 0.5, "v": np.float32([4, 5, 6]), "c": np.uint32(7), "d": [8, 9]}
+    terms = ["a", "pair.y", "b", "v.z", "c / 2u", "d_1"]
+
+    @own(lambda x: x * np.float32([-1, 3, 0.5, 6, 3, 9]))
+    def kernel(ctx, x):
+        y = ctx.empty((6,), x.dtype)
+        ctx.dispatch(wgsl, [x, y], 1, params, constants={"terms": terms})
+        return y
+
+    assert (diff := diff_of([kernel], rand(0, 1))).ok, diff
+
+
+@pytest.mark.parametrize(("outputs", "wanted"), [("y", [0]), ("y - z", [0, 2]), ("y w z", [0, 1, 2])])
+def test_several_and_optional_outputs(outputs, wanted):
+    seen = []
+
+    @own(lambda x, unused=None, b=None: (-x, np.abs(x), x + b))
+    def kernel(ctx, x, unused=None, b=None):
+        seen[:] = [at for at in range(3) if ctx.wants(at)]
+        return ctx.op("Neg", x), ctx.op("Abs", x) if ctx.wants(1) else None, ctx.op("Add", x, b)
+
+    model = model_of([op("Own", "x - x", outputs, domain="com.example")], FEEDS, outputs=outputs.replace("-", ""))
+    assert gpuonnx.Session(model, kernels=[kernel]).diff(FEEDS, sanitize=True).ok
+    assert seen == wanted
+
+
+def test_opset_ranges():
+    wrong = gpuonnx.kernel("", "Neg", since=7, until=12)(lambda ctx, x: x)
+    for opset, is_right in {6: True, 7: False, 12: False, 13: True}.items():
+        assert diff_of([wrong], rand(0, 3), kind="Neg", domain="", opset=opset).ok == is_right
+
+
+def test_a_cell_run_again_with_a_lower_opset_replaces_its_kernel():
+    model, feeds = one_node("Neg", rand(0, 3))
+    session, notebook = gpuonnx.Session(model), {"gpuonnx": gpuonnx}
+    for since, result in [(13, "x"), (7, "ctx.op('Neg', x)")]:
+        exec(f"@gpuonnx.kernel('', 'Neg', since={since})\ndef neg(ctx, x): return {result}", notebook)
+        session.register(notebook["neg"])
+        assert session.diff(feeds).ok == (since == 7)
+
+
+def test_an_edited_shader_gets_a_new_pipeline():
+    model, feeds = one_node("Own", rand(0, 3), domain="com.example")
+    session = gpuonnx.Session(model)
+    for factor in (2, 3):
+        session.register(gpuonnx.elementwise_kernel("com.example", "Own", f"{factor}.0 * x"))
+        np.testing.assert_array_equal(session.run(None, feeds)[0], factor * feeds["x0"])
+
+
+def test_ctx_op_calls_custom_operators_and_takes_plain_values():
+    inner = gpuonnx.elementwise_kernel("com.example", "Inner", "x * k", attributes={"k": 1.0}, since=2, until=3)
+
+    @own(lambda x: (x * 3 + 0.5).reshape(3, 2))
+    def outer(ctx, x):
+        return ctx.op("Reshape", ctx.op("Add", ctx.op("Inner", x, domain="com.example", k=3), 0.5), [3, -1])
+
+    assert (diff := diff_of([inner, outer], rand(0, 6, dtype=np.float16))).ok, diff
+    assert diff.coverage == 1
+
+
+def test_raw_commands_keep_their_place_among_the_calls_of_ctx():
+    @own(lambda x: -np.concatenate([[7], np.abs(x[1:3]), [0], x[4:]]).astype(x.dtype))
+    def kernel(ctx, x):
+        queue = ctx.device.queue
+        y = ctx.empty(x.shape, x.dtype)
+        buffer = ctx.buffer(y)
+        ctx.dispatch(shader("if i < n { y[i] = x[i]; }"), [x, y], 1, {"n": x.size})
+        queue.write_buffer(buffer, 0, np.float32([7, 7, 7, 7]))
+        sizes = ctx.buffer(ctx.op("Abs", x))  # its tensor is dropped, and the pool must not hand it out again
+        ctx.op("Exp", x)
+        with ctx.encoder() as encoder:
+            encoder.copy_buffer_to_buffer(sizes, 4, buffer, 4, 8)
+            encoder.clear_buffer(ctx.buffer(y), 12, 4)
+        result = ctx.op("Neg", y)
+        queue.write_buffer(buffer, 16, np.float32([9]))
+        return result
+
+    assert (diff := diff_of([kernel], -np.arange(6, dtype=np.float32))).ok, diff
+    assert [each.shader is None for each in diff._judgements[0].step.activity.passes].count(True) == 1
+
+
+@pytest.mark.parametrize(("expression", "is_right"), [("x * x", True), ("x + x", False)])
+def test_the_models_function_is_the_reference(each_reference, expression, is_right):
+    body = helper.make_function("local", "Square", ["p"], ["q"], [op("Mul", "p p", "q")], [helper.make_opsetid("", 21)])
+    model = model_of([op("Square", "x", "y", domain="local")], FEEDS, functions=[body])
+    diff = gpuonnx.Session(model, kernels=[gpuonnx.elementwise_kernel("local", "Square", expression)]).diff(FEEDS)
+    assert verdicts(diff) == {"Square_y": "ok" if is_right else "mismatch"}
+
+
+@pytest.mark.parametrize(("default", "is_right"), [(1.702, True), (1.7, False)])
+def test_onnxruntimes_kernel_is_the_reference(default, is_right):
+    quick = gpuonnx.elementwise_kernel(
+        "com.microsoft", "QuickGelu", "x / (1 + exp(-alpha * x))", attributes={"alpha": default}
+    )
+    assert diff_of([quick], rand(0, 9), kind="QuickGelu", domain="com.microsoft").ok == is_right
+    assert diff_of([quick], rand(0, 9), kind="QuickGelu", domain="com.microsoft", alpha=0.5).ok
+
+
+def test_an_expression_broadcasts_and_may_change_the_dtype():
+    near = gpuonnx.elementwise_kernel(
+        "com.example",
+        "Own",
+        "abs(a - b) < size",
+        inputs=["a", "b"],
+        attributes={"size": 1.0},
+        dtype=bool,
+        reference=lambda a, b, size: np.abs(a - b) < size,
+    )
+    diff = diff_of([near], rand(0, 3, 1), rand(1, 5))
+    assert diff.ok
+    assert (diff.trace["y"].shape, diff.trace["y"].dtype) == ((3, 5), bool)
+    assert "signature (ctx, a, b, size) does not fit" in diff_of([near], rand(0, 3)).culprits[0].message
+
+
+def test_a_cpu_only_operator_is_never_reported_as_the_gpus():
+    @gpuonnx.cpu_kernel("com.example", "Own")
+    def repeat(x, *, times=2):
+        if times < 0:
+            raise gpuonnx.InvalidNode("times must be at least 0")
+        return np.repeat(x, times)
+
+    diff = diff_of([repeat], ints(4, 5), times=3)
+    assert list(diff.table.loc[0, ["placement", "verdict", "reason"]]) == [
+        "cpu",
+        "unchecked",
+        "Own is a CPU-only operator",
+    ]
+    assert diff.trace["y"].tolist() == [4, 4, 4, 5, 5, 5]
+    assert "is invalid: times must be at least 0" in diff_of([repeat], ints(4), times=-1).culprits[0].message
+    assert "unexpected keyword argument 'often'" in diff_of([repeat], ints(4), often=1).culprits[0].message
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gpuonnx.kernel("d", "Op", since=3, until=2),
+        lambda: gpuonnx.kernel("d", "Op", reference=3)(print),
+        lambda: gpuonnx.cpu_kernel(print, "Op"),
+        lambda: gpuonnx.elementwise_kernel("d", "Op", "i", inputs=["i"]),
+        lambda: gpuonnx.elementwise_kernel("d", "Op", "x", attributes={"x": 1.0}),
+        lambda: gpuonnx.elementwise_kernel("d", "Op", "x", attributes={"mode": "fast"}),
+    ],
+)
+def test_a_wrong_definition_is_refused_where_it_is_written(make):
+    with pytest.raises(gpuonnx.KernelError):
+        make()

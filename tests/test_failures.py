@@ -85,6 +85,16 @@ def raises(ctx, x):
     return {}["key"]
 
 
+def dispatches_while_encoding(ctx, x):
+    with ctx.encoder():
+        return ctx.op("Relu", x)
+
+
+def copies_onto_itself(ctx, x):
+    with ctx.encoder() as encoder:
+        encoder.copy_buffer_to_buffer(ctx.buffer(x), 0, ctx.buffer(x), 0, 4)
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
@@ -97,6 +107,17 @@ def raises(ctx, x):
         (lambda ctx, x: ctx.dispatch(COPY, [x, x], (1.5,)), "must hold whole numbers"),
         (lambda ctx, x: ctx.empty((-1,), x.dtype), "must be at least 0"),
         (lambda ctx, x: ctx.view(x, (3,)), "cannot be viewed as float32[3]"),
+        (lambda ctx, x: ctx.empty((1,), "V0"), "cannot have the dtype"),
+        (lambda ctx, x: (), "returns 0 outputs, but 1 are needed"),
+        (lambda ctx, x: ctx.dispatch([x], COPY, 1), "with the shader's text first"),
+        (lambda ctx, x: ctx.dispatch("\n{{ a }}", [x], 1, constants={"b": 1}), "line 2: 'a' is undefined"),
+        (lambda ctx, x: ctx.dispatch("{% for %}", [x], 1, constants={}), "template fails at line 1"),
+        (lambda ctx, x: ctx.op("Matmul", x, x), "no kernel for Matmul at opset"),
+        (lambda ctx, x: ctx.op("Matmul", x, x), "near it: MatMul"),
+        (lambda ctx, x: ctx.op("Add", x, ints(1)), "in ctx.op('Add', float32[8], int64[1]): input 1"),
+        (lambda ctx, x: ctx.op("Softmax", x, axes=0), "no attribute 'axes'"),
+        (dispatches_while_encoding, "must be called outside it"),
+        (copies_onto_itself, "the device refuses the kernel's commands"),
         (relu_from(COPY.replace("fn main", "fn other")), "entry point"),
         (relu_from(COPY.replace("@binding(1)", "@binding(2)")), "[0, 2], but must count up from 0"),
         (relu_from(COPY.replace("size(1)", "size(4096)")), "4096"),
@@ -153,6 +174,30 @@ def test_an_operator_that_nothing_implements(each_reference):
     (finding,) = gpuonnx.Session(model).diff(feeds).culprits
     assert (finding.verdict, finding.cpu_rejects) == ("error", True)
     assert "no kernel for com.example::Mystery" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("domain", "op_type", "since"),
+    [("com.exampel", "SoftShrink", 1), ("com.example", "Softshrinks", 1), ("com.example", "SoftShrink", 2)],
+)
+def test_an_unregistered_operator_gets_near_matches_and_a_stub_that_runs(domain, op_type, since):
+    hostile = {"x): import os #": 1, "lambda": 2}
+    model, feeds = chain(op("SoftShrink", "before", "middle", domain="com.example", bias=0.5, **hostile), rand(0, 1))
+    session = gpuonnx.Session(model, kernels=[gpuonnx.kernel(domain, op_type, since)(raises)])
+    message = session.diff(feeds).culprits[0].message
+    assert f"com.example::SoftShrink at opset 1 (near it: {domain}::{op_type} from opset {since}" in message
+    stub, cell = message[message.index("@gpuonnx") :], {"gpuonnx": gpuonnx, "WGSL": COPY}
+    assert "def soft_shrink(ctx, x, *, bias, **attributes):" in stub
+    exec(stub, cell)
+    session.register(cell["soft_shrink"])
+    assert session.run(["middle"], feeds) == np.maximum(-feeds["x"], 0)
+
+
+def test_a_ctx_cannot_outlive_its_node():
+    kept = []
+    diff_with_relu(lambda ctx, x: kept.append(ctx))
+    with pytest.raises(gpuonnx.KernelError, match="has finished"):
+        kept[0].empty((1,), np.float32)
 
 
 def test_a_kernel_that_accepts_an_invalid_node_is_not_passed():

@@ -41,8 +41,8 @@ def elementwise_kernel(
     for name in every:
         if not name.isidentifier() or every.count(name) > 1 or _TAKEN.fullmatch(name):
             raise KernelError(f"{name!r} cannot name an input or attribute: it is taken, or is no identifier.")
-    if not names:
-        raise KernelError("An elementwise kernel needs at least one input.")
+    if not names or not all(isinstance(value, int | float | np.number) for value in defaults.values()):
+        raise KernelError("An elementwise kernel needs at least one input, and its attributes must be numbers.")
     formula = re.sub(r"(?<![.\w])\w+", lambda word: "params.own_" * (word[0] in defaults) + word[0], expression)
 
     def function(ctx: Context, *tensors: Tensor | None, **given: Any) -> Tensor:

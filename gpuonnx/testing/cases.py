@@ -56,7 +56,8 @@ class Space:
         if case.special is not None:
             yield Case(case.sizes)
         for name, size in case.sizes.items():
-            smaller = sorted(other for other in {*_AWKWARD, size // 2, size - 1} if 0 < other < size)
+            nearer = [size - (size >> halvings) for halvings in range(1, size.bit_length())]
+            smaller = sorted(other for other in {*_AWKWARD, *nearer} if 0 < other < size)
             yield from (replace(case, sizes={**case.sizes, name: other}) for other in smaller)
         if case.special is not None and case.places is None:
             size = math.prod(self._given(case.sizes)[case.target])
