@@ -12,6 +12,7 @@ from gpuonnx.activity import Activity
 from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.judge import CULPRITS, Judge, Judgement
 from gpuonnx.analysis.measures import relative_error
+from gpuonnx.analysis.operator_classes import SUMS
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import Compute
 from gpuonnx.analysis.second_opinion import add_second_opinions
@@ -77,8 +78,16 @@ def review(
     own = [done for done in judge.judgements if not any(name in altered for name in done.step.node.outputs)]
     if any(judgement.verdict in CULPRITS for judgement in own):
         add_second_opinions(own, record, reference, tolerance, lambda: _other_provider(provider))
+    if _may_be_tf32(provider, own):
+        record.notes.append('CUDA rounds float32 products to TF32 unless given provider_options={"use_tf32": 0}.')
     incidents, provider.runtime.incidents = provider.runtime.incidents, []
     record.notes += [f"onnxruntime failed once, but not again in a new process: {cause}" for cause in incidents]
+
+
+def _may_be_tf32(provider: OrtProvider, judgements: Sequence[Judgement]) -> bool:
+    name, options = provider.runtime.choice.providers[0]
+    is_on = name == "CUDAExecutionProvider" and options.get("use_tf32", "1") not in ("0", "False")
+    return is_on and any(done.mismatches and done.step.node.operator in SUMS for done in judgements)
 
 
 def _repeat(provider: OrtProvider, judgement: Judgement, record: Record) -> None:

@@ -1,8 +1,12 @@
 import os
 import sys
+from functools import cache, partial
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+import gpuonnx
+from gpuonnx import demo
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -17,6 +21,23 @@ def each_reference(request, monkeypatch):
     if request.param == "onnx.reference":
         monkeypatch.setitem(sys.modules, "onnxruntime", None)
     return request.param
+
+
+@cache
+def _obstacle():
+    try:
+        gpuonnx.Session(demo.MODEL, "ort:webgpu").close()
+    except gpuonnx.ProviderError as error:
+        return f"needs a GPU, or lavapipe from Mesa 26: {str(error)[:200]}"
+    return None
+
+
+@pytest.fixture
+def webgpu():
+    """Makes Sessions on ONNX Runtime's real WebGPU plugin."""
+    if _obstacle():
+        pytest.skip(_obstacle())
+    return partial(gpuonnx.Session, provider="ort:webgpu")
 
 
 @pytest.hookimpl(wrapper=True)

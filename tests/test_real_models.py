@@ -43,6 +43,16 @@ def test_minilm_takes_generated_inputs():
     assert set(diff.trace["token_type_ids"].flat) == set(diff.trace["attention_mask"].flat) == {0, 1}
 
 
+def test_quantized_minilm_is_healthy():
+    assert_healthy(gpuonnx.Session(downloaded("minilm-int8")).diff(padded_sentence(length=12, tokens=9)))
+
+
+def test_piper_leaves_the_gpu_only_for_its_random_nodes():
+    diff = gpuonnx.Session(downloaded("piper")).diff(dims={"phonemes": 4})
+    assert diff.ok, diff
+    assert list(diff.table.op_type[diff.table.placement == "cpu"]) == ["RandomNormalLike"] * 2
+
+
 @pytest.fixture(scope="module")
 def resnet():
     return resnet_50()

@@ -46,8 +46,7 @@ def list_adapters() -> Iterator[Facts]:
 def try_adapter(index: int) -> Iterator[Facts]:
     """Diff the demo's attention model. Every node must be right, and none may fall back to the CPU."""
     sys.modules["onnxruntime"] = None  # type: ignore[assignment]  # a broken build must not fail the adapter
-    if not open_device(choose_adapter(index)).limits["max-compute-workgroups-per-dimension"]:
-        raise AdapterError("it has no compute shaders")
+    open_device(choose_adapter(index))
     yield {}
     diff = Session(demo.MODEL, adapter=index, progress=False).diff()
     if diff.culprits:

@@ -18,6 +18,8 @@ class Device:
             raise AdapterError(f"{adapter} cannot be opened: {cause_of(error)}") from error
         self.adapter = adapter
         self.limits: dict[str, int] = dict(self.native.limits)
+        if not self.limits["max-compute-workgroups-per-dimension"]:
+            raise AdapterError(f"{adapter} has no compute shaders. `gpuonnx adapters` lists the others.")
         self._params_layout = binding_layout(self.native, ["uniform"])
         self.pipeline = lru_cache(maxsize=4096)(self._pipeline)
         self.params_group = lru_cache(maxsize=8192)(self._params_group)

@@ -21,7 +21,9 @@ def executed(path):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
-def test_every_notebook_runs_and_shows_a_widget(path):
+def test_every_notebook_runs_and_shows_a_widget(path, request):
+    if "ort:webgpu" in path.read_text(encoding="utf-8"):
+        request.getfixturevalue("webgpu")
     cells = executed(path)
     assert "application/vnd.jupyter.widget-view+json" in cells[0][-2].data
     assert all(cells)
