@@ -37,8 +37,12 @@ def test_a_custom_operator_is_judged_against_its_reference():
     assert verdicts(diff) == {"SquareThenProject_a": "mismatch", "Neg_y": "inherited"}
 
 
-@pytest.mark.parametrize(("reference", "reason"), [(None, "reference="), (lambda x, w: 1 / 0, "ZeroDivisionError")])
-def test_without_a_working_reference_it_is_unchecked(reference, reason):
+def covers_nothing(x, w):
+    raise gpuonnx.Unsupported("not this case")
+
+
+@pytest.mark.parametrize(("reference", "reason"), [(None, "reference="), (covers_nothing, "not this case")])
+def test_without_a_reference_it_is_unchecked(reference, reason):
     diff = gpuonnx.Session(MODEL, kernels=[as_kernel(square_then_project, reference)]).diff(FEEDS)
     assert verdicts(diff) == {"SquareThenProject_a": "unchecked", "Neg_y": "ok"}
     assert reason in diff.table.reason[0]
@@ -299,3 +303,31 @@ def test_a_cpu_only_operator_is_never_reported_as_the_gpus():
 def test_a_wrong_definition_is_refused_where_it_is_written(make):
     with pytest.raises(gpuonnx.KernelError):
         make()
+
+
+def test_a_tensor_that_a_kernel_keeps_does_not_frame_its_readers():
+    kept = {}
+
+    @own(lambda x: 2 * x)
+    def kernel(ctx, x):
+        y = kept.setdefault("y", ctx.empty(x.shape, x.dtype))
+        ctx.dispatch(shader("if i < n { y[i] = 2.0 * x[i]; }"), [x, y], 1, {"n": x.size})
+        return y
+
+    nodes = [
+        op("Own", "x", "a", domain="com.example"),
+        op("Neg", "x", "n"),
+        op("Own", "n", "b", domain="com.example"),
+        op("Sub", "a b", "y"),
+    ]
+    assert gpuonnx.Session(model_of(nodes, FEEDS), kernels=[kernel]).diff(FEEDS).ok
+
+
+def test_a_result_of_ctx_op_can_be_written_to():
+    @own(lambda x: 2 * x * x)
+    def kernel(ctx, x):
+        same = ctx.op("Cast", x, to=1)
+        ctx.dispatch(shader("if i < n { y[i] += x[i]; }"), [x, same], 1, {"n": x.size})
+        return ctx.op("Mul", same, x)
+
+    assert (diff := diff_of([kernel], rand(0, 8))).ok, diff

@@ -193,6 +193,29 @@ def test_an_unregistered_operator_gets_near_matches_and_a_stub_that_runs(domain,
     assert session.run(["middle"], feeds) == np.maximum(-feeds["x"], 0)
 
 
+@pytest.mark.parametrize(
+    ("declarations", "value", "cause"),
+    [
+        ("", "(" * 5000 + "1.0" + ")" * 5000, "too long or deep"),
+        ("", " + ".join(["max(x[0], x[1])"] * 20_000), "WGSL line 6 is too long or deep"),
+        ("const N = 1 << 20; var<workgroup> a: array<f32, N * 64>;", "a[id.x]", "max-compute-workgroup-storage-size"),
+        ("struct S { a: array<f32, 400000> } var<private> s: S;", "s.a[id.x]", "variable S exceeds 65,536 bytes"),
+        ("fn f(i: u32) -> f32 { var a = array<f32, 400000>(); a[i] = 1.0; return a[1]; }", "f(id.x)", "exceeds"),
+    ],
+    ids=["brackets", "sum", "workgroup", "private", "local"],
+)
+def test_a_shader_that_would_bring_the_compiler_or_device_down_is_refused(declarations, value, cause):
+    diff = diff_with_relu(relu_from(COPY.replace("max(x[id.x], 0.0)", value) + declarations))
+    assert cause in diff.culprits[0].message
+
+
+@pytest.mark.parametrize(
+    "value", ["(" * 120 + "x[id.x]" + ")" * 120, "x[id.x]" + " * 1" * 980, "- " * 980 + "x[id.x]"], ids=len
+)
+def test_the_deepest_expressions_that_are_let_through_compile(value):
+    assert diff_with_relu(relu_from(COPY.replace("max(x[id.x]", f"max({value}"))).ok
+
+
 def test_a_ctx_cannot_outlive_its_node():
     kept = []
     diff_with_relu(lambda ctx, x: kept.append(ctx))

@@ -51,14 +51,14 @@ def test_an_unwritten_element_that_shares_its_word():
 @pytest.mark.parametrize(
     ("body", "indices"),
     [
-        ("y[i] = max(x[min(i, n - 1u)], 0.0);", "35 to 63"),
-        ("if i <= arrayLength(&y) { y[i] = max(x[min(i, n - 1u)], 0.0); }", "35 to 35"),
-        (RELU + "if i == n - 1u { y[n + 2u] += f32(n - 35u); }", "37 to 37"),
+        ("y[i] = max(x[min(i, n - 1u)], 0.0);", "indices 35 to 63"),
+        ("if i <= arrayLength(&y) { y[i] = max(x[min(i, n - 1u)], 0.0); }", "index 35."),
+        (RELU + "if i == n - 1u { y[n + 2u] += f32(n - 35u); }", "index 37."),
     ],
 )
 def test_a_write_past_the_end(body, indices):
     fault = fault_of(unary(shader(body)))
-    assert f"pass 1 writes past the end of `y`, which is 'c', float32[5, 7]: at flat indices {indices}" in fault
+    assert f"pass 1 writes past the end of `y`, which is 'c', float32[5, 7]: at flat {indices}" in fault
 
 
 def test_a_write_past_the_end_of_scratch_in_a_later_pass():

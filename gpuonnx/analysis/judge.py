@@ -123,6 +123,9 @@ class Judge:
         expected = got
         is_providers = step.placement == "gpu" and not step.failure
         if is_providers or patched:
+            declared = [getattr(self._record.graph.declared.get(name), "dtype", None) for name in node.outputs]
+            own = [getattr(value, "dtype", None) for value in got]
+            self._reference.expect(node, [b if a is None else a for a, b in zip(declared, own, strict=True)])
             try:
                 expected = list(in_providers_order(node, got, self._reference.execute(node, inputs)))
             except Unsupported as lack:

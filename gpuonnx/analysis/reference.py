@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Value
+from gpuonnx.graph.values import DType, Value
 
 
 class Reference(Protocol):
-    """Both methods raise InvalidNode to reject a node, and Unsupported if they cannot compute it."""
+    """Computing raises InvalidNode to reject a node, and Unsupported if the node cannot be computed."""
 
     @property
     def device(self) -> str: ...
+
+    def expect(self, node: Node, dtypes: Sequence[DType | None]) -> None:
+        """Tell the dtypes of the node's outputs, which a user's numpy function leaves open."""
 
     def execute(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """The node's outputs in their own dtypes."""

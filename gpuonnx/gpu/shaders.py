@@ -7,6 +7,7 @@ from typing import Any
 import wgpu
 
 from gpuonnx.errors import KernelError
+from gpuonnx.gpu.extent import require_shallow, require_small_variables
 
 _COMMENT_MARK = re.compile(r"(//|/\*|\*/|\n)")
 _RESOURCE = re.compile(
@@ -35,11 +36,14 @@ class Pipeline:
 
 def compile_pipeline(device: Any, source: str, params_layout: Any | None) -> Pipeline:
     """The layout is explicit, because an automatic one drops bindings that a shader leaves unused."""
-    if not re.search(r"\bfn\s+main\b", source) or "@compute" not in source:
+    code = without_comments(source)
+    if not re.search(r"\bfn\s+main\b", code) or "@compute" not in code:
         raise KernelError("the shader needs an entry point `@compute @workgroup_size(...) fn main(...)`")
+    require_shallow(code)
     try:
         module = device.create_shader_module(code=source)
-        bindings = _bindings(source)
+        require_small_variables(device, code)
+        bindings = _bindings(code)
         storage = sum(binding.type != "uniform" for binding in bindings)
         if storage > (most := device.limits["max-storage-buffers-per-shader-stage"]):
             raise KernelError(
@@ -80,9 +84,9 @@ def without_comments(source: str) -> str:
     return "".join(kept)
 
 
-def _bindings(source: str) -> tuple[Binding, ...]:
+def _bindings(code: str) -> tuple[Binding, ...]:
     found = {}
-    for attributes, space, access, name, holds in _RESOURCE.findall(without_comments(source)):
+    for attributes, space, access, name, holds in _RESOURCE.findall(code):
         numbers = {key: int(number) for key, number in re.findall(r"@(\w+)\s*\(\s*(\d+)", attributes)}
         if numbers.get("group") == 0:
             kind = "uniform" if space == "uniform" else "storage" if access == "read_write" else "read-only-storage"

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from gpuonnx.errors import KernelError, Unsupported
 from gpuonnx.gpu.params import pack_params
-from gpuonnx.gpu.tensor import Storage, Tensor
+from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.graph.build import standard_domain
 from gpuonnx.graph.values import FLOATS, Array, DType, describe
 from gpuonnx.kernels.calls import Calls
@@ -65,7 +65,8 @@ class Context:
     def tensor(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """A tensor that holds these values."""
         array = np.array(values, dtype, order="C")
-        return Tensor(array.shape, _numeric(array.dtype), Storage(self._workspace.purpose(), host=array))
+        _numeric(array.dtype)
+        return self._workspace.tensor(array)
 
     def view(self, tensor: Tensor, shape: Sequence[int], dtype: DTypeLike | None = None) -> Tensor:
         """The same bytes under another shape, and optionally another dtype. Nothing is copied."""
@@ -122,6 +123,10 @@ class Context:
         floats = next((x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype in FLOATS), np.float32)
         tensors = [x if x is None or isinstance(x, Tensor) else self._operand(x, floats) for x in inputs]
         results = self._calls.operator(self, standard_domain(domain), op_type, opset, tensors, attributes, outputs)
+        if not self._calls.top.is_builtin:  # a result that is a view would pass a later write on to its source
+            for at, result in enumerate(results):
+                if any(other and other.storage is result.storage for other in [*tensors, *results[:at]]):
+                    results[at] = self._workspace.copy(op_type, result)
         return results[0] if outputs == 1 else tuple(results)
 
     def _operand(self, values: ArrayLike, floats: DTypeLike) -> Tensor:

@@ -18,19 +18,16 @@ class Registry:
     def __init__(self, kernels: Iterable[Kernel] = ()) -> None:
         self._kernels: dict[tuple[str, str], dict[int, Kernel]] = {}
         for kernel in kernels:
-            self._put(kernel)
+            self.add(kernel)
 
     def add(self, kernel: Kernel) -> None:
         """A cell that is run again with a lower `since` must not be hidden by what it defined before."""
-        self._put(kernel)
-        for other in self.versions(kernel.domain, kernel.op_type):
-            if kernel.serves(other.since) and _redefines(kernel, other):
-                del self._kernels[other.domain, other.op_type][other.since]
-
-    def _put(self, kernel: Kernel) -> None:
         if not isinstance(kernel, Kernel):
             raise KernelError(f"{kernel!r} is not a Kernel. Decorate the function with @gpuonnx.kernel.")
         self._kernels.setdefault((kernel.domain, kernel.op_type), {})[kernel.since] = kernel
+        for other in self.versions(kernel.domain, kernel.op_type):
+            if kernel.serves(other.since) and _redefines(kernel, other):
+                del self._kernels[other.domain, other.op_type][other.since]
 
     def __iter__(self) -> Iterator[Kernel]:
         return (kernel for versions in self._kernels.values() for kernel in versions.values())

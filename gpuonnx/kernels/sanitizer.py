@@ -68,10 +68,11 @@ def _unwritten(first: _Run, second: _Run) -> Iterator[str]:
 
 def _overrun(overrun: Overrun, activity: Activity) -> str:
     name = activity.passes[overrun.at].writes.get(overrun.binding) if overrun.at < len(activity.passes) else None
-    size = overrun.dtype.itemsize
+    first, last = overrun.first // overrun.dtype.itemsize, (overrun.last + 3) // overrun.dtype.itemsize
+    place = f"flat index {first:,}" if first == last else f"flat indices {first:,} to {last:,}"
     return (
         f"pass {overrun.at + 1} writes past the end of `{overrun.binding}`, which is {f'{name!r}, ' if name else ''}"
-        f"{describe(overrun)}: at flat indices {overrun.first // size:,} to {(overrun.last + 3) // size:,}. "
+        f"{describe(overrun)}: at {place}. "
         "One GPU drops such a write, and another lets it land inside the tensor."
     )
 

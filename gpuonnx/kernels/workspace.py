@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class Workspace:
         self.activity = activity
         self.journal = Journal(activity, node.inputs, inputs)
         self.is_exposed = False  # whether the kernel holds wgpu's own objects
-        self._borrowed = {tensor.storage for tensor in inputs if tensor is not None}
+        self._own: WeakSet[Storage] = WeakSet()
         self._private: dict[Storage, Storage] = {}
         self._pinned: list[Tensor] = []
         self._is_encoding = False
@@ -38,11 +39,28 @@ class Workspace:
         return Purpose("scratch", self.node.name)
 
     def empty(self, op_type: str, shape: tuple[int, ...], dtype: DType, is_users: bool) -> Tensor:
-        tensor = self.stream.empty(shape, dtype, self.purpose())
-        self.journal.tensor(op_type, tensor)
+        tensor = self._allocate(op_type, shape, dtype)
         self._prime(tensor, is_users)
         self._keep_order()
         return tensor
+
+    def _allocate(self, op_type: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
+        tensor = self.stream.empty(shape, dtype, self.purpose())
+        self._own.add(tensor.storage)
+        self.journal.tensor(op_type, tensor)
+        return tensor
+
+    def tensor(self, array: Array) -> Tensor:
+        storage = Storage(self.purpose(), host=array)
+        self._own.add(storage)
+        return Tensor(array.shape, array.dtype, storage)
+
+    def copy(self, op_type: str, tensor: Tensor) -> Tensor:
+        tensor = self.current(tensor)
+        copy = self._allocate(op_type, tensor.shape, tensor.dtype)
+        self.stream.copy(tensor, copy)
+        self._keep_order()
+        return copy
 
     def _prime(self, tensor: Tensor, is_users: bool) -> None:
         if is_users:  # the buffer may hold an earlier run's right answer, which would hide a missed write
@@ -116,13 +134,10 @@ class Workspace:
             )
 
     def _make_writable(self, op_type: str, tensor: Tensor) -> None:
-        """Writes to a node's input go to a copy: later nodes must not be blamed for what they did not do."""
+        """Writes to an input, or to a tensor kept from another node, go to a copy: other nodes may read it."""
         tensor = self.current(tensor)
-        if tensor.storage in self._borrowed:
-            copy = self.stream.empty(tensor.shape, tensor.dtype, self.purpose())
-            self.journal.tensor(op_type, copy)
-            self.stream.copy(tensor, copy)
-            self._private[tensor.storage] = copy.storage
+        if tensor.storage not in self._own:
+            self._private[tensor.storage] = self.copy(op_type, tensor).storage
         else:
             self.stream.resident(tensor)
             tensor.storage.host = None

@@ -43,14 +43,20 @@ def attribute_text(value: Any) -> str:
 
 def failure_message(step: Step) -> str:
     title, at_fault = node_title(step.node), "so the model or its inputs are at fault"
+    is_broken = step.cpu_rejection.startswith("the kernel's reference function")
     if step.failure:
         headline = f"{title} failed on the GPU: {step.failure}"
-        if step.cpu_rejection:
+        if is_broken:
+            opinion = f"Whether the CPU accepts this node is unknown: {step.cpu_rejection}"
+        elif step.cpu_rejection:
             opinion = f"The CPU rejects this node too, {at_fault}: {step.cpu_rejection}"
         elif step.cpu_lack:
             opinion = f"Whether the CPU accepts this node is unknown: {step.cpu_lack}."
         else:
             opinion = "The CPU accepts this node with the same inputs."
+    elif is_broken:
+        headline = f"{title} cannot be computed on the CPU: {step.cpu_rejection}"
+        opinion = "Mend that function, or have it raise gpuonnx.Unsupported for the cases that it does not cover."
     elif step.cpu_rejection:
         headline = f"{title} is invalid: {step.cpu_rejection}"
         opinion = f"The CPU rejects this node, {at_fault}."
@@ -61,8 +67,6 @@ def failure_message(step: Step) -> str:
 
 
 def _remedy(step: Step) -> str:
-    if "reference function" in step.cpu_lack:
-        return "Mend the numpy function."
     if step.declined and not step.reason.startswith("no kernel for"):
         return "A kernel's reference= function computes the nodes that it declines."
     return f"Supply the operator, and give it to the Session through kernels=:\n\n{_kernel_stub(step.node)}"

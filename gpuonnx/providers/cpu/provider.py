@@ -1,8 +1,10 @@
 """The CPU reference, which is also the fallback and the float64 referee."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from onnx import TensorProto
@@ -11,11 +13,13 @@ from gpuonnx.activity import Activity
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Exit, Node
 from gpuonnx.graph.roles import parameter_positions
-from gpuonnx.graph.schema import TypeChecker, require_valid_shapes
+from gpuonnx.graph.schema import TypeChecker, find_schema, require_valid_shapes
 from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_float, same, type_key
+from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.cpu.corrections import from_table
 from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine, ort_message
+from gpuonnx.providers.cpu.user_reference import BrokenReference, call_reference, retyped
 
 # Stands for a finite result too large even for float64, and can still be squared.
 _HUGE = 1e150
@@ -28,6 +32,7 @@ class CpuProvider:
     def __init__(self, custom: Registry, libraries: Sequence[str] = ()) -> None:
         self._custom = custom
         self._types = TypeChecker()
+        self._expected: WeakKeyDictionary[Node, Sequence[DType | None]] = WeakKeyDictionary()
         self._ort = onnxruntime_engine(libraries)
         self._numpy = numpy_engine()
         self.device = (self._ort or self._numpy).label
@@ -46,8 +51,13 @@ class CpuProvider:
         if node.exit:
             return _leave(node, node.exit, inputs, self.execute)
         with _rejections(), np.errstate(all="ignore"):
-            if (results := self._from_user(node, inputs)) is not None:
-                return results
+            if kernel := self._users_kernel(node):
+                try:
+                    return self._from_user(kernel, node, inputs)
+                except BrokenReference as error:
+                    if not (node.function or find_schema(node.domain, node.op_type, node.opset)):
+                        raise
+                    warnings.warn(f"The CPU's own {node.operator} is used, since {error}.", stacklevel=1)
             if node.operator == "Constant":  # checking its type would copy its tensor
                 return from_table("OVERRIDES", node, inputs)
             dtypes = self._types.output_dtypes(node, [type_key(value) for value in inputs])
@@ -72,34 +82,31 @@ class CpuProvider:
         overflows: list[object] = []
         with _rejections(), np.errstate(all="ignore", over="call", call=lambda *flag: overflows.append(flag)):
             try:
-                results = self._from_user(node, wide) or self._from_numpy(node, wide)
+                kernel = self._users_kernel(node)
+                results = call_reference(kernel, node, wide) if kernel else self._from_numpy(node, wide)
             except Exception:
                 return self.execute(node, _converted(node, inputs, FLOATS, np.float32))
         if overflows:
             results = [np.where(np.isinf(v), np.copysign(_HUGE, v), v) if is_float(v) else v for v in results]
         return [np.asarray(value) if np.isscalar(value) else value for value in results]
 
-    def _from_user(self, node: Node, inputs: Sequence[Value]) -> list[Value] | None:
+    def expect(self, node: Node, dtypes: Sequence[DType | None]) -> None:
+        if self._users_kernel(node):
+            self._expected[node] = dtypes
+
+    def _users_kernel(self, node: Node) -> Kernel | None:
         kernel = self._custom.find(node.domain, node.op_type, node.opset)
-        if kernel is None or kernel.reference is None:
-            return None
-        copies = [value.copy() if isinstance(value, np.ndarray) else value for value in inputs[: len(node.inputs)]]
-        try:
-            returned = kernel.reference(*copies, **kernel.reference_keywords(node.attributes, node.opset))
-        except (InvalidNode, Unsupported):
-            raise
-        except Exception as error:
-            raise Unsupported(f"the kernel's reference function raised {type(error).__name__}: {error}") from error
-        results = [np.asarray(value) for value in (returned if isinstance(returned, tuple | list) else [returned])]
-        if len(results) < len(node.outputs):
-            raise Unsupported(f"the kernel's reference function returns {len(results)} of {len(node.outputs)} outputs")
-        for at, (name, value) in enumerate(zip(node.outputs, results, strict=False)):
-            if name and value.dtype == object and any(item is None for item in value.flat):
-                raise Unsupported(f"the kernel's reference function returns None as output {at}")
-        # numpy promotes to float64 at the slightest cause, which is not the kernel's fault.
-        floats = [value.dtype for value in inputs if is_float(value)]
-        narrow = np.float64 if np.float64 in floats else floats[0] if floats else np.float32
-        return [value.astype(narrow) if value.dtype == np.float64 else value for value in results[: len(node.outputs)]]
+        return kernel if kernel and kernel.reference else None
+
+    def _from_user(self, kernel: Kernel, node: Node, inputs: Sequence[Value]) -> list[Value]:
+        defined = self._types.output_dtypes(node, [type_key(value) for value in inputs])
+        expected = self._expected.get(node, defined)
+        dtypes = [other if dtype is None else dtype for dtype, other in zip(defined, expected, strict=True)]
+        # In half precision the function would share a kernel's overflow. But only a known dtype can be rounded to.
+        is_known = all(dtype is not None for name, dtype in zip(node.outputs, dtypes, strict=True) if name)
+        given = _converted(node, inputs, HALF_FLOATS, np.float32) if is_known else inputs
+        results = call_reference(kernel, node, given)
+        return [retyped(result, dtype, inputs) for result, dtype in zip(results, dtypes, strict=True)]
 
     def _from_engines(self, node: Node, inputs: Sequence[Value], dtypes: Sequence[DType | None]) -> list[Value]:
         rejection = None
@@ -128,7 +135,9 @@ class CpuProvider:
         try:
             return self._numpy.run(node, inputs)
         except (Unsupported, NotImplementedError, ImportError) as error:
-            raise Unsupported(f"the CPU reference has no {node.operator} at opset {node.opset}") from error
+            is_onnxruntimes = not self._ort and node.domain.startswith("com.microsoft")
+            hint = " (that domain is onnxruntime's: pip install onnxruntime)" if is_onnxruntimes else ""
+            raise Unsupported(f"the CPU reference has no {node.operator} at opset {node.opset}{hint}") from error
 
 
 def _leave(
