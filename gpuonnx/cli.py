@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import os
 import re
 import sys
 import traceback
@@ -35,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _tell(f"error: {error}")
     except KeyboardInterrupt:
         _tell("interrupted")
+    except BrokenPipeError:  # as under `head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception:  # Python's own exit code, 1, would claim that culprits were found
         traceback.print_exc()
     return CANNOT_JUDGE

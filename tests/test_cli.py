@@ -92,6 +92,13 @@ def test_bad_input_exits_2_with_one_message(capsys, arguments, cause):
     assert "Traceback" not in errors
 
 
+def test_a_reader_that_leaves_early_gets_no_traceback():
+    command = [sys.executable, "-u", "-m", "gpuonnx", "adapters"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "Traceback" not in process.stderr.read()
+
+
 def test_adapters_are_listed(capsys):
     assert main(["adapters"]) == 0
     assert capsys.readouterr().out.count("[default]") == 1
