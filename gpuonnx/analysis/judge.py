@@ -1,7 +1,7 @@
 """Gives each node its verdict, keeping a pure CPU run in step with the provider's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
 
@@ -36,6 +36,7 @@ class Judgement:
     mismatches: Sequence[Mismatch] = ()
     cpu_rejects: bool = False  # an error that the CPU shares, so that the provider cannot be judged on it
     group: tuple[str, ...] = ()  # the nodes that fail only together, of which this is the last
+    together: Mapping[str, Value] = field(default_factory=dict)  # the wrong tensor of that group, run as one
     is_adopted: bool = False  # whether the pure run had to take the provider's result
 
     @property

@@ -1,5 +1,6 @@
 """Faults that hide when they are observed: running node by node removes every fusion."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -120,6 +121,9 @@ class UntouchedCheck:
         lines += [*([] if is_whole else self._fusion(group)), self._clean_level(group, is_whole)]
         judgement.verdict = "error" if symptom.failure else "mismatch"
         judgement.message, judgement.group = "\n".join(lines), tuple(names)
+        if not symptom.failure:
+            judgement.together = {symptom.tensor: symptom.got}
+            judgement.own_error, judgement.bound_ratio = symptom.error, symptom.error / (symptom.allowed or math.nan)
         for name in names[:-1]:
             self._judgements[name].reason = f"right alone, but in the group that fails at {names[-1]!r}"
 

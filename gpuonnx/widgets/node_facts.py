@@ -14,7 +14,7 @@ def node_facts(subject: Subject, position: int) -> Json:
     judgement = subject.judgements[position]
     node = judgement.step.node
     inputs, outputs = ([_tensor(subject, name) for name in names if name] for names in (node.reads, node.outputs))
-    shown = [wrong.tensor for wrong in judgement.mismatches] + [
+    shown = [*judgement.together, *(wrong.tensor for wrong in judgement.mismatches)] + [
         tensor["name"] for tensor in outputs + inputs if tensor["held"]
     ]
     return {

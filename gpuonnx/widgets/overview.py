@@ -37,6 +37,7 @@ def overview(subject: Subject) -> Json:
                 sorted({producers[name] for name in _drawn_reads(node) if name in producers}) for node in nodes
             ],
             "isExit": [node.exit is not None for node in nodes],
+            "groupSize": [len(done.group) for done in judgements],
             "placement": [done.step.placement if done.step.reached else "none" for done in judgements],
             "verdict": [done.verdict for done in judgements],
             "reason": [reasons[done.reason] for done in judgements],

@@ -83,7 +83,7 @@ def _tensor_questions(subject: Subject) -> list[Question]:
     """Most useful first: the culprits' outputs, their inputs, and the model's outputs."""
     positions = subject.culprits or [at for at in [subject.opening] if at is not None]
     nodes = [subject.judgements[at].step.node for at in positions]
-    made = [name for node in nodes for name in node.outputs]
+    made = [*subject.together, *(name for node in nodes for name in node.outputs)]
     names = dict.fromkeys([*made, *(name for node in nodes for name in node.reads), *subject.record.graph.outputs])
     questions = [tensor_question(name) for name in names if name and subject.record.has(name)]
     for name, mismatch in subject.mismatches.items():

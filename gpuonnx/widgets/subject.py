@@ -6,6 +6,7 @@ from functools import cached_property
 
 from gpuonnx.analysis.compare import Mismatch
 from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.graph.values import Value
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import Record
 
@@ -41,6 +42,11 @@ class Subject:
     @cached_property
     def mismatches(self) -> dict[str, Mismatch]:
         return {wrong.tensor: wrong for done in self.judgements for wrong in done.mismatches}
+
+    @cached_property
+    def together(self) -> dict[str, Value]:
+        """The wrong results of groups that fail only when they run as one model."""
+        return {name: value for done in self.judgements for name, value in done.together.items()}
 
     @cached_property
     def opening(self) -> int | None:

@@ -42,6 +42,8 @@ class TensorFacts:
         self._bases = list(references)
         self._basis = basis if basis in references else next(iter(references), "")
         self._label, self._note = _origin(subject, name)
+        if name in subject.together:
+            got, self._label = subject.together[name], "GPU, as one model"
         expected = references.get(self._basis)
         if self._basis == "reference":
             got, expected, self._label = expected, None, "CPU"

@@ -29,6 +29,20 @@ def test_every_notebook_runs_and_shows_a_widget(path, request):
     assert all(cells)
 
 
+def test_a_progress_bar_is_drawn_in_the_cell_and_leaves_nothing_behind():
+    source = """
+import gpuonnx.demo, gpuonnx.runtime.progress
+gpuonnx.runtime.progress._DELAY_SECONDS = 0
+trace = gpuonnx.Session(gpuonnx.demo.MODEL, "cpu").trace()"""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
+    client, drawn = nbclient.NotebookClient(notebook), []
+    process = client.process_message
+    client.process_message = lambda message, *rest: (drawn.append(str(message["content"])), process(message, *rest))[1]
+    client.execute()
+    assert any("0/28" in content for content in drawn)
+    assert [output.data for output in notebook.cells[0].outputs] == [{"text/plain": ""}]
+
+
 def test_the_notebook_for_a_model_keeps_its_summary_and_plot_for_readers_without_a_kernel(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = tmp_path / "it's here.onnx"

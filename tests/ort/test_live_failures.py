@@ -6,6 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import gpuonnx
+from gpuonnx.widgets.tensor_facts import TensorFacts
 from tests.support.cases import CASES, build, layernorm_chain
 from tests.support.graphs import op, rand
 from tests.support.hub import downloaded
@@ -75,6 +76,14 @@ def test_one_pass_finds_a_failing_node_and_each_failing_group(webgpu):
     diff = webgpu(build(nodes, feeds, weights, "soft y1 y2", opset=11)[0]).diff(feeds)
     found = [(finding.node, len(finding.nodes)) for finding in diff.culprits]
     assert found == [("Softmax_soft", 1), ("Add_y1", 9), ("Add_y2", 9)], diff
+
+
+def test_the_inspector_shows_the_fused_result_and_not_the_right_one(webgpu):
+    model, feeds = CASES["layernorm_decomposed_large_mean"]()
+    diff = webgpu(model).diff(feeds)
+    view = TensorFacts(diff._subject, "y", "own", 0)
+    assert view.summary()["labels"] == ["GPU, as one model", "CPU"]
+    assert np.abs(view._got - diff.reference["y"]).max() > 50 * np.abs(diff.trace["y"] - diff.reference["y"]).max()
 
 
 def test_the_fused_fault_is_gone_at_the_level_named(webgpu):

@@ -36,9 +36,10 @@ export function header(store, action) {
         return found.length > 0 && button(label, `Go to the next ${verdict} node`, () => store.move(found, 1));
       }),
     );
+    const title = ({ name, groupSize }) => (groupSize > 1 ? `${groupSize} nodes together, ending at ${name}` : name);
     const link = (node) =>
       button(
-        [h("b", { "data-verdict": node.verdict }, VERDICTS[node.verdict].symbol), ` ${node.name}`],
+        [h("b", { "data-verdict": node.verdict }, VERDICTS[node.verdict].symbol), ` ${title(node)}`],
         node.verdict,
         () => store.select(node),
       );

@@ -38,6 +38,7 @@ export class Store {
       sources: columns.sources[at],
       placement: columns.placement[at],
       verdict: columns.verdict[at],
+      groupSize: columns.groupSize[at],
       reason: contents.reasons[columns.reason[at]],
       own: measure("own", at),
       total: measure("total", at),
