@@ -126,6 +126,23 @@ def test_results_that_depend_on_the_order_of_invocations(size):
     assert "results differ between repeats" in diff.culprits[0].message
 
 
+@pytest.mark.parametrize("barrier", ["", "workgroupBarrier();"])
+def test_a_missing_barrier(barrier):
+    body = f"tile[lane] = x[i]; {barrier} y[i] = tile[255u - lane];"
+    wgsl = shader(body, "var<workgroup> tile: array<f32, 256>; var<workgroup> unused: atomic<u32>;", size=256)
+
+    @gpuonnx.kernel("com.example", "Reverse")
+    def reverse(ctx, x):
+        y = ctx.empty(x.shape, x.dtype)
+        ctx.dispatch(wgsl, [x, y], 1, params={"n": x.size})
+        return y
+
+    model, feeds = one_node("Reverse", rand(0, 256), domain="com.example")
+    diff = gpuonnx.Session(model, kernels=[reverse]).diff(feeds, sanitize=True)
+    assert ["results differ between repeats" in found.message for found in diff.culprits] == [True] * (not barrier)
+    assert not activities(diff)[0].blind_spots
+
+
 def test_results_that_depend_on_an_earlier_run():
     turns = itertools.count()
 
@@ -155,7 +172,8 @@ def test_results_that_depend_on_an_earlier_run():
         ),
         shader(
             "tile[63u - lane] = x[min(i, n - 1u)]; workgroupBarrier(); if i < n { y[i] = max(tile[63u - lane], 0.0); }",
-            "const SIZE = 64; var<workgroup> tile: array<f32, SIZE>;",
+            "const SIZE = 64; var<workgroup> tile: array<f32, max(SIZE, 1) * 16>;"
+            "var<workgroup> rows: array<array<vec2<f32>, 4>, 2>; var<workgroup> flag: bool;",
             size="max(SIZE, 1), 1,",
         ),
     ],

@@ -10,6 +10,8 @@ _MAIN = re.compile(rf"((?:@\w+\s*(?:\({_NESTED}\)\s*)?)+)fn\s+main\s*\(({_NESTED
 _BUILTIN = re.compile(r"@builtin\s*\(\s*(\w+)[\s,]*\)\s*(\w+)\s*:\s*[\w<>\s]+,?")
 _LENGTH = re.compile(rf"\barrayLength\s*\(({_NESTED})\)")
 _POINTER = re.compile(r"\blet\s+(\w+)\s*(?::[^=;]*)?=\s*(&[^;]*);")
+_SHARED = re.compile(r"\bvar\s*<\s*workgroup\s*>\s*(\w+)\s*:([^;]+)")
+_ARRAY = re.compile(r"array\s*<(.+?),((?:[^,()>]|>>\s*\d|\([^()]*\))+),?\s*>", re.DOTALL)
 _ROOT = re.compile(r"\w+")
 
 _LAST_IDS = {
@@ -25,14 +27,11 @@ def mirrored(wgsl: str) -> str | None:
     """Each invocation takes the ids of the one opposite, so a device that runs them in order runs them in reverse."""
     source = without_comments(wgsl)
     main = _MAIN.search(source)
-    sizes = main and re.search(rf"@workgroup_size\s*\(({_NESTED})\)", main[1])
-    if not main or not sizes or _BUILTIN.sub("", main[2]).strip():
+    if not main or not (size := _workgroup_size(main)) or _BUILTIN.sub("", main[2]).strip():
         return None
     given = dict(_BUILTIN.findall(main[2]))
     if not given.keys() <= {*_LAST_IDS, "num_workgroups"}:
         return None
-    axes = [f"u32({size})" for size in re.split(r",(?![^(]*\))", sizes[1]) if size.strip()]
-    size = f"vec3u({', '.join([*axes, '1u', '1u'][:3])})"
     parameters = ["@builtin(num_workgroups) gpuonnx_groups: vec3u"]
     lets = [f"let {given.pop('num_workgroups', 'gpuonnx_unused')} = gpuonnx_groups;"]
     for builtin, name in given.items():
@@ -40,6 +39,43 @@ def mirrored(wgsl: str) -> str | None:
         lets.append(f"let {name} = {_LAST_IDS[builtin].format(groups='gpuonnx_groups', size=size)} - gpuonnx_{name};")
     head = f"{main[1]}fn main({', '.join(parameters)}) {{ {' '.join(lets)}"
     return source[: main.start()] + head + source[main.end() :]
+
+
+@lru_cache(maxsize=1024)
+def with_cleared_workgroups(wgsl: str) -> str | None:
+    """Workgroup variables start as zeros. WGSL promises that, but wgpu leaves what the last dispatch put there.
+
+    A shader that lacks a barrier would read the right values from its own earlier run.
+    """
+    source = without_comments(wgsl)
+    # An atomic has no constructor, and that of a long array takes Mesa minutes to compile.
+    awkward = ["atomic", *re.findall(r"\b(?:struct|alias)\s+(\w+)[^;}]*\b(?:atomic|array)\b", source)]
+    shared = [(name, kind) for name, kind in _SHARED.findall(source) if set(_ROOT.findall(kind)).isdisjoint(awkward)]
+    if not shared:
+        return wgsl
+    if not (main := _MAIN.search(source)) or not (size := _workgroup_size(main)):
+        return None
+    parameters, index = main[2], dict(_BUILTIN.findall(main[2])).get("local_invocation_index")
+    if index is None:
+        parameters, index = f"@builtin(local_invocation_index) gpuonnx_index: u32, {parameters}", "gpuonnx_index"
+    clearing = " ".join(_clearing(name, kind, index, f"{size}.x * {size}.y * {size}.z") for name, kind in shared)
+    head = f"{main[1]}fn main({parameters}) {{ {clearing} workgroupBarrier();"
+    return source[: main.start()] + head + source[main.end() :]
+
+
+def _clearing(place: str, kind: str, first: str = "0u", step: str = "1u") -> str:
+    if not (array := _ARRAY.fullmatch(kind.strip())):
+        return f"if {first} == 0u {{ {place} = {kind}(); }}"
+    at = f"gpuonnx_at{place.count('[')}"
+    inner = _clearing(f"{place}[{at}]", array[1])
+    return f"for (var {at} = {first}; {at} < u32({array[2]}); {at} += {step}) {{ {inner} }}"
+
+
+def _workgroup_size(main: re.Match[str]) -> str | None:
+    if not (sizes := re.search(rf"@workgroup_size\s*\(({_NESTED})\)", main[1])):
+        return None
+    axes = [f"u32({size})" for size in re.split(r",(?![^(]*\))", sizes[1]) if size.strip()]
+    return f"vec3u({', '.join([*axes, '1u', '1u'][:3])})"
 
 
 @lru_cache(maxsize=1024)

@@ -86,7 +86,7 @@ def _modified_inputs(normal: Workspace) -> Iterator[str]:
 
 
 def _unsteady(first: _Run, second: _Run, mirrored: _Run, custom: Registry) -> list[str]:
-    """Each comparison is of two runs that start from the same memory."""
+    """Each comparison is of two runs with the same poison."""
     for earlier, poison in zip((first, second), _POISONS, strict=True):
         if where := _difference(earlier, _run(Trial(earlier.workspace, poison), custom)):
             return [f"results differ between repeats: {where}. {_RACE}"]

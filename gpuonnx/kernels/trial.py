@@ -10,7 +10,7 @@ from gpuonnx.activity import Activity
 from gpuonnx.errors import KernelError, Unsupported
 from gpuonnx.gpu.params import Params
 from gpuonnx.gpu.pool import whole_words
-from gpuonnx.gpu.rewrite import mirrored, with_own_lengths
+from gpuonnx.gpu.rewrite import mirrored, with_cleared_workgroups, with_own_lengths
 from gpuonnx.gpu.shaders import Pipeline
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.workspace import Workspace
@@ -19,7 +19,6 @@ Variant: TypeAlias = Literal["plain", "guarded", "mirrored"]
 
 _WORD = np.dtype(np.uint32)
 _SHORTEST_GUARD, _LONGEST_GUARD = 16 << 10, 1 << 20
-_SOUGHT = {"guarded": "writes past a tensor's end", "mirrored": "dependence on the order of invocations"}
 
 
 @dataclass(frozen=True)
@@ -50,18 +49,20 @@ class Trial(Workspace):
         self, wgsl: str, pipeline: Pipeline, tensors: Sequence[Tensor], grid: Sequence[int], params: Params
     ) -> None:
         try:
-            if self._variant == "guarded" and 0 not in grid:
-                self._rehearse(wgsl, pipeline, tensors, grid, params)
-            elif self._variant == "mirrored":
-                if (source := mirrored(wgsl)) is None:
+            if self._variant != "guarded":
+                source = with_cleared_workgroups(wgsl)
+                if not (source := mirrored(source) if source and self._variant == "mirrored" else source):
                     raise Unsupported("the parameters of its `main` are not all plain built-in ids")
                 pipeline = self.stream.device.pipeline(source, params.declaration)
+            elif 0 not in grid:
+                self._rehearse(wgsl, pipeline, tensors, grid, params)
         except (KernelError, Unsupported) as error:  # the shader itself has run, so the fault is the variant's
             self._overlook(wgsl, str(error).splitlines()[0])
         super()._launch(wgsl, pipeline, tensors, grid, params)
 
     def _overlook(self, wgsl: str, reason: str) -> None:
-        sentence = f"Pass {len(self.journal) + 1} was not checked for {_SOUGHT[self._variant]}: {reason}."
+        sought = "writes past a tensor's end" if self._variant == "guarded" else "races"
+        sentence = f"Pass {len(self.journal) + 1} was not checked for {sought}: {reason}."
         self.blind_spots.setdefault(wgsl, sentence)
 
     def _rehearse(

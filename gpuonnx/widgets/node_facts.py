@@ -2,17 +2,20 @@
 
 import re
 
+from gpuonnx.activity import Pass, Scratch
 from gpuonnx.analysis.hints import hints
 from gpuonnx.graph.values import describe
 from gpuonnx.runtime.messages import attribute_text
-from gpuonnx.text import shape_text
+from gpuonnx.text import count, shape_text
 from gpuonnx.widgets.overview import Json
 from gpuonnx.widgets.subject import Subject
+
+_MOST_LISTED = 32  # a recurrent node has a pass for each time step
 
 
 def node_facts(subject: Subject, position: int) -> Json:
     judgement = subject.judgements[position]
-    node = judgement.step.node
+    node, activity = judgement.step.node, judgement.step.activity
     inputs, outputs = ([_tensor(subject, name) for name in names if name] for names in (node.reads, node.outputs))
     shown = [*judgement.together, *(wrong.tensor for wrong in judgement.mismatches)] + [
         tensor["name"] for tensor in outputs + inputs if tensor["held"]
@@ -30,9 +33,32 @@ def node_facts(subject: Subject, position: int) -> Json:
         "attributes": [[name, attribute_text(value)] for name, value in node.attributes.items()],
         "inputs": inputs,
         "outputs": outputs,
-        "shaders": list(dict.fromkeys(judgement.step.activity.shaders)),
+        "shaders": list(activity.shaders),
+        "passes": _listed([_pass(number, each) for number, each in enumerate(activity.passes, 1)]),
+        "scratch": _listed([_scratch(each) for each in activity.scratch]),
+        "blindSpots": activity.blind_spots,
         "opening": shown[0] if shown else None,
     }
+
+
+def _listed(rows: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    rest = len(rows) - _MOST_LISTED
+    return rows if rest <= 0 else [*rows[:_MOST_LISTED], (f"and {rest:,} more", "")]
+
+
+def _pass(number: int, given: Pass) -> tuple[str, str]:
+    if given.shader is None:
+        return f"{number}. {given.op_type}", "raw commands"
+    reads, writes = (", ".join(dict.fromkeys(bound.values())) for bound in (given.reads, given.writes))
+    details = f"shader {given.shader + 1}, workgroups {shape_text(given.workgroups)}"
+    return f"{number}. {given.op_type}: {reads} → {writes}", details
+
+
+def _scratch(given: Scratch) -> tuple[str, str]:
+    return (
+        f"{given.name}: {given.dtype}{shape_text(given.shape)}",
+        f"{count(given.nbytes, 'byte')}, for {given.op_type}",
+    )
 
 
 def _tensor(subject: Subject, name: str) -> Json:

@@ -72,6 +72,26 @@ def test_the_demo_writes_a_report_that_opens_on_the_culprit(report, tmp_path, mo
     )
 
 
+def test_a_nodes_passes_and_scratch_are_listed_under_it(report):
+    @gpuonnx.kernel("", "Neg")
+    def wrong(ctx, x):
+        with ctx.encoder():
+            pass
+        return ctx.op("Abs", ctx.op("Exp", x))
+
+    model, feeds = one_node("Neg", rand(0, 100))
+    body = report(gpuonnx.Session(model, kernels=[wrong]).diff(feeds, sanitize=True)).locator(".gx-node-body")
+    expect(body.locator(".gx-code")).to_have_text(
+        [
+            "1. Neg raw commands",
+            "2. Exp: x0 → scratch 1 shader 1, workgroups [2, 1]",
+            "3. Abs: scratch 1 → y shader 2, workgroups [2, 1]",
+            "scratch 1: float32[100] 400 bytes, for Exp",
+        ]
+    )
+    expect(body).to_contain_text("Sanitizer: Raw wgpu commands get no guard zones")
+
+
 def test_the_command_line_writes_a_report_or_says_why_not(report, tmp_path, capsys):
     assert cli.main(["diff", str(demo.MODEL), "--html", str(tmp_path / "clean.html")]) == 0
     expect(report(tmp_path / "clean.html").locator(".gx-headline")).to_contain_text("Found no culprit")

@@ -1,4 +1,4 @@
-// The selected node: what is wrong with it, where it ran, its tensors, its attributes and its WGSL.
+// The selected node: what is wrong with it, where it ran, its tensors, attributes, passes and WGSL.
 import { button, fill, h, tabs } from "./dom.js";
 import { errorText } from "./format.js";
 import { badge } from "./header.js";
@@ -40,6 +40,7 @@ export function nodePanel(store) {
 
   function details(node) {
     const section = (heading, rows) => rows.length > 0 && [h("h4", {}, heading), rows];
+    const noted = ([text, note]) => h("div.code", {}, text, h("div.muted", {}, `   ${note}`));
     const measures = [
       ["own error", node.own],
       ["total error", node.total],
@@ -57,6 +58,7 @@ export function nodePanel(store) {
         ),
       facts.message && h("div.message", { "data-verdict": node.verdict }, facts.message),
       facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), hint)),
+      facts.blindSpots.map((spot) => h("div.hint", {}, h("b", {}, "Sanitizer: "), spot)),
       h("p", {}, MEANINGS[node.verdict] && `${MEANINGS[node.verdict]} `, place, reason),
       section("Inputs", facts.inputs.map(tensorRow)),
       section("Outputs", facts.outputs.map(tensorRow)),
@@ -64,6 +66,8 @@ export function nodePanel(store) {
         "Attributes",
         facts.attributes.map(([name, value]) => h("div.code", {}, `${name} = ${value}`)),
       ),
+      section("Passes", facts.passes.map(noted)),
+      section("Scratch", facts.scratch.map(noted)),
       h("p.muted", {}, `${facts.operator}, opset ${facts.opset}`),
     ];
   }
