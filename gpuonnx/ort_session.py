@@ -1,6 +1,7 @@
 """What a Session does beyond the run loop when its provider is ONNX Runtime's."""
 
 import os
+import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ import onnx
 
 from gpuonnx.activity import Activity
 from gpuonnx.analysis.compare import Tolerance
+from gpuonnx.analysis.group_findings import LEVELS
 from gpuonnx.analysis.judge import CULPRITS, Judge, Judgement
 from gpuonnx.analysis.measures import relative_error
 from gpuonnx.analysis.operator_classes import SUMS
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import Compute
 from gpuonnx.analysis.second_opinion import add_second_opinions
-from gpuonnx.analysis.untouched import LEVELS, UntouchedCheck
+from gpuonnx.analysis.untouched import UntouchedCheck
 from gpuonnx.errors import Error, InputError
 from gpuonnx.gpu.adapters import choose_adapter
 from gpuonnx.graph.load import ModelSource
@@ -28,6 +30,24 @@ from gpuonnx.providers.ort.runtime import OrtRuntime
 from gpuonnx.providers.protocol import Provider
 from gpuonnx.providers.wgpu import WgpuProvider
 from gpuonnx.runtime.record import Record
+
+
+class InterruptibleLock:
+    """A Session's lock, which also ends the worker when an interrupt passes through it."""
+
+    def __init__(self, provider: OrtProvider) -> None:
+        self._lock = threading.RLock()
+        self._provider = provider
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            if kind is KeyboardInterrupt:
+                self._provider.runtime.close()
+        finally:
+            self._lock.release()
 
 
 def library_paths(libraries: Iterable[str | os.PathLike[str]]) -> list[str]:
@@ -73,7 +93,7 @@ def review(
         for judgement in judge.judgements:
             if judgement.mismatches and not any(name in altered for name in judgement.step.node.outputs):
                 _repeat(provider, judgement, record)
-        UntouchedCheck(record, judge, reference, provider).run(altered)
+        UntouchedCheck(record, judge, reference, tolerance, provider, altered).run()
     # A patched node's own result was never at fault.
     own = [done for done in judge.judgements if not any(name in altered for name in done.step.node.outputs)]
     if any(judgement.verdict in CULPRITS for judgement in own):

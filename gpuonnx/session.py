@@ -4,6 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
@@ -82,7 +83,7 @@ class Session:
         self._graph = load_graph(model)
         self._tasks = plan_tasks(self._graph, on_cpu)
         self._progress = progress
-        self._lock = threading.RLock()
+        self._lock: AbstractContextManager[Any] = threading.RLock()
         self._announced: set[str] = set()
         self._kernels = None if is_ort else Registry()
         for kernel in kernels if isinstance(kernels, Iterable) else [kernels]:
@@ -92,6 +93,7 @@ class Session:
         if is_ort:
             options = provider_options or {}
             self._ort = ort_session.open_provider(model, provider, adapter, options, optimization, libraries, timeout)
+            self._lock = ort_session.InterruptibleLock(self._ort)
         self._cpu = CpuProvider(self._kernels or Registry(), libraries)
         self.adapter = choose_adapter(adapter) if provider == "wgpu" else None
         """The adapter of a `wgpu` Session; None for any other."""

@@ -1,25 +1,24 @@
 """Runs groups of a model's nodes together, optimized, and finds the smallest that goes wrong."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 
-from gpuonnx.analysis import operator_classes as classes
 from gpuonnx.analysis.bounds import unit
-from gpuonnx.analysis.measures import mask_values, relative_error, typical_size, widened
+from gpuonnx.analysis.compare import Tolerance
+from gpuonnx.analysis.measures import distance, relative_error
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.replay import replay
+from gpuonnx.analysis.rounding_noise import excess, jittered_runs
 from gpuonnx.errors import ProviderError
 from gpuonnx.graph.extract import sub_model
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Value, is_float
+from gpuonnx.graph.values import Value, describe, is_beyond_numpy, is_float, type_key
 from gpuonnx.runtime.record import Record, Step
-
-_NOISE_SEEDS = 2
-_MARGIN = 4
 
 
 class Runner(Protocol):
@@ -32,6 +31,9 @@ class Runner(Protocol):
 
     def run_model(self, model: bytes, feeds: Mapping[str, Value], optimization: str) -> list[Value]: ...
 
+    def loads_on_cpu(self, model: bytes | None = None) -> bool:
+        """Whether the same runtime's CPU provider takes the model; by default the untouched one."""
+
     def optimized_operators(self, model: bytes) -> list[str] | None: ...
 
 
@@ -43,38 +45,41 @@ class Symptom:
     tensor: str = ""
     got: Value = None
     error: float = 0.0
-    allowed: float = 0.0
+    bound_ratio: float = 0.0
 
 
+@dataclass(frozen=True, eq=False)
 class Group:
-    """Nodes of the main graph. What they read from outside is taken from the node-by-node run."""
+    """Nodes of the main graph. What they read from outside, and what they should give, is in the record."""
 
-    def __init__(self, nodes: Sequence[Node], record: Record, reference: Reference) -> None:
-        self.nodes = nodes
-        self._record = record
-        self._reference = reference
-        graph, members = record.graph, set(nodes)
-        made = [name for node in nodes for name in node.outputs if name]
-        self.outputs = [
-            name for name in made if name in graph.outputs or not members.issuperset(graph.consumers.get(name, ()))
-        ]
-        self._given = dict.fromkeys(name for node in nodes for name in node.reads if name).keys() - set(made)
+    nodes: Sequence[Node]
+    record: Record
+    reference: Reference
+    tolerance: Tolerance
+    opsets: Mapping[str, int] = field(default_factory=dict)  # in place of the model's own
 
-    def subgroup(self, nodes: Sequence[Node]) -> "Group":
-        return Group(nodes, self._record, self._reference)
+    @cached_property
+    def outputs(self) -> list[str]:
+        graph, members = self.record.graph, set(self.nodes)
+        made = (name for node in self.nodes for name in node.outputs if name)
+        return [name for name in made if name in graph.outputs or not members.issuperset(graph.consumers.get(name, ()))]
+
+    @cached_property
+    def _given(self) -> dict[str, Value]:
+        made = {"", *(name for node in self.nodes for name in node.outputs)}
+        return {name: self.record.value(name) for node in self.nodes for name in node.reads if name not in made}
 
     @cached_property
     def feeds(self) -> dict[str, Value]:
-        return {name: self._record.value(name) for name in sorted(self._given) if not self._record.is_constant(name)}
+        return {name: value for name, value in self._given.items() if not self.record.is_constant(name)}
 
     @cached_property
     def model(self) -> bytes:
-        given = {name: self._record.value(name) for name in sorted(self._given)}
-        constants, declared = given.keys() - self.feeds.keys(), self._record.graph.declared
-        return sub_model(self.nodes, given, constants, self.outputs, declared).SerializeToString()
+        constants, declared = self._given.keys() - self.feeds.keys(), self.record.graph.declared
+        return sub_model(self.nodes, self._given, constants, self.outputs, declared, self.opsets).SerializeToString()
 
     def symptom(self, runner: Runner, optimization: str | None = None) -> Symptom | None:
-        if not self.outputs:
+        if not self.outputs or not can_cross(self.record, [*self.feeds, *self.outputs]):
             return None
         try:
             results = runner.run_model(self.model, self.feeds, optimization or runner.optimization)
@@ -85,37 +90,29 @@ class Group:
     def wrong(self, results: Mapping[str, Value]) -> Symptom | None:
         """The first result that is further from the recorded one than rounding can explain."""
         for name, got in results.items():
-            want = self._record.value(name)
+            want = self.record.value(name)
             error = relative_error(got, want)
-            floor = unit(want.dtype) if is_float(want) else 0.0
-            if error > floor and error > (allowed := floor + _MARGIN * self._noise.get(name, 0.0)):
-                return Symptom(tensor=name, got=got, error=error, allowed=allowed)
+            if self.tolerance and is_float(want) and describe(got) == describe(want):
+                gap = distance(got, want)
+                ratio = float(np.max(np.where(gap == 0, 0, gap / self.tolerance.bound(want)), initial=0))
+            elif error <= (unit(want.dtype) if is_float(want) else 0):
+                continue  # the common case, which spares the jittered runs
+            else:
+                ratio = excess(got, want, self._jittered.get(name, []))
+            if ratio > 1:
+                return Symptom(tensor=name, got=got, error=error, bound_ratio=ratio)
         return None
 
     @cached_property
-    def _noise(self) -> dict[str, float]:
-        """How far each output moves on the CPU when every node rounds differently.
+    def _jittered(self) -> dict[str, list[Value]]:
+        members = set(self.nodes)
+        steps = [step for owner, step in owned_steps(self.record) if owner in members]
+        return jittered_runs(replace(self.record, steps=steps), self.reference, self.outputs)
 
-        A healthy model may amplify that a great deal, as when it tips a quantizer. Each draw is also run
-        negated, so that a value near a tie is tipped in one of the two.
-        """
-        steps = list(self._steps())
-        part = replace(self._record, steps=steps)
-        rounding = [step.node for step in steps if step.placement != "host" and not classes.is_exact(step.node)]
-        moved = dict.fromkeys(self.outputs, 0.0)
-        for seed in range(_NOISE_SEEDS):
-            for sign in (1, -1):
-                random = np.random.default_rng(seed)
-                edits = {name: partial(_jittered, node, random, sign) for node in rounding for name in node.outputs}
-                changed = replay(part, self._reference.execute, edits)
-                for name in moved.keys() & changed.keys():
-                    error = relative_error(changed[name], part.value(name))
-                    moved[name] = max(moved[name], error if np.isfinite(error) else 0.0)
-        return moved
 
-    def _steps(self) -> Iterator[Step]:
-        names = {node.name for node in self.nodes}
-        return (step for owner, step in owned_steps(self._record) if owner.name in names)
+def can_cross(record: Record, names: Sequence[str]) -> bool:
+    """Whether onnxruntime's Python API can take and give these tensors."""
+    return not any(is_beyond_numpy(type_key(record.tensors.get(name))) for name in names)
 
 
 def owned_steps(record: Record) -> Iterator[tuple[Node, Step]]:
@@ -128,16 +125,6 @@ def owned_steps(record: Record) -> Iterator[tuple[Node, Step]]:
             inner = []
 
 
-def _jittered(node: Node, random: np.random.Generator, sign: int, value: Value) -> Value:
-    if not is_float(value):
-        return value
-    exact = widened(value)
-    is_pointwise = node.operator in classes.ROUNDED or node.operator in classes.SMOOTH or node.operator == "Softmax"
-    size = np.abs(exact) + (0 if is_pointwise else typical_size(exact))
-    moved = (exact + sign * random.uniform(-0.5, 0.5, exact.shape) * unit(value.dtype) * size).astype(value.dtype)
-    return np.where(np.isfinite(moved) & ~mask_values(exact), moved, value)
-
-
 def smallest(group: Group, symptom: Symptom, runner: Runner) -> tuple[Group, Symptom]:
     """Drop ever smaller runs of nodes, for as long as the same kind of symptom stays."""
     length = len(group.nodes)
@@ -145,7 +132,7 @@ def smallest(group: Group, symptom: Symptom, runner: Runner) -> tuple[Group, Sym
         length = (min(length, len(group.nodes)) + 1) // 2
         # From the end, where dropping a run leaves the earlier positions as they are.
         for start in reversed(range(0, len(group.nodes), length)):
-            trial = group.subgroup([*group.nodes[:start], *group.nodes[start + length :]])
+            trial = replace(group, nodes=[*group.nodes[:start], *group.nodes[start + length :]])
             found = trial.symptom(runner)
             if found and bool(found.failure) == bool(symptom.failure):
                 group, symptom = trial, found

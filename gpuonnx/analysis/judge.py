@@ -43,8 +43,7 @@ class Judgement:
     def is_repeatable(self) -> bool:
         """Whether running the node again, beside others, should give the recorded result."""
         step = self.step
-        is_pinned = step.placement == "cpu" and not step.declined
-        return step.reached and not (step.failed or is_pinned or self.is_adopted or self.verdict in CULPRITS)
+        return step.reached and not (step.failed or step.is_pinned or self.is_adopted or self.verdict in CULPRITS)
 
 
 class Judge:

@@ -59,6 +59,8 @@ def relative_error(got: Value, want: Value) -> float:
         return 0.0
     if isinstance(got, list) and isinstance(want, list) and len(got) == len(want):
         return max(map(relative_error, got, want))
+    if isinstance(got, dict) and isinstance(want, dict) and got.keys() == want.keys():
+        return relative_error(np.array([got[key] for key in want]), np.array(list(want.values())))
     if not (is_numeric(got) and is_numeric(want)) or got.shape != want.shape:
         return float("inf")
     exact = widened(want)

@@ -1,23 +1,20 @@
 """Faults that hide when they are observed: running node by node removes every fusion."""
 
-import math
-from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-import numpy as np
-
-from gpuonnx.analysis.groups import Group, Runner, Symptom, owned_steps, smallest
+from gpuonnx.analysis.compare import Tolerance
+from gpuonnx.analysis.group_findings import LEVELS, report_group
+from gpuonnx.analysis.groups import Group, Runner, Symptom, can_cross, owned_steps, smallest
 from gpuonnx.analysis.judge import CULPRITS, Judge, Judgement
-from gpuonnx.analysis.measures import distance, is_numeric, relative_error
+from gpuonnx.analysis.measures import relative_error
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.wording import number
 from gpuonnx.errors import ProviderError
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Value, describe
+from gpuonnx.graph.schema import oldest_equal_opset
+from gpuonnx.graph.values import Value
 from gpuonnx.runtime.record import Record
-from gpuonnx.text import count, listing, shape_text
 
-LEVELS = ("none", "basic", "extended", "all")
 _MOST_GROUPS = 16
 
 Results = dict[str, Value] | Symptom  # the outputs by name, or the failure
@@ -26,41 +23,66 @@ Results = dict[str, Value] | Symptom  # the outputs by name, or the failure
 class UntouchedCheck:
     """Holds the provider's run of the whole model against a finished node-by-node run."""
 
-    def __init__(self, record: Record, judge: Judge, reference: Reference, runner: Runner) -> None:
+    def __init__(
+        self,
+        record: Record,
+        judge: Judge,
+        reference: Reference,
+        tolerance: Tolerance,
+        runner: Runner,
+        altered: Collection[str],
+    ) -> None:
+        """`altered` names the tensors that the user patched or replaced."""
         self._record = record
-        self._on_cpu = Group(record.graph.nodes, judge.pure, reference)
-        self._reference = reference
         self._runner = runner
+        self._altered = altered
         self._judgements = {judgement.step.node.name: judgement for judgement in judge.judgements}
         self._culprits = [judgement for judgement in judge.judgements if judgement.verdict in CULPRITS]
-        self._is_comparable = all(done.step.reached and not done.is_adopted for done in judge.judgements)
+        self._by_node = Group(record.graph.nodes, record, reference, tolerance)
+        self._on_cpu = replace(self._by_node, record=judge.pure)
+        self._is_comparable = not altered and all(j.step.reached and not j.is_adopted for j in judge.judgements)
 
-    def run(self, altered: Collection[str]) -> None:
-        """Adds findings and notes. `altered` names the tensors that the user patched or replaced."""
-        record = self._record
-        # Their results cannot be had again, so the groups get them from the record.
+    def run(self) -> None:
+        """Adds findings and notes."""
+        record, graph = self._record, self._record.graph
+        rest = replace(self._by_node, nodes=self._repeatable_nodes())
+        if not can_cross(record, [*(given.name for given in graph.inputs), *graph.outputs]):
+            record.notes.append("The untouched model was not run: onnxruntime's Python API cannot pass its types.")
+            self._report_groups(rest)
+            return
+        results, again = self._run_whole(), self._run_whole()  # twice, since a race may lose only sometimes
+        self._note_disagreement(results, again)
+        whole = self._symptom(results) or self._symptom(again)
+        is_refused = bool(whole and whole.failure) and not self._runner.loads_on_cpu()
+        if is_refused:  # an opset that is too new must not make every group fail
+            opsets = [oldest_equal_opset(node) for node in graph.all_nodes() if not node.domain]
+            rest = replace(rest, opsets={"": max(opsets)} if opsets else {})
+        is_partial = len(rest.nodes) < sum(node.operator != "Constant" for node in graph.nodes)
+        found_any = bool(whole or is_partial or self._altered) and self._report_groups(rest)
+
+        for judgement in self._culprits:
+            if not judgement.cpu_rejects and not self._altered:
+                judgement.message += f"\n{self._whether_shown(judgement, results)}"
+        if found_any or self._culprits:
+            return
+        if not whole:
+            record.notes.append(self._agreement(results))
+        elif any(judgement.step.is_pinned for judgement in self._judgements.values()):
+            what = f"fails: {whole.failure}" if whole.failure else f"is off by {whole.error:.2g}."
+            record.notes.append(f"The untouched model, where on_cpu has no effect, {what}")
+        else:
+            group = replace(self._by_node, nodes=self._leading_to(whole.tensor))
+            clean = next((level for level in self._lower_levels() if not self._symptom(self._run_whole(level))), None)
+            report_group(group, whole, self._judgements, clean, cpu_rejects=is_refused, operators=None, is_whole=True)
+
+    def _repeatable_nodes(self) -> list[Node]:
+        """The others' results cannot be had again, so groups get them from the record."""
         apart = {
             owner
-            for owner, step in owned_steps(record)
-            if not self._judgements[step.node.name].is_repeatable or any(name in altered for name in step.node.outputs)
+            for owner, step in owned_steps(self._record)
+            if not self._judgements[step.node.name].is_repeatable or any(n in self._altered for n in step.node.outputs)
         }
-        nodes = [node for node in record.graph.nodes if node not in apart and node.operator != "Constant"]
-        group = Group(nodes, record, self._reference)
-        self._is_comparable &= not altered
-        # Twice, since a race may lose only sometimes.
-        results = [self._run_whole(), self._run_whole()]
-        self._note_disagreement(*results)
-        whole = self._symptom(results[0]) or self._symptom(results[1])
-        symptom = group.symptom(self._runner) if whole or apart or altered else None
-        found_any = self._report_groups(group, symptom)
-        for judgement in self._culprits:
-            if not judgement.cpu_rejects and not altered:
-                judgement.message += f"\n{self._whether_shown(judgement, whole)}"
-        if whole and not (found_any or self._culprits):
-            self._report(Group(record.graph.nodes, record, self._reference), whole, is_whole=True)
-        elif not whole and not self._culprits:
-            agrees = "agrees with this run" if self._is_comparable else "runs, but its outputs cannot be compared"
-            record.notes.append(f"The untouched model, at optimization {self._runner.optimization!r}, {agrees}.")
+        return [node for node in self._record.graph.nodes if node not in apart and node.operator != "Constant"]
 
     def _run_whole(self, optimization: str | None = None) -> Results:
         record, graph = self._record, self._record.graph
@@ -71,10 +93,9 @@ class UntouchedCheck:
             return Symptom(failure=str(error))
 
     def _symptom(self, results: Results) -> Symptom | None:
-        """How a run of the untouched model differs from the pure CPU run."""
         if isinstance(results, Symptom):
             return results
-        return self._on_cpu.wrong(results) if self._is_comparable else None
+        return self._by_node.wrong(results) if self._is_comparable and not self._culprits else None
 
     def _note_disagreement(self, first: Results, second: Results) -> None:
         if isinstance(first, Symptom) or isinstance(second, Symptom):
@@ -85,71 +106,51 @@ class UntouchedCheck:
         if how:
             self._record.notes.append(f"Two runs of the untouched model on the same inputs disagree: {how}.")
 
-    def _whether_shown(self, judgement: Judgement, whole: Symptom | None) -> str:
-        if whole and whole.failure:
-            return f"The untouched model fails too: {whole.failure}"
+    def _agreement(self, results: Results) -> str:
+        subject = f"The untouched model, at optimization {self._runner.optimization!r},"
+        if isinstance(results, Symptom) or not self._is_comparable:
+            return f"{subject} runs, but its outputs cannot be compared."
+        gap = max(relative_error(value, self._record.value(name)) for name, value in results.items())
+        return f"{subject} agrees with this run{f' to {gap:.2g}, which is within its bound' if gap else ' exactly'}."
+
+    def _whether_shown(self, judgement: Judgement, results: Results) -> str:
+        if isinstance(results, Symptom):
+            how = "fails too" if results.failure == judgement.step.failure else "fails, in other words"
+            return f"The untouched model {how}: {results.failure}"
         if not self._is_comparable:
             return "The untouched model runs, but its outputs cannot be compared."
+        reached = set(judgement.step.node.outputs)
+        for step in self._record.steps:
+            if not reached.isdisjoint(step.node.reads):
+                reached.update(filter(None, step.node.outputs))
+        wrong = self._on_cpu.wrong({name: value for name, value in results.items() if name in reached})
         if judgement.verdict == "overflow":  # the pure CPU run overflows as well
-            return f"The untouched model {'gives other outputs, and may not show' if whole else 'shows'} this."
-        if whole:
-            return f"The untouched model is wrong too: its output {whole.tensor!r} is off by {whole.error:.2g}."
-        return "The untouched model does not show this: it runs, and its outputs are right."
+            return f"The untouched model {'gives other outputs, and may not show' if wrong else 'shows'} this."
+        if wrong:
+            return f"The untouched model is wrong too: its output {wrong.tensor!r} is off by {wrong.error:.2g}."
+        return "The untouched model does not show this: it runs, and the outputs that this node reaches are right."
 
-    def _report_groups(self, group: Group, symptom: Symptom | None) -> bool:
-        found = 0
-        while symptom and found < _MOST_GROUPS:
-            faulty, symptom = smallest(group, symptom, self._runner)
-            self._report(faulty, symptom, is_whole=False)
-            found += 1
-            group = group.subgroup([node for node in group.nodes if node not in faulty.nodes])
-            symptom = group.symptom(self._runner)
-        if symptom:
-            self._record.notes.append(f"More groups fail: the search ended after {_MOST_GROUPS}.")
-        return found > 0
+    def _report_groups(self, rest: Group) -> bool:
+        for found in range(_MOST_GROUPS):
+            if not (symptom := rest.symptom(self._runner)):
+                return found > 0
+            group, symptom = smallest(rest, symptom, self._runner)
+            clean = next((level for level in self._lower_levels() if not group.symptom(self._runner, level)), None)
+            is_refused = bool(symptom.failure) and not self._runner.loads_on_cpu(group.model)
+            operators = self._runner.optimized_operators(group.model)
+            report_group(group, symptom, self._judgements, clean, is_refused, operators, is_whole=False)
+            rest = replace(rest, nodes=[node for node in rest.nodes if node not in group.nodes])
+        self._record.notes.append(f"More groups may fail: the search ended after {_MOST_GROUPS}.")
+        return True
 
-    def _report(self, group: Group, symptom: Symptom, is_whole: bool) -> None:
-        data = [node for node in group.nodes if self._is_data(node)] or list(group.nodes)
-        names = [node.name for node in data]
-        judgement = self._judgements[names[-1]]
-        what = f"fails: {symptom.failure}" if symptom.failure else f"is wrong: {self._difference(symptom)}"
-        if is_whole:
-            lines = [f"The untouched model {what}", "No node is at fault alone, and no smaller group shows it."]
-        else:
-            subject = f"The group of {count(len(names), 'node')} {listing(names, most=12)}"
-            lines = [f"{subject} is right node by node, but run as one model it {what}"]
-        lines += [*([] if is_whole else self._fusion(group)), self._clean_level(group, is_whole)]
-        judgement.verdict = "error" if symptom.failure else "mismatch"
-        judgement.message, judgement.group = "\n".join(lines), tuple(names)
-        if not symptom.failure:
-            judgement.together = {symptom.tensor: symptom.got}
-            judgement.own_error, judgement.bound_ratio = symptom.error, symptom.error / (symptom.allowed or math.nan)
-        for name in names[:-1]:
-            self._judgements[name].reason = f"right alone, but in the group that fails at {names[-1]!r}"
+    def _lower_levels(self) -> Sequence[str]:
+        return LEVELS[: LEVELS.index(self._runner.optimization)][::-1]
 
-    def _is_data(self, node: Node) -> bool:
-        return bool(node.bodies) or self._judgements[node.name].step.placement != "host"
-
-    def _difference(self, symptom: Symptom) -> str:
-        got: Value = symptom.got
-        want = self._record.value(symptom.tensor)
-        if not is_numeric(got) or describe(got) != describe(want):
-            return f"{symptom.tensor!r} is {describe(got)}, where node by node it is {describe(want)}."
-        at = tuple(int(i) for i in np.unravel_index(distance(got, want).argmax(), got.shape))
-        return (
-            f"{symptom.tensor!r}, {describe(got)}, is off by {symptom.error:.2g}, and rounding explains "
-            f"{symptom.allowed:.2g}.\nWorst at {shape_text(at)}: {number(got[at])}, not {number(want[at])}."
-        )
-
-    def _fusion(self, group: Group) -> Sequence[str]:
-        operators = self._runner.optimized_operators(group.model)
-        if operators is None:
-            return ["What onnxruntime makes of these nodes cannot be read."]
-        made = ", ".join(name if n == 1 else f"{n} × {name}" for name, n in Counter(operators).items())
-        return [f"onnxruntime makes them into: {made or 'a constant'}."]
-
-    def _clean_level(self, group: Group, is_whole: bool) -> str:
-        for level in reversed(LEVELS[: LEVELS.index(self._runner.optimization)]):
-            if not (self._symptom(self._run_whole(level)) if is_whole else group.symptom(self._runner, level)):
-                return f"The highest optimization level that is clean is {level!r}."
-        return "No optimization level is clean."
+    def _leading_to(self, tensor: str) -> Sequence[Node]:
+        """The nodes that the tensor depends on; all of them for a failure, which has no tensor."""
+        needed, nodes = {tensor}, []
+        for node in reversed(self._record.graph.nodes):
+            if tensor and not needed.isdisjoint(node.outputs):
+                nodes.append(node)
+                needed.update(filter(None, node.reads))
+        return nodes[::-1] or self._record.graph.nodes

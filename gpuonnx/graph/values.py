@@ -25,6 +25,11 @@ def is_float(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype in FLOATS
 
 
+def is_beyond_numpy(dtype: Any) -> bool:
+    """Whether it is a type that numpy itself lacks, such as bfloat16. onnxruntime's Python API cannot pass those."""
+    return isinstance(dtype, np.dtype) and dtype.isbuiltin == 2
+
+
 def limits(dtype: DType) -> tuple[float, float, float]:
     """A float type's epsilon, smallest normal value and largest value."""
     info = ml_dtypes.finfo(dtype)

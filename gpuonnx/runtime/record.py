@@ -31,6 +31,11 @@ class Step:
     activity: Activity = field(default_factory=Activity)
 
     @property
+    def is_pinned(self) -> bool:
+        """Whether it ran on the CPU by choice, and not because the provider declined it."""
+        return self.placement == "cpu" and not self.declined
+
+    @property
     def failed(self) -> bool:
         return bool(self.failure or self.cpu_rejection or self.cpu_lack)
 

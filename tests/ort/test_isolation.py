@@ -61,6 +61,17 @@ def test_an_interrupt_ends_the_worker_and_leaves_the_session_usable(monkeypatch)
     np.testing.assert_allclose(session.run(None, FEEDS)[0], np.exp(np.abs(FEEDS["x"])), rtol=1e-6)
 
 
+def test_an_interrupt_between_requests_ends_the_worker_too():
+    def interrupting(value):
+        raise KeyboardInterrupt
+
+    session = gpuonnx.Session(CHAIN, "ort:azure")
+    worker = worker_of(session)
+    with pytest.raises(KeyboardInterrupt):
+        session.diff(FEEDS, patch={"a": interrupting})
+    assert not worker.is_running()
+
+
 def test_the_worker_ends_with_its_session_although_a_result_is_kept():
     with gpuonnx.Session(CHAIN, "ort:cpu") as session:
         worker = worker_of(session)

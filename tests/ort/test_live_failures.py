@@ -119,7 +119,7 @@ def test_a_wrong_shape_is_blamed_and_not_the_node_that_onnxruntime_names(webgpu)
     session = webgpu(model)
     (finding,) = session.diff(feeds).culprits
     assert (finding.node, finding.verdict) == ("Slice_part", "mismatch")
-    assert "The untouched model fails too" in finding.message
+    assert "The untouched model fails, in other words" in finding.message
     with pytest.raises(gpuonnx.NodeError) as raised:
         session.run(None, feeds)
     assert raised.value.node == "Slice_part"
@@ -132,16 +132,59 @@ def test_a_failure_to_load_is_pinned_to_its_node(webgpu):
     (finding,) = webgpu(model).diff(feeds).culprits
     assert (finding.verdict, finding.nodes) == ("error", ["Exp_c"])
     assert "cannot be loaded" in finding.message
-    assert "No optimization level is clean" in finding.message
+    assert finding.cpu_rejects
 
 
-def test_a_failure_that_no_group_shows_is_reported_for_the_whole_graph(webgpu):
+@pytest.mark.parametrize("flaw", ["ir_version", "opset", "names"])
+def test_a_failure_that_no_group_shows_is_reported_once_for_the_whole_graph(webgpu, flaw):
     model, feeds = build([op("Neg", "x", "a"), op("Abs", "a", "y")], {"x": rand(0, 3)})
-    model.ir_version = 99
-    diff = webgpu(model).diff(feeds)
-    assert [(finding.verdict, finding.nodes) for finding in diff.culprits] == [("error", ["Neg_a", "Abs_y"])]
-    assert "no smaller group shows it" in diff.culprits[0].message
-    assert not diff.ok
+    model.ir_version = 99 if flaw == "ir_version" else model.ir_version
+    model.opset_import[0].version = 99 if flaw == "opset" else 21
+    model.graph.node[1].name = "Neg_a" if flaw == "names" else "Abs_y"
+    (finding,) = webgpu(model).diff(feeds).culprits
+    assert (finding.verdict, len(finding.nodes), finding.cpu_rejects) == ("error", 2, True)
+    assert "no smaller group shows it" in finding.message
+
+
+def test_an_ill_conditioned_row_does_not_excuse_the_others(webgpu):
+    model, feeds = CASES["layernorm_decomposed_large_mean"]()
+    feeds["x"][0, 0] = 1000
+    assert [finding.nodes for finding in webgpu(model).diff(feeds).culprits] == [FUSED.split()]
+
+
+def test_a_tolerance_reaches_groups(webgpu):
+    model, feeds = CASES["layernorm_decomposed_large_mean"]()
+    assert webgpu(model).diff(feeds, rtol=0.5).ok
+
+
+def test_keeping_the_faulty_node_on_the_cpu_blames_no_other(webgpu):
+    model, feeds = surrounded(*CASES["matmul_fp16_long_inner_dimension"]())
+    diff = webgpu(model, on_cpu=["MatMul_y"]).diff(feeds)
+    assert diff.ok, diff
+    assert "The untouched model, where on_cpu has no effect, is off by" in repr(diff)
+
+
+def test_a_culprit_is_not_credited_with_an_output_that_it_does_not_reach(webgpu):
+    model, feeds = CASES["layernorm_decomposed_large_mean"]()
+    dead, more = CASES["matmul_fp16_long_inner_dimension"]()
+    model.graph.node.insert(0, op("MatMul", "a b", "unused"))
+    model.graph.input.extend(dead.graph.input)
+    first, second = webgpu(model).diff(feeds | more).culprits
+    assert (first.node, second.node) == ("MatMul_unused", "Add_y")
+    assert "does not show this" in first.message
+
+
+@pytest.mark.parametrize(
+    ("nodes", "x"),
+    [
+        ([op("Log", "x", "y")], 1 + rand(0, 99, scale=1e-3)),
+        ([op("Tanh", "x", "a"), op("Sin", "a", "y")], rand(0, 99, scale=1e-3)),
+        ([op("Neg", "x", "a"), op("Cast", "a", "y", to=onnx.TensorProto.BFLOAT16)], rand(0, 9)),
+    ],
+)
+def test_small_healthy_models_raise_no_alarm(webgpu, nodes, x):
+    diff = webgpu(build(nodes, {"x": x})[0]).diff({"x": x})
+    assert diff.ok, diff
 
 
 @pytest.mark.parametrize("name", ["minilm", "minilm-int8", "resnet-50"])

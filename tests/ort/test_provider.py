@@ -59,6 +59,24 @@ def test_provider_options_reach_the_provider(webgpu):
         webgpu(demo.MODEL, provider_options={"preferredLayout": "sideways"})
 
 
+def test_options_under_which_nothing_runs_blame_no_node(webgpu):
+    with pytest.raises(gpuonnx.ProviderError, match="fails to start"):
+        webgpu(demo.MODEL, provider_options={"enableGraphCapture": True})
+
+
+def test_a_node_that_an_option_sends_to_the_cpu_is_unchecked(webgpu):
+    diff = webgpu(demo.MODEL, provider_options={"forceCpuNodeNames": "/attention/Softmax"}, timeout=np.inf).diff()
+    assert verdicts(diff)["/attention/Softmax"] == "unchecked"
+
+
+def test_a_model_file_that_changes_under_the_session_is_refused(tmp_path):
+    onnx.save(one_node("Neg", rand(0, 3))[0], tmp_path / "model.onnx")
+    session = gpuonnx.Session(tmp_path / "model.onnx", "ort:cpu")
+    onnx.save(one_node("Sqrt", rand(0, 3))[0], tmp_path / "model.onnx")
+    with pytest.raises(gpuonnx.ModelError, match="has changed"):
+        session.run(None, rand(0, 3))
+
+
 def test_devices_are_chosen_among_the_providers_own(webgpu):
     assert webgpu(demo.MODEL, adapter=0).diff().ok
     with pytest.raises(gpuonnx.AdapterError, match=r"(?s)No device of WebGpuExecutionProvider.*0: "):

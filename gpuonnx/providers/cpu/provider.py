@@ -14,7 +14,7 @@ from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Exit, Node
 from gpuonnx.graph.roles import parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema, require_valid_shapes
-from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_float, same, type_key
+from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_beyond_numpy, is_float, same, type_key
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.cpu.corrections import from_table
@@ -110,9 +110,8 @@ class CpuProvider:
 
     def _from_engines(self, node: Node, inputs: Sequence[Value], dtypes: Sequence[DType | None]) -> list[Value]:
         rejection = None
-        # onnxruntime's Python API passes types that numpy lacks as raw bytes.
         types = [*dtypes, *(getattr(value, "dtype", None) for value in inputs)]
-        if self._ort and all(dtype is None or dtype.isbuiltin != 2 for dtype in types):
+        if self._ort and not any(map(is_beyond_numpy, types)):
             try:
                 return self._ort.run(node, inputs)
             except Unsupported:

@@ -50,7 +50,9 @@ def install_advice(name: str) -> str:
 
 def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mapping[str, Any]) -> Choice:
     provider = _full_name(name, survey)
-    texts = {key: str(value) for key, value in options.items()}
+    # TensorRT's options take only "True" for true, and some others' only "1".
+    spell = str if short_name(provider) == "tensorrt" else int
+    texts = {key: str(spell(value) if isinstance(value, bool) else value) for key, value in options.items()}
     listed = [(at, facts) for at, facts in enumerate(survey["devices"]) if facts["provider"] == provider]
     listed.sort(key=lambda pair: pair[1]["type"] == "CPU")
     if provider in survey["plugins"]:

@@ -16,6 +16,7 @@ from gpuonnx.errors import ProviderError
 from gpuonnx.providers.ort.wire import receive, send
 
 _START_SECONDS = 120
+_FOREVER = 1e6  # within what a timer takes on Windows
 _WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC0000409: "an abort", 0xC00000FD: "a stack overflow"}
 _LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:[^\]]*\] *")
 
@@ -43,7 +44,6 @@ class Worker:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )
-        self.pid = self._process.pid
         self.close = weakref.finalize(self, _end, self._process, self._log)
 
     @property
@@ -55,7 +55,7 @@ class Worker:
         assert self._process.stdin is not None
         self._log_start = os.fstat(self._log.fileno()).st_size
         expired = threading.Event()
-        timer = threading.Timer(self.timeout or threading.TIMEOUT_MAX, _expire, (self._process, expired))
+        timer = threading.Timer(min(self.timeout or _FOREVER, _FOREVER), _expire, (self._process, expired))
         timer.daemon = True
         try:
             timer.start()

@@ -1,17 +1,16 @@
 """Runs one node, a group of nodes or the untouched model on an ONNX Runtime execution provider."""
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from gpuonnx.activity import Activity
-from gpuonnx.errors import ProviderError, Unsupported
+from gpuonnx.errors import ModelError, ProviderError, Unsupported
 from gpuonnx.graph.extract import positional, sub_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
-from gpuonnx.graph.values import Value, describe, type_key
+from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
 from gpuonnx.providers.ort.choice import CPU, short_name
 from gpuonnx.providers.ort.runtime import OrtRuntime
 
@@ -37,6 +36,7 @@ class OrtProvider:
         self.placement: Literal["gpu", "cpu"] = "cpu" if runtime.choice.provider == CPU else "gpu"
         self.on_cpu: Collection[str] = ()  # the nodes of the untouched model that onnxruntime leaves there
         self._model = model
+        self._stamp = _stamp(model)
         self._types = TypeChecker()
         self._declined: dict[Hashable, str] = {}
 
@@ -44,7 +44,7 @@ class OrtProvider:
         return False
 
     def adopt(self, name: str, value: Value, constant: bool) -> Held:
-        if value is None or _is_foreign(type_key(value)):
+        if value is None or is_beyond_numpy(type_key(value)):
             raise Unsupported(f"onnxruntime's Python API cannot pass {name!r}, {describe(value)}")
         return Held(value, name if constant else "")
 
@@ -53,16 +53,15 @@ class OrtProvider:
 
     def execute(self, node: Node, inputs: Sequence[Held | None], activity: Activity) -> list[Held]:
         values = [held and held.value for held in inputs]
-        if any(map(_is_foreign, self._types.output_dtypes(node, [type_key(value) for value in values]))):
+        if any(map(is_beyond_numpy, self._types.output_dtypes(node, [type_key(value) for value in values]))):
             raise Unsupported("onnxruntime's Python API cannot return its output's type")
-        alone = positional(node)
+        alone = replace(positional(node), name=node.name)  # a provider's options may name nodes
         given = {name: value for name, value in zip(alone.reads, values, strict=True) if name}
         # Weights stay initializers: providers pack them, and choose other kernels for them.
         constants = {
             name: held.constant for name, held in zip(alone.reads, inputs, strict=True) if held and held.constant
         }
-        kind = node.signature, tuple(map(describe, values))
-        key = kind, tuple(constants.items())
+        key = node.name, node.signature, tuple(map(describe, values)), tuple(constants.items())
         if key in self._declined:
             raise Unsupported(self._declined[key])
 
@@ -81,13 +80,21 @@ class OrtProvider:
 
     def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
         if optimization:
-            return self.run_model(self._model, feeds, optimization)
-        outputs, on_cpu = self.runtime.run("untouched", lambda: self._model, feeds, self.optimization, gpu_only=False)
+            return self.run_model(self._untouched(), feeds, optimization)
+        outputs, on_cpu = self.runtime.run("untouched", self._untouched, feeds, self.optimization, gpu_only=False)
         self.on_cpu = on_cpu or self.on_cpu
         return outputs
 
     def run_model(self, model: bytes | str, feeds: Mapping[str, Value], optimization: str) -> list[Value]:
         return self.runtime.run(None, lambda: model, feeds, optimization, gpu_only=False)[0]
+
+    def loads_on_cpu(self, model: bytes | None = None) -> bool:
+        return self.runtime.loads_on_cpu(model or self._untouched())
+
+    def _untouched(self) -> bytes | str:
+        if _stamp(self._model) != self._stamp:
+            raise ModelError(f"The file {self._model!s} has changed since the Session read it. Make a new Session.")
+        return self._model
 
     def optimized_operators(self, model: bytes) -> list[str] | None:
         """What the model becomes. None for providers that compile it, whose result cannot be saved."""
@@ -98,6 +105,9 @@ class OrtProvider:
         return [node.op_type for node in nodes if not node.op_type.startswith("Memcpy")]
 
 
-def _is_foreign(dtype: Any) -> bool:
-    """Whether it is a type that numpy itself lacks, such as bfloat16."""
-    return isinstance(dtype, np.dtype) and dtype.isbuiltin == 2
+def _stamp(model: bytes | str) -> tuple[int, int] | None:
+    """onnxruntime reads a model's file for itself, to find its external data."""
+    if isinstance(model, bytes) or not Path(model).exists():
+        return None
+    status = Path(model).stat()
+    return status.st_size, status.st_mtime_ns

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { y = Relu(x) }'
 _ON_CPU = "fallback to CPU EP has been explicitly disabled"
+_NO_KERNEL = re.compile("Could not find an implementation|Provider type for .* is not set")
 _REASON = re.compile(r"(?=.*\bnode\b).*(not found|not supported|unsupported|fall.?back to)", re.IGNORECASE)
 
 
@@ -32,7 +33,7 @@ class OrtRuntime:
         self.incidents: list[str] = []  # failures that a new worker did not repeat
         self._worker = Worker()
         try:
-            survey = self._worker.call("survey")
+            survey = self._survey()
             self.version: str = survey["version"]
             self.choice = choose(name, adapter, options, survey)
             self._start()
@@ -42,7 +43,7 @@ class OrtRuntime:
 
     @property
     def pid(self) -> int | None:
-        return self._worker.pid if self._worker.alive else None
+        return self._pid if self._worker.alive else None
 
     def close(self) -> None:
         self._worker.close()
@@ -64,6 +65,13 @@ class OrtRuntime:
 
         return self._confirmed(attempt)
 
+    def loads_on_cpu(self, model: bytes | str) -> bool:
+        try:
+            self._confirmed(lambda worker: worker.call("load_on_cpu", model))
+        except ProviderError:
+            return False
+        return True
+
     def optimized(self, model: bytes, level: str) -> onnx.ModelProto:
         return onnx.load_model_from_string(self._confirmed(lambda worker: worker.call("optimized", model, level)))
 
@@ -73,7 +81,7 @@ class OrtRuntime:
         while True:
             if not self._worker.alive:
                 self._worker = Worker()
-                self._worker.call("survey")
+                self._survey()
                 self._start()
             was_fresh, self._is_fresh = self._is_fresh, False
             try:
@@ -86,6 +94,11 @@ class OrtRuntime:
             else:
                 self.incidents += [earlier] if earlier else []
                 return result
+
+    def _survey(self) -> Any:
+        survey = self._worker.call("survey")
+        self._pid: int = survey["pid"]  # not the child's own: in a Windows venv, that is a launcher
+        return survey
 
     def _start(self) -> None:
         provider, probe = self.choice.provider, onnx.parser.parse_model(_PROBE).SerializeToString()
@@ -105,6 +118,8 @@ def _load(worker: Worker, key: Hashable, model: bytes | str, level: str, gpu_onl
     try:
         return list(worker.call("load", key, model, level, gpu_only))
     except ProviderError as error:
+        if gpu_only and _NO_KERNEL.search(str(error)):
+            raise Unsupported(f"onnxruntime has no kernel for it on any provider: {_cleaned(error)}") from None
         if _ON_CPU not in str(error):
             raise type(error)(f"it cannot be loaded: {_cleaned(error)}") from None
     with suppress(ProviderError):  # only the verbose log tells why

@@ -15,6 +15,8 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -51,6 +53,7 @@ class Runtime:
                     broken.append(f"{found.name} cannot be loaded: {error}")
         self._devices = list(ort.get_ep_devices()) if hasattr(ort, "get_ep_devices") else []
         return {
+            "pid": os.getpid(),
             "version": ort.__version__,
             "available": list(dict.fromkeys([*ort.get_available_providers(), *plugins])),
             "known": ort.get_all_providers(),
@@ -69,6 +72,7 @@ class Runtime:
             self._ort.preload_dlls()  # the user's own process may have them from importing torch
         # It stays open, because providers drop their device and compiled shaders with their last session.
         self._probe = self._session(probe, self._options("none"))
+        self._probe.run(None, {"x": np.zeros(4, np.float32)})
         return list(self._probe.get_providers())
 
     def has(self, key: Hashable) -> bool:
@@ -89,6 +93,13 @@ class Runtime:
     def run(self, key: Hashable, feeds: dict[str, Any]) -> list[Any]:
         self._sessions.move_to_end(key)
         return list(self._sessions[key].run(None, feeds))
+
+    def load_on_cpu(self, model: bytes | str) -> None:
+        options = self._ort.SessionOptions()
+        options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        for library in self._libraries:
+            options.register_custom_ops_library(library)
+        self._ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
     def unload(self, key: Hashable) -> None:
         self._sessions.pop(key, None)

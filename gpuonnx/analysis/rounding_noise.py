@@ -1,0 +1,66 @@
+"""How far rounding alone can move the results of many nodes run together."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from gpuonnx.analysis import operator_classes as classes
+from gpuonnx.analysis.bounds import unit
+from gpuonnx.analysis.measures import distance, mask_values, relative_error, typical_size, widened
+from gpuonnx.analysis.reference import Reference
+from gpuonnx.analysis.replay import replay
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import Array, Value, describe, is_float
+from gpuonnx.runtime.record import Record
+
+_SEEDS = 2
+_MARGIN = 4
+
+
+def jittered_runs(record: Record, reference: Reference, names: Sequence[str]) -> dict[str, list[Value]]:
+    """The named tensors from CPU runs of the record's steps in which every node rounds differently.
+
+    A healthy model may amplify that a great deal, as when it tips a quantizer. Each draw is also run negated, so
+    that a value near a tie is tipped in one of the two.
+    """
+    rounding = [step.node for step in record.steps if step.placement != "host" and not classes.is_exact(step.node)]
+    runs: dict[str, list[Value]] = {name: [] for name in names}
+    for seed in range(_SEEDS):
+        for sign in (1, -1):
+            random = np.random.default_rng(seed)
+            edits = {name: partial(_jittered, node, random, sign) for node in rounding for name in node.outputs}
+            changed = replay(record, reference.execute, edits)
+            for name in runs.keys() & changed.keys():
+                runs[name].append(changed[name])
+    return runs
+
+
+def excess(got: Value, want: Value, jittered: Sequence[Value]) -> float:
+    """The largest error over what the jittered results allow. Above 1, rounding does not explain it."""
+    if not (is_float(want) and all(describe(other) == describe(want) for other in (got, *jittered))):
+        allowed = _MARGIN * max((relative_error(other, want) for other in jittered), default=0.0)
+        error = relative_error(got, want)
+        return 0.0 if error <= allowed else error / allowed if allowed else float("inf")
+    spread = np.max([np.zeros(want.shape), *(distance(other, want) for other in jittered)], axis=0)
+    if want.ndim and want.size:
+        # By row, so that one ill-conditioned row does not excuse the others.
+        spread = np.maximum(spread.max(-1, keepdims=True), np.median(spread))
+    allowed_each = least_bound(want) + _MARGIN * spread
+    gap = distance(got, want)
+    return float(np.max(np.where((gap == 0) | np.isinf(allowed_each), 0, gap / allowed_each), initial=0))
+
+
+def least_bound(want: Array) -> Array:
+    exact = widened(want)
+    return np.asarray(unit(want.dtype) * (np.where(np.isfinite(exact), np.abs(exact), 0) + typical_size(exact)))
+
+
+def _jittered(node: Node, random: np.random.Generator, sign: int, value: Value) -> Value:
+    if not is_float(value):
+        return value
+    exact = widened(value)
+    is_pointwise = node.operator in classes.ROUNDED or node.operator in classes.SMOOTH or node.operator == "Softmax"
+    size = np.abs(exact) + (0 if is_pointwise else typical_size(exact))
+    moved = (exact + sign * random.uniform(-0.5, 0.5, exact.shape) * unit(value.dtype) * size).astype(value.dtype)
+    return np.where(np.isfinite(moved) & ~mask_values(exact), moved, value)
