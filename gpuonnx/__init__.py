@@ -21,6 +21,8 @@ from gpuonnx.kernels.short_forms import cpu_kernel, elementwise_kernel
 from gpuonnx.operator_table import operators
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding
+from gpuonnx.results.memory import Growth, Memory
+from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
 from gpuonnx.session import Session
@@ -32,12 +34,15 @@ __all__ = [
     "Diff",
     "Error",
     "Finding",
+    "Growth",
     "InputError",
     "InvalidNode",
     "Kernel",
     "KernelError",
+    "Memory",
     "ModelError",
     "NodeError",
+    "Profile",
     "ProviderError",
     "Session",
     "Stepper",

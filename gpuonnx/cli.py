@@ -47,8 +47,8 @@ def _tell(message: str) -> None:
     print(printable(f"gpuonnx: {message}"), file=sys.stderr)
 
 
-def _diff(options: argparse.Namespace) -> int:
-    session = Session(
+def _session(options: argparse.Namespace) -> Session:
+    return Session(
         options.model,
         options.provider,
         adapter=options.adapter,
@@ -58,7 +58,21 @@ def _diff(options: argparse.Namespace) -> int:
         custom_op_libraries=options.custom_op_library,
         timeout=options.timeout,
     )
-    diff = session.diff(
+
+
+def _profile(options: argparse.Namespace) -> int:
+    feeds = read_feeds(options.inputs) if options.inputs else None
+    profile = _session(options).profile(feeds, seed=options.seed, dims=dict(options.dim), shapes=dict(options.shape))
+    print(json.dumps(profile.to_dict(), indent=2) if options.json else profile)
+    if options.html:
+        profile.to_html(options.html)
+    if options.trace:
+        profile.to_chrome_trace(options.trace)
+    return CLEAN
+
+
+def _diff(options: argparse.Namespace) -> int:
+    diff = _session(options).diff(
         read_feeds(options.inputs) if options.inputs else None,
         rtol=options.rtol,
         atol=options.atol,
@@ -138,14 +152,8 @@ def _parser() -> argparse.ArgumentParser:
     on_gpu = argparse.ArgumentParser(add_help=False)
     on_gpu.add_argument("--adapter", help="an index, or part of a name, vendor, type or backend")
 
-    diff = commands.add_parser(
-        "diff",
-        parents=[on_gpu],
-        help="judge each node of a model against the CPU",
-        epilog="Exits 0 when clean, 1 with culprits, and 2 when it could not judge.",
-    )
-    diff.set_defaults(command=_diff)
-    option = diff.add_argument
+    on_model = argparse.ArgumentParser(add_help=False, parents=[on_gpu])
+    option = on_model.add_argument
     option("model", type=Path, help="an .onnx file")
     option("--inputs", type=Path, metavar="FILE", help=".npz, .npy or .json; without it, inputs are generated")
     option("--provider", default="wgpu", help="wgpu (the default), cpu, or ort:dml, ort:cuda, ort:webgpu, ...")
@@ -153,15 +161,28 @@ def _parser() -> argparse.ArgumentParser:
     option("--optimization", default="all", help="an ort provider's level: all, extended, basic or none")
     option("--custom-op-library", action="append", default=[], metavar="FILE", help="for an ort provider")
     option("--timeout", type=float, default=300, help="seconds before an ort provider counts as hung")
-    option("--sanitize", action="store_true", help="also look for unwritten elements and stray writes")
     option("--on-cpu", action="append", default=[], metavar="NAME", help="keep a node or op type on the CPU")
     option("--seed", type=int, default=0, help="of generated inputs")
     option("--dim", type=_named_size, action="append", default=[], help="a generated dimension, as batch=4")
     option("--shape", type=_named_shape, action="append", default=[], help="a generated input, as x=1x3x8x8")
+    option("--json", action="store_true", help="print the result as JSON")
+    option("--html", type=Path, metavar="FILE", help="also write the widget as one offline page")
+
+    diff = commands.add_parser(
+        "diff",
+        parents=[on_model],
+        help="judge each node of a model against the CPU",
+        epilog="Exits 0 when clean, 1 with culprits, and 2 when it could not judge.",
+    )
+    diff.set_defaults(command=_diff)
+    option = diff.add_argument
+    option("--sanitize", action="store_true", help="also look for unwritten elements and stray writes")
     option("--rtol", type=float, help="a relative bound in place of the automatic one")
     option("--atol", type=float, help="an absolute bound in place of the automatic one")
-    option("--json", action="store_true", help="print the result as JSON")
-    option("--html", type=Path, metavar="FILE", help="also write the explorer as one offline page")
+
+    profile = commands.add_parser("profile", parents=[on_model], help="show a run's partitions, memory and time")
+    profile.set_defaults(command=_profile)
+    profile.add_argument("--trace", type=Path, metavar="FILE", help="also write a Chrome trace, for Perfetto")
 
     show = commands.add_parser("demo", parents=[on_gpu], help="find a planted kernel bug")
     show.set_defaults(command=_demo)

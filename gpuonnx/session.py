@@ -8,28 +8,33 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
-from gpuonnx import ort_session
+from gpuonnx import ort_profile, ort_session
 from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.judge import Judge
 from gpuonnx.environment.libraries import loaded_libraries
 from gpuonnx.environment.snapshot import snapshot
 from gpuonnx.errors import InputError, NodeError, ProviderError
 from gpuonnx.gpu.adapters import Adapter, choose_adapter
+from gpuonnx.gpu.pool import IDLE_LIMIT
 from gpuonnx.graph.feeds import checked_feeds
 from gpuonnx.graph.generate import generate_feeds
 from gpuonnx.graph.load import ModelSource, load_graph
 from gpuonnx.graph.values import Value
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.kernels.registry import Registry
+from gpuonnx.measurement import Measurement
 from gpuonnx.providers.cpu.provider import CpuProvider
 from gpuonnx.providers.ort.choice import is_ort_name
 from gpuonnx.providers.ort.provider import OrtProvider
 from gpuonnx.providers.protocol import Provider
 from gpuonnx.providers.wgpu import WgpuProvider
 from gpuonnx.results.diff import Diff
+from gpuonnx.results.memory import Growth
+from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.loop import Run
+from gpuonnx.runtime.measure import Measurer
 from gpuonnx.runtime.messages import node_error
 from gpuonnx.runtime.patch import Patch, check_patch
 from gpuonnx.runtime.plan import plan_tasks
@@ -52,6 +57,7 @@ class Session:
         kernels: Your own kernels for `wgpu`, which take the place of built-in ones.
         on_cpu: Names of nodes or op types to keep on the CPU.
         progress: Whether long runs show a progress bar. By default they do in a notebook or a terminal.
+        pool_limit: The most bytes of idle GPU buffers that `wgpu` keeps for reuse.
         provider_options: Passed to the ONNX Runtime provider, as are the next two.
         optimization: "all", "extended", "basic" or "none".
         custom_op_libraries: Paths of shared libraries.
@@ -67,6 +73,7 @@ class Session:
         kernels: Iterable[Kernel] = (),
         on_cpu: Iterable[str] = (),
         progress: bool | None = None,
+        pool_limit: int = IDLE_LIMIT,
         provider_options: Mapping[str, Any] | None = None,
         optimization: str = "all",
         custom_op_libraries: Iterable[str | os.PathLike[str]] = (),
@@ -80,6 +87,8 @@ class Session:
             )
         if not is_ort and (provider_options or libraries):
             raise InputError(f"provider_options and custom_op_libraries are for ONNX Runtime, not {provider!r}.")
+        if not isinstance(pool_limit, int) or pool_limit < 0:
+            raise InputError(f"pool_limit is {pool_limit!r}, but must be a whole number of bytes, 0 or more.")
         self._graph = load_graph(model)
         self._tasks = plan_tasks(self._graph, on_cpu)
         self._progress = progress
@@ -100,6 +109,7 @@ class Session:
         self._provider: Provider = self._ort or self._cpu
         if self.adapter and self._kernels:
             self._provider = WgpuProvider(self.adapter, self._kernels)
+            self._provider.stream.pool.idle_limit = pool_limit
 
     def register(self, kernel: Kernel) -> None:
         """Use this kernel from now on, in place of any other for its domain, op type and opset."""
@@ -238,6 +248,30 @@ class Session:
             run, record, judge, patch or {}, self._lock, progress, partial(self._review, record, judge, tolerance)
         )
 
+    def profile(
+        self, feeds: Any = None, *, seed: int = 0, dims: Dims | None = None, shapes: Shapes | None = None
+    ) -> Profile:
+        """Measure a plain run, after one that warms up: partitions, memory and time. Arguments are as for `trace`."""
+        return Profile(self._measure([self._feeds(feeds, seed, dims, shapes)])[0])
+
+    def growth(self, series: Iterable[Any]) -> Growth:
+        """Measure GPU memory over runs on each of these feeds in turn."""
+        if isinstance(series, Mapping) or not isinstance(series, Iterable) or not (listed := list(series)):
+            raise InputError("growth takes a list with the feeds of each run, and at least one.")
+        return Growth(self._measure([checked_feeds(self._graph, feeds) for feeds in listed]))
+
+    def trim(self) -> int:
+        """Give the pool's idle GPU buffers back to the device, and return their bytes. Weights stay."""
+        with self._lock:
+            return self._provider.stream.pool.trim() if isinstance(self._provider, WgpuProvider) else 0
+
+    def _measure(self, series: Sequence[Mapping[str, Value]]) -> list[Measurement]:
+        with self._lock:
+            if self._ort:
+                return ort_profile.measure(self._ort, self._graph, self._tasks, series)
+            progress = partial(self._steps, label="profile")
+            return Measurer(self._graph, self._tasks, self._provider, self._cpu, progress).series(series)
+
     def _review(self, record: Record, judge: Judge, tolerance: Tolerance, altered: Collection[str]) -> None:
         record.environment = snapshot()
         record.notes += self._idle_arguments(record)
@@ -256,11 +290,13 @@ class Session:
         paths = {name for task in self._tasks[:1] for name in task.pinned if self._graph.is_inner(name)}
         return notes + [f"on_cpu names {name!r}, which the run never met." for name in paths - {n.name for n in nodes}]
 
-    def _start(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> tuple[Run, Record]:
+    def _feeds(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> Mapping[str, Value]:
         if feeds is not None and (dims or shapes):
             raise InputError("dims and shapes are for generated inputs, and cannot be given together with feeds.")
-        graph, provider = self._graph, self._provider
-        values = generate_feeds(graph, seed, dims, shapes) if feeds is None else checked_feeds(graph, feeds)
+        return generate_feeds(self._graph, seed, dims, shapes) if feeds is None else checked_feeds(self._graph, feeds)
+
+    def _start(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> tuple[Run, Record]:
+        graph, provider, values = self._graph, self._provider, self._feeds(feeds, seed, dims, shapes)
         record = Record(graph, provider.name, provider.device, seed if feeds is None else None)
         return Run(graph, self._tasks, provider, self._cpu, values, record), record
 

@@ -13,7 +13,8 @@ from gpuonnx.gpu.shaders import Pipeline, binding_layout, cause_of, compile_pipe
 class Device:
     def __init__(self, adapter: Adapter) -> None:
         try:
-            self.native = native_adapters()[adapter].request_device_sync()
+            native = native_adapters()[adapter]
+            self.native = native.request_device_sync(required_features=list({"timestamp-query"} & native.features))
         except (wgpu.GPUError, RuntimeError) as error:
             raise AdapterError(f"{adapter} cannot be opened: {cause_of(error)}") from error
         self.adapter = adapter

@@ -10,16 +10,18 @@ from typing import Any, Literal
 
 import wgpu
 
+from gpuonnx.buckets import bucket_size, whole_words
 from gpuonnx.errors import KernelError
 from gpuonnx.gpu.shaders import cause_of
+from gpuonnx.text import size_text
 
 Kind = Literal["weight", "input", "activation", "scratch", "staging"]
 
 _USAGE = wgpu.BufferUsage
 _STORAGE = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_SRC | _USAGE.COPY_DST
 _STAGING = _USAGE.MAP_READ | _USAGE.COPY_DST
-_SMALLEST_BUCKET = 256
-_LARGEST_ELEMENT = 16  # a vec4
+_MOST_LISTED = 5
+IDLE_LIMIT = 1 << 30
 
 
 @dataclass
@@ -53,24 +55,13 @@ class Lease:
         self.pool.take_back(self)
 
 
-def whole_words(size: int) -> int:
-    """A binding is a multiple of four bytes, and must hold one element: an empty one aborts the process."""
-    return -(-size // 4) * 4 or _LARGEST_ELEMENT
-
-
-def bucket_size(size: int) -> int:
-    """Four buckets to each doubling, so that rounding wastes less than a fifth of a buffer."""
-    step = max(_SMALLEST_BUCKET, 1 << max(0, (size - 1).bit_length() - 3))
-    return max(1, -(-size // step)) * step
-
-
 class Pool:
-    def __init__(self, device: Any, idle_limit: int = 1 << 30) -> None:
+    def __init__(self, device: Any, idle_limit: int = IDLE_LIMIT) -> None:
         self.device = device
-        self._idle_limit = idle_limit
+        self.idle_limit = idle_limit
         self._idle: dict[tuple[int, int], list[tuple[int, Any]]] = {}
         # Held here too: the collector would release the buffer of a lease in a cycle, and then hand it back.
-        self._lent: dict[int, Any] = {}
+        self._lent: dict[int, tuple[Any, PoolEvent]] = {}
         self._numbers = itertools.count()
         self._lock = threading.RLock()  # a lease may end on any thread, or inside another call
         self.idle_bytes = 0
@@ -90,23 +81,45 @@ class Pool:
                 self.idle_bytes -= reserved
             else:
                 number, buffer = next(self._numbers), self._create(reserved, usage)
-            self._lent[number] = buffer
-            self.events.append(PoolEvent(action, number, purpose, size, reserved))
+            event = PoolEvent(action, number, purpose, size, reserved)
+            self._lent[number] = buffer, event
+            self.events.append(event)
         return Lease(self, number, buffer, purpose, size)
 
     def _create(self, size: int, usage: int) -> Any:
         try:
             return self.device.create_buffer(size=size, usage=usage)
         except wgpu.GPUError as error:
-            raise KernelError(f"the device cannot allocate {size:,} bytes: {cause_of(error)}") from error
+            if self.trim():
+                return self._create(size, usage)
+            held = sorted(self.held(), key=lambda event: -event.reserved)
+            largest = [f"{e.purpose.tensor!r} ({e.purpose.kind}, {size_text(e.reserved)})" for e in held[:_MOST_LISTED]]
+            raise KernelError(
+                f"the device cannot allocate {size:,} bytes: {cause_of(error)}\n"
+                f"This session holds {size_text(sum(event.reserved for event in held))}. "
+                f"Its largest live tensors: {', '.join(largest) or 'none'}"
+            ) from error
+
+    def held(self) -> list[PoolEvent]:
+        """The event that lent each buffer that is still out."""
+        with self._lock:
+            return [event for _, event in self._lent.copy().values()]
+
+    def trim(self) -> int:
+        """Let go of every idle buffer, and return their bytes."""
+        with self._lock:
+            idle, freed, self._idle, self.idle_bytes = self._idle, self.idle_bytes, {}, 0
+            for (_, size), buffers in idle.items():
+                self.events.extend(PoolEvent("drop", number, Purpose("scratch", ""), 0, size) for number, _ in buffers)
+            return freed
 
     def take_back(self, lease: Lease) -> None:
         with self._lock:
-            buffer = self._lent.pop(lease.number)
+            buffer, _ = self._lent.pop(lease.number)
             # Submitting a buffer whose mapping was interrupted aborts the process. So does
             # submitting a destroyed one, which is why buffers are only ever let go of.
             keep = lease.purpose.kind != "weight" and buffer.map_state == "unmapped"
-            keep = keep and self.idle_bytes + buffer.size <= self._idle_limit
+            keep = keep and self.idle_bytes + buffer.size <= self.idle_limit
             if keep:
                 self._idle.setdefault((buffer.usage, buffer.size), []).append((lease.number, buffer))
                 self.idle_bytes += buffer.size

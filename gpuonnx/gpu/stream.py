@@ -7,10 +7,11 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
+from gpuonnx.buckets import whole_words
 from gpuonnx.errors import KernelError, Unsupported
 from gpuonnx.gpu.device import Device
 from gpuonnx.gpu.params import Params
-from gpuonnx.gpu.pool import Lease, Pool, Purpose, whole_words
+from gpuonnx.gpu.pool import Lease, Pool, Purpose
 from gpuonnx.gpu.shaders import Pipeline, cause_of
 from gpuonnx.gpu.tensor import Storage, Tensor
 from gpuonnx.text import count, shape_text
@@ -96,12 +97,15 @@ class Stream:
         except wgpu.GPUError as error:
             raise KernelError(f"the tensors cannot be bound: {cause_of(error)}") from error
         if self._pass is None:
-            self._pass = self._commands().begin_compute_pass()
+            self._pass = self._begin_pass()
         self._pass.set_pipeline(pipeline.native)
         self._pass.set_bind_group(0, group)
         if params.content:
             self._pass.set_bind_group(1, self.device.params_group(params.content))
         self._pass.dispatch_workgroups(*grid)
+
+    def _begin_pass(self) -> Any:
+        return self._commands().begin_compute_pass()
 
     def _resource(self, tensor: Tensor) -> dict[str, Any]:
         self._require_within("max-storage-buffer-binding-size", tensor, tensor.nbytes)

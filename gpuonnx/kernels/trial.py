@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gpuonnx.activity import Activity
+from gpuonnx.buckets import whole_words
 from gpuonnx.errors import KernelError, Unsupported
 from gpuonnx.gpu.params import Params
-from gpuonnx.gpu.pool import whole_words
 from gpuonnx.gpu.rewrite import mirrored, with_cleared_workgroups, with_own_lengths
 from gpuonnx.gpu.shaders import Pipeline
 from gpuonnx.gpu.tensor import Tensor

@@ -80,8 +80,8 @@ class OrtProvider:
 
     def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
         if optimization:
-            return self.run_model(self._untouched(), feeds, optimization)
-        outputs, on_cpu = self.runtime.run("untouched", self._untouched, feeds, self.optimization, gpu_only=False)
+            return self.run_model(self.untouched(), feeds, optimization)
+        outputs, on_cpu = self.runtime.run("untouched", self.untouched, feeds, self.optimization, gpu_only=False)
         self.on_cpu = on_cpu or self.on_cpu
         return outputs
 
@@ -89,7 +89,7 @@ class OrtProvider:
         return self.runtime.run(None, lambda: model, feeds, optimization, gpu_only=False)[0]
 
     def loads_on_cpu(self, model: bytes | None = None) -> bool:
-        return self.runtime.loads_on_cpu(model or self._untouched())
+        return self.runtime.loads_on_cpu(model or self.untouched())
 
     def _untouched(self) -> bytes | str:
         if _stamp(self._model) != self._stamp:

@@ -1,6 +1,7 @@
 """onnxruntime on the chosen provider, in a worker that is started again whenever it may be damaged."""
 
 import importlib.util
+import json
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -74,6 +75,16 @@ class OrtRuntime:
 
     def optimized(self, model: bytes, level: str) -> onnx.ModelProto:
         return onnx.load_model_from_string(self._confirmed(lambda worker: worker.call("optimized", model, level)))
+
+    def profile(
+        self, model: bytes | str, level: str, series: Sequence[Mapping[str, Value]]
+    ) -> tuple[onnx.ModelProto, list[dict[str, Any]], list[str]]:
+        """The optimized model, the events of a run on each of the feeds, and the verbose log."""
+        optimized, events = self._confirmed(lambda worker: worker.call("profile", model, level, [*map(dict, series)]))
+        try:
+            return onnx.load_model_from_string(optimized), json.loads(events, strict=False), self._worker.log()
+        except ValueError as error:
+            raise ProviderError(f"onnxruntime wrote a profile that is not valid JSON: {error}") from error
 
     def _confirmed(self, attempt: Callable[[Worker], T]) -> T:
         """A failure counts only in a new worker: what ran before may have left the memory or the device broken."""

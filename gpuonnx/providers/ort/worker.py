@@ -111,6 +111,20 @@ class Runtime:
             self._session(model, options)
             return Path(options.optimized_model_filepath).read_bytes()
 
+    def profile(self, model: bytes | str, level: str, series: list[dict[str, Any]]) -> tuple[bytes, str]:
+        """Runs each of the feeds. Returns the optimized model without its large weights, and the profile's JSON."""
+        options = self._options(level)
+        options.enable_profiling, options.log_severity_level = True, _VERBOSE
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+            options.profile_file_prefix = str(Path(folder, "profile"))
+            session = self._session(model, options)
+            for feeds in series:
+                session.run(None, feeds)
+            events = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
+            return Path(options.optimized_model_filepath).read_bytes(), events
+
     def _options(self, level: str) -> Any:
         options = self._ort.SessionOptions()
         options.graph_optimization_level = getattr(self._ort.GraphOptimizationLevel, _LEVELS[level])

@@ -1,0 +1,181 @@
+"""Where each node ran, where the GPU memory went, and what took the time."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpuonnx.analysis.chrome_trace import chrome_trace
+from gpuonnx.analysis.memory import side_by_side, usages
+from gpuonnx.analysis.partitions import TIMES, Breakdown, copies_text, fallback_sentence
+from gpuonnx.errors import InputError
+from gpuonnx.measurement import Measurement
+from gpuonnx.results.memory import Memory, frame
+from gpuonnx.text import count, printable, size_text, time_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+    from gpuonnx.widgets.explorer import Explorer
+    from gpuonnx.widgets.profile import ProfileView
+
+_TIMES = " ".join(TIMES)
+_MOST_FALLBACKS = 5
+
+
+class Profile:
+    """One plain run's partitions, memory and time. A time that the provider does not give truly is NaN."""
+
+    def __init__(self, run: Measurement) -> None:
+        self._run = run
+        self._parts = Breakdown(run)
+        self.notes = tuple(run.notes)
+        """What to know before trusting the figures."""
+
+    @cached_property
+    def nodes(self) -> pd.DataFrame:
+        """A row for each node, in running order: where it ran, why, and for how long."""
+        columns = f"node op_type placement reason partition {_TIMES} passes scratch_bytes ran_as"
+        return frame(self._parts.nodes, columns).astype({"partition": "Int64"})
+
+    @cached_property
+    def partitions(self) -> pd.DataFrame:
+        """A row for each unbroken stretch of nodes on the GPU or on the CPU."""
+        return frame(self._parts.partitions, f"partition placement nodes first last {_TIMES}")
+
+    @cached_property
+    def transfers(self) -> pd.DataFrame:
+        """A row for each copy between host and GPU. Weights are uploaded once for all runs, and are not listed."""
+        return frame(self._parts.transfers, "tensor direction bytes ms node cause fallback")
+
+    @cached_property
+    def fallbacks(self) -> pd.DataFrame:
+        """The nodes on the CPU by op type and reason, costliest first."""
+        return frame(self._parts.fallbacks, "op_type nodes copies bytes transfer_ms cpu_ms reason first")
+
+    @cached_property
+    def passes(self) -> pd.DataFrame:
+        """A row for each dispatch, under its node."""
+        return frame(self._parts.passes, "node pass op_type workgroups gpu_ms reads writes")
+
+    def totals(self, by: str = "op_type", depth: int = 2) -> pd.DataFrame:
+        """Times summed by "op_type", or by "scope": the first `depth` parts of a name such as /encoder/layer.0/Add."""
+        return frame(self._totals(by, depth), f"{by} nodes {_TIMES}")
+
+    def _totals(self, by: str, depth: int) -> list[dict[str, Any]]:
+        if by not in ("op_type", "scope"):
+            raise InputError(f"by is {by!r}, but must be 'op_type' or 'scope'.")
+        if not isinstance(depth, int) or depth < 1:
+            raise InputError(f"depth is {depth!r}, but must be a whole number above 0.")
+        return self._parts.by_op_type() if by == "op_type" else self._parts.by_scope(depth)
+
+    def memory(
+        self,
+        policy: str | None = None,
+        *,
+        pooling: bool | None = None,
+        round_weights: bool | None = None,
+        round_activations: bool | None = None,
+    ) -> Memory:
+        """The run's buffers as measured, or replayed under "ort:dml", "ort:webgpu", "wgpu" or "exact".
+
+        Each switch changes that one of the policy's rules.
+        """
+        (usage,) = usages(
+            [self._run], policy, pooling=pooling, round_weights=round_weights, round_activations=round_activations
+        )
+        return Memory(usage, [self._parts.name_at(at) for at in range(usage.positions)])
+
+    def policies(self, **switches: bool | None) -> pd.DataFrame:
+        """Every policy side by side, with the switches of `memory`. `peak_live` is the floor."""
+        rows = [usage.totals() for (usage,) in side_by_side([self._run], **_checked(switches))]
+        return frame(rows, "policy simulated peak_live peak_reserved created hit_rate")
+
+    def plot(self) -> Figure:
+        """The CPU and GPU lanes, with the transfers between them."""
+        from gpuonnx.plots.timing import lane_figure
+
+        return lane_figure(self._run)
+
+    def plot_time(self, by: str = "op_type", depth: int = 2) -> Figure:
+        """The largest of `totals`."""
+        from gpuonnx.plots.timing import time_figure
+
+        return time_figure(self._totals(by, depth), by, self._run)
+
+    def plot_policies(self, **switches: bool | None) -> Figure:
+        """`policies` as bars, over the floor of live bytes."""
+        from gpuonnx.plots.memory import policy_figure
+
+        return policy_figure([usage for (usage,) in side_by_side([self._run], **_checked(switches))])
+
+    def explore(self, beside: Explorer | None = None) -> ProfileView:
+        """The widget, to keep. It shares its selection with the explorer `beside`."""
+        from gpuonnx.widgets.profile import ProfileView
+
+        return ProfileView(self._parts, self._lines(), beside)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the widget as one file that opens offline."""
+        from gpuonnx.widgets.profile import profile_page
+
+        _write(path, profile_page(self._parts, self._lines()))
+
+    def to_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the lanes as JSON, for Perfetto or chrome://tracing."""
+        _write(path, json.dumps(chrome_trace(self._run)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The result as plain JSON types. An unknown time is None."""
+        run, parts = self._run, self._parts
+        tables = {name: getattr(parts, name) for name in ("nodes", "partitions", "transfers", "fallbacks", "passes")}
+        policies = [usage.totals() for (usage,) in side_by_side([run])]
+        facts = {"provider": run.provider, "device": run.device, "inputs": run.inputs, "notes": run.notes}
+        whole = facts | {"total": parts.total, "memory": self.memory().to_dict(), "policies": policies} | tables
+        return dict(json.loads(json.dumps(whole), parse_constant=lambda _: None))
+
+    def _lines(self) -> list[str]:
+        run, parts = self._run, self._parts
+        placed, total = Counter(node.placement for node in run.nodes), parts.total
+        labels = {"gpu_ms": "GPU", "cpu_ms": "CPU", "transfer_ms": "copies", "compile_ms": "compiling, once,"}
+        times = [f"{label} {time_text(total[name])}" for name, label in labels.items() if not math.isnan(total[name])]
+        more = len(parts.fallbacks) - _MOST_FALLBACKS
+        lines = [
+            f"{count(placed['gpu'], 'node')} on the GPU and {placed['cpu']:,} on the CPU, in "
+            f"{count(len(parts.stretches), 'partition')}, with {copies_text(len(run.transfers))} "
+            f"({size_text(sum(transfer.nbytes for transfer in run.transfers))}).",
+            *map(fallback_sentence, parts.fallbacks[:_MOST_FALLBACKS]),
+            *([f"`fallbacks` lists {more:,} more."] if more > 0 else []),
+            *([f"Time: {'; '.join(times)}."] if times else []),
+            *([repr(self.memory())] if run.allocations else []),
+            f"Ran on {run.provider}: {run.device}. {count(placed['host'], 'node')} on the host by design.",
+            *run.notes,
+        ]
+        return [printable(line) for line in lines]
+
+    def _ipython_display_(self) -> None:
+        from gpuonnx.widgets.display import display_result
+
+        display_result(repr(self), self.explore)
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+
+def _checked(switches: dict[str, bool | None]) -> dict[str, bool | None]:
+    for name in switches.keys() - {"pooling", "round_weights", "round_activations"}:
+        raise InputError(f"There is no switch {name!r}. The switches are pooling, round_weights and round_activations.")
+    return switches
+
+
+def _write(path: str | os.PathLike[str], text: str) -> None:
+    try:
+        Path(path).write_text(text, encoding="utf-8", newline="\n")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
