@@ -13,7 +13,7 @@ from string import Template
 from gpuonnx.errors import InputError
 from gpuonnx.widgets.answers import Answered, Answers, Question, tensor_question
 from gpuonnx.widgets.bundle import STATIC, script, style
-from gpuonnx.widgets.overview import overview
+from gpuonnx.widgets.overview import Json, overview
 from gpuonnx.widgets.subject import Subject
 
 _SLICE_BYTES = 2_800_000  # compressed; base64 adds a third
@@ -36,9 +36,14 @@ def _page(subject: Subject, summary: str) -> str:
         node["shaders"] = [shaders.setdefault(source, len(shaders)) for source in node["shaders"]]
     tensors = _tensor_answers(answers)
     contents = overview(subject) | {"answers": [*nodes, *tensors], "shaders": list(shaders), "node": subject.opening}
-    code = f"{script('report')}\nmodules.report.start();"
+    return offline_page("report", subject.headline, summary, contents)
+
+
+def offline_page(entry: str, title: str, summary: str, contents: Json) -> str:
+    """`entry` names the script whose `start` shows the contents."""
+    code = f"{script(entry)}\nmodules.{entry}.start();"
     return Template((STATIC / "report.html").read_text(encoding="utf-8")).substitute(
-        title=html.escape(subject.headline),
+        title=html.escape(title),
         summary=html.escape(summary),
         style=style(),
         # In base64, no name from the model can end the element that holds it.

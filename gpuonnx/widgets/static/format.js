@@ -27,3 +27,11 @@ export function exactText(value, dtype) {
   while (digits < 9 && Math.fround(Number(value.toPrecision(digits))) !== value) digits++;
   return numberText(value, digits);
 }
+
+export function sizeText(bytes) {
+  const power = clamp(Math.floor(Math.log2(bytes) / 10), 0, 4);
+  return `${Number((bytes / 1024 ** power).toPrecision(4))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+/** null is a time that the provider does not give truly. */
+export const timeText = (ms) => (ms === null ? "unknown" : `${Number(ms.toPrecision(3))} ms`);

@@ -1,6 +1,6 @@
 // The ways to colour the graph. Each turns the nodes of an item into a look, { fill, line, ink, mark, note }.
 import { h } from "./dom.js";
-import { errorText } from "./format.js";
+import { errorText, timeText } from "./format.js";
 import { blend, css, errorScale, gradient, inkOn, rgb } from "./scales.js";
 import { VERDICTS, isCulprit } from "./theme.js";
 
@@ -66,6 +66,29 @@ function byPlacement(nodes, palette) {
   };
 }
 
+/** The placement, with the partitions that the nodes lie in. */
+function byPartition(nodes, palette) {
+  const numbers = nodes.map((node) => node.partition).filter((number) => number !== null);
+  const [first, last] = [numbers[0], numbers.at(-1)];
+  const note = first === last ? `partition ${first}` : `partitions ${first} to ${last}`;
+  return { ...byPlacement(nodes, palette), ...(numbers.length && { note }) };
+}
+
+function byTime(nodes, palette) {
+  const timed = nodes.filter((node) => node.time !== null);
+  if (!timed.length) return { ...tinted(palette, palette.unchecked), note: "time unknown" };
+  const time = timed.reduce((sum, node) => sum + node.time, 0);
+  const colour = errorScale(Math.min(1, Math.sqrt(time / (nodes[0].slowest || 1))));
+  const note = `${timed.length < nodes.length ? "over " : ""}${timeText(time)}`;
+  return { fill: css(colour), line: palette.edge, solid: css(colour), ink: inkOn(colour), note };
+}
+
+function timeLegend() {
+  const ramp = h("span.ramp");
+  ramp.style.background = gradient(errorScale);
+  return ["0", ramp, "the slowest node"];
+}
+
 export const COLOURINGS = {
   verdict: { look: byVerdict, compared: true }, // the tally in the header is its legend
   "own error": byError("own"),
@@ -77,4 +100,7 @@ export const COLOURINGS = {
         h("span.badge", { "data-verdict": PLACEMENTS[place] }, `${place[0].toUpperCase()} ${place}`),
       ),
   },
+  partition: { look: byPartition, legend: () => COLOURINGS.placement.legend(), needs: (run) => run.profiled },
+  "GPU time": { look: byTime, legend: timeLegend, needs: (run) => run.timed },
+  "CPU time": { look: byTime, legend: timeLegend, needs: (run) => run.profiled && !run.timed },
 };

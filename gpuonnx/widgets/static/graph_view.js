@@ -157,7 +157,8 @@ export function graphView(store) {
   );
 
   store.on("load", () => {
-    const names = Object.keys(COLOURINGS).filter((name) => store.run.compared || !COLOURINGS[name].compared);
+    const suits = ({ compared, needs }) => (needs ? needs(store.run) : store.run.compared || !compared);
+    const names = Object.keys(COLOURINGS).filter((name) => suits(COLOURINGS[name]));
     settings.colouring ??= names[0];
     const options = names.map((name) => [name, `Colour: ${name}`]);
     fill(colourings, chooser("Colour", options, settings.colouring, set("colouring", recolour)));

@@ -1,0 +1,128 @@
+"""The profile as a notebook widget and as a page, on the explorer's graph."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import anywidget
+import traitlets
+
+from gpuonnx.analysis.lanes import lanes
+from gpuonnx.analysis.memory import Usage, side_by_side
+from gpuonnx.analysis.partitions import Breakdown
+from gpuonnx.errors import InputError
+from gpuonnx.text import shape_text, suggestion
+from gpuonnx.widgets.bundle import script, style
+from gpuonnx.widgets.explorer import Explorer
+from gpuonnx.widgets.overview import Json
+from gpuonnx.widgets.report import offline_page
+
+
+class ProfileView(anywidget.AnyWidget):
+    """`selected` is the selected node's name: read it, set it or observe it."""
+
+    _esm = f"{script('profile_app')}\nexport default {{ render: modules.profile_app.render }};"
+    _css = style()
+
+    selected = traitlets.Unicode().tag(sync=True)
+    stand_in = traitlets.Unicode().tag(sync=True)
+    _contents = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, parts: Breakdown, lines: Sequence[str], beside: Explorer | None = None) -> None:
+        if beside is not None and not isinstance(beside, Explorer):
+            raise InputError(f"beside is {type(beside).__name__}, but must be what `diff.explore()` returns.")
+        super().__init__(stand_in=f"gpuonnx-{uuid.uuid4().hex}", _contents=_contents(parts, lines))
+        self.selected = self._contents["opening"]
+        if beside is not None:
+            _follow(beside, self)
+            _follow(self, beside)
+
+    @traitlets.validate("selected")
+    def _known_node(self, proposal: Any) -> str:
+        if (name := str(proposal["value"])) and name not in self._contents["nodes"]["name"]:
+            raise InputError(f"No node is called {name!r}.{suggestion(name, self._contents['nodes']['name'])}")
+        return name
+
+    def __repr__(self) -> str:
+        return "The gpuonnx profile, which needs a notebook that shows widgets."
+
+
+def _follow(leader: Explorer | ProfileView, follower: Explorer | ProfileView) -> None:
+    """Two runs may take different branches, so a node of one may be missing from the other."""
+
+    def copy(*_: object) -> None:
+        if leader.selected in follower._contents["nodes"]["name"]:
+            follower.selected = leader.selected
+
+    copy()
+    leader.observe(copy, "selected")
+
+
+def profile_page(parts: Breakdown, lines: Sequence[str]) -> str:
+    return offline_page("profile_app", lines[0], "\n".join(lines), _contents(parts, lines))
+
+
+def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
+    """The graph's part has the form of the explorer's overview."""
+    run, nodes, producers = parts.run, parts.run.nodes, parts.producers
+    reasons = {reason: at for at, reason in enumerate(dict.fromkeys(node.reason for node in nodes))}
+    policies = [usage for (usage,) in side_by_side([run])]
+    axis, bars = lanes(run)
+    peak = policies[0].peak_position
+    data = [at for at, node in enumerate(nodes) if node.placement != "host"]
+    nearest = [nodes[at].name for at in sorted(data, key=lambda at: abs(at - peak))[:1]]
+    contents = {
+        "lines": lines,
+        "opening": next(iter([row["first"] for row in parts.fallbacks] + nearest), ""),
+        "profiled": True,
+        "timed": run.has_gpu_time,
+        "answers": [],
+        "reasons": list(reasons),
+        "nodes": {
+            "name": [node.name for node in nodes],
+            "op": [node.op_type for node in nodes],
+            "result": [node.result for node in nodes],
+            "sources": [sorted({producers[name] for name in node.reads if name in producers}) for node in nodes],
+            "isExit": [node.is_exit for node in nodes],
+            "placement": [node.placement for node in nodes],
+            "verdict": ["unchecked"] * len(nodes),
+            "reason": [reasons[node.reason] for node in nodes],
+            **{column: [] for column in ("own", "total", "ratio")},
+        },
+        "inputs": [{"tensor": name, "result": text, "nodes": parts.readers[name]} for name, text in run.inputs.items()],
+        "outputs": [{"tensor": n, "result": "", "nodes": [producers[n]]} for n in run.outputs if n in producers],
+        "facts": [
+            {
+                "partition": row["partition"],
+                "ranAs": node.ran_as,
+                "times": [row["gpu_ms"], row["cpu_ms"], row["transfer_ms"], row["compile_ms"]],
+                "passes": [[p.work.op_type, shape_text(p.work.workgroups), 1e3 * p.seconds] for p in node.passes],
+                "scratch": [[s.name, f"{s.dtype}{shape_text(s.shape)}", s.nbytes] for s in node.scratch],
+            }
+            for node, row in zip(nodes, parts.nodes, strict=True)
+        ],
+        "lanes": {"axis": axis, "bars": bars},
+        "transfers": parts.transfers,
+        "fallbacks": parts.fallbacks,
+        "partitions": parts.partitions,
+        "byOp": parts.by_op_type(),
+        "byScope": parts.by_scope(2),
+        "lifetimes": [[held.tensor, held.kind, held.requested, held.birth, held.death] for held in run.allocations],
+        "policies": [_policy(usage) for usage in policies],
+    }
+    # JSON has no NaN, and six digits are more than any clock gives.
+    return dict(json.loads(json.dumps(contents), parse_constant=lambda _: None, parse_float=_rounded))
+
+
+def _rounded(text: str) -> float:
+    return float(f"{float(text):.6g}")
+
+
+def _policy(usage: Usage) -> Json:
+    return usage.totals() | {
+        "peak": usage.peak_position,
+        "stacks": usage.by_position.tolist(),
+        "places": [[held.buffer, held.reserved] for held in usage.allocations],
+        "buckets": usage.buckets(),
+    }

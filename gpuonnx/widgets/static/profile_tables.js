@@ -1,0 +1,93 @@
+// The profile's tables, and the panel about the selected node.
+import { chooser, fill, h, table, tableRow } from "./dom.js";
+import { count, grouped, sizeText, timeText } from "./format.js";
+
+const MOST_ROWS = 500;
+const MOST_ALIVE = 8;
+const percent = (share) => `${Math.round(100 * share)}%`;
+const times = (row) => [row.gpu_ms, row.cpu_ms, row.transfer_ms, row.compile_ms].map(timeText);
+const TIMES = ["GPU", "CPU", "copies", "compiling"];
+const name = (text) => h("div.name", { title: text }, h("bdi", {}, text));
+
+/** `node` is the key of the name that a click on a row selects. */
+const listing = (rowsOf, head, cells, node) => (store) => {
+  const rows = rowsOf(store);
+  const click = (row) => (node ? { onclick: () => store.select(store.find(row[node]) ?? store.node), className: "gx-picks" } : {});
+  if (!rows.length) return h("p.muted", {}, "None.");
+  return [
+    table(head, rows.slice(0, MOST_ROWS).map((row) => tableRow(cells(row), click(row)))),
+    rows.length > MOST_ROWS && h("p.muted", {}, `The first ${MOST_ROWS} of ${grouped(rows.length)}.`),
+  ];
+};
+
+export const TABLES = {
+  Fallbacks: listing(
+    (store) => store.run.fallbacks,
+    ["op type", "nodes", "copies", "bytes", "copying", "CPU", "reason"],
+    (row) => [row.op_type, row.nodes, row.copies, sizeText(row.bytes), timeText(row.transfer_ms), timeText(row.cpu_ms), row.reason],
+    "first",
+  ),
+  Partitions: listing(
+    (store) => store.run.partitions,
+    ["partition", "on", "nodes", "first", "last", ...TIMES],
+    (row) => [row.partition, row.placement, row.nodes, name(row.first), name(row.last), ...times(row)],
+    "first",
+  ),
+  Transfers: listing(
+    (store) => store.run.transfers,
+    ["tensor", "direction", "bytes", "time", "at", "cause"],
+    (row) => [name(row.tensor), row.direction, sizeText(row.bytes), timeText(row.ms), name(row.node), row.cause],
+    "node",
+  ),
+  "Op types": listing((store) => store.run.byOp, ["op type", "nodes", ...TIMES], (row) => [row.op_type, row.nodes, ...times(row)]),
+  Scopes: listing((store) => store.run.byScope, ["scope", "nodes", ...TIMES], (row) => [row.scope, row.nodes, ...times(row)]),
+  Buckets: listing(
+    (store) => store.policy.buckets,
+    ["size", "requests", "hit rate", "filled"],
+    (row) => [sizeText(row.size), grouped(row.requests), percent(row.hit_rate), percent(row.fill)],
+  ),
+  "What if": listing(
+    (store) => store.run.policies,
+    ["policy", "peak reserved", "peak live, the floor", "new buffers", "hit rate"],
+    (row) => [row.policy, sizeText(row.peak_reserved), sizeText(row.peak_live), grouped(row.created), percent(row.hit_rate)],
+  ),
+};
+
+export function policyChooser(store, policies) {
+  const options = policies.map((policy) => [policy, `Memory: ${policy.policy}`]);
+  return chooser("Memory policy", options, store.policy, (policy) => {
+    store.policy = policy;
+    store.emit("policy");
+  });
+}
+
+export function factsPanel(store) {
+  const panel = h("aside.facts.scrolls");
+  const part = (title, head, rows) => rows.length > 0 && [h("h4", {}, title), table(head, rows.map((cells) => tableRow(cells)))];
+  store.on("select policy", () => {
+    const { node, run, policy } = store;
+    if (!node) return fill(panel, h("p.muted", {}, "Select a node."));
+    const copies = run.transfers.filter((row) => row.node === node.name || row.fallback === node.name);
+    const alive = run.lifetimes.filter(([, , , birth, death]) => birth <= node.at && node.at <= death);
+    const others = alive.filter(([, kind]) => kind !== "weight").sort((a, b) => b[2] - a[2]);
+    const bytes = (stays) => stays.reduce((sum, stay) => sum + stay[2], 0);
+    const weights = alive.length > others.length && [count(alive.length - others.length, "weight"), "", sizeText(bytes(alive) - bytes(others))];
+    const where = node.placement === "host" ? "on the host" : `on the ${node.placement.toUpperCase()}, in partition ${node.partition}`;
+    fill(
+      panel,
+      h("div.headline", {}, node.name),
+      h("p", {}, h("b", {}, node.op), ` ${where}`, node.reason && `: ${node.reason}`),
+      node.ranAs && h("p.muted", {}, `onnxruntime runs it as ${node.ranAs}.`),
+      part("Time", TIMES, [node.times.map(timeText)]),
+      part("Passes", ["op type", "workgroups", "GPU"], node.passes.slice(0, MOST_ROWS).map(([op, grid, ms]) => [op, grid, timeText(ms)])),
+      part("Scratch", ["tensor", "type", "bytes"], node.scratch.slice(0, MOST_ROWS).map(([tensor, type, size]) => [tensor, type, sizeText(size)])),
+      part("Copies", ["tensor", "direction", "bytes", "time"], copies.map((row) => [name(row.tensor), row.direction, sizeText(row.bytes), timeText(row.ms)])),
+      part(
+        `Alive here: ${sizeText(bytes(alive))} in ${count(alive.length, "tensor")}, ${policy.simulated ? "simulated" : "measured"}`,
+        ["tensor", "kind", "bytes"],
+        [...others.slice(0, MOST_ALIVE).map(([tensor, kind, size]) => [name(tensor), kind, sizeText(size)]), weights].filter(Boolean),
+      ),
+    );
+  });
+  return panel;
+}
