@@ -91,7 +91,7 @@ class OrtProvider:
     def loads_on_cpu(self, model: bytes | None = None) -> bool:
         return self.runtime.loads_on_cpu(model or self.untouched())
 
-    def _untouched(self) -> bytes | str:
+    def untouched(self) -> bytes | str:
         if _stamp(self._model) != self._stamp:
             raise ModelError(f"The file {self._model!s} has changed since the Session read it. Make a new Session.")
         return self._model
