@@ -85,6 +85,7 @@ def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
             "result": [node.result for node in nodes],
             "sources": [sorted({producers[name] for name in node.reads if name in producers}) for node in nodes],
             "isExit": [node.is_exit for node in nodes],
+            "groupSize": [0] * len(nodes),
             "placement": [node.placement for node in nodes],
             "verdict": ["unchecked"] * len(nodes),
             "reason": [reasons[node.reason] for node in nodes],
