@@ -152,7 +152,7 @@ class Session:
         for step in self._steps(run, "run"):
             if step.failed:
                 raise node_error(step)
-            if step.declined:
+            if step.declined and not (self._kernels and self._kernels.is_cpu_only(step.node)):
                 fallbacks[step.node.name] = step.reason
         self._announce(fallbacks)
         return [run.take(name) for name in names]

@@ -289,6 +289,16 @@ def test_a_cpu_only_operator_is_never_reported_as_the_gpus():
     assert "unexpected keyword argument 'often'" in diff_of([repeat], ints(4), often=1).culprits[0].message
 
 
+@pytest.mark.filterwarnings("error")
+def test_run_warns_of_a_fallback_but_not_of_a_cpu_only_operator():
+    model, feeds = one_node("Own", ints(4, 5), domain="com.example")
+    cpu_only = gpuonnx.cpu_kernel("com.example", "Own")(lambda x: -x)
+    assert gpuonnx.Session(model, kernels=[cpu_only]).run(None, feeds)[0].tolist() == [-4, -5]
+    declining = own(lambda x: -x)(lambda ctx, x: covers_nothing(x, None))
+    with pytest.warns(UserWarning, match="1 node fell back to the CPU, first 'Own_y': not this case"):
+        gpuonnx.Session(model, kernels=[declining]).run(None, feeds)
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -76,6 +76,8 @@ class Judge:
                 judgement.verdict, judgement.message = "error", "\n".join([failure_message(checked), *doubts])
             elif step.activity.faults:
                 judgement.verdict, judgement.message = "mismatch", sanitizer_message(step, judgement.message)
+            if spots := " ".join(step.activity.blind_spots):
+                judgement.reason = ". ".join(filter(None, [judgement.reason, spots]))
             if suspect or judgement.mismatches:
                 self._suspects.update(dict.fromkeys(made, suspect or node.name))
             if source := _origin(self._unverified, node.reads):

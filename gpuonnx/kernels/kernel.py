@@ -21,6 +21,7 @@ class Kernel:
     function: Callable[..., Any]
     reference: Callable[..., Any] | None = None
     until: int | None = None
+    cpu_only: bool = False  # its nodes run on the CPU by its author's wish, which is no fallback to warn of
 
     def __post_init__(self) -> None:
         if not callable(self.function) or not (self.reference is None or callable(self.reference)):

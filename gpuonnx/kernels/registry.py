@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 
 from gpuonnx.errors import KernelError
+from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import find_schema
 from gpuonnx.kernels import ops
 from gpuonnx.kernels.kernel import Kernel
@@ -39,6 +40,10 @@ class Registry:
     def find(self, domain: str, op_type: str, opset: int, skip: Collection[Kernel] = ()) -> Kernel | None:
         usable = (k for k in self.versions(domain, op_type) if k.serves(opset) and k not in skip)
         return next(usable, None)
+
+    def is_cpu_only(self, node: Node) -> bool:
+        kernel = self.find(node.domain, node.op_type, node.opset)
+        return kernel is not None and kernel.cpu_only
 
 
 def _redefines(new: Kernel, old: Kernel) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -72,4 +73,4 @@ def cpu_kernel(
     def decline(ctx: Context, /, *inputs: Tensor | None, **attributes: Any) -> None:
         raise Unsupported(f"{op_type} is a CPU-only operator")
 
-    return lambda function: kernel(domain, op_type, since, function, until=until)(decline)
+    return lambda function: replace(kernel(domain, op_type, since, function, until=until)(decline), cpu_only=True)

@@ -40,7 +40,8 @@ def context_lines(record: Record, reference: str, judgements: Sequence[Judgement
         if done.verdict == "unchecked" and done.step.placement != "host"
     )
     lines = [f"{_provider_line(record)} Reference: {reference}.", *_inputs_lines(record)]
-    return lines + _reason_lines("Not checked", unchecked) + record.notes
+    overlooked = (spot for done in judgements for spot in done.step.activity.blind_spots)
+    return lines + _reason_lines("Not checked", unchecked) + _reason_lines("Sanitizer", overlooked) + record.notes
 
 
 def diff_summary(record: Record, reference: str, judgements: Sequence[Judgement], replaced: Collection[str]) -> str:

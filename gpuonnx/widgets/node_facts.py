@@ -36,7 +36,6 @@ def node_facts(subject: Subject, position: int) -> Json:
         "shaders": list(activity.shaders),
         "passes": _listed([_pass(number, each) for number, each in enumerate(activity.passes, 1)]),
         "scratch": _listed([_scratch(each) for each in activity.scratch]),
-        "blindSpots": activity.blind_spots,
         "opening": shown[0] if shown else None,
     }
 

@@ -58,7 +58,6 @@ export function nodePanel(store) {
         ),
       facts.message && h("div.message", { "data-verdict": node.verdict }, facts.message),
       facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), hint)),
-      facts.blindSpots.map((spot) => h("div.hint", {}, h("b", {}, "Sanitizer: "), spot)),
       h("p", {}, MEANINGS[node.verdict] && `${MEANINGS[node.verdict]} `, place, reason),
       section("Inputs", facts.inputs.map(tensorRow)),
       section("Outputs", facts.outputs.map(tensorRow)),
