@@ -28,6 +28,7 @@ from gpuonnx.providers.ort.choice import is_ort_name
 from gpuonnx.providers.ort.provider import OrtProvider
 from gpuonnx.providers.protocol import Provider
 from gpuonnx.providers.wgpu import WgpuProvider
+from gpuonnx.remedies.settings import check_settings, provider_settings
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.memory import Growth
 from gpuonnx.results.profile import Profile
@@ -242,6 +243,7 @@ class Session:
         with self._lock:
             run, record = self._start(feeds, seed, dims, shapes)
         run.sanitize = sanitize
+        record.settings |= check_settings(tolerance, sanitize)
         progress = partial(self._steps, label="diff")
         judge = Judge(record, self._cpu, tolerance)
         return Stepper(
@@ -298,6 +300,9 @@ class Session:
     def _start(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> tuple[Run, Record]:
         graph, provider, values = self._graph, self._provider, self._feeds(feeds, seed, dims, shapes)
         record = Record(graph, provider.name, provider.device, seed if feeds is None else None)
+        pinned = sorted(name for task in self._tasks[:1] for name in task.pinned)
+        record.settings = provider_settings(self._ort, self.adapter) | {"on_cpu": pinned}
+        record.kernels = tuple(self._kernels or ())
         return Run(graph, self._tasks, provider, self._cpu, values, record), record
 
     def _steps(self, steps: Iterable[Step], label: str) -> Iterator[Step]:

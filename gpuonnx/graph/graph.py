@@ -72,6 +72,7 @@ class Graph:
     declared: Mapping[str, Declared]  # what the model says of each tensor, where it says anything
     # A body's weights also stand among the model's, under these names.
     hoisted: Mapping[str, str] = field(default_factory=dict)
+    model: ir.Model | None = None  # what a main graph was built from, node for node
 
     @cached_property
     def outputs(self) -> Sequence[str]:

@@ -1,6 +1,7 @@
 """Reads a model from a path, bytes or a ModelProto."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -63,7 +64,7 @@ def _graph_of(proto: onnx.ModelProto, label: str, folder: Path | None) -> Graph:
         raise ModelError(f"{label} is not a well-formed graph: {cause}") from error
     _locate_external_data(model, folder)
     opsets = {standard_domain(domain): version for domain, version in model.opset_imports.items()}
-    return build_graph(model.graph, Imports(opsets, dict(model.functions)))
+    return replace(build_graph(model.graph, Imports(opsets, dict(model.functions))), model=model)
 
 
 def _locate_external_data(model: ir.Model, folder: Path | None) -> None:

@@ -9,6 +9,7 @@ from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value
+from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.text import suggestion
 
 Placement = Literal["gpu", "cpu", "host"]
@@ -52,6 +53,8 @@ class Record:
     tensors: dict[str, Value] = field(default_factory=dict)  # the feeds, and each node's outputs
     notes: list[str] = field(default_factory=list)  # what holds of the run as a whole
     environment: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # the Session's and the diff's arguments, as JSON types
+    kernels: tuple[Kernel, ...] | None = None  # the user's own; None for a run that was read from a file
 
     def is_constant(self, name: str) -> bool:
         """Whether it is a Constant's output, or a weight that was not fed."""

@@ -28,6 +28,7 @@ class Choice:
     plugin_device: int | None  # its place in the survey
     device: str  # in words
     twin: Adapter | None  # the same GPU as wgpu sees it, where that is known
+    plugin: tuple[str, int] | None = None  # its module, and the device's place among its own
 
     @property
     def provider(self) -> str:
@@ -59,7 +60,9 @@ def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mappi
         if not listed:
             raise ProviderError(f"{provider} is installed, but finds no device. `gpuonnx doctor` lists the drivers.")
         at, facts = _pick(adapter, listed, provider)
-        return Choice([(provider, texts)], at, *_identify(facts))
+        return Choice(
+            [(provider, texts)], at, *_identify(facts), (survey["plugins"][provider], listed.index((at, facts)))
+        )
 
     device, twin = "its default device", None
     if isinstance(adapter, int) or (isinstance(adapter, str) and adapter.isdigit() and len(adapter) == 1):

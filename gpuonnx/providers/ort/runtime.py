@@ -29,7 +29,7 @@ class OrtRuntime:
     ) -> None:
         if not importlib.util.find_spec("onnxruntime"):
             raise ProviderError(f"The provider {name!r} needs onnxruntime, which is missing. {install_advice(name)}")
-        self._libraries, self._timeout = list(libraries), timeout
+        self.libraries, self.timeout = list(libraries), timeout
         self._is_fresh = True
         self.incidents: list[str] = []  # failures that a new worker did not repeat
         self._worker = Worker()
@@ -114,9 +114,9 @@ class OrtRuntime:
     def _start(self) -> None:
         provider, probe = self.choice.provider, onnx.parser.parse_model(_PROBE).SerializeToString()
         try:
-            arguments = self.choice.providers, self.choice.plugin_device, self._libraries, probe
+            arguments = self.choice.providers, self.choice.plugin_device, self.libraries, probe
             if provider in self._worker.call("start", *arguments):
-                self._worker.timeout, self._is_fresh = self._timeout, True
+                self._worker.timeout, self._is_fresh = self.timeout, True
                 return
             cause = " ".join(self._worker.log()[-3:]) or "onnxruntime fell back to the CPU."
         except ProviderError as error:

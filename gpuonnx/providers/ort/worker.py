@@ -42,13 +42,13 @@ class Runtime:
         """Load onnxruntime and the installed plugin packages, and tell what they offer."""
         ort = self._ort = importlib.import_module("onnxruntime")
         ort.set_default_logger_severity(_ERRORS)
-        plugins, broken = [], []
+        plugins, broken = {}, []
         for found in pkgutil.iter_modules():
             if found.name.startswith("onnxruntime_ep_"):
                 try:
                     plugin = importlib.import_module(found.name)
                     ort.register_execution_provider_library(found.name, plugin.get_library_path())
-                    plugins.append(plugin.get_ep_name())
+                    plugins[plugin.get_ep_name()] = found.name
                 except Exception as error:
                     broken.append(f"{found.name} cannot be loaded: {error}")
         self._devices = list(ort.get_ep_devices()) if hasattr(ort, "get_ep_devices") else []

@@ -1,0 +1,62 @@
+"""How a run was set up, in enough detail to open its provider again: here, or in a script."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from gpuonnx.analysis.compare import Tolerance
+from gpuonnx.errors import InputError
+from gpuonnx.gpu.adapters import Adapter
+from gpuonnx.providers.ort.provider import OrtProvider
+from gpuonnx.runtime.record import Record
+
+
+@dataclass(frozen=True)
+class Settings:
+    adapter: int | None = None  # a wgpu adapter's index, or the place of a device among a plugin's own
+    providers: list[tuple[str, dict[str, str]]] = field(default_factory=list)  # onnxruntime's, with their options
+    plugin: Annotated[str, msgspec.Meta(pattern=r"\A(onnxruntime_ep_\w+)?\Z")] = ""  # the package's module
+    optimization: Literal["none", "basic", "extended", "all"] = "all"
+    custom_op_libraries: list[str] = field(default_factory=list)
+    timeout: float | None = None
+    on_cpu: list[str] = field(default_factory=list)
+    rtol: float | None = None
+    atol: float | None = None
+    sanitize: bool = False
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.rtol, self.atol)
+
+
+def provider_settings(ort: OrtProvider | None, adapter: Adapter | None) -> dict[str, Any]:
+    """The provider's share of `Record.settings`."""
+    if ort is None:
+        return {"adapter": adapter and adapter.index}
+    runtime = ort.runtime
+    plugin, rank = runtime.choice.plugin or ("", None)
+    return {
+        "adapter": rank,
+        "providers": [[name, dict(options)] for name, options in runtime.choice.providers],
+        "plugin": plugin,
+        "optimization": ort.optimization,
+        "custom_op_libraries": list(runtime.libraries),
+        "timeout": runtime.timeout,
+    }
+
+
+def check_settings(tolerance: Tolerance, sanitize: bool) -> dict[str, Any]:
+    """A diff's share of `Record.settings`."""
+    bounds = {name: None if bound is None else float(bound) for name, bound in vars(tolerance).items()}
+    return {**bounds, "sanitize": bool(sanitize)}
+
+
+def settings_of(record: Record) -> Settings:
+    """Checked, since they may come from a file, and go into a script."""
+    if not record.settings:
+        raise InputError("This result does not say how its provider was set up, so it cannot be run again.")
+    try:
+        return msgspec.convert(record.settings, Settings)
+    except msgspec.ValidationError as error:
+        raise InputError(f"The settings of this result are damaged: {error}") from error
