@@ -4,6 +4,7 @@ from gpuonnx import testing
 from gpuonnx.checkup.examine import doctor
 from gpuonnx.errors import (
     AdapterError,
+    DeviceLost,
     Error,
     InputError,
     InvalidNode,
@@ -31,6 +32,7 @@ __all__ = [
     "Adapter",
     "AdapterError",
     "Context",
+    "DeviceLost",
     "Diff",
     "Error",
     "Finding",

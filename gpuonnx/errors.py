@@ -24,6 +24,10 @@ class AdapterError(Error):
     """There is no GPU adapter, or not the one that was asked for."""
 
 
+class DeviceLost(AdapterError):
+    """The driver took the device away during a run. The Session has opened it again."""
+
+
 class ProviderError(Error):
     """An ONNX Runtime provider is missing, fails to start, or fails on a model."""
 
@@ -43,6 +47,10 @@ class Unsupported(Error):
 
 class InvalidNode(Error):
     """An attribute or input breaks the operator's definition."""
+
+
+class BeyondLimit(InvalidNode):
+    """A node asks for a larger tensor or a longer loop than is allowed."""
 
 
 class KernelError(Error):

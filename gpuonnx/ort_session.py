@@ -1,13 +1,13 @@
 """What a Session does beyond the run loop when its provider is ONNX Runtime's."""
 
 import os
-import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import EncodeError
 
 from gpuonnx.activity import Activity
 from gpuonnx.analysis.compare import Tolerance
@@ -19,7 +19,7 @@ from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import Compute
 from gpuonnx.analysis.second_opinion import add_second_opinions
 from gpuonnx.analysis.untouched import UntouchedCheck
-from gpuonnx.errors import Error, InputError
+from gpuonnx.errors import Error, InputError, ModelError
 from gpuonnx.gpu.adapters import choose_adapter
 from gpuonnx.graph.load import ModelSource
 from gpuonnx.graph.node import Node
@@ -30,24 +30,6 @@ from gpuonnx.providers.ort.runtime import OrtRuntime
 from gpuonnx.providers.protocol import Provider
 from gpuonnx.providers.wgpu import WgpuProvider
 from gpuonnx.runtime.record import Record
-
-
-class InterruptibleLock:
-    """A Session's lock, which also ends the worker when an interrupt passes through it."""
-
-    def __init__(self, provider: OrtProvider) -> None:
-        self._lock = threading.RLock()
-        self._provider = provider
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        try:
-            if kind is KeyboardInterrupt:
-                self._provider.runtime.close()
-        finally:
-            self._lock.release()
 
 
 def library_paths(libraries: Iterable[str | os.PathLike[str]]) -> list[str]:
@@ -76,7 +58,12 @@ def open_provider(
     if isinstance(model, str | os.PathLike):
         untouched: bytes | str = str(Path(model).absolute())
     else:
-        untouched = model.SerializeToString() if isinstance(model, onnx.ModelProto) else bytes(model)
+        try:
+            untouched = model.SerializeToString() if isinstance(model, onnx.ModelProto) else bytes(model)
+        except (EncodeError, ValueError) as error:
+            raise ModelError(
+                "onnxruntime cannot take a ModelProto of over 2 GB. Save it with external data, and pass its path."
+            ) from error
     return OrtProvider(OrtRuntime(name, adapter, options, libraries, timeout), untouched, optimization)
 
 
@@ -93,7 +80,10 @@ def review(
         for judgement in judge.judgements:
             if judgement.mismatches and not any(name in altered for name in judgement.step.node.outputs):
                 _repeat(provider, judgement, record)
-        UntouchedCheck(record, judge, reference, tolerance, provider, altered).run()
+        if any(step.is_beyond_limit for step in record.steps):
+            record.notes.append("The untouched model was not run, since a node of it is beyond a limit.")
+        else:
+            UntouchedCheck(record, judge, reference, tolerance, provider, altered).run()
     # A patched node's own result was never at fault.
     own = [done for done in judge.judgements if not any(name in altered for name in done.step.node.outputs)]
     if any(judgement.verdict in CULPRITS for judgement in own):

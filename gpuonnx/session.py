@@ -1,10 +1,8 @@
 """The Python front door."""
 
 import os
-import threading
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Self
 
@@ -34,6 +32,7 @@ from gpuonnx.results.memory import Growth
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
+from gpuonnx.runtime.lock import SessionLock
 from gpuonnx.runtime.loop import Run
 from gpuonnx.runtime.measure import Measurer
 from gpuonnx.runtime.messages import node_error
@@ -93,7 +92,7 @@ class Session:
         self._graph = load_graph(model)
         self._tasks = plan_tasks(self._graph, on_cpu)
         self._progress = progress
-        self._lock: AbstractContextManager[Any] = threading.RLock()
+        self._lock = SessionLock()
         self._announced: set[str] = set()
         self._kernels = None if is_ort else Registry()
         for kernel in kernels if isinstance(kernels, Iterable) else [kernels]:
@@ -103,14 +102,16 @@ class Session:
         if is_ort:
             options = provider_options or {}
             self._ort = ort_session.open_provider(model, provider, adapter, options, optimization, libraries, timeout)
-            self._lock = ort_session.InterruptibleLock(self._ort)
-        self._cpu = CpuProvider(self._kernels or Registry(), libraries)
-        self.adapter = choose_adapter(adapter) if provider == "wgpu" else None
-        """The adapter of a `wgpu` Session; None for any other."""
-        self._provider: Provider = self._ort or self._cpu
-        if self.adapter and self._kernels:
-            self._provider = WgpuProvider(self.adapter, self._kernels)
-            self._provider.stream.pool.idle_limit = pool_limit
+            self._lock.on_interrupt = self._ort.runtime.close
+        with self._lock:
+            self._cpu = CpuProvider(self._kernels or Registry(), libraries)
+            self.adapter = choose_adapter(adapter) if provider == "wgpu" else None
+            """The adapter of a `wgpu` Session; None for any other."""
+            self._provider: Provider = self._ort or self._cpu
+            if self.adapter and self._kernels:
+                self._provider = WgpuProvider(self.adapter, self._kernels)
+                self._provider.stream.pool.idle_limit = pool_limit
+        self._lock.provider = self._provider
 
     def register(self, kernel: Kernel) -> None:
         """Use this kernel from now on, in place of any other for its domain, op type and opset."""

@@ -1,6 +1,7 @@
 """An opened adapter, with the compiled objects that all sessions on it share."""
 
-from functools import cache, lru_cache
+import threading
+from functools import lru_cache
 from typing import Any
 
 import wgpu
@@ -25,6 +26,14 @@ class Device:
         self.pipeline = lru_cache(maxsize=4096)(self._pipeline)
         self.params_group = lru_cache(maxsize=8192)(self._params_group)
 
+    def is_lost(self) -> bool:
+        """wgpu tells of a loss only by refusing the next request."""
+        try:
+            self.native.create_buffer(size=4, usage=wgpu.BufferUsage.STORAGE)
+        except wgpu.GPUError as error:
+            return "lost" in str(error)
+        return False
+
     def _pipeline(self, source: str, params_declaration: str) -> Pipeline:
         layout = self._params_layout if params_declaration else None
         return compile_pipeline(self.native, source + params_declaration, layout)
@@ -35,6 +44,12 @@ class Device:
         return self.native.create_bind_group(layout=self._params_layout, entries=entries)
 
 
-@cache
+_devices: dict[Adapter, Device] = {}
+_opening = threading.Lock()
+
+
 def open_device(adapter: Adapter) -> Device:
-    return Device(adapter)
+    with _opening:
+        if adapter not in _devices or _devices[adapter].is_lost():
+            _devices[adapter] = Device(adapter)
+        return _devices[adapter]

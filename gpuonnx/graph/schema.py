@@ -68,6 +68,12 @@ def require_valid_shapes(node: Node, inputs: Sequence[Value]) -> None:
             raise InvalidNode(_cause(error)) from error
 
 
+def inferred_outputs(node: Node, types: Sequence[Any], data: Mapping[int, onnx.TensorProto]) -> list[onnx.TypeProto]:
+    """The outputs' types and shapes, given the inputs' types and some of their values; none if there is no schema."""
+    schema = find_schema(node.domain, node.op_type, node.opset)
+    return [] if schema is None or schema.deprecated else _output_types(schema, node, types, data)
+
+
 def _infer(node: Node, types: Sequence[Any]) -> list[DType | None]:
     schema = _checkable_schema(node, types)
     if schema is None:
@@ -87,12 +93,15 @@ def _checkable_schema(node: Node, types: Sequence[Any]) -> defs.OpSchema | None:
     return None if schema is None or schema.deprecated else schema
 
 
-def _output_types(schema: defs.OpSchema, node: Node, types: Sequence[Any]) -> list[onnx.TypeProto]:
+def _output_types(
+    schema: defs.OpSchema, node: Node, types: Sequence[Any], data: Mapping[int, onnx.TensorProto] | None = None
+) -> list[onnx.TypeProto]:
     proto = node_proto(node)
     named = {name: given for name, given in zip(proto.input, types, strict=True) if name}
+    known = {proto.input[at]: tensor for at, tensor in (data or {}).items()}
     opsets = [onnx.helper.make_opsetid(node.domain, node.opset)]
     try:
-        inferred = onnx.shape_inference.infer_node_outputs(schema, proto, named, opset_imports=opsets)
+        inferred = onnx.shape_inference.infer_node_outputs(schema, proto, named, known, opset_imports=opsets)
     except (onnx.checker.ValidationError, ValueError) as error:
         raise InvalidNode(_cause(error)) from error
     return [inferred.get(name, onnx.TypeProto()) for name in proto.output]

@@ -22,6 +22,13 @@ class Provider(Protocol):
     @property
     def placement(self) -> Literal["gpu", "cpu"]: ...
 
+    @property
+    def losses(self) -> int:
+        """How often its device was found lost. Handles from before a loss are void."""
+
+    def recover(self) -> int:
+        """Open the device again if it has been lost, and return `losses`."""
+
     def runs_whole(self, node: Node) -> bool:
         """Whether it has a kernel for this node with a body, so that the body is not entered."""
 

@@ -31,6 +31,15 @@ class WgpuProvider:
         self._custom = custom
         self._types = TypeChecker()
         self._weights: dict[str, Tensor] = {}
+        self.losses = 0
+
+    def recover(self) -> int:
+        if self.stream.device.is_lost():
+            lost = self.stream
+            self.stream, self._weights = Stream(open_device(lost.device.adapter)), {}
+            self.stream.pool.idle_limit = lost.pool.idle_limit
+            self.losses += 1
+        return self.losses
 
     def runs_whole(self, node: Node) -> bool:
         return self._custom.find(node.domain, node.op_type, node.opset) is not None

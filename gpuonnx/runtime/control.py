@@ -1,16 +1,18 @@
 """If, Loop, Scan and function calls. Each runs its bodies, and returns the names of the node's results."""
 
-import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from gpuonnx.errors import InvalidNode
-from gpuonnx.graph.graph import Declared
+from gpuonnx.errors import BeyondLimit, InvalidNode
+from gpuonnx.graph.graph import Declared, Graph
 from gpuonnx.graph.node import Node
+from gpuonnx.graph.roles import is_random
 from gpuonnx.runtime.scope import Scope, Tasks
 
-MOST_ITERATIONS = 100_000
+MOST_ITERATIONS = 100_000  # of one Loop or Scan, together with those inside it
+MOST_OPEN_ITERATIONS = 10_000  # of a Loop that only its condition can end within that
 
 Control = Callable[[Scope], Tasks[list[str]]]
 
@@ -42,13 +44,21 @@ def _loop(scope: Scope) -> Tasks[list[str]]:
     if len(declared) <= len(state):
         raise InvalidNode(f"its body has {len(declared)} outputs, but must have at least {1 + len(state)}")
     stacks = yield from _Stacks.start(scope, declared[1 + len(state) :])
-    trips = scope.decide(limit, "the trip count M") if limit else None
+    trips: Any = scope.decide(limit, "the trip count M") if limit else None
     condition = condition or (yield from scope.constant("", "condition", np.array(True)))
-    for turn in itertools.count() if trips is None else range(trips):
+    is_open = trips is None or trips > MOST_ITERATIONS
+    for turn in range(MOST_OPEN_ITERATIONS + 1 if is_open else trips):
         if not scope.decide(condition, "the condition"):
             break
-        if turn == MOST_ITERATIONS:
-            raise InvalidNode(f"it is still running after {MOST_ITERATIONS:,} iterations, the most that are allowed")
+        if is_open and turn == 1 and _has_fixed_condition(scope.node.bodies["body"]):
+            end = "it never ends" if trips is None else f"it takes all of its {trips:,} iterations"
+            raise BeyondLimit(f"its condition cannot change, so {end}; the limit is {MOST_ITERATIONS:,} iterations")
+        if is_open and turn == MOST_OPEN_ITERATIONS:
+            raise BeyondLimit(
+                f"it is still running after {MOST_OPEN_ITERATIONS:,} iterations, the limit for a Loop with no trip "
+                f"count of at most {MOST_ITERATIONS:,}"
+            )
+        _count_iteration(scope)
         path = f"iteration {turn}"
         given = [(yield from scope.constant(path, "counter", np.array(turn, np.int64))), condition, *state]
         condition, *results = yield from scope.body("body", path, given)
@@ -56,6 +66,20 @@ def _loop(scope: Scope) -> Tasks[list[str]]:
         yield from stacks.add(path, results[len(state) :])
         scope.release({*given, *results} - {condition, *state})
     return [*state, *(yield from stacks.finish())]
+
+
+def _has_fixed_condition(body: Graph) -> bool:
+    """Whether a body that has answered true to a true condition must always do so."""
+    changing = {declared.name for at, declared in enumerate(body.inputs) if at != 1}
+    for node in body.nodes:
+        if node.domain or node.operator == "Dropout" or is_random(node) or not changing.isdisjoint(node.reads):
+            changing.update(filter(None, node.outputs))
+    return body.outputs[0] not in changing
+
+
+def _count_iteration(scope: Scope) -> None:
+    if next(scope.iterations) >= MOST_ITERATIONS:
+        raise BeyondLimit(f"it passes the limit of {MOST_ITERATIONS:,} iterations, which nested loops share")
 
 
 def _scan(scope: Scope) -> Tasks[list[str]]:
@@ -70,7 +94,10 @@ def _scan(scope: Scope) -> Tasks[list[str]]:
         scope, declared, *(_per_tensor(node, f"scan_output_{name}", len(declared)) for name in ("axes", "directions"))
     )
     length = _common_length([np.shape(scope.live.outline(name)) for name in scanned], axes)
+    if length > MOST_ITERATIONS:
+        raise BeyondLimit(f"it scans {length:,} steps, but the limit is {MOST_ITERATIONS:,} iterations")
     for turn in range(length):
+        _count_iteration(scope)
         path, given = f"iteration {turn}", list(state)
         for at, name in enumerate(scanned):
             position = np.array(length - 1 - turn if backward[at] else turn, np.int64)

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from gpuonnx.activity import Activity
-from gpuonnx.errors import InvalidNode, ModelError, Unsupported
+from gpuonnx.errors import BeyondLimit, DeviceLost, InvalidNode, ModelError, Unsupported
 from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.limits import output_excess
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import MEASURES
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.providers.protocol import Handle, Provider
-from gpuonnx.runtime.messages import cause_of_failure
+from gpuonnx.runtime.interrupts import checkpoint
+from gpuonnx.runtime.messages import LOSS_CAUSES, cause_of_failure, node_title
 from gpuonnx.runtime.plan import Task
 from gpuonnx.runtime.record import Record, Step
 from gpuonnx.runtime.unroll import unrolled
@@ -57,6 +59,7 @@ class Run:
         self._cpu = cpu
         self._record = record
         self._slots: dict[str, _Slot] = {}
+        self._losses = provider.losses
         self.sanitize = False
         self.kept: set[str] = set()  # tensors to keep alive beyond their last use
         for name, value in feeds.items():
@@ -64,6 +67,7 @@ class Run:
 
     def __iter__(self) -> Iterator[Step]:
         for task in unrolled(self._tasks, self):
+            checkpoint()
             step = self._run(task)
             if self._record:
                 self._record.steps.append(step)
@@ -131,14 +135,19 @@ class Run:
         elif missing:
             return step
         elif task.invalid:
-            step.cpu_rejection = task.invalid
-        elif not (step.placement == "gpu" and self._run_on_provider(step)):
+            step.cpu_rejection, step.is_beyond_limit = str(task.invalid), isinstance(task.invalid, BeyondLimit)
+        elif not (step.placement == "gpu" and self._is_bearable(node) and self._run_on_provider(step)):
             self._run_on_cpu(step, task.constant)
         if step.failed:
             step.inputs = tuple(describe(self._slot(name).either) for name in node.inputs)
         return step
 
-    def _run_on_provider(self, step: Step) -> bool:
+    def _is_bearable(self, node: Node) -> bool:
+        """The CPU refuses what is not, and says why."""
+        names = node.inputs
+        return not output_excess(node, lambda at: self._slot(names[at]).either, lambda at: self.value(names[at]))
+
+    def _run_on_provider(self, step: Step, is_repeat: bool = False) -> bool:
         node, activity = step.node, Activity(self.sanitize)
         try:
             handles = self._provider.execute(node, [self._handle(name) for name in node.reads], activity)
@@ -153,8 +162,23 @@ class Run:
             step.failure = cause_of_failure(error)
             for name in node.outputs:
                 self._slots.pop(name, None)
+            if self._provider.recover() != self._losses:
+                return self._run_after_loss(step, is_repeat)
         step.activity = activity
         return not step.failure
+
+    def _run_after_loss(self, step: Step, is_repeat: bool) -> bool:
+        """Anything on the machine may bring a device down, so a node is blamed only if it does so twice."""
+        self._losses, where = self._provider.losses, f"The GPU device was lost at the {node_title(step.node)}"
+        if not self._record or any(slot.host is _ABSENT for slot in self._slots.values()):
+            raise DeviceLost(f"{where}. {LOSS_CAUSES} The Session has opened it again; `diff` goes on past a loss.")
+        self._slots = {name: replace(slot, handle=_ABSENT) for name, slot in self._slots.items()}
+        if is_repeat:
+            step.failure = f"the device was lost, and so was a new one. {LOSS_CAUSES}"
+            return False
+        self._record.notes.append(f"{where}, which was run again on a new one.")
+        step.failure = ""
+        return self._run_on_provider(step, is_repeat=True)
 
     def _handle(self, name: str) -> Handle:
         slot = self._slot(name)
@@ -168,7 +192,7 @@ class Run:
         try:
             results = self._cpu.execute(node, [read(name) for name in node.reads], Activity())
         except InvalidNode as error:
-            step.cpu_rejection = str(error)
+            step.cpu_rejection, step.is_beyond_limit = str(error), isinstance(error, BeyondLimit)
         except Unsupported as error:
             step.cpu_lack = str(error)
         else:

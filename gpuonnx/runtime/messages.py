@@ -17,6 +17,11 @@ from gpuonnx.runtime.record import Step
 
 _PACKAGE = str(Path(__file__).parent.parent)
 
+LOSS_CAUSES = (
+    "A driver does that when it runs out of memory, is updated or reset, or when one shader runs too long "
+    "(on Windows, 2 seconds)."
+)
+
 
 def node_title(node: Node) -> str:
     return f"{node.operator} node {node.name!r} (opset {node.opset})"
@@ -57,6 +62,9 @@ def failure_message(step: Step) -> str:
     elif is_broken:
         headline = f"{title} cannot be computed on the CPU: {step.cpu_rejection}"
         opinion = "Mend that function, or have it raise gpuonnx.Unsupported for the cases that it does not cover."
+    elif step.is_beyond_limit:
+        headline = f"{title} is refused: {step.cpu_rejection}"
+        opinion = "Unless the model is meant to ask for that much, it or its inputs are at fault."
     elif step.cpu_rejection:
         headline = f"{title} is invalid: {step.cpu_rejection}"
         opinion = f"The CPU rejects this node, {at_fault}."

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gpuonnx.errors import InputError
+from gpuonnx.errors import InputError, InvalidNode
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import host_nodes
@@ -22,7 +22,8 @@ class Task:
     bodies: Mapping[str, Sequence[Task]] = field(default_factory=dict)
     pinned: Collection[str] = ()  # all of on_cpu, for the paths of inner nodes
     steering: tuple[str, ...] = ()
-    invalid: str = ""  # why its body cannot be run
+    iterations: Iterator[int] | None = None  # counts those of all loops within the outermost node
+    invalid: InvalidNode | None = None  # why its body cannot be run
 
 
 def plan_tasks(graph: Graph, on_cpu: Iterable[str]) -> list[Task]:

@@ -28,6 +28,7 @@ class Step:
     inputs: tuple[str, ...] = ()  # the dtype and shape of each, kept only on failure
     failure: str = ""  # the provider's
     cpu_rejection: str = ""
+    is_beyond_limit: bool = False  # whether that rejection is for a tensor too large or a loop too long
     cpu_lack: str = ""  # why the CPU can neither compute nor reject it
     activity: Activity = field(default_factory=Activity)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import onnx_ir as ir
@@ -44,6 +44,7 @@ class Scope:
         self.live = live
         self.decisions: dict[str, Value] = {}
         self.made: set[str] = set()  # live tensors that end with this visit
+        self.iterations = task.iterations or count()
         self._task = task
         self._unroll = unroll
         self._released: list[str] = []
@@ -103,7 +104,8 @@ class Scope:
         on_cpu = task.on_cpu or outer.on_cpu or task.node.name in outer.pinned
         # A Loop's trip count and its latest condition, which follows from the earlier ones.
         steering = (*outer.steering, *islice(self.decisions, 1), *islice(reversed(self.decisions), 1))
-        return replace(task, on_host=task.on_host or outer.on_host, on_cpu=on_cpu, steering=steering)
+        on_host = task.on_host or outer.on_host
+        return replace(task, on_host=on_host, on_cpu=on_cpu, steering=steering, iterations=self.iterations)
 
     def _path(self, path: str, name: str) -> str:
         return "/".join(filter(None, [self.node.name, path, name]))

@@ -28,7 +28,7 @@ def _entered(task: Task, control: Control, live: Live) -> Iterator[Task]:
             raise InvalidNode(f"its body gives {len(results)} results, but must give {len(node.outputs)}")
     except InvalidNode as error:
         steered = replace(node, captures=(*node.captures, *scope.decisions))
-        yield Task(steered, invalid=str(error), last_uses=task.last_uses + scope.leftovers())
+        yield Task(steered, invalid=error, last_uses=task.last_uses + scope.leftovers())
         return
     except Stalled as missing:
         results = [missing.args[0]] * len(node.outputs)

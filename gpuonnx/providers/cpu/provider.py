@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from gpuonnx.activity import Activity
 from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.graph.limits import require_bearable
 from gpuonnx.graph.node import Exit, Node
 from gpuonnx.graph.roles import parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema, require_valid_shapes
@@ -28,6 +29,7 @@ _HUGE = 1e150
 class CpuProvider:
     name = "cpu"
     placement: Literal["cpu"] = "cpu"
+    losses = 0
 
     def __init__(self, custom: Registry, libraries: Sequence[str] = ()) -> None:
         self._custom = custom
@@ -39,6 +41,9 @@ class CpuProvider:
 
     def runs_whole(self, node: Node) -> bool:
         return False
+
+    def recover(self) -> int:
+        return self.losses
 
     def adopt(self, name: str, value: Value, constant: bool) -> Value:
         return value
@@ -61,6 +66,7 @@ class CpuProvider:
             if node.operator == "Constant":  # checking its type would copy its tensor
                 return from_table("OVERRIDES", node, inputs)
             dtypes = self._types.output_dtypes(node, [type_key(value) for value in inputs])
+            require_bearable(node, inputs)
             with suppress(Unsupported):
                 return from_table("OVERRIDES", node, inputs)
             if any(dtype is None for name, dtype in zip(node.outputs, dtypes, strict=True) if name):

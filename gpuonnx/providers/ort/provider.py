@@ -27,6 +27,8 @@ class Held:
 
 
 class OrtProvider:
+    losses = 0  # a worker that has lost its device is started again, and holds no tensors
+
     def __init__(self, runtime: OrtRuntime, model: bytes | str, optimization: str) -> None:
         """`model` is the untouched model, or its path."""
         self.runtime = runtime
@@ -42,6 +44,9 @@ class OrtProvider:
 
     def runs_whole(self, node: Node) -> bool:
         return False
+
+    def recover(self) -> int:
+        return self.losses
 
     def adopt(self, name: str, value: Value, constant: bool) -> Held:
         if value is None or is_beyond_numpy(type_key(value)):
