@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from gpuonnx.analysis import operator_classes as classes
-from gpuonnx.analysis.measures import distance, mask_values, typical_size, widened
+from gpuonnx.analysis.measures import distance, is_finite, mask_values, sizes_of, typical_size, widened
+from gpuonnx.analysis.pieces import Piece
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import parameter_positions
@@ -33,9 +34,9 @@ def _drift(terms: float, dtype: DType) -> float:
     return min(4 * math.sqrt(terms), 2048) * _accumulator_eps(dtype)
 
 
-def _absolute(scale: Array, result: Array, dtype: DType) -> Array:
+def _absolute(scale: Array, typical: float, dtype: DType) -> Array:
     """The error of a difference between values of this size. In half precision it must not swamp the result."""
-    half = unit(dtype) * np.minimum(scale, 8 * typical_size(result))
+    half = unit(dtype) * np.minimum(scale, 8 * typical)
     return np.asarray(np.maximum(half, 16 * _accumulator_eps(dtype) * scale))
 
 
@@ -46,58 +47,75 @@ class Bounds:
         self._node = node
         self._inputs = inputs
         self._reference = reference
+        self._found_magnitudes: Array | None = None
+        self._typical_sizes: dict[int, tuple[float, Array]] = {}  # by id, which the array is kept to hold
 
-    def basic(self, result: Array, dtype: DType) -> Array:
-        """For each element of `result`, a right value of an output whose own type is `dtype`."""
+    def basic(self, result: Array, dtype: DType, piece: Piece | None = None) -> Array:
+        """For each element of `result`, or of a piece of it, a right value of an output whose own type is `dtype`."""
+        piece = piece or Piece(result.shape)
         if dtype not in FLOATS or classes.is_exact(self._node):
-            return np.zeros(result.shape)
-        size = np.abs(widened(result))
-        size = np.where(np.isfinite(size), size, 0)
+            return np.zeros(piece.of(result).shape)
+        size = widened(sizes_of(piece.of(result)))
         eps, tiny, _ = limits(dtype)
         # float16 keeps its subnormals, whose spacing is eps * tiny; wider types may lose theirs.
         floor = 4 * eps * tiny if dtype == np.float16 else tiny
-        return np.asarray(self._rounding(size, widened(result), dtype) + floor)
+        return np.asarray(self._rounding(size, result, piece, dtype) + floor)
 
-    def _rounding(self, size: Array, result: Array, dtype: DType) -> Array:
+    def _typical(self, values: Array) -> float:
+        if id(values) not in self._typical_sizes:
+            self._typical_sizes[id(values)] = typical_size(values), values
+        return self._typical_sizes[id(values)][0]
+
+    def _rounding(self, size: Array, result: Array, piece: Piece, dtype: DType) -> Array:
+        """`size` holds the piece's magnitudes, and `result` is whole."""
         node, inputs, step = self._node, self._inputs, unit(dtype)
         if node.operator in classes.ROUNDED or node.operator in classes.SMOOTH:
             return np.asarray(step * size)
         if node.operator in classes.NEAR_ONE:
-            return np.asarray(step * size + _absolute(np.ones(()), result, dtype))
+            return np.asarray(step * size + _absolute(np.ones(()), self._typical(result), dtype))
         if node.operator in classes.GATED:
-            gate, *factors = (widened(_finite_sizes(value)) for value in inputs)
+            gate, *factors = (widened(sizes_of(piece.of(value))) for value in inputs)
             # Far from zero the function is exactly 0 or 1.
-            return np.asarray(step * size + _absolute(math.prod(factors, start=np.minimum(gate, 8)), result, dtype))
+            scale = math.prod(factors, start=np.minimum(gate, 8))
+            return np.asarray(step * size + _absolute(scale, self._typical(result), dtype))
         if node.operator in classes.SUMS:
             terms = classes.SUMS[node.operator](node, inputs, result)
             lost = terms * limits(np.dtype(np.float32))[1]  # each product may be a flushed subnormal
             # A sum whose terms overflow the accumulator in some order has no one right value.
-            magnitudes = np.where(self._magnitudes > max(limits(dtype)[2], 3.4e38), np.inf, self._magnitudes)
+            magnitudes, most = widened(piece.of(self._magnitudes)), max(limits(dtype)[2], 3.4e38)
+            if not magnitudes.max(initial=0) <= most:
+                magnitudes = np.where(magnitudes > most, np.inf, magnitudes)
             return np.asarray(step * np.maximum(magnitudes, size) + _drift(terms, dtype) * size + lost)
         if node.operator in ("Softmax", "LogSoftmax"):
             axis = all_attributes(node)["axis"]
-            summing = 2 * step + _drift(size.shape[axis] if node.opset >= 13 else math.prod(size.shape[axis:]), dtype)
+            length = result.shape[axis] if node.opset >= 13 else math.prod(result.shape[axis:])
+            summing = 2 * step + _drift(length, dtype)
             if node.operator == "LogSoftmax":
                 return summing + step * size
             # exp magnifies the rounding of x - max, whose size is about -log(y).
             return np.asarray(size * (summing + step * np.abs(np.log(np.maximum(size, 1e-300))) / 4))
-        terms = max((value.size for value in inputs if is_float(value)), default=0) / max(size.size, 1)
-        bound = (step + _drift(max(terms, 256), dtype)) * (size + typical_size(result))
+        terms = max((value.size for value in inputs if is_float(value)), default=0) / max(result.size, 1)
+        bound = (step + _drift(max(terms, 256), dtype)) * (size + self._typical(result))
         if node.operator in classes.SAMPLERS and all_attributes(node).get("mode") != "nearest":
             # A position's error moves the result by that share of the difference between two pixels.
-            pixels = size if node.operator == "DeformConv" else widened(inputs[0])
-            bound += 2 * _accumulator_eps(dtype) * max(inputs[0].shape[2:], default=0) * typical_size(pixels)
+            pixels = result if node.operator == "DeformConv" else inputs[0]
+            bound += 2 * _accumulator_eps(dtype) * max(inputs[0].shape[2:], default=0) * self._typical(pixels)
         return np.asarray(bound)
 
-    @cached_property
+    @property
     def _magnitudes(self) -> Array:
+        if self._found_magnitudes is None:  # in Python 3.11, a cached_property holds one lock for all threads
+            self._found_magnitudes = self._sum_of_sizes()
+        return self._found_magnitudes
+
+    def _sum_of_sizes(self) -> Array:
         """|A|·|B|: the same sum over the sizes of its terms."""
         node = self._node
         if node.operator == "Gemm":
             node = node.with_attributes(**{name: abs(all_attributes(node)[name]) for name in ("alpha", "beta")})
-        sizes = [_finite_sizes(value) if is_float(value) else value for value in self._inputs]
+        sizes = [sizes_of(value) if is_float(value) else value for value in self._inputs]
         found = self._reference.execute(node, sizes)[0]
-        return widened(found if np.isfinite(found).all() else self._reference.referee(node, sizes)[0])
+        return np.asarray(found if is_finite(found) else self._reference.referee(node, sizes)[0])
 
     def allowance(self, output: int, truth: Array, dtype: DType) -> Array:
         """What a close call gets beyond `basic`. `truth` is the referee's result."""
@@ -161,11 +179,6 @@ class Bounds:
             ties = _near_tie(-least / scale)  # a different zero point moves every element
             return np.asarray(ties + (_near_tie(x / scale) if output == 0 else 0))
         return np.zeros(truth.shape)
-
-
-def _finite_sizes(values: Array) -> Array:
-    sizes = np.abs(values.astype(np.float64 if values.dtype == np.float64 else np.float32))
-    return np.where(np.isfinite(sizes), sizes, 0)
 
 
 def _spread(truth: Array, others: Sequence[Array]) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuonnx.analysis.bounds import Bounds
 from gpuonnx.analysis.measures import distance, is_numeric, relative_error, typical_size, widened
+from gpuonnx.analysis.pieces import pieces
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.errors import InputError, InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
@@ -86,6 +87,8 @@ def compare(
         elif tolerance and is_float(want):
             bound = tolerance.bound(want)
             outputs.append(_summed_up(name, have, want, _over(distance(have, want), bound), bound))
+        elif (ratio := _plain_ratio(have, want, bounds)) <= 1:
+            outputs.append(Comparison(relative_error(have, want), ratio, ()))
         else:
             opinions = _second_opinions(node, inputs, output, want, bounds, reference)
             outputs.append(_against_bounds(name, have, want, bounds.basic(want, want.dtype), opinions))
@@ -94,6 +97,24 @@ def compare(
         max((output.bound_ratio for output in outputs), default=0.0),
         tuple(mismatch for output in outputs for mismatch in output.mismatches),
     )
+
+
+def _plain_ratio(got: Array, expected: Array, bounds: Bounds) -> float:
+    """The largest error over its basic bound, a piece at a time. Above 1, it says only that a closer look is due."""
+    if not is_float(got):
+        return float("inf")
+    largest = 0.0
+    for piece in pieces(got.shape):
+        have, want, bound = piece.of(got), piece.of(expected), bounds.basic(expected, got.dtype, piece)
+        is_flushed = ((have == 0) & (want != 0)).any()
+        if is_flushed and got.dtype == np.float16:  # whether that is allowed depends on the whole tensor
+            return float("inf")
+        ratio = float((np.abs(widened(have) - want) / bound).max(initial=0))
+        if is_flushed or not ratio <= 1:
+            ratio = float(_ratio(have, want, bound).max())
+        if (largest := max(largest, ratio)) > 1:
+            break
+    return largest
 
 
 def _against_bounds(

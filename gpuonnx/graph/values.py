@@ -74,7 +74,13 @@ def same(a: Value, b: Value) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         if a.dtype != b.dtype or a.shape != b.shape:
             return False
-        return bool(np.all((a == b) | ((a != a) & (b != b))))
+        # A sample tells most large arrays apart.
+        return (a.size < 1 << 14 or _equal(a.flat[:: a.size // 251], b.flat[:: a.size // 251])) and _equal(a, b)
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(same, a, b))
     return type(a) is type(b) and bool(a == b)
+
+
+def _equal(a: Array, b: Array) -> bool:
+    equal = a == b
+    return bool(equal.all() or (equal | ((a != a) & (b != b))).all())

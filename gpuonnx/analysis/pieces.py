@@ -1,0 +1,43 @@
+"""Large tensors a piece at a time, so that temporaries stay in the processor's cache and their size is bounded."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuonnx.graph.values import Array
+
+# Much smaller, and threads would spend their time in handing over the interpreter's lock.
+_MOST_ELEMENTS = 1 << 17
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some elements of a tensor of this shape; by default all."""
+
+    shape: tuple[int, ...]
+    index: Any = ...
+
+    def of(self, array: Array) -> Array:
+        """The same elements of any array that broadcasts to the shape."""
+        return np.asarray((array if array.shape == self.shape else np.broadcast_to(array, self.shape))[self.index])
+
+
+def pieces(shape: Sequence[int]) -> Iterator[Piece]:
+    shape = tuple(shape)
+    axis, inner = len(shape), 1
+    while axis and inner * shape[axis - 1] <= _MOST_ELEMENTS:
+        axis -= 1
+        inner *= shape[axis]
+    if not axis or 0 in shape:
+        yield Piece(shape)
+        return
+    step = _MOST_ELEMENTS // inner
+    for outer in np.ndindex(shape[: axis - 1]):
+        for start in range(0, shape[axis - 1], step):
+            yield Piece(shape, (*outer, slice(start, start + step)))
+
+
+def parts(array: Array) -> Iterator[Array]:
+    return (piece.of(array) for piece in pieces(array.shape))
