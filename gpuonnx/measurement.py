@@ -27,6 +27,15 @@ class Allocation:
 
 
 @dataclass(frozen=True)
+class Eviction:
+    """An idle buffer that the pool lets go of."""
+
+    tick: int  # counted as `Allocation.taken` is
+    position: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
 class Transfer:
     position: int
     tensor: str
@@ -72,6 +81,7 @@ class Measurement:
     nodes: list[NodeRun] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
+    evictions: list[Eviction] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     has_gpu_time: bool = False
     has_pool_log: bool = False  # otherwise lifetimes are derived from the graph, and no buffer was seen

@@ -66,7 +66,7 @@ def test_idle_buffers_are_capped():
     pool = Pool(open_device(choose_adapter()).native, idle_limit=2048)
     leases = [pool.lease(1024, Purpose("scratch", "")) for _ in range(3)]
     leases.clear()
-    assert [event.action for event in pool.events][3:] == ["release", "release", "drop"]
+    assert [event.action for event in pool.events][3:] == ["release", "release", "release", "drop"]
     assert pool.idle_bytes == 2048
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gpuonnx.buckets import WEBGPU_BUCKETS, aligned, bucket_size, dml_bucket, webgpu_bucket, whole_words
 from gpuonnx.errors import InputError
-from gpuonnx.measurement import Allocation, Measurement
+from gpuonnx.measurement import Allocation, Eviction, Measurement
 from gpuonnx.text import listing
 
 
@@ -28,18 +28,13 @@ class Policy:
     round_activations: bool = True
 
 
+_SWITCHES = ("pooling", "round_weights", "round_activations")
 POLICIES = {
     policy.name: policy
     for policy in [
         Policy("wgpu", bucket_size, whole_words),
         Policy("ort:dml", dml_bucket, partial(aligned, step=4), lambda n: math.inf if n == dml_bucket(n) else 0),
-        Policy(
-            "ort:webgpu",
-            webgpu_bucket,
-            partial(aligned, step=16),
-            lambda size: WEBGPU_BUCKETS.get(size, 0),
-            round_weights=True,
-        ),
+        Policy("ort:webgpu", webgpu_bucket, partial(aligned, step=16), lambda size: WEBGPU_BUCKETS.get(size, 0)),
         Policy("exact", int, int, pooling=False),
     ]
 }
@@ -52,21 +47,26 @@ class Usage:
     label: str
     simulated: bool
     allocations: Sequence[Allocation]
+    evictions: Sequence[Eviction]
     positions: int
-    idle_before: int = 0
+    idle_before: int
 
     @cached_property
-    def moments(self) -> NDArray[np.int64]:
-        """After each taking or return of a buffer: the position, and the bytes live, lost to rounding and idle."""
+    def _changes(self) -> NDArray[np.int64]:
+        """For each event in turn: its tick, its position, and the bytes that it adds to live, waste and idle."""
         changes = [(-1, 0, 0, 0, self.idle_before)]
         for held in self.allocations:
             waste = held.reserved - held.requested
             changes.append((held.taken, held.birth, held.requested, waste, -held.reserved * held.reused))
             if held.returned is not None:
                 changes.append((held.returned, held.death, -held.requested, -waste, held.reserved * held.pooled))
-        table = np.array(sorted(changes), np.int64)[:, 1:]
-        table[:, 1:] = table[:, 1:].cumsum(axis=0)
-        return table
+        changes += [(gone.tick, gone.position, 0, 0, -gone.nbytes) for gone in self.evictions]
+        return np.array(sorted(changes, key=lambda change: change[0]), np.int64)
+
+    @cached_property
+    def moments(self) -> NDArray[np.int64]:
+        """After each event: the position, and the bytes live, lost to rounding and idle."""
+        return np.column_stack([self._changes[:, 1], self._changes[:, 2:].cumsum(axis=0)])
 
     @property
     def peak_live(self) -> int:
@@ -115,10 +115,7 @@ class Usage:
     def alive(self, position: int | None) -> list[Allocation]:
         """At any time during that node, or with None at the very moment of the peak. Largest first."""
         if position is None:
-            ticks = sorted(
-                tick for held in self.allocations for tick in (held.taken, held.returned) if tick is not None
-            )
-            now = [-1, *ticks][int(self.moments[:, 1].argmax())]
+            now = self._changes[self.moments[:, 1].argmax(), 0]
             found = [h for h in self.allocations if h.taken <= now and (h.returned is None or h.returned > now)]
         else:
             found = [held for held in self.allocations if held.birth <= position <= held.death]
@@ -146,20 +143,21 @@ class Usage:
 
 def usages(runs: Sequence[Measurement], policy: str | None = None, **switches: bool | None) -> list[Usage]:
     """Of runs that follow one another on one pool. Measured, where that is possible and nothing else is asked."""
-    changed: dict[str, Any] = {name: bool(value) for name, value in switches.items() if value is not None}
+    changed: dict[str, Any] = {name: value for name, value in switches.items() if value is not None}
+    for name, value in switches.items():
+        if name not in _SWITCHES:
+            raise InputError(f"There is no switch {name!r}. The switches are {listing(_SWITCHES)}.")
+        if value not in (None, True, False):
+            raise InputError(f"{name} is {value!r}, but must be True or False.")
     if policy is None and not changed and runs[0].has_pool_log:
-        return [Usage("measured", False, run.allocations, len(run.nodes) + 1, run.idle_before) for run in runs]
+        return [Usage("measured", False, r.allocations, r.evictions, len(r.nodes) + 1, r.idle_before) for r in runs]
     if policy is None:
         policy = runs[0].provider if runs[0].provider in POLICIES else "exact"
     if not isinstance(policy, str) or policy not in POLICIES:
         raise InputError(f"There is no memory policy {policy!r}. The policies are {listing(list(POLICIES))}.")
     label = ", ".join([policy, *(f"{name}={value}" for name, value in changed.items())])
     pool = _SimulatedPool(replace(POLICIES[policy], **changed), runs[0].idle_limit if policy == "wgpu" else math.inf)
-    results = []
-    for run in runs:
-        idle_before = pool.idle_bytes
-        results.append(Usage(f"{label} (simulated)", True, pool.replay(run), len(run.nodes) + 1, idle_before))
-    return results
+    return [pool.replay(run, f"{label} (simulated)") for run in runs]
 
 
 def side_by_side(runs: Sequence[Measurement], **switches: bool | None) -> list[list[Usage]]:
@@ -173,33 +171,42 @@ def side_by_side(runs: Sequence[Measurement], **switches: bool | None) -> list[l
 class _SimulatedPool:
     def __init__(self, policy: Policy, idle_limit: float) -> None:
         self._policy, self._idle_limit = policy, idle_limit
-        self._idle: dict[tuple[bool, int], list[int]] = defaultdict(list)
+        self._idle: dict[tuple[bool, int], list[int]] = defaultdict(list)  # a mappable buffer serves no shader
+        self._by_age: dict[int, tuple[bool, int]] = {}
         self._numbers = itertools.count()
-        self.idle_bytes = 0
+        self._idle_bytes = 0
 
-    def replay(self, run: Measurement) -> list[Allocation]:
-        results = list(run.allocations)
+    def replay(self, run: Measurement, label: str) -> Usage:
+        results, evictions, idle_before = list(run.allocations), [], self._idle_bytes
         events = [(held.taken, at) for at, held in enumerate(results)]
         events += [(held.returned, at) for at, held in enumerate(results) if held.returned is not None]
         for tick, at in sorted(events):
             results[at] = self._take(results[at]) if tick == results[at].taken else self._give_back(results[at])
-        return results
+            while self._idle_bytes > self._idle_limit:
+                evictions.append(Eviction(tick, results[at].death, self._remove(next(iter(self._by_age)))))
+        return Usage(label, True, results, evictions, len(run.nodes) + 1, idle_before)
 
     def _take(self, held: Allocation) -> Allocation:
         policy, is_weight = self._policy, held.kind == "weight"
         is_rounded = policy.round_weights if is_weight else policy.round_activations
         size = (policy.bucket if is_rounded else policy.unrounded)(held.requested)
-        idle = [] if is_weight else self._idle[held.kind == "staging", size]  # a mappable buffer serves no shader
-        reused = bool(idle)
-        self.idle_bytes -= size * reused
-        buffer = idle.pop() if reused else next(self._numbers)
-        return replace(held, buffer=buffer, reserved=size, reused=reused, pooled=False)
+        if is_weight or not (idle := self._idle[held.kind == "staging", size]):
+            return replace(held, buffer=next(self._numbers), reserved=size, reused=False, pooled=False)
+        buffer = idle[-1]
+        return replace(held, buffer=buffer, reserved=self._remove(buffer), reused=True, pooled=False)
 
     def _give_back(self, held: Allocation) -> Allocation:
-        idle, policy = self._idle[held.kind == "staging", held.reserved], self._policy
-        has_room = len(idle) < policy.most_kept(held.reserved) and self.idle_bytes + held.reserved <= self._idle_limit
+        key, policy = (held.kind == "staging", held.reserved), self._policy
+        has_room = len(self._idle[key]) < policy.most_kept(held.reserved) and held.reserved <= self._idle_limit
         if not (policy.pooling and has_room and held.kind != "weight"):
             return held
-        idle.append(held.buffer)
-        self.idle_bytes += held.reserved
+        self._idle[key].append(held.buffer)
+        self._by_age[held.buffer] = key
+        self._idle_bytes += held.reserved
         return replace(held, pooled=True)
+
+    def _remove(self, buffer: int) -> int:
+        _, size = key = self._by_age.pop(buffer)
+        self._idle[key].remove(buffer)
+        self._idle_bytes -= size
+        return size

@@ -54,8 +54,10 @@ class MeteredStream(Stream):
         native = self.device.native
         self.period = _seconds_per_tick(native)
         self._queries = native.create_query_set(type="timestamp", count=_MOST_QUERIES) if self.period else None
-        self._ticks = native.create_buffer(size=8 * _MOST_QUERIES, usage=_USAGE.QUERY_RESOLVE | _USAGE.COPY_SRC)
-        self._readable = native.create_buffer(size=8 * _MOST_QUERIES, usage=_USAGE.MAP_READ | _USAGE.COPY_DST)
+        self._ticks, self._readable = (
+            native.create_buffer(label="timestamps", size=8 * _MOST_QUERIES, usage=usage)
+            for usage in (_USAGE.QUERY_RESOLVE | _USAGE.COPY_SRC, _USAGE.MAP_READ | _USAGE.COPY_DST)
+        )
 
     @contextmanager
     def _timed(self, span: Span) -> Iterator[None]:

@@ -94,7 +94,7 @@ class Profile:
 
     def policies(self, **switches: bool | None) -> pd.DataFrame:
         """Every policy side by side, with the switches of `memory`. `peak_live` is the floor."""
-        rows = [usage.totals() for (usage,) in side_by_side([self._run], **_checked(switches))]
+        rows = [usage.totals() for (usage,) in side_by_side([self._run], **switches)]
         return frame(rows, "policy simulated peak_live peak_reserved created hit_rate")
 
     def plot(self) -> Figure:
@@ -113,7 +113,7 @@ class Profile:
         """`policies` as bars, over the floor of live bytes."""
         from gpuonnx.plots.memory import policy_figure
 
-        return policy_figure([usage for (usage,) in side_by_side([self._run], **_checked(switches))])
+        return policy_figure([usage for (usage,) in side_by_side([self._run], **switches)])
 
     def explore(self, beside: Explorer | None = None) -> ProfileView:
         """The widget, to keep. It shares its selection with the explorer `beside`."""
@@ -166,12 +166,6 @@ class Profile:
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
-
-
-def _checked(switches: dict[str, bool | None]) -> dict[str, bool | None]:
-    for name in switches.keys() - {"pooling", "round_weights", "round_activations"}:
-        raise InputError(f"There is no switch {name!r}. The switches are pooling, round_weights and round_activations.")
-    return switches
 
 
 def _write(path: str | os.PathLike[str], text: str) -> None:

@@ -10,13 +10,14 @@ from gpuonnx.gpu.meter import MeteredStream, Span
 from gpuonnx.gpu.pool import PoolEvent
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.values import Value, describe
-from gpuonnx.measurement import UNKNOWN, Allocation, Measurement, NodeRun, TimedPass, Transfer
+from gpuonnx.measurement import UNKNOWN, Allocation, Eviction, Measurement, NodeRun, TimedPass, Transfer
 from gpuonnx.providers.protocol import Provider
 from gpuonnx.providers.wgpu import WgpuProvider
 from gpuonnx.runtime.loop import Run
 from gpuonnx.runtime.messages import node_error
 from gpuonnx.runtime.plan import Task
 from gpuonnx.runtime.record import Step
+from gpuonnx.text import listing
 
 Progress = Callable[[Iterable[Step]], Iterator[Step]]
 
@@ -76,10 +77,12 @@ class Measurer:
         provider.stream, pool.events = meter, deque()
         try:
             ends = self._run(feeds, result, meter)
-            result.allocations = _allocations(held, list(pool.events), ends)
+            result.allocations, result.evictions = _stays(held, list(pool.events), ends)
         finally:
             log.extend(pool.events)
             provider.stream, pool.events = plain, log
+        if raw := [node.name for node in result.nodes if any(timed.work.shader is None for timed in node.passes)]:
+            result.notes.append(f"Raw wgpu commands have no timestamps, so the GPU time of {listing(raw)} is unknown.")
         return result
 
     def _run(self, feeds: Mapping[str, Value], result: Measurement, meter: MeteredStream | None) -> list[int]:
@@ -130,10 +133,13 @@ def _node_run(step: Step, spans: Sequence[Span], start: float, end: float) -> No
     return run
 
 
-def _allocations(held: Sequence[PoolEvent], events: Sequence[PoolEvent], ends: Sequence[int]) -> list[Allocation]:
+def _stays(
+    held: Sequence[PoolEvent], events: Sequence[PoolEvent], ends: Sequence[int]
+) -> tuple[list[Allocation], list[Eviction]]:
     """`held` was on loan before the run. The loop frees a node's last uses just before the next node begins."""
     last = len(ends) - 1
     found: list[Allocation] = []
+    evictions = []
     lent: dict[int, int] = {}
     groups = [events[start:end] for start, end in zip([0, *ends[:-1]], [*ends[:-1], len(events)], strict=True)]
     groups[0] = [*(replace(event, action="create") for event in held), *groups[0]]
@@ -141,12 +147,14 @@ def _allocations(held: Sequence[PoolEvent], events: Sequence[PoolEvent], ends: S
     for position, group in enumerate(groups):
         has_begun = position == 0
         for event in group:
+            now = position if has_begun else position - 1
             if event.action in ("create", "reuse"):
                 has_begun, lent[event.buffer] = True, len(found)
                 what = event.buffer, event.purpose.tensor, event.purpose.kind, event.requested, event.reserved
                 found.append(Allocation(*what, position, last, tick, None, event.action == "reuse"))
             elif (at := lent.pop(event.buffer, None)) is not None:
-                death = position if has_begun else position - 1
-                found[at] = replace(found[at], death=death, returned=tick, pooled=event.action == "release")
+                found[at] = replace(found[at], death=now, returned=tick, pooled=event.action == "release")
+            else:
+                evictions.append(Eviction(tick, now, event.reserved))
             tick += 1
-    return found
+    return found, evictions
