@@ -55,3 +55,7 @@ class BeyondLimit(InvalidNode):
 
 class KernelError(Error):
     """A kernel or its shader is at fault, or asks for more than the device allows."""
+
+
+class OutOfMemory(KernelError):
+    """The device has no room for another buffer."""

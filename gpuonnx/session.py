@@ -153,6 +153,7 @@ class Session:
         fallbacks = {}
         for step in self._steps(run, "run"):
             if step.failed:
+                run.close()
                 raise node_error(step)
             if step.declined and not (self._kernels and self._kernels.is_cpu_only(step.node)):
                 fallbacks[step.node.name] = step.reason

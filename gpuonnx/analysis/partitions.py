@@ -157,6 +157,21 @@ class Breakdown:
             for number, timed in enumerate(node.passes)
         ]
 
+    @cached_property
+    def scratch(self) -> list[Row]:
+        return [
+            {
+                "node": node.name,
+                "tensor": s.name,
+                "op_type": s.op_type,
+                "dtype": s.dtype,
+                "shape": s.shape,
+                "bytes": s.nbytes,
+            }
+            for node in self.run.nodes
+            for s in node.scratch
+        ]
+
     def by_op_type(self) -> list[Row]:
         return self._totals("op_type", lambda node: node.op_type)
 

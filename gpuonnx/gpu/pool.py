@@ -12,7 +12,7 @@ from weakref import WeakSet
 import wgpu
 
 from gpuonnx.buckets import bucket_size, whole_words
-from gpuonnx.errors import KernelError
+from gpuonnx.errors import OutOfMemory
 from gpuonnx.gpu.shaders import cause_of
 from gpuonnx.text import size_text
 
@@ -100,7 +100,7 @@ class Pool:
         if sum(pool.trim() for pool in list(_POOLS) if pool.device is self.device):
             self.device.queue.on_submitted_work_done_sync()  # a buffer is freed only once its last use is over
             return self._create(size, usage)
-        raise KernelError(f"the device cannot allocate {size:,} bytes: {cause}\n{self._holdings()}")
+        raise OutOfMemory(f"the device cannot allocate {size:,} bytes: {cause}\n{self._holdings()}")
 
     def _holdings(self) -> str:
         held = sorted(self.held(), key=lambda event: -event.reserved)

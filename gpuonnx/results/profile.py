@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from gpuonnx.widgets.profile import ProfileView
 
 _TIMES = " ".join(TIMES)
+_TABLES = ("nodes", "partitions", "transfers", "fallbacks", "passes", "scratch")
 _MOST_FALLBACKS = 5
 
 
@@ -63,6 +64,11 @@ class Profile:
     def passes(self) -> pd.DataFrame:
         """A row for each dispatch, under its node."""
         return frame(self._parts.passes, "node pass op_type workgroups gpu_ms reads writes")
+
+    @cached_property
+    def scratch(self) -> pd.DataFrame:
+        """A row for each tensor that lives only within a node, by the name that `passes` gives it."""
+        return frame(self._parts.scratch, "node tensor op_type dtype shape bytes")
 
     def totals(self, by: str = "op_type", depth: int = 2) -> pd.DataFrame:
         """Times summed by "op_type", or by "scope": the first `depth` parts of a name such as /encoder/layer.0/Add."""
@@ -134,7 +140,7 @@ class Profile:
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An unknown time is None."""
         run, parts = self._run, self._parts
-        tables = {name: getattr(parts, name) for name in ("nodes", "partitions", "transfers", "fallbacks", "passes")}
+        tables = {name: getattr(parts, name) for name in _TABLES}
         policies = [usage.totals() for (usage,) in side_by_side([run])]
         facts = {"provider": run.provider, "device": run.device, "inputs": run.inputs, "notes": run.notes}
         whole = facts | {"total": parts.total, "memory": self.memory().to_dict(), "policies": policies} | tables

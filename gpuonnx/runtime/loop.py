@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuonnx.activity import Activity
-from gpuonnx.errors import BeyondLimit, DeviceLost, InvalidNode, ModelError, Unsupported
+from gpuonnx.errors import BeyondLimit, DeviceLost, InvalidNode, ModelError, NodeError, OutOfMemory, Unsupported
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.limits import output_excess
 from gpuonnx.graph.node import Node
@@ -96,7 +96,16 @@ class Run:
     def take(self, name: str) -> Value:
         """The value as the caller's own: it shares no memory with a weight or another result."""
         slot = self._slot(name)
-        return self._provider.fetch(slot.handle) if slot.host is _ABSENT else copy.deepcopy(slot.host)
+        try:
+            return self._provider.fetch(slot.handle) if slot.host is _ABSENT else copy.deepcopy(slot.host)
+        except OutOfMemory as error:
+            node = self.graph.producers[name]
+            message = f"The result {name!r} of the {node.op_type} node {node.name!r} cannot be read back: {error}"
+            raise NodeError(message, node.name, node.op_type) from error
+
+    def close(self) -> None:
+        """Free the tensors of a run that failed: a notebook keeps the last traceback, and with it this run."""
+        self._slots.clear()
 
     def replace(self, name: str, value: Value) -> None:
         self._store(name, _Slot(host=value))
@@ -195,6 +204,8 @@ class Run:
             step.cpu_rejection, step.is_beyond_limit = str(error), isinstance(error, BeyondLimit)
         except Unsupported as error:
             step.cpu_lack = str(error)
+        except OutOfMemory as error:
+            step.failure, step.cpu_lack = step.failure or str(error), "there is no room to read its inputs back"
         else:
             for name, value in zip(node.outputs, results, strict=True):
                 self._store(name, _Slot(host=value, constant=constant))

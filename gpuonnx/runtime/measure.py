@@ -106,6 +106,7 @@ class Measurer:
         origin = start = perf_counter()
         for step in self._progress(run):
             if step.failed:
+                run.close()
                 raise node_error(step)
             spans = finished()
             node = _node_run(step, spans, start - origin, perf_counter() - origin)

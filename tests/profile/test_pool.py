@@ -87,6 +87,16 @@ def test_running_out_of_memory_is_an_error_at_the_node_with_the_largest_live_ten
     check_run(session, rows(16))  # while the exception is still held, as a notebook holds it
 
 
+@pytest.mark.parametrize(("on_cpu", "node"), [([], "Add_y"), (["Neg"], "Neg_z")])
+def test_no_room_to_read_a_tensor_back_is_an_error_at_a_node_too(ledger, on_cpu, node):
+    nodes = [op("Add", "w w2", "y"), op("Neg", "y", "z")][: 1 + len(on_cpu)]
+    model = model_of(nodes, {"w": WEIGHT}, {"w2": WEIGHT}, outputs="w " + nodes[-1].output[0])
+    ledger.capacity = 3 * KIB
+    with pytest.raises(gpuonnx.NodeError, match="cannot allocate 1,024 bytes") as raised:
+        gpuonnx.Session(model, on_cpu=on_cpu).run(None, {"w": WEIGHT})
+    assert raised.value.node == node
+
+
 def test_a_diff_goes_on_after_a_node_that_does_not_fit(ledger):
     nodes = [op("Concat", "x x x x x x x x", "wide", axis=0), op("Neg", "x", "y")]
     session = gpuonnx.Session(model_of(nodes, rows(64), outputs="wide y"))
