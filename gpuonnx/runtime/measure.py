@@ -80,7 +80,9 @@ class Measurer:
             result.allocations, result.evictions = _stays(held, list(pool.events), ends)
         finally:
             log.extend(pool.events)
-            provider.stream, pool.events = plain, log
+            pool.events = log
+            if provider.stream is meter:  # after a lost device it has a new one
+                provider.stream = plain
         if raw := [node.name for node in result.nodes if any(timed.work.shader is None for timed in node.passes)]:
             result.notes.append(f"Raw wgpu commands have no timestamps, so the GPU time of {listing(raw)} is unknown.")
         return result
