@@ -29,7 +29,7 @@ class Device:
     def is_lost(self) -> bool:
         """wgpu tells of a loss only by refusing the next request."""
         try:
-            self.native.create_buffer(size=4, usage=wgpu.BufferUsage.STORAGE)
+            self.native.create_bind_group_layout(entries=[])  # no buffer: a warm run allocates none
         except wgpu.GPUError as error:
             return "lost" in str(error)
         return False
