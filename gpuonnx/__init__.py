@@ -12,6 +12,7 @@ from gpuonnx.errors import (
     ModelError,
     NodeError,
     ProviderError,
+    SpillError,
     Unsupported,
 )
 from gpuonnx.gpu.adapters import Adapter, adapters
@@ -47,6 +48,7 @@ __all__ = [
     "Profile",
     "ProviderError",
     "Session",
+    "SpillError",
     "Stepper",
     "Tensor",
     "Trace",

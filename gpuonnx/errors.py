@@ -1,5 +1,7 @@
 """Every exception that gpuonnx raises."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of every gpuonnx exception."""
@@ -26,6 +28,17 @@ class AdapterError(Error):
 
 class DeviceLost(AdapterError):
     """The driver took the device away during a run. The Session has opened it again."""
+
+
+class SpillError(Error):
+    """Tensors beyond the memory budget cannot be written to disk.
+
+    `partial` holds what was computed: the Trace so far, or for a diff a Stepper, whose `finish` goes on from there.
+    """
+
+    def __init__(self, message: str, partial: Any = None) -> None:
+        super().__init__(message)
+        self.partial = partial
 
 
 class ProviderError(Error):

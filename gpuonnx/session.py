@@ -11,7 +11,7 @@ from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.judge import Judge
 from gpuonnx.environment.libraries import loaded_libraries
 from gpuonnx.environment.snapshot import snapshot
-from gpuonnx.errors import InputError, NodeError, ProviderError
+from gpuonnx.errors import InputError, NodeError, ProviderError, SpillError
 from gpuonnx.gpu.adapters import Adapter, choose_adapter
 from gpuonnx.gpu.pool import IDLE_LIMIT
 from gpuonnx.graph.feeds import checked_feeds
@@ -32,6 +32,7 @@ from gpuonnx.results.memory import Growth
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
+from gpuonnx.runtime.capture import Capture, Choice
 from gpuonnx.runtime.lock import SessionLock
 from gpuonnx.runtime.loop import Run
 from gpuonnx.runtime.measure import Measurer
@@ -40,6 +41,7 @@ from gpuonnx.runtime.patch import Patch, check_patch
 from gpuonnx.runtime.plan import plan_tasks
 from gpuonnx.runtime.progress import with_progress
 from gpuonnx.runtime.record import Record, Step, require_visited
+from gpuonnx.runtime.storage import Storage
 from gpuonnx.text import count, suggestion
 
 Dims = Mapping[str, int]
@@ -58,6 +60,9 @@ class Session:
         on_cpu: Names of nodes or op types to keep on the CPU.
         progress: Whether long runs show a progress bar. By default they do in a notebook or a terminal.
         pool_limit: The most bytes of idle GPU buffers that `wgpu` keeps for reuse.
+        memory_budget: The bytes of tensors that one trace or diff may hold in memory, as a number or as "2GiB". The
+            rest go to disk. By default 512 MiB for a diff, and a quarter of the free memory for a trace.
+        spill_folder: Where they go; by default the system's folder for temporary files.
         provider_options: Passed to the ONNX Runtime provider, as are the next two.
         optimization: "all", "extended", "basic" or "none".
         custom_op_libraries: Paths of shared libraries.
@@ -74,6 +79,8 @@ class Session:
         on_cpu: Iterable[str] = (),
         progress: bool | None = None,
         pool_limit: int = IDLE_LIMIT,
+        memory_budget: float | str | None = None,
+        spill_folder: str | os.PathLike[str] | None = None,
         provider_options: Mapping[str, Any] | None = None,
         optimization: str = "all",
         custom_op_libraries: Iterable[str | os.PathLike[str]] = (),
@@ -89,6 +96,7 @@ class Session:
             raise InputError(f"provider_options and custom_op_libraries are for ONNX Runtime, not {provider!r}.")
         if not isinstance(pool_limit, int) or pool_limit < 0:
             raise InputError(f"pool_limit is {pool_limit!r}, but must be a whole number of bytes, 0 or more.")
+        self._storage = Storage(memory_budget, spill_folder)
         self._graph = load_graph(model)
         self._tasks = plan_tasks(self._graph, on_cpu)
         self._progress = progress
@@ -180,20 +188,25 @@ class Session:
         feeds: Any = None,
         *,
         until: str | None = None,
+        capture: Choice = None,
         seed: int = 0,
         dims: Dims | None = None,
         shapes: Shapes | None = None,
     ) -> Trace:
         """Run and capture every tensor, up to and including the node or tensor `until`.
 
+        `capture` limits it to the feeds, the outputs, and these op types, nodes or tensors; `*` matches any text.
         A node that fails gives a warning and an entry in `Trace.errors`, and the run goes on. Without
         `feeds`, inputs are generated from `seed`, with named dimensions from `dims` and whole shapes from
         `shapes`.
         """
         last = until if until is None or self._graph.is_inner(until) else self._graph.find_node(until).name
         with self._lock:
-            run, record = self._start(feeds, seed, dims, shapes)
+            run, record = self._start(feeds, seed, dims, shapes, capture, is_diff=False)
             for step in self._steps(run, "trace"):
+                if problem := record.budget.problem():
+                    kept = f"The error's `partial` is the trace of the first {count(len(record.steps), 'node')}."
+                    raise SpillError(f"{problem} {kept}", Trace(record))
                 if last == step.node.name or (last == until and until in step.node.outputs):
                     break
             else:
@@ -211,6 +224,7 @@ class Session:
         rtol: float | None = None,
         atol: float | None = None,
         sanitize: bool = False,
+        capture: Choice = None,
         seed: int = 0,
         dims: Dims | None = None,
         shapes: Shapes | None = None,
@@ -219,10 +233,19 @@ class Session:
 
         `patch` maps tensor names to functions, whose results are judged as if the nodes had produced them.
         `rtol` and `atol` replace the automatic bounds of float tensors. `sanitize` also looks for unwritten
-        elements, stray writes and results that differ between repeats. The rest is as for `trace`.
+        elements, stray writes and results that differ between repeats. Every node is judged whatever `capture`
+        says, and the culprits' tensors are kept. The rest is as for `trace`.
         """
         return self.step(
-            feeds, patch=patch, rtol=rtol, atol=atol, sanitize=sanitize, seed=seed, dims=dims, shapes=shapes
+            feeds,
+            patch=patch,
+            rtol=rtol,
+            atol=atol,
+            sanitize=sanitize,
+            capture=capture,
+            seed=seed,
+            dims=dims,
+            shapes=shapes,
         ).finish()
 
     def step(
@@ -233,6 +256,7 @@ class Session:
         rtol: float | None = None,
         atol: float | None = None,
         sanitize: bool = False,
+        capture: Choice = None,
         seed: int = 0,
         dims: Dims | None = None,
         shapes: Shapes | None = None,
@@ -243,11 +267,12 @@ class Session:
             raise InputError("sanitize looks inside our own kernels' buffers, and needs the 'wgpu' provider.")
         tolerance = Tolerance(rtol, atol)
         with self._lock:
-            run, record = self._start(feeds, seed, dims, shapes)
-        run.sanitize = sanitize
+            run, record = self._start(feeds, seed, dims, shapes, capture, is_diff=True)
+        run.sanitize, run.holds_all = sanitize, True
         record.settings |= check_settings(tolerance, sanitize)
         progress = partial(self._steps, label="diff")
-        judge = Judge(record, self._cpu, tolerance)
+        # The search for a failing fusion may need any tensor.
+        judge = Judge(record, self._cpu, tolerance, forgets=capture is not None and not self._ort)
         return Stepper(
             run, record, judge, patch or {}, self._lock, progress, partial(self._review, record, judge, tolerance)
         )
@@ -299,9 +324,16 @@ class Session:
             raise InputError("dims and shapes are for generated inputs, and cannot be given together with feeds.")
         return generate_feeds(self._graph, seed, dims, shapes) if feeds is None else checked_feeds(self._graph, feeds)
 
-    def _start(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> tuple[Run, Record]:
+    def _start(
+        self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None, capture: Choice, is_diff: bool
+    ) -> tuple[Run, Record]:
         graph, provider, values = self._graph, self._provider, self._feeds(feeds, seed, dims, shapes)
         record = Record(graph, provider.name, provider.device, seed if feeds is None else None)
+        record.budget, record.capture = (
+            self._storage.budget(is_diff),
+            None if capture is None else Capture(graph, capture),
+        )
+        record.tensors = record.new_store()
         pinned = sorted(name for task in self._tasks[:1] for name in task.pinned)
         record.settings = provider_settings(self._ort, self.adapter) | {"on_cpu": pinned}
         record.kernels = tuple(self._kernels or ())

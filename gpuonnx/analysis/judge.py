@@ -1,24 +1,32 @@
 """Gives each node its verdict, keeping a pure CPU run in step with the provider's."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
-from gpuonnx.analysis.compare import Mismatch, Tolerance, compare, in_providers_order
-from gpuonnx.analysis.measures import relative_error
-from gpuonnx.analysis.overflow import Overflow, at_limit, find_overflows, harmful
+from gpuonnx.analysis import pure_run
+from gpuonnx.analysis.compare import Mismatch, Tolerance
+from gpuonnx.analysis.overflow import Overflow, at_limit, harmful
+from gpuonnx.analysis.own_check import OwnCheck, check_node
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.replay import replay
-from gpuonnx.analysis.wording import mismatch_message, overflow_message, sanitizer_message
-from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.analysis.replay import changes
+from gpuonnx.analysis.threads import Threads, cores, start
+from gpuonnx.analysis.wording import overflow_message, sanitizer_message
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.roles import is_random
 from gpuonnx.graph.values import Value, describe, is_float, same
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import Record, Step
+
+Evidence = TypeVar("Evidence", Mismatch, Overflow)
+
+_LEAST_FOR_A_THREAD = 128 << 10  # bytes that a node reads and writes
+_MOST_AHEAD = 256 << 20  # bytes of results that await their verdict; the work on them takes several times that
 
 Verdict = Literal["ok", "inherited", "mismatch", "overflow", "error", "unchecked"]
 CULPRITS = ("mismatch", "overflow", "error")
@@ -46,46 +54,145 @@ class Judgement:
         return step.reached and not (step.failed or step.is_pinned or self.is_adopted or self.verdict in CULPRITS)
 
 
+@dataclass(frozen=True)
+class _Turn:
+    """The work on one step, which may be under way."""
+
+    judgement: Judgement
+    own: Future[OwnCheck]
+    pure: Future[tuple[bool, Future[float]]]  # whether the pure run computed the node, and the total error
+    nbytes: int
+    last_uses: Sequence[str]
+
+
 class Judge:
-    def __init__(self, record: Record, reference: Reference, tolerance: Tolerance) -> None:
-        """`record` holds only the feeds so far. The run goes on to fill it."""
+    def __init__(self, record: Record, reference: Reference, tolerance: Tolerance, forgets: bool = False) -> None:
+        """`record` holds only the feeds so far. The run goes on to fill it.
+
+        A judge that `forgets` drops what the record's `capture` leaves out, as soon as no verdict can need it.
+        """
         self._record = record
         self._reference = reference
         self._tolerance = tolerance
+        self._forgets = forgets
         self._overflows: list[Overflow] = []
         self._suspects: dict[str, str] = {}  # for each tensor downstream of a mismatch, that node's name
         self._unverified: dict[str, str] = {}  # the same for a kernel with no reference
         self._replaced: dict[str, Value] = {}
-        self.pure = Record(record.graph, "cpu", reference.device, record.seed, tensors=dict(record.tensors))
+        self._threads: Threads | None = None
+        self._turns: deque[_Turn] = deque()
+        self._bytes_ahead = 0
+        self._evidence = record.new_store()
+        self.pure = Record(record.graph, "cpu", reference.device, record.seed, budget=record.budget)
+        self.pure.tensors = record.new_store()
+        self.pure.tensors.update(record.tensors)
         self.judgements: list[Judgement] = []
 
-    def observe(self, step: Step, patched: bool = False) -> Judgement:
+    @contextmanager
+    def overlapped(self) -> Iterator[None]:
+        """Within this, nodes are judged on other threads, and a judgement is complete only after `settle`."""
+        self._threads = Threads() if self._reference.is_thread_safe and cores() > 1 else None
+        try:
+            yield
+            self.settle()
+        finally:
+            threads, self._threads = self._threads, None
+            self._turns.clear()  # after an exception, these stay unchecked
+            if threads:
+                threads.close()
+
+    def observe(self, step: Step, patched: bool = False, last_uses: Sequence[str] = ()) -> Judgement:
         """Judge the step that the record has just gained. `conclude` may revise what depends on later ones."""
         judgement = Judgement(step, reason=step.reason)
         self.judgements.append(judgement)
-        node, made = step.node, [name for name in step.node.outputs if name]
-        with np.errstate(all="ignore"):
-            expected, checked = self._check(judgement, patched) if step.reached else (None, step)
-            judgement.is_adopted = not self._advance_pure_run(step, expected)
-            suspect = _origin(self._suspects, step.steering + node.reads)
-            if checked.failed and suspect and self._is_victim(judgement, checked):
-                judgement.reason = f"its inputs were made invalid by the fault at {suspect!r}"
-            elif checked.failed:
-                judgement.cpu_rejects = bool(checked.cpu_rejection) or not checked.failure
-                doubts = self._doubts(node) if checked.cpu_rejection else []
-                judgement.verdict, judgement.message = "error", "\n".join([failure_message(checked), *doubts])
-            elif step.activity.faults:
-                judgement.verdict, judgement.message = "mismatch", sanitizer_message(step, judgement.message)
-            if spots := " ".join(step.activity.blind_spots):
-                judgement.reason = ". ".join(filter(None, [judgement.reason, spots]))
-            if suspect or judgement.mismatches:
-                self._suspects.update(dict.fromkeys(made, suspect or node.name))
-            if source := _origin(self._unverified, node.reads):
-                self._unverified.update(dict.fromkeys(made, source))
-            both = [name for name in made if name in self._record.tensors and name in self.pure.tensors]
-            errors = [relative_error(self._record.tensors[name], self.pure.tensors[name]) for name in both]
-            judgement.total_error = max(errors, default=float("nan"))
+        node, record = step.node, self._record
+        made = _nbytes([record.tensors.get(name) for name in node.outputs])
+        is_large = False
+        if step.reached and all(map(record.has, node.reads + node.outputs)):
+            inputs, got = self._values(node.reads), self._values(node.outputs)
+            is_large = made + _nbytes(inputs) >= _LEAST_FOR_A_THREAD
+            if not (is_cpus := not (_is_providers(step) or patched)):
+                declared = [getattr(record.graph.declared.get(name), "dtype", None) for name in node.outputs]
+                actual = [getattr(value, "dtype", None) for value in got]
+                self._reference.expect(node, [b if a is None else a for a, b in zip(declared, actual, strict=True)])
+            check = partial(check_node, node, inputs, got, self._reference, self._tolerance, is_cpus)
+        else:
+            check = partial(OwnCheck)
+        threads = self._threads if is_large else None
+        own = start(threads and threads.unordered, check)
+        in_order = self._threads if is_large or self._turns else None
+        pure = start(in_order and in_order.ordered, self._advance_pure_run, step, own, threads)
+        self._turns.append(_Turn(judgement, own, pure, made, last_uses))
+        self._bytes_ahead += made
+        self.settle(min(_MOST_AHEAD, record.budget.limit / 2))
         return judgement
+
+    def _advance_pure_run(
+        self, step: Step, own: Future[OwnCheck], threads: Threads | None
+    ) -> tuple[bool, Future[float]]:
+        is_computed = pure_run.advance(self.pure, self._record, step, self._reference, own)
+        got, want = self._record.tensors, self.pure.tensors
+        pairs = [(got[name], want[name]) for name in step.node.outputs if name in got and name in want]
+        return is_computed, start(threads and threads.unordered, pure_run.total_error, pairs)
+
+    def settle(self, most_ahead: float = -1) -> None:
+        """Complete the judgements in order: those that are ready, and more until only so many bytes await theirs."""
+        while self._turns:
+            turn = self._turns[0]
+            is_ready = turn.own.done() and turn.pure.done() and turn.pure.result()[1].done()
+            if not is_ready and self._bytes_ahead <= most_ahead:
+                return
+            own, (is_computed, total_error) = turn.own.result(), turn.pure.result()
+            judgement = turn.judgement
+            judgement.is_adopted, judgement.total_error = not is_computed, total_error.result()
+            self._decide(judgement, own)
+            self._turns.popleft()
+            self._bytes_ahead -= turn.nbytes
+            # What comes before the first trouble cannot be changed by it, and so is never replayed.
+            self._forgets &= judgement.verdict not in CULPRITS and not self._overflows
+            if self._forgets:
+                for record in (self._record, self.pure):
+                    record.forget(self._record.unwanted.intersection(turn.last_uses))
+
+    def _decide(self, judgement: Judgement, own: OwnCheck) -> None:
+        step, node = judgement.step, judgement.step.node
+        checked, made = self._take(judgement, own), [name for name in node.outputs if name]
+        suspect = _origin(self._suspects, step.steering + node.reads)
+        if checked.failed and suspect and self._is_victim(judgement, checked):
+            judgement.reason = f"its inputs were made invalid by the fault at {suspect!r}"
+        elif checked.failed:
+            judgement.cpu_rejects = bool(checked.cpu_rejection) or not checked.failure
+            doubts = self._doubts(node) if checked.cpu_rejection else []
+            judgement.verdict, judgement.message = "error", "\n".join([failure_message(checked), *doubts])
+        elif step.activity.faults:
+            judgement.verdict, judgement.message = "mismatch", sanitizer_message(step, judgement.message)
+        if spots := " ".join(step.activity.blind_spots):
+            judgement.reason = ". ".join(filter(None, [judgement.reason, spots]))
+        if suspect or judgement.mismatches:
+            self._suspects.update(dict.fromkeys(made, suspect or node.name))
+        if source := _origin(self._unverified, node.reads):
+            self._unverified.update(dict.fromkeys(made, source))
+
+    def _take(self, judgement: Judgement, own: OwnCheck) -> Step:
+        """Enter what the check found. Returns the step with any rejection added."""
+        step, node, comparison = judgement.step, judgement.step.node, own.comparison
+        if own.is_random:
+            judgement.reason = "; ".join(filter(None, [step.reason, "random, so the reference adopts its draws"]))
+        elif own.lack is not None:
+            self._unverified.update(dict.fromkeys(filter(None, node.outputs), node.name))
+            judgement.reason = f"no reference: {own.lack}. Give the kernel one with reference="
+        elif own.rejection is not None:
+            return replace(step, cpu_rejection=own.rejection, inputs=tuple(map(describe, self._values(node.reads))))
+        elif comparison and (comparison.mismatches or _is_providers(step)):
+            judgement.verdict, judgement.message = "mismatch" if comparison.mismatches else "ok", own.message
+            judgement.mismatches = tuple(map(self._offloaded, comparison.mismatches))
+            judgement.own_error, judgement.bound_ratio = comparison.error, comparison.bound_ratio
+        self._overflows += map(self._offloaded, own.overflows)
+        return step
+
+    def _offloaded(self, evidence: Evidence) -> Evidence:
+        """A fault in every layer would otherwise keep most of the run in memory."""
+        return replace(evidence, **{key: self._evidence.offloaded(value) for key, value in vars(evidence).items()})
 
     def _is_victim(self, judgement: Judgement, checked: Step) -> bool:
         """Whether a node downstream of a culprit fails only because of it."""
@@ -113,60 +220,6 @@ class Judge:
         self.pure.tensors[name] = self._replaced[name] = value
         self._suspects.pop(name, None)
 
-    def _check(self, judgement: Judgement, patched: bool) -> tuple[Sequence[Value] | None, Step]:
-        """The reference's result on the node's real inputs, and the step with any rejection added."""
-        step, node = judgement.step, judgement.step.node
-        if not all(map(self._record.has, node.reads + node.outputs)):
-            return None, step
-        inputs, got = self._values(node.reads), self._values(node.outputs)
-        if is_random(node, inputs):
-            judgement.reason = "; ".join(filter(None, [step.reason, "random, so the reference adopts its draws"]))
-            return None, step
-        expected = got
-        is_providers = step.placement == "gpu" and not step.failure
-        if is_providers or patched:
-            declared = [getattr(self._record.graph.declared.get(name), "dtype", None) for name in node.outputs]
-            own = [getattr(value, "dtype", None) for value in got]
-            self._reference.expect(node, [b if a is None else a for a, b in zip(declared, own, strict=True)])
-            try:
-                expected = list(in_providers_order(node, got, self._reference.execute(node, inputs)))
-            except Unsupported as lack:
-                self._unverified.update(dict.fromkeys(filter(None, node.outputs), node.name))
-                judgement.reason = f"no reference: {lack}. Give the kernel one with reference="
-                return None, step
-            except InvalidNode as rejection:
-                return None, replace(step, cpu_rejection=str(rejection), inputs=tuple(map(describe, inputs)))
-            comparison = compare(node, inputs, got, expected, self._reference, self._tolerance)
-            judgement.mismatches = comparison.mismatches
-            if comparison.mismatches or is_providers:
-                judgement.verdict = "mismatch" if comparison.mismatches else "ok"
-                judgement.own_error, judgement.bound_ratio = comparison.error, comparison.bound_ratio
-        if judgement.mismatches:
-            judgement.message = mismatch_message(node, inputs, judgement.mismatches)
-        elif node.reads and not node.exit:
-            self._overflows += find_overflows(node, inputs, got, self._reference)
-        return expected, step
-
-    def _advance_pure_run(self, step: Step, expected: Sequence[Value] | None) -> bool:
-        """Returns whether the CPU computed the node from the pure run's own tensors."""
-        node, pure, record = step.node, self.pure, self._record
-        pure_step = Step(node, "host" if step.placement == "host" else "cpu", reached=all(map(pure.has, node.reads)))
-        pure.steps.append(pure_step)
-        results = None
-        if step.cpu_rejection and step.placement == "host" and node.bodies:
-            return True  # a loop that would not end is not tried again, and gets the benefit of the doubt
-        if pure_step.reached and not is_random(node, inputs := [pure.value(name) for name in node.reads]):
-            try:
-                is_repeat = expected is not None and all(map(same, inputs, self._values(node.reads)))
-                results = expected if is_repeat else self._reference.execute(node, inputs)
-            except (InvalidNode, Unsupported) as error:
-                pure_step.reason = str(error)
-        if results is None:  # adopting the provider's result keeps the nodes after it comparable
-            pure.tensors.update({name: record.tensors[name] for name in node.outputs if name in record.tensors})
-            return False
-        pure.tensors.update({name: value for name, value in zip(node.outputs, results, strict=True) if name})
-        return True
-
     def conclude(self) -> list[Judgement]:
         """Add the verdicts that depend on what came later in the run."""
         with np.errstate(all="ignore"):
@@ -189,7 +242,7 @@ class Judge:
         """Plant the wrong elements in the pure run. A threshold could not tell their effect from rounding."""
         edits = {wrong.tensor: partial(_planted, wrong) for done in self.judgements for wrong in done.mismatches}
         edits |= {name: partial(_fixed, value) for name, value in self._replaced.items()}
-        affected = set(replay(self.pure, self._reference.execute, edits))
+        affected = {name for name, _ in changes(self.pure, self._reference.execute, edits)}
         for judgement in self.judgements:
             is_off = judgement.total_error > 0 and not affected.isdisjoint(judgement.step.node.outputs)
             if judgement.verdict == "ok" and is_off:
@@ -202,6 +255,14 @@ class Judge:
 
     def _values(self, names: Sequence[str]) -> list[Value]:
         return [self._record.value(name) for name in names]
+
+
+def _is_providers(step: Step) -> bool:
+    return step.placement == "gpu" and not step.failure
+
+
+def _nbytes(values: Sequence[Value]) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in values)
 
 
 def _origin(origins: Mapping[str, str], names: Sequence[str]) -> str | None:

@@ -1,5 +1,6 @@
 """Finds results too large for their dtype, and whether that changes a model output."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -64,7 +65,7 @@ def harmful(
     if not overflows:
         return
     edits = {overflow.tensor: partial(_healed, overflow) for overflow in overflows}
-    healed = replace(record, tensors=record.tensors | replay(record, reference.referee, edits))
+    healed = replace(record, tensors=ChainMap(replay(record, reference.referee, edits), record.tensors))
     curable = [node for node in rejected if _accepts(node, healed, reference)]
     for overflow in overflows:
         changed = replay(healed, reference.referee, {overflow.tensor: partial(_overflowed, overflow)})

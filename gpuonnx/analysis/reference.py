@@ -13,6 +13,10 @@ class Reference(Protocol):
     @property
     def device(self) -> str: ...
 
+    @property
+    def is_thread_safe(self) -> bool:
+        """False where it runs the user's own code, which then stays on the user's thread."""
+
     def expect(self, node: Node, dtypes: Sequence[DType | None]) -> None:
         """Tell the dtypes of the node's outputs, which a user's numpy function leaves open."""
 

@@ -1,6 +1,6 @@
 """What would have changed in a recorded run, had some tensors been different."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 
 from gpuonnx.errors import InvalidNode, Unsupported
@@ -10,28 +10,39 @@ from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.record import Record
 
 Compute = Callable[[Node, Sequence[Value]], Sequence[Value]]
+Edits = Mapping[str, Callable[[Value], Value]]
 
 
-def replay(record: Record, compute: Compute, edits: Mapping[str, Callable[[Value], Value]]) -> dict[str, Value]:
+def replay(record: Record, compute: Compute, edits: Edits) -> MutableMapping[str, Value]:
+    """All the `changes`, within the record's memory budget."""
+    changed = record.new_store()
+    changed.update(changes(record, compute, edits))
+    return changed
+
+
+def changes(record: Record, compute: Compute, edits: Edits) -> Iterator[tuple[str, Value]]:
     """The tensors that differ from the record's when each edit is applied to its tensor.
 
     Only nodes with a changed input are computed. One that is random, or fails, keeps its recorded result.
     """
-    changed: dict[str, Value] = {}
-    for step in record.steps:
+    live: dict[str, Value] = {}
+    last_readers = {name: step for step in record.steps for name in step.node.reads} if edits else {}
+    for step in record.steps if edits else ():
         node = step.node
-        touched = any(name in changed for name in node.reads)
-        if not (touched or any(name in edits for name in node.outputs)):
-            continue
-        if not all(map(record.has, node.reads + node.outputs)):
-            continue
-        results: Sequence[Value] = [record.value(name) for name in node.outputs]
-        inputs = [changed[name] if name in changed else record.value(name) for name in node.reads]
-        if touched and not is_random(node, inputs):
-            with suppress(InvalidNode, Unsupported):
-                results = compute(node, inputs)
-        for name, result in zip(node.outputs, results, strict=True):
-            value = edits[name](result) if name in edits else result
-            if name and not same(value, record.value(name)):
-                changed[name] = value
-    return changed
+        touched = any(name in live for name in node.reads)
+        is_due = touched or any(name in edits for name in node.outputs)
+        if is_due and all(map(record.has, node.reads + node.outputs)):
+            results: Sequence[Value] = [record.value(name) for name in node.outputs]
+            inputs = [live[name] if name in live else record.value(name) for name in node.reads]
+            if touched and not is_random(node, inputs):
+                with suppress(InvalidNode, Unsupported):
+                    results = compute(node, inputs)
+            for name, result in zip(node.outputs, results, strict=True):
+                value = edits[name](result) if name in edits else result
+                if name and not same(value, record.value(name)):
+                    if name in last_readers:
+                        live[name] = value
+                    yield name, value
+        for name in node.reads if touched else ():
+            if last_readers[name] is step:
+                live.pop(name, None)

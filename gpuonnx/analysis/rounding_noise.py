@@ -9,7 +9,7 @@ from gpuonnx.analysis import operator_classes as classes
 from gpuonnx.analysis.bounds import unit
 from gpuonnx.analysis.measures import distance, mask_values, relative_error, typical_size, widened
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.replay import replay
+from gpuonnx.analysis.replay import changes
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, describe, is_float
 from gpuonnx.runtime.record import Record
@@ -30,9 +30,9 @@ def jittered_runs(record: Record, reference: Reference, names: Sequence[str]) ->
         for sign in (1, -1):
             random = np.random.default_rng(seed)
             edits = {name: partial(_jittered, node, random, sign) for node in rounding for name in node.outputs}
-            changed = replay(record, reference.execute, edits)
-            for name in runs.keys() & changed.keys():
-                runs[name].append(changed[name])
+            for name, value in changes(record, reference.execute, edits):
+                if name in runs:
+                    runs[name].append(value)
     return runs
 
 

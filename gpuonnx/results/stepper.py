@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.breakpoints import Breakpoints
 from gpuonnx.analysis.judge import CULPRITS, Judge, Judgement
-from gpuonnx.errors import InputError, UnknownTensorError
+from gpuonnx.errors import InputError, SpillError, UnknownTensorError
 from gpuonnx.graph.values import Value
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding, findings
@@ -75,7 +76,8 @@ class Stepper:
         """
         breakpoints = Breakpoints(until, op_type, nonfinite, culprit)
         breakpoints.check(self._record)
-        self._advance(self._progress(self._steps), lambda done: breakpoints.hit(done, self._record))
+        stop = None if breakpoints == Breakpoints() else lambda done: breakpoints.hit(done, self._record)
+        self._advance(self._progress(self._steps), stop)
         if self.done and until is not None:
             require_visited(self._record, [until])
         return self
@@ -143,7 +145,7 @@ class Stepper:
         self._widgets.add(widget)
         return widget
 
-    def _advance(self, steps: Iterator[Step], stop: Callable[[Judgement], str | None]) -> None:
+    def _advance(self, steps: Iterator[Step], stop: Callable[[Judgement], str | None] | None) -> None:
         if self._ended == "cut short":
             raise InputError("An exception cut this run short. Start another with session.step().")
         if self._ended:
@@ -151,14 +153,26 @@ class Stepper:
         with self._lock:
             self._is_concluded = False
             try:
-                reasons = (stop(self._judge.judgements[-1]) for _ in steps)
-                reason = next((reason for reason in reasons if reason is not None), None)
+                with nullcontext() if stop else self._judge.overlapped():
+                    reason, problem = self._run_to(steps, stop)
             except BaseException:  # the node in hand is half done
                 self._ended = "cut short"
                 self._refresh()
                 raise
             self._stop, self._ended = reason or "", "finished" if reason is None else ""
         self._refresh()
+        if problem:
+            kept = f"{count(len(self._record.steps), 'node')}, with {count(len(self.culprits), 'culprit')}"
+            raise SpillError(f"{problem} The run is paused after {kept}: the error's `partial.finish()` goes on.", self)
+
+    def _run_to(self, steps: Iterator[Step], stop: Callable[[Judgement], str | None] | None) -> tuple[str | None, str]:
+        """Why it stopped, or None at the end; and any problem with the disk."""
+        for _ in steps:
+            if problem := self._record.budget.problem():
+                return "tensors cannot be written to disk", problem
+            if stop and (reason := stop(self._judge.judgements[-1])) is not None:
+                return reason, ""
+        return None, ""
 
     def _judgements(self) -> list[Judgement]:
         if not self._is_concluded:
@@ -166,8 +180,20 @@ class Stepper:
                 self._judge.conclude()
                 if self._ended == "finished":
                     self._review({*self._patched, *self._replaced})
+                    self._forget_unwanted()
             self._is_concluded = True
         return self._judge.judgements
+
+    def _forget_unwanted(self) -> None:
+        """What a culprit read and made is the evidence, and stays whatever `capture` says."""
+        judgements = self._judge.judgements
+        blamed = {
+            name for done in judgements if done.verdict in CULPRITS for name in (done.step.node.name, *done.group)
+        }
+        nodes = (done.step.node for done in judgements if done.step.node.name in blamed)
+        unwanted = self._record.unwanted - {name for node in nodes for name in node.reads + node.outputs}
+        for record in (self._record, self._judge.pure):
+            record.forget(unwanted)
 
     def _refresh(self, tensor: str | None = None) -> None:
         self.__dict__.pop("_subject", None)
@@ -201,8 +227,9 @@ class Stepper:
 
 def _judged_steps(run: Run, judge: Judge, patch: Patch) -> Iterator[Step]:
     for step in run:
-        judge.observe(step, patched=apply_patch(run, step, patch))
-        for name in step.node.outputs:  # so that the nodes after a failure are still checked
-            if not run.has(name) and judge.pure.has(name):
+        judge.observe(step, apply_patch(run, step, patch), run.last_uses)
+        for name in filterfalse(run.has, step.node.outputs):  # so that the nodes after a failure are still checked
+            judge.settle()
+            if judge.pure.has(name):
                 run.replace(name, judge.pure.value(name))
         yield step

@@ -29,6 +29,8 @@ class Trace(Mapping[str, Value]):
         self._record = record
 
     def __getitem__(self, name: str) -> Value:
+        if name in self._record.uncaptured:
+            raise UnknownTensorError(f"The tensor {name!r} was computed, but `capture` left it out.")
         if name not in self._record.tensors:
             raise UnknownTensorError(f"The trace has no tensor {name!r}.{suggestion(name, self)}")
         value = self._record.tensors[name]

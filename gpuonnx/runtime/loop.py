@@ -60,6 +60,9 @@ class Run:
         self._record = record
         self._slots: dict[str, _Slot] = {}
         self._losses = provider.losses
+        self._node: Node | None = None  # whose turn it is
+        self.last_uses: Sequence[str] = ()  # the tensors that end with this turn
+        self.holds_all = False  # whether the record takes, for now, what its `capture` leaves out
         self.sanitize = False
         self.kept: set[str] = set()  # tensors to keep alive beyond their last use
         for name, value in feeds.items():
@@ -68,6 +71,7 @@ class Run:
     def __iter__(self) -> Iterator[Step]:
         for task in unrolled(self._tasks, self):
             checkpoint()
+            self._node, self.last_uses = task.node, task.last_uses
             step = self._run(task)
             if self._record:
                 self._record.steps.append(step)
@@ -111,10 +115,17 @@ class Run:
         self._store(name, _Slot(host=value))
 
     def _store(self, name: str, slot: _Slot) -> None:
-        if name:
-            self._slots[name] = slot
-            if self._record:
-                self._record.tensors[name] = self.value(name)
+        if not name:
+            return
+        self._slots[name] = slot
+        if record := self._record:
+            node = self._node
+            if record.capture and node and name in node.outputs and not record.capture.wants(node, name):
+                if not self.holds_all:
+                    record.uncaptured.add(name)
+                    return
+                record.unwanted.add(name)
+            record.tensors[name] = self.value(name)
 
     def _slot(self, name: str) -> _Slot:
         if not name:

@@ -1,6 +1,6 @@
 """What happened in a run, as plain data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,6 +10,8 @@ from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value
 from gpuonnx.kernels.kernel import Kernel
+from gpuonnx.runtime.capture import Capture
+from gpuonnx.runtime.store import Budget, Store
 from gpuonnx.text import suggestion
 
 Placement = Literal["gpu", "cpu", "host"]
@@ -51,11 +53,25 @@ class Record:
     device: str
     seed: int | None = None  # of the inputs, if they were generated
     steps: list[Step] = field(default_factory=list)
-    tensors: dict[str, Value] = field(default_factory=dict)  # the feeds, and each node's outputs
+    tensors: MutableMapping[str, Value] = field(default_factory=dict)  # the feeds, and each node's outputs
     notes: list[str] = field(default_factory=list)  # what holds of the run as a whole
     environment: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # the Session's and the diff's arguments, as JSON types
     kernels: tuple[Kernel, ...] | None = None  # the user's own; None for a run that was read from a file
+    budget: Budget = field(default_factory=Budget)  # for its tensors, and for all that is derived from them
+    capture: Capture | None = None  # None keeps every tensor
+    unwanted: set[str] = field(default_factory=set)  # what `capture` leaves out, but a diff holds for now
+    uncaptured: set[str] = field(default_factory=set)  # computed, and not kept
+
+    def new_store(self) -> Store:
+        """For more tensors, within the same budget."""
+        return Store(self.budget)
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self.tensors:
+                del self.tensors[name]
+                self.uncaptured.add(name)
 
     def is_constant(self, name: str) -> bool:
         """Whether it is a Constant's output, or a weight that was not fed."""

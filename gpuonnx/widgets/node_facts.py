@@ -67,5 +67,5 @@ def _tensor(subject: Subject, name: str) -> Json:
     elif name in record.graph.weights:  # not read yet: it may be large, and in a file
         text = f"weight{shape_text(record.graph.weights.shape(name))}"
     else:
-        text = "not computed"
+        text = "not captured" if name in record.uncaptured else "not computed"
     return {"name": name, "text": text, "held": record.has(name), "producer": subject.producers.get(name)}

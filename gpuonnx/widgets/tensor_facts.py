@@ -29,7 +29,8 @@ class TensorFacts:
 
     def __init__(self, subject: Subject, name: str, basis: str, item: int) -> None:
         if not subject.record.has(name):
-            raise UnknownTensorError(f"The tensor {name!r} was not computed.")
+            fate = "captured" if name in subject.record.uncaptured else "computed"
+            raise UnknownTensorError(f"The tensor {name!r} was not {fate}.")
         got = subject.record.value(name)
         mismatch = None if name in subject.replaced else subject.mismatches.get(name)
         references = {"own": mismatch.expected} if mismatch else {}

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
@@ -84,10 +85,12 @@ def _numpy_runner(node: Node, types: Sequence[Any]) -> Runner:
     from onnx.reference import ReferenceEvaluator  # slow to import, and often never needed
 
     evaluator = ReferenceEvaluator(one_node_model(node, types))
+    lock = threading.Lock()  # its operators keep state
 
     def run(feeds: dict[str, Value]) -> list[Value]:
         # Some of its operators write to their inputs.
         copies = {name: value.copy() if hasattr(value, "copy") else value for name, value in feeds.items()}
-        return [np.asarray(value) if np.isscalar(value) else value for value in evaluator.run(None, copies)]
+        with lock:
+            return [np.asarray(value) if np.isscalar(value) else value for value in evaluator.run(None, copies)]
 
     return run

@@ -33,11 +33,16 @@ class CpuProvider:
 
     def __init__(self, custom: Registry, libraries: Sequence[str] = ()) -> None:
         self._custom = custom
+        self._libraries = libraries
         self._types = TypeChecker()
         self._expected: WeakKeyDictionary[Node, Sequence[DType | None]] = WeakKeyDictionary()
         self._ort = onnxruntime_engine(libraries)
         self._numpy = numpy_engine()
         self.device = (self._ort or self._numpy).label
+
+    @property
+    def is_thread_safe(self) -> bool:
+        return not self._libraries and not any(kernel.reference for kernel in self._custom)
 
     def runs_whole(self, node: Node) -> bool:
         return False

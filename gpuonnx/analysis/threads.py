@@ -1,0 +1,43 @@
+"""The threads on which nodes are judged while the provider runs the next ones."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_MOST_THREADS = 8  # more would only wait for the pure run, which is one chain, and each costs memory
+
+
+class Threads:
+    """One pool that keeps its order, and one that does not. Their threads start when first needed."""
+
+    def __init__(self) -> None:
+        self.ordered = ThreadPoolExecutor(1, "gpuonnx-pure")
+        self.unordered = ThreadPoolExecutor(min(cores(), _MOST_THREADS), "gpuonnx-check")
+
+    def close(self) -> None:
+        """Drop what has not started, and wait for the rest."""
+        for pool in (self.ordered, self.unordered):  # in this order, since the first gives work to the second
+            pool.shutdown(cancel_futures=True)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def start(pool: ThreadPoolExecutor | None, function: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Without a pool, the function runs here and now."""
+    if pool:
+        return pool.submit(_quietly, function, *arguments)
+    done: Future[T] = Future()
+    done.set_result(_quietly(function, *arguments))
+    return done
+
+
+def _quietly(function: Callable[..., T], *arguments: Any) -> T:
+    with np.errstate(all="ignore"):
+        return function(*arguments)
