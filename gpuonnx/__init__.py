@@ -1,63 +1,22 @@
 """Run an ONNX model on the GPU node by node, and name the node at fault."""
 
-from gpuonnx import testing
-from gpuonnx.checkup.examine import doctor
-from gpuonnx.errors import (
-    AdapterError,
-    DeviceLost,
-    Error,
-    InputError,
-    InvalidNode,
-    KernelError,
-    ModelError,
-    NodeError,
-    ProviderError,
-    SpillError,
-    Unsupported,
-)
-from gpuonnx.gpu.adapters import Adapter, adapters
-from gpuonnx.gpu.tensor import Tensor
-from gpuonnx.kernels.context import Context
-from gpuonnx.kernels.kernel import Kernel, kernel
-from gpuonnx.kernels.short_forms import cpu_kernel, elementwise_kernel
-from gpuonnx.operator_table import operators
-from gpuonnx.results.diff import Diff
-from gpuonnx.results.finding import Finding
-from gpuonnx.results.memory import Growth, Memory
-from gpuonnx.results.profile import Profile
-from gpuonnx.results.stepper import Stepper
-from gpuonnx.results.trace import Trace
-from gpuonnx.session import Session
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Adapter",
-    "AdapterError",
-    "Context",
-    "DeviceLost",
-    "Diff",
-    "Error",
-    "Finding",
-    "Growth",
-    "InputError",
-    "InvalidNode",
-    "Kernel",
-    "KernelError",
-    "Memory",
-    "ModelError",
-    "NodeError",
-    "Profile",
-    "ProviderError",
-    "Session",
-    "SpillError",
-    "Stepper",
-    "Tensor",
-    "Trace",
-    "Unsupported",
-    "adapters",
-    "cpu_kernel",
-    "doctor",
-    "elementwise_kernel",
-    "kernel",
-    "operators",
-    "testing",
-]
+if TYPE_CHECKING:
+    from gpuonnx.api import *  # noqa: F403
+else:  # numpy, onnx and wgpu are imported with the first name that is used
+
+    def __getattr__(name):
+        if name.isidentifier() and not name.startswith("_") and find_spec(f"gpuonnx.{name}"):
+            return import_module(f"gpuonnx.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            api = import_module("gpuonnx.api")
+            globals().update({public: getattr(api, public) for public in api.__all__}, __all__=api.__all__)
+        if name not in globals():
+            raise AttributeError(f"module 'gpuonnx' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return list(__getattr__("__all__"))

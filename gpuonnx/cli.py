@@ -10,11 +10,12 @@ import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from gpuonnx import demo
 from gpuonnx.checkup.examine import doctor
 from gpuonnx.demo.lab import open_lab
-from gpuonnx.errors import Error
+from gpuonnx.errors import Error, SpillError
 from gpuonnx.gpu.adapters import adapters, choose_adapter
 from gpuonnx.graph.feed_files import read_feeds
 from gpuonnx.results.diff import Diff
@@ -34,6 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return int(options.command(options))
     except Error as error:
         _tell(f"error: {error}")
+        for finding in error.partial.culprits if isinstance(error, SpillError) else ():
+            _tell(f"found before that: {finding}")
     except KeyboardInterrupt:
         _tell("interrupted")
     except BrokenPipeError:  # as under `head`; Python would complain again when it flushes at exit
@@ -47,7 +50,7 @@ def _tell(message: str) -> None:
     print(printable(f"gpuonnx: {message}"), file=sys.stderr)
 
 
-def _session(options: argparse.Namespace) -> Session:
+def _session(options: argparse.Namespace, **more: Any) -> Session:
     return Session(
         options.model,
         options.provider,
@@ -57,6 +60,7 @@ def _session(options: argparse.Namespace) -> Session:
         optimization=options.optimization,
         custom_op_libraries=options.custom_op_library,
         timeout=options.timeout,
+        **more,
     )
 
 
@@ -72,11 +76,13 @@ def _profile(options: argparse.Namespace) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    diff = _session(options).diff(
+    session = _session(options, memory_budget=options.memory_budget, spill_folder=options.spill_folder)
+    diff = session.diff(
         read_feeds(options.inputs) if options.inputs else None,
         rtol=options.rtol,
         atol=options.atol,
         sanitize=options.sanitize,
+        capture=options.capture,
         seed=options.seed,
         dims=dict(options.dim),
         shapes=dict(options.shape),
@@ -177,6 +183,9 @@ def _parser() -> argparse.ArgumentParser:
     diff.set_defaults(command=_diff)
     option = diff.add_argument
     option("--sanitize", action="store_true", help="also look for unwritten elements and stray writes")
+    option("--memory-budget", metavar="SIZE", help="for tensors, as 2GiB; the rest go to disk")
+    option("--spill-folder", type=Path, metavar="FOLDER", help="where they go, in place of the temporary folder")
+    option("--capture", action="append", metavar="NAME", help="keep only the tensors of this op type or name")
     option("--rtol", type=float, help="a relative bound in place of the automatic one")
     option("--atol", type=float, help="an absolute bound in place of the automatic one")
 

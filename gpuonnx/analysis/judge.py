@@ -119,9 +119,9 @@ class Judge:
         else:
             check = partial(OwnCheck)
         threads = self._threads if is_large else None
-        own = start(threads and threads.unordered, check)
+        own = start(threads.unordered if threads else None, check)
         in_order = self._threads if is_large or self._turns else None
-        pure = start(in_order and in_order.ordered, self._advance_pure_run, step, own, threads)
+        pure = start(in_order.ordered if in_order else None, self._advance_pure_run, step, own, threads)
         self._turns.append(_Turn(judgement, own, pure, made, last_uses))
         self._bytes_ahead += made
         self.settle(min(_MOST_AHEAD, record.budget.limit / 2))
@@ -133,7 +133,7 @@ class Judge:
         is_computed = pure_run.advance(self.pure, self._record, step, self._reference, own)
         got, want = self._record.tensors, self.pure.tensors
         pairs = [(got[name], want[name]) for name in step.node.outputs if name in got and name in want]
-        return is_computed, start(threads and threads.unordered, pure_run.total_error, pairs)
+        return is_computed, start(threads.unordered if threads else None, pure_run.total_error, pairs)
 
     def settle(self, most_ahead: float = -1) -> None:
         """Complete the judgements in order: those that are ready, and more until only so many bytes await theirs."""

@@ -163,7 +163,9 @@ class Stepper:
         self._refresh()
         if problem:
             kept = f"{count(len(self._record.steps), 'node')}, with {count(len(self.culprits), 'culprit')}"
-            raise SpillError(f"{problem} The run is paused after {kept}: the error's `partial.finish()` goes on.", self)
+            error = SpillError(f"{problem} The run stopped after {kept}.", self)
+            error.add_note("The error's `partial` is the run, as a Stepper. Its `finish()` goes on from there.")
+            raise error
 
     def _run_to(self, steps: Iterator[Step], stop: Callable[[Judgement], str | None] | None) -> tuple[str | None, str]:
         """Why it stopped, or None at the end; and any problem with the disk."""

@@ -1,0 +1,63 @@
+"""The public names, which the package hands out as its own."""
+
+from gpuonnx import testing
+from gpuonnx.checkup.examine import doctor
+from gpuonnx.errors import (
+    AdapterError,
+    DeviceLost,
+    Error,
+    InputError,
+    InvalidNode,
+    KernelError,
+    ModelError,
+    NodeError,
+    ProviderError,
+    SpillError,
+    Unsupported,
+)
+from gpuonnx.gpu.adapters import Adapter, adapters
+from gpuonnx.gpu.tensor import Tensor
+from gpuonnx.kernels.context import Context
+from gpuonnx.kernels.kernel import Kernel, kernel
+from gpuonnx.kernels.short_forms import cpu_kernel, elementwise_kernel
+from gpuonnx.operator_table import operators
+from gpuonnx.results.diff import Diff
+from gpuonnx.results.finding import Finding
+from gpuonnx.results.memory import Growth, Memory
+from gpuonnx.results.profile import Profile
+from gpuonnx.results.stepper import Stepper
+from gpuonnx.results.trace import Trace
+from gpuonnx.session import Session
+
+__all__ = [
+    "Adapter",
+    "AdapterError",
+    "Context",
+    "DeviceLost",
+    "Diff",
+    "Error",
+    "Finding",
+    "Growth",
+    "InputError",
+    "InvalidNode",
+    "Kernel",
+    "KernelError",
+    "Memory",
+    "ModelError",
+    "NodeError",
+    "Profile",
+    "ProviderError",
+    "Session",
+    "SpillError",
+    "Stepper",
+    "Tensor",
+    "Trace",
+    "Unsupported",
+    "adapters",
+    "cpu_kernel",
+    "doctor",
+    "elementwise_kernel",
+    "kernel",
+    "operators",
+    "testing",
+]
