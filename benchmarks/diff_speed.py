@@ -1,0 +1,121 @@
+"""A whole `gpuonnx diff`, from the start of its process to the end, beside Polygraphy's all-layer comparison.
+
+python benchmarks/diff_speed.py FOLDER [CASE ...]
+
+FOLDER holds resnet-50.onnx and bert-base.onnx, from export_models.py. Needs polygraphy and onnxruntime-ep-webgpu.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+from processes import Usage, measure
+
+HERE = Path(__file__).absolute().parent
+DEMO = HERE.parent / "assets" / "attention.onnx"
+PROVIDERS = ("wgpu", "ort:webgpu")
+
+
+def images(batch: int) -> dict:
+    return {"pixel_values": np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)}
+
+
+def tokens(batch: int, length: int) -> dict:
+    ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+
+CASES = {
+    "resnet-1": ("resnet-50.onnx", images(1)),
+    "bert-1x128": ("bert-base.onnx", tokens(1, 128)),
+    "resnet-16": ("resnet-50.onnx", images(16)),
+    "bert-8x256": ("bert-base.onnx", tokens(8, 256)),
+}
+
+
+def ours(model: Path, inputs: Path, provider: str, limit: float) -> Usage:
+    return measure(
+        [sys.executable, HERE / "timed_cli.py", "diff", model, "--inputs", inputs, "--provider", provider], limit
+    )
+
+
+def polygraphy(model: Path, inputs: Path, limit: float) -> Usage:
+    return measure([sys.executable, HERE / "polygraphy_compare.py", model, inputs], limit)
+
+
+def show(label: str, usage: Usage, details: str) -> None:
+    end = "stopped at the limit" if usage.code is None else f"exit {usage.code}"
+    print(f"{label}: {usage.seconds:.2f} s, {usage.cpu_seconds:.1f} CPU s, {usage.peak_bytes / 1e9:.2f} GB, {end}")
+    print(textwrap.indent(details.strip(), "    "), flush=True)
+
+
+def essence(output: str) -> str:
+    lines = [line[:400] for line in output.splitlines() if line]
+    return "\n".join(lines if len(lines) <= 9 else [*lines[:6], *lines[-3:]])
+
+
+def progress(peer: Usage) -> str:
+    """How far Polygraphy came, or its last words if it broke."""
+    total = re.search(r"^tensors: (\d+)", peer.output, re.MULTILINE)
+    if peer.code is not None and not has_compared(peer):
+        return peer.output[-1000:]
+    begun, flagged = peer.output.count("Comparing Output:"), peer.output.count("FAILED | Output:")
+    return f"came to {begun} of {total[1] if total else 'the'} tensors, and flagged {flagged}"
+
+
+def has_compared(peer: Usage) -> bool:
+    return peer.code in (0, 1) and "\ncompared" in peer.output
+
+
+def ratio(peer: Usage, own: Usage) -> str:
+    if own.code != 0 or not (peer.code is None or has_compared(peer)):
+        return "none"
+    return f"{'' if has_compared(peer) else 'over '}{peer.seconds / own.seconds:.1f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--limit", type=float, default=600, help="seconds for one gpuonnx diff")
+    parser.add_argument("--peer-limit", type=float, default=600, help="for Polygraphy; its ratio is then a lower bound")
+    parser.add_argument("--enough", type=float, default=float("inf"), help="stop Polygraphy once both ratios are this")
+    parser.add_argument("--deadline", type=float, default=float("inf"), help="seconds for everything")
+    options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"there is no case {unknown.pop()}")
+    end = time.monotonic() + options.deadline
+
+    def left(limit: float) -> float:
+        return min(limit, end - time.monotonic())
+
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = Path(scratch, "inputs.npz")
+        # Once on a tiny model, so that both tools find their bytecode and libraries cached.
+        measure([sys.executable, HERE / "timed_cli.py", "diff", DEMO], left(options.limit))
+        measure([sys.executable, HERE / "polygraphy_compare.py", "--help"], left(options.limit))
+        for case in options.cases:
+            if left(1) < 1:
+                break
+            model, feeds = options.folder / CASES[case][0], CASES[case][1]
+            np.savez(inputs, **feeds)
+            own = []
+            for provider in PROVIDERS:
+                own.append(ours(model, inputs, provider, left(options.limit)))
+                show(f"{case} {provider}", own[-1], essence(own[-1].output))
+            enough = options.enough * max(usage.seconds for usage in own)
+            peer = polygraphy(model, inputs, left(min(options.peer_limit, enough)))
+            show(f"{case} Polygraphy", peer, progress(peer))
+            cells = [f"{usage.seconds:.1f} s, {usage.peak_bytes / 1e9:.1f} GB" for usage in (peer, *own)]
+            rows.append(f"| {case} | {' | '.join([*cells, *(ratio(peer, usage) for usage in own)])} |")
+    print("\n| case | Polygraphy | wgpu | ort:webgpu | ratio, wgpu | ratio, ort:webgpu |", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The `gpuonnx` command, followed by the seconds that it spent in each of its parts. Parts nest.
+
+python benchmarks/timed_cli.py diff MODEL.onnx ...
+"""
+
+import functools
+import sys
+import threading
+import time
+from collections import Counter
+
+PARTS = {
+    "load": "session.load_graph",
+    "adapters": "session.choose_adapter",
+    "open": "providers.wgpu.WgpuProvider.__init__ ort_session.open_provider",
+    "open cpu": "providers.cpu.provider.CpuProvider.__init__",
+    "execute": "providers.wgpu.WgpuProvider.execute providers.ort.provider.OrtProvider.execute",
+    "compile": "gpu.device.compile_pipeline",
+    "fetch": "providers.wgpu.WgpuProvider.fetch",
+    "wait": "analysis.judge.Judge.settle",
+    "own check": "analysis.judge.check_node",
+    "close calls": "analysis.compare._against_bounds",
+    "pure run": "analysis.pure_run.advance",
+    "total error": "analysis.pure_run.total_error",
+    "spill": "runtime.spill_file.SpillFile.write",
+    "conclude": "analysis.judge.Judge.conclude",
+    "review": "session.Session._review",
+    "jitter": "analysis.groups.jittered_runs",
+    "untouched": "providers.ort.provider.OrtProvider.run_untouched",
+    "worker": "providers.ort.process.Worker.call",
+}
+seconds, calls = Counter(), Counter()
+
+
+def timed(label, function):
+    @functools.wraps(function)
+    def wrapper(*arguments, **options):
+        start = time.perf_counter()
+        try:
+            return function(*arguments, **options)
+        finally:
+            where = "main thread" if threading.current_thread() is threading.main_thread() else "other threads"
+            key = where, f"worker {arguments[1]}" if label == "worker" else label
+            seconds[key] += time.perf_counter() - start
+            calls[key] += 1
+
+    return wrapper
+
+
+def main() -> int:
+    import gpuonnx
+
+    cli = timed("import", __import__)("gpuonnx.cli").cli
+    for label, paths in PARTS.items():
+        for *owners, name in (path.split(".") for path in paths.split()):
+            owner = functools.reduce(getattr, owners, gpuonnx)
+            setattr(owner, name, timed(label, getattr(owner, name)))
+    code = timed("command", cli.main)()
+    for where in ("main thread", "other threads"):
+        parts = [(key, spent) for key, spent in seconds.items() if key[0] == where and spent >= 0.01]
+        print(f"{where}:", ", ".join(f"{key[1]} {spent:.2f} ({calls[key]})" for key, spent in parts))
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main())
