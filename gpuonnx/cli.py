@@ -17,7 +17,6 @@ from gpuonnx.checkup.examine import doctor
 from gpuonnx.demo.lab import open_lab
 from gpuonnx.errors import Error, SpillError
 from gpuonnx.gpu.adapters import adapters, choose_adapter
-from gpuonnx.graph.feed_files import read_feeds
 from gpuonnx.results.diff import Diff
 from gpuonnx.session import Session
 from gpuonnx.text import printable
@@ -65,7 +64,7 @@ def _session(options: argparse.Namespace, **more: Any) -> Session:
 
 
 def _profile(options: argparse.Namespace) -> int:
-    feeds = read_feeds(options.inputs) if options.inputs else None
+    feeds = options.inputs
     profile = _session(options).profile(feeds, seed=options.seed, dims=dict(options.dim), shapes=dict(options.shape))
     print(json.dumps(profile.to_dict(), indent=2) if options.json else profile)
     if options.html:
@@ -78,7 +77,7 @@ def _profile(options: argparse.Namespace) -> int:
 def _diff(options: argparse.Namespace) -> int:
     session = _session(options, memory_budget=options.memory_budget, spill_folder=options.spill_folder)
     diff = session.diff(
-        read_feeds(options.inputs) if options.inputs else None,
+        options.inputs,
         rtol=options.rtol,
         atol=options.atol,
         sanitize=options.sanitize,
@@ -161,7 +160,7 @@ def _parser() -> argparse.ArgumentParser:
     on_model = argparse.ArgumentParser(add_help=False, parents=[on_gpu])
     option = on_model.add_argument
     option("model", type=Path, help="an .onnx file")
-    option("--inputs", type=Path, metavar="FILE", help=".npz, .npy or .json; without it, inputs are generated")
+    option("--inputs", type=Path, metavar="FILE", help=".npz, .npy, .json, .pb or a test_data_set folder")
     option("--provider", default="wgpu", help="wgpu (the default), cpu, or ort:dml, ort:cuda, ort:webgpu, ...")
     option("--option", type=_named_text, action="append", default=[], help="an ort provider's option, as use_tf32=0")
     option("--optimization", default="all", help="an ort provider's level: all, extended, basic or none")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+UNLOADABLE = "it cannot be loaded: "  # begins a ProviderError for a model that never got to run
+
 
 class Error(Exception):
     """The base of every gpuonnx exception."""

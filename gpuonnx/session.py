@@ -11,7 +11,7 @@ from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.judge import Judge
 from gpuonnx.environment.libraries import loaded_libraries
 from gpuonnx.environment.snapshot import snapshot
-from gpuonnx.errors import InputError, NodeError, ProviderError, SpillError
+from gpuonnx.errors import UNLOADABLE, InputError, NodeError, ProviderError, SpillError
 from gpuonnx.gpu.adapters import Adapter, choose_adapter
 from gpuonnx.gpu.pool import IDLE_LIMIT
 from gpuonnx.graph.feeds import checked_feeds
@@ -173,6 +173,10 @@ class Session:
         try:
             outputs = dict(zip(self._graph.outputs, ort.run_untouched(feeds), strict=True))
         except ProviderError as error:
+            if str(error).startswith(UNLOADABLE) and not ort.loads_on_cpu():  # as for too new an opset
+                results = self._run_by_node(names, feeds)
+                warnings.warn(f"The model was run node by node, since as a whole {error}", stacklevel=3)
+                return results
             culprits = [finding for finding in self.diff(feeds).culprits if finding.verdict != "overflow"]
             if not culprits:
                 raise

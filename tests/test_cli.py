@@ -86,6 +86,7 @@ def test_inputs_may_be_npy_or_json(capsys):
 def test_bad_input_exits_2_with_one_message(capsys, arguments, cause):
     np.save("pickled.npy", np.array([{}]))
     Path("text.npz").write_text("1, 2, 3")
+    Path("inputs.txt").write_text("1, 2, 3")
     assert main(["diff", *arguments]) == 2
     errors = capsys.readouterr().err
     assert cause in errors

@@ -31,7 +31,7 @@ def test_dimensions_can_be_overridden_by_name_or_by_input():
         ({"dims": {"n": -1}}, "at least 0"),
         ({"shapes": {"c": [1]}}, "no input 'c'"),
         ({"shapes": {"a": [1]}}, "the model needs"),
-        ({"dims": {"n": 2**40, "m": 2**40}}, "do not fit in memory"),
+        ({"dims": {"n": 2**40, "m": 2**40}}, "limit for a tensor"),
         ({"seed": -1}, "seed"),
     ]:
         with pytest.raises(gpuonnx.InputError, match=cause):

@@ -15,7 +15,7 @@ from gpuonnx.analysis.measures import distance, relative_error
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.rounding_noise import excess, jittered_runs
 from gpuonnx.errors import ProviderError
-from gpuonnx.graph.extract import sub_model
+from gpuonnx.graph.extract import embeddable, sub_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, is_float, type_key
 from gpuonnx.runtime.record import Record, Step
@@ -71,7 +71,8 @@ class Group:
 
     @cached_property
     def feeds(self) -> dict[str, Value]:
-        return {name: value for name, value in self._given.items() if not self.record.is_constant(name)}
+        weights = embeddable({name: value for name, value in self._given.items() if self.record.is_constant(name)})
+        return {name: value for name, value in self._given.items() if name not in weights}
 
     @cached_property
     def model(self) -> bytes:

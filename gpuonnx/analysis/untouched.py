@@ -9,7 +9,7 @@ from gpuonnx.analysis.groups import Group, Runner, Symptom, can_cross, owned_ste
 from gpuonnx.analysis.judge import CULPRITS, Judge, Judgement
 from gpuonnx.analysis.measures import relative_error
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.errors import ProviderError
+from gpuonnx.errors import UNLOADABLE, ProviderError
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value
@@ -63,7 +63,13 @@ class UntouchedCheck:
         for judgement in self._culprits:
             if not judgement.cpu_rejects and not self._altered:
                 judgement.message += f"\n{self._whether_shown(judgement, results)}"
-        if found_any or self._culprits:
+        is_unloadable = bool(whole and is_refused and whole.failure.startswith(UNLOADABLE))
+        if whole and is_unloadable:  # that is the file's fault, or onnxruntime's age, and no node's
+            record.notes.append(
+                "onnxruntime cannot load the untouched model, even on the CPU, so fusions were checked on a copy "
+                f"that was rebuilt from its nodes: {whole.failure.removeprefix(UNLOADABLE)}"
+            )
+        if found_any or self._culprits or is_unloadable:
             return
         if not whole:
             record.notes.append(self._agreement(results))

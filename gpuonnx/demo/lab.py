@@ -27,7 +27,7 @@ def write_notebook(model: Path | None) -> Path:
         stem, content = "gpuonnx-demo", demo.NOTEBOOK.read_text(encoding="utf-8")
     else:
         load_graph(model)  # a bad model is better told here than in a browser
-        stem, content = f"gpuonnx-{model.stem}", json.dumps(_notebook_for(model.resolve()), indent=1)
+        stem, content = f"gpuonnx-{model.stem}", json.dumps(_notebook_for(model.absolute()), indent=1)
     for number in itertools.count(1):
         path = Path(f"{stem}.ipynb" if number == 1 else f"{stem}-{number}.ipynb").absolute()
         try:

@@ -9,7 +9,7 @@ from gpuonnx.errors import ModelError
 from gpuonnx.graph.graph import Declared, Graph, Weights
 from gpuonnx.graph.node import Imports, Node
 
-_DEEPEST = 50  # also ends a function that calls itself
+DEEPEST = 50  # also ends a function that calls itself
 
 
 def standard_domain(domain: str) -> str:
@@ -33,8 +33,8 @@ class _Place:
 
 
 def _build(source: ir.Graph, place: _Place) -> Graph:
-    if len(place.path) > _DEEPEST:
-        raise ModelError(f"Subgraphs and function calls nest more than {_DEEPEST} deep under {place.path[0]!r}.")
+    if len(place.path) > DEEPEST:
+        raise ModelError(f"Subgraphs and function calls nest more than {DEEPEST} deep under {place.path[0]!r}.")
     nodes = [_node(node, name, place) for node, name in zip(source, _unique_names(list(source)), strict=True)]
     tensors = _tensors(source)
     hoisted = {name: _hoist(name, tensor, place) for name, tensor in tensors.items() if place.path}
@@ -72,7 +72,7 @@ def _node(source: ir.Node, name: str, place: _Place) -> Node:
     node = Node(
         name=name,
         op_type=source.op_type,
-        domain=standard_domain(source.domain),
+        domain=source.domain,
         inputs=_names(source.inputs),
         outputs=_names(source.outputs),
         source=attributes,
@@ -87,8 +87,7 @@ def _node(source: ir.Node, name: str, place: _Place) -> Node:
 
 def _bodies(node: Node, place: _Place) -> dict[str, Graph]:
     if function := node.function:
-        opsets = {standard_domain(domain): version for domain, version in function.opset_imports.items()}
-        imports = replace(place.imports, opsets={**place.imports.opsets, **opsets})
+        imports = replace(place.imports, opsets={**place.imports.opsets, **function.opset_imports})
         arguments = {**function.attributes, **node.source}
         inside = _Place(imports, place.model_tensors, (*place.path, node.name), arguments=arguments)
         return {"": _build(function.graph, inside)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, type_key, type_proto
 
 IR_VERSION = 10
+_MOST_EMBEDDED = 1 << 30  # bytes; a serialized model must stay under 2 GB
 
 
 def positional(node: Node) -> Node:
@@ -73,6 +75,13 @@ def sub_model(
         value_info=[known[name] for node in nodes for name in node.outputs if name in known and name not in outputs],
     )
     return _model(nodes, graph, opsets or {})
+
+
+def embeddable(constants: Mapping[str, Value]) -> set[str]:
+    """Those that fit into one model, smallest first. The rest must be fed."""
+    names = sorted(constants, key=lambda name: constants[name].nbytes)
+    totals = accumulate(constants[name].nbytes for name in names)
+    return {name for name, total in zip(names, totals, strict=True) if total <= _MOST_EMBEDDED}
 
 
 def _shape(value: Value) -> tuple[int, ...] | None:

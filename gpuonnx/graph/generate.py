@@ -9,6 +9,7 @@ import onnx_ir as ir
 from gpuonnx.errors import InputError
 from gpuonnx.graph.feeds import require_shape
 from gpuonnx.graph.graph import Declared, Graph
+from gpuonnx.graph.limits import excess
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array
 from gpuonnx.text import listing, suggestion
@@ -33,6 +34,9 @@ def generate_feeds(
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"The seed is {seed!r}, but must be a whole number of at least 0.")
     chosen = _choose_shapes(graph, dims or {}, shapes or {})
+    for name, shape in chosen.items():
+        if found := excess(shape, np.dtype(np.float64)):  # the type that values are drawn in
+            raise InputError(f"The input {name!r} cannot be generated: {found}.")
     random = np.random.default_rng(seed)
     try:
         return {
@@ -105,14 +109,14 @@ def _default_size(name: str, axis: int, rank: int) -> int:
 
 def _evaluated(expression: str, sizes: dict[str, int]) -> int | None:
     """The size of a dimension such as "past_length + length"."""
-    if not re.search(r"[+*/-]", expression):
+    if not re.search(r"[+*/-]", expression) or "**" in expression:  # a power can take for ever
         return None
     dim = ir.SymbolicDim(expression)
     try:
         for name in dim.free_symbols():
             sizes.setdefault(name, _default_size(name, axis=1, rank=2))
         size = dim.evaluate(sizes)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, ArithmeticError, RecursionError):
         return None
     return size if isinstance(size, int) and size > 0 else None
 

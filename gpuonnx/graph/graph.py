@@ -41,8 +41,9 @@ class Weights(Mapping[str, Array]):
         self._arrays: dict[str, Array] = {}
 
     def __getitem__(self, name: str) -> Array:
-        if name not in self._arrays:
-            tensor = self._tensors[name]
+        tensor = self._tensors[name]
+        # A mapped weight checks its file each time.
+        if name not in self._arrays or isinstance(tensor, ir.LazyTensor):
             try:
                 self._arrays[name] = array_of(tensor)
             except (OSError, ValueError, TypeError) as error:

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import psutil
 from onnx import numpy_helper
 
-from gpuonnx.errors import BeyondLimit, InvalidNode
+from gpuonnx.errors import BeyondLimit, InvalidNode, ModelError
+from gpuonnx.graph.build import DEEPEST
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import parameter_positions
 from gpuonnx.graph.schema import inferred_outputs
@@ -17,6 +19,7 @@ from gpuonnx.graph.values import DType, Value, dtype_of, type_proto
 from gpuonnx.text import shape_text
 
 LARGEST_TENSOR = psutil.virtual_memory().total // 2  # in bytes
+MOST_NODES = 1_000_000
 
 _LONGEST_PARAMETER = 128
 # Their output is never larger than their inputs, and they are most of a model's nodes.
@@ -69,3 +72,21 @@ def _inferred_excess(node: Node, outlines: Sequence[Any], parameters: dict[int, 
         return ""  # running the node will say what is wrong with it
     sized = (([dim.dim_value for dim in found.shape.dim], found.elem_type) for found in outputs if found.elem_type)
     return next(filter(None, (excess(shape, dtype_of(element)) for shape, element in sized)), "")
+
+
+def require_bearable_calls(model: ir.Model) -> None:
+    """A few functions that each call the next twice stand for more nodes than any machine holds."""
+    sizes: dict[ir.Function, int] = {}
+
+    def size(graph: ir.Graph, depth: int) -> int:
+        total = 0
+        for node in graph.all_nodes():
+            function = model.functions.get(node.op_identifier())
+            if function is not None and function not in sizes and depth <= DEEPEST:
+                sizes[function] = 0  # one that calls itself is refused for its depth
+                sizes[function] = size(function.graph, depth + 1)
+            total += 1 if function is None else 1 + sizes.get(function, 0)
+        return total
+
+    if (total := size(model.graph, 0)) > MOST_NODES:
+        raise ModelError(f"With its functions' bodies the model has {total:,} nodes, but the limit is {MOST_NODES:,}.")

@@ -1,86 +1,159 @@
 """Reads a model from a path, bytes or a ModelProto."""
 
+import graphlib
+import logging
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from gpuonnx.errors import ModelError
-from gpuonnx.graph.build import build_graph, standard_domain
+from gpuonnx.errors import Error, ModelError
+from gpuonnx.graph.build import build_graph
+from gpuonnx.graph.external_data import attach_external_data
+from gpuonnx.graph.file_kinds import HEAD, foreign_kind
 from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.limits import require_bearable_calls
 from gpuonnx.graph.node import Imports
+from gpuonnx.graph.tidy import stored_array, text_of, tidy
+from gpuonnx.graph.values import Array
+from gpuonnx.text import listing
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
+_LARGEST_PROTO = 2**31 - 1
+
 
 def load_graph(source: ModelSource) -> Graph:
-    if isinstance(source, onnx.ModelProto):
-        proto = onnx.ModelProto()
-        proto.CopyFrom(source)  # weights are read lazily, and the caller may go on editing theirs
-        return _graph_of(proto, "The model", None)
-    if isinstance(source, bytes | bytearray | memoryview):
-        return _graph_of(_parse(bytes(source), "The model"), "The model", None)
-    if not isinstance(source, str | os.PathLike):
-        raise ModelError(f"A model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}.")
-    path = Path(source)
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    label = str(path or "The model")
+    with _refusals(label):
+        model = _model_of(*_without_weights(_proto_of(path or source, label)), label)
+        attach_external_data(model, path and path.absolute())
+        require_bearable_calls(model)
+        graph = build_graph(model.graph, Imports(dict(model.opset_imports), dict(model.functions)))
+    _check_opset(graph, label)
+    return replace(graph, model=model)
+
+
+@contextmanager
+def _refusals(label: str) -> Iterator[None]:
+    """onnx-ir logs some faults, which we go on to report, and meets others with any exception it likes."""
+    log = logging.getLogger("onnx_ir.serde")
+    log.addFilter(silence := lambda record: False)
     try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise ModelError(f"Cannot read the model {path}: {error.strerror}.") from error
-    return _graph_of(_parse(content, str(path)), str(path), path.absolute().parent)
-
-
-def _parse(content: bytes, label: str) -> onnx.ModelProto:
-    if not content:
-        raise ModelError(f"{label} is empty.")
-    try:
-        return onnx.load_model_from_string(content)
-    except DecodeError as error:
-        raise ModelError(f"{label} is not an ONNX model, or is cut short.") from error
-
-
-def _graph_of(proto: onnx.ModelProto, label: str, folder: Path | None) -> Graph:
-    if not proto.graph.output:
-        raise ModelError(f"{label} holds no graph with an output.")
-    if not proto.opset_import:
-        raise ModelError(f"{label} imports no opset, so its operators have no definition.")
-    # onnx-ir cannot hold the type of a map, such as scikit-learn's ZipMap gives.
-    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
-        if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField("map_type"):
-            value.ClearField("type")
-    try:
-        model = ir.serde.deserialize_model(proto)
-        model.graph.sort()
-        for function in model.functions.values():
-            function.sort()
-    except (ir.serde.SerdeError, ValueError) as error:
+        yield
+    except Error:
+        raise
+    except MemoryError as error:
+        raise ModelError(f"{label} does not fit in this machine's memory.") from error
+    except Exception as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise ModelError(f"{label} is not a well-formed graph: {cause}") from error
-    _locate_external_data(model, folder)
-    opsets = {standard_domain(domain): version for domain, version in model.opset_imports.items()}
-    return replace(build_graph(model.graph, Imports(opsets, dict(model.functions))), model=model)
+        raise ModelError(f"{label} is not a well-formed graph: {str(cause)[:500]}") from error
+    finally:
+        log.removeFilter(silence)
 
 
-def _locate_external_data(model: ir.Model, folder: Path | None) -> None:
-    if folder is not None:
-        ir.external_data.set_base_dir(model.graph, folder)
-    for graph in model.graphs():
-        for name, value in graph.initializers.items():
-            if not isinstance(value.const_value, ir.ExternalTensor):
-                continue
-            if folder is None:
-                raise ModelError(
-                    f"The weight {name!r} is stored in the file {str(value.const_value.location)!r}. "
-                    "Pass the model's path, so that the file can be found."
-                )
-            if graph is not model.graph:  # a subgraph travels inside its node, away from the folder
-                try:
-                    value.const_value = ir.Tensor(value.const_value.numpy(), name=name)
-                except (OSError, ValueError) as error:
-                    raise ModelError(f"The weight {name!r} cannot be read: {error}") from error
+def _proto_of(source: object, label: str) -> onnx.ModelProto:
+    if isinstance(source, onnx.ModelProto):
+        return source
+    if isinstance(source, Path):
+        source = _read(source)
+    if not isinstance(source, bytes | bytearray | memoryview):
+        hint = " Export it with torch.onnx.export." if hasattr(source, "state_dict") else ""
+        raise ModelError(f"A model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}.{hint}")
+    if not (content := bytes(source)):
+        raise ModelError(f"{label} is empty.")
+    _require_not_foreign(content, label)
+    try:
+        return onnx.load_model_from_string(content)
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise ModelError(f"{label} nests subgraphs more deeply than protobuf reads, which is about 30.") from error
+        if content[:HEAD].decode(errors="ignore").replace("\r", "").replace("\n", "").isprintable():
+            raise ModelError(f"{label} is text, and not an ONNX model. It begins {content[:60]!r}.") from error
+        raise ModelError(f"{label} is not an ONNX model, or is cut short.") from error
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            found = sorted(file.name for file in path.iterdir() if file.suffix.lower() == ".onnx")
+            raise ModelError(f"{path} is a folder, and not a model. Its .onnx files: {listing(found)}.")
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size <= _LARGEST_PROTO:
+                return file.read()
+            _require_not_foreign(file.read(HEAD), str(path))
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read the model {path}: {getattr(error, 'strerror', error)}.") from error
+    raise ModelError(f"{path} is over 2 GB, which no ONNX file can be. If it is external data, pass the .onnx file.")
+
+
+def _require_not_foreign(content: bytes, label: str) -> None:
+    # A model starts with its IR version, field 1.
+    if not content.startswith(b"\x08") and (kind := foreign_kind(content)):
+        raise ModelError(f"{label} is not an ONNX model: it is {kind}")
+
+
+def _without_weights(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """A copy to work on, and its weights as arrays. Nothing then holds on to the proto, so they exist only once."""
+
+    def fields(message: Any, but: str) -> dict[str, Any]:
+        named = ((field.name, value) for field, value in message.ListFields() if field.name != but)
+        return {name: text_of(value) if isinstance(value, bytes) else value for name, value in named}
+
+    copy = onnx.ModelProto(**fields(proto, but="graph"), graph=fields(proto.graph, but="initializer"))
+    weights = {}
+    for tensor in proto.graph.initializer:
+        if tensor.HasField("raw_data") and tensor.data_location != onnx.TensorProto.EXTERNAL and tensor.name:
+            weights[text_of(tensor.name)] = stored_array(tensor)
+            copy.graph.initializer.add(name=text_of(tensor.name), dims=[0], data_type=tensor.data_type)
+        else:
+            copy.graph.initializer.append(tensor)
+    return copy, weights
+
+
+def _model_of(proto: onnx.ModelProto, weights: dict[str, Array], label: str) -> ir.Model:
+    if not proto.graph.output:
+        raise ModelError(f"{label} is not an ONNX model, or is cut short: it holds no graph with an output.")
+    if not proto.opset_import:
+        raise ModelError(f"{label} imports no opset, so its operators have no definition. It may be cut short.")
+    tidy(proto)
+    model = ir.serde.deserialize_model(proto)
+    for name, array in weights.items():
+        value = model.graph.initializers[name]
+        value.const_value = ir.Tensor(array, name=name)
+        if not value.is_graph_input():
+            value.shape = ir.Shape(array.shape)
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        _sort(graph)
+    return model
+
+
+def _sort(graph: ir.Graph) -> None:
+    try:
+        graph.sort()
+    except ValueError:
+        try:
+            graphlib.TopologicalSorter({node: node.predecessors() for node in graph.all_nodes()}).prepare()
+        except graphlib.CycleError as cycle:
+            names = [node.name or node.op_type for node in cycle.args[1][1:]]
+            raise ValueError(f"a cycle leads through {listing(names)}.") from None
+        raise
+
+
+def _check_opset(graph: Graph, label: str) -> None:
+    standard, newest = [node for node in graph.all_nodes() if not node.domain], onnx.defs.onnx_opset_version()
+    if any(node.imports.opsets.get("", 0) < 1 for node in standard):
+        raise ModelError(f"{label} uses standard operators, but imports no opset for them.")
+    if (opset := max((node.opset for node in standard), default=0)) > newest:
+        notice = f"The model's opset is {opset}, but onnx {onnx.__version__} knows them up to {newest}"
+        warnings.warn(f"{notice}. Its operators are taken as defined there.", stacklevel=3)

@@ -136,13 +136,28 @@ def test_a_failure_to_load_is_pinned_to_its_node(webgpu):
 
 
 @pytest.mark.parametrize("flaw", ["ir_version", "opset", "names"])
-def test_a_failure_that_no_group_shows_is_reported_once_for_the_whole_graph(webgpu, flaw):
+def test_a_file_that_onnxruntime_will_not_load_is_checked_and_no_node_is_blamed(webgpu, flaw):
     model, feeds = build([op("Neg", "x", "a"), op("Abs", "a", "y")], {"x": rand(0, 3)})
     model.ir_version = 99 if flaw == "ir_version" else model.ir_version
-    model.opset_import[0].version = 99 if flaw == "opset" else 21
+    model.opset_import[0].version = onnx.defs.onnx_opset_version() if flaw == "opset" else 21
     model.graph.node[1].name = "Neg_a" if flaw == "names" else "Abs_y"
+    session = webgpu(model)
+    diff = session.diff(feeds)
+    assert (diff.culprits, diff.coverage) == ([], 1)
+    assert "onnxruntime cannot load the untouched model, even on the CPU" in repr(diff)
+    if flaw == "opset":
+        with pytest.warns(UserWarning, match="run node by node, since as a whole it cannot be loaded: ONNX Runtime"):
+            assert session.run(None, feeds)[0].tolist() == abs(feeds["x"]).tolist()
+
+
+def test_a_failure_that_no_group_shows_is_reported_once_for_the_whole_graph(webgpu, monkeypatch):
+    def fail(*arguments):
+        raise gpuonnx.ProviderError("out of memory")
+
+    monkeypatch.setattr("gpuonnx.providers.ort.provider.OrtProvider.run_untouched", fail)
+    model, feeds = build([op("Neg", "x", "a"), op("Abs", "a", "y")], {"x": rand(0, 3)})
     (finding,) = webgpu(model).diff(feeds).culprits
-    assert (finding.verdict, len(finding.nodes), finding.cpu_rejects) == ("error", 2, True)
+    assert (finding.verdict, len(finding.nodes), finding.cpu_rejects) == ("error", 2, False)
     assert "no smaller group shows it" in finding.message
 
 

@@ -21,6 +21,7 @@ Runner = Callable[[dict[str, Value]], Sequence[Value]]
 _FATAL_ONLY = 4  # failures are reported in our own words, not logged to the terminal
 _ORT_NOISE = re.compile(
     r"^.*Status Message: |^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*was false\. )?"
+    r"|\w+ onnxruntime::[\w:]+\(.*?\) (?=[A-Z])"
 )
 
 

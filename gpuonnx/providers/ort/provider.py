@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from gpuonnx.activity import Activity
 from gpuonnx.errors import ModelError, ProviderError, Unsupported
-from gpuonnx.graph.extract import positional, sub_model
+from gpuonnx.graph.extract import embeddable, positional, sub_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
@@ -66,6 +66,7 @@ class OrtProvider:
         constants = {
             name: held.constant for name, held in zip(alone.reads, inputs, strict=True) if held and held.constant
         }
+        constants = {name: constants[name] for name in sorted(embeddable({name: given[name] for name in constants}))}
         key = node.name, node.signature, tuple(map(describe, values)), tuple(constants.items())
         if key in self._declined:
             raise Unsupported(self._declined[key])

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import onnx
 
-from gpuonnx.errors import ProviderError, Unsupported
+from gpuonnx.errors import UNLOADABLE, ProviderError, Unsupported
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.cpu.engines import ort_message
 from gpuonnx.providers.ort.choice import choose, install_advice
@@ -132,7 +132,7 @@ def _load(worker: Worker, key: Hashable, model: bytes | str, level: str, gpu_onl
         if gpu_only and _NO_KERNEL.search(str(error)):
             raise Unsupported(f"onnxruntime has no kernel for it on any provider: {_cleaned(error)}") from None
         if _ON_CPU not in str(error):
-            raise type(error)(f"it cannot be loaded: {_cleaned(error)}") from None
+            raise type(error)(UNLOADABLE + _cleaned(error)) from None
     with suppress(ProviderError):  # only the verbose log tells why
         worker.call("load", key, model, level, gpu_only, True)
     lines = [line for line in worker.log() if _REASON.match(line) and _ON_CPU not in line] if worker.alive else []

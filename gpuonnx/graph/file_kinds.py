@@ -1,0 +1,32 @@
+"""Recognises the files that are taken for a model or its data, from their first bytes."""
+
+import re
+
+HEAD = 512  # bytes that are enough to tell
+
+_EXPORT = "Export the model to ONNX first."
+PLACEHOLDERS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the file that it stands for. Fetch that with `git lfs pull`.",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml)": (
+        "an HTML or XML page, as a failed download leaves. Download it again, from a link to the raw file."
+    ),
+}
+_KINDS = PLACEHOLDERS | {
+    rb"PK\x03\x04.*(data\.pkl|/\.format_version|/data/)|\x80[\x02-\x05]\x8a\x0al\xfc\x9cF": (
+        "a PyTorch checkpoint, which is never opened: it is a pickle. Use torch.onnx.export for a model, and "
+        "numpy.savez for tensors."
+    ),
+    rb"\x80[\x02-\x05][\x95c}\](]": "a Python pickle, which is never opened.",
+    rb"....ORTM": "in ONNX Runtime's .ort format, which holds no ONNX graph. Use the .onnx file that it was made from.",
+    rb"....TFL3": f"a TensorFlow Lite model. {_EXPORT}",
+    rb"GGUF": f"a GGUF model. {_EXPORT}",
+    rb"\x89HDF": f"an HDF5 file, as Keras saves. {_EXPORT}",
+    rb'....\0\0\0\0\{"': f"a safetensors file, which holds weights and no graph. {_EXPORT}",
+    rb"PK\x03\x04.*\.npy|\x93NUMPY": "a NumPy file.",
+    rb"PK\x03\x04|\x1f\x8b\x08|.{257}ustar": "an archive. Unpack it first.",
+}
+
+
+def foreign_kind(head: bytes) -> str:
+    """Completes the sentence "The file is ..."; empty if the kind is unknown."""
+    return next((kind for pattern, kind in _KINDS.items() if re.match(pattern, head[:HEAD], re.DOTALL)), "")
