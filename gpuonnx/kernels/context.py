@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gpuonnx.errors import KernelError, Unsupported
+from gpuonnx.gpu.adapters import Adapter
 from gpuonnx.gpu.params import pack_params
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.graph.build import standard_domain
@@ -46,6 +47,11 @@ class Context:
     def limits(self) -> Mapping[str, int]:
         """The device's limits, by their WebGPU names, such as "max-compute-workgroups-per-dimension"."""
         return self._workspace.stream.device.limits
+
+    @property
+    def adapter(self) -> Adapter:
+        """The adapter that runs the kernel, for one that suits its shaders to the hardware."""
+        return self._workspace.stream.device.adapter
 
     @property
     def _op_type(self) -> str:

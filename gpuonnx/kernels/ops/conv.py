@@ -9,7 +9,7 @@ from gpuonnx.graph.windows import Windows, sliding_windows
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
 from gpuonnx.kernels.toolkit.checks import require, require_rank, require_shape
-from gpuonnx.kernels.toolkit.product import product
+from gpuonnx.kernels.toolkit.product import Layout, product
 from gpuonnx.kernels.toolkit.strided import convert, elementwise
 
 
@@ -30,11 +30,12 @@ def convolve(
     ctx: Context,
     x: Tensor,
     w: Tensor,
+    bias: Tensor | None = None,
     group: int = 1,
     kernel_shape: Sequence[int] | None = None,
     **geometry: Any,
 ) -> Tensor:
-    """Conv without its bias, in the working dtype."""
+    """Conv, in the working dtype."""
     taps = filter_taps(x, w, kernel_shape)
     batch, channels, *sizes = x.shape
     filters, filter_channels = w.shape[:2]
@@ -45,10 +46,14 @@ def convolve(
         f"for each of {group} groups",
     )
     params = window_params(sliding_windows(sizes, taps, **geometry))
-    depth = math.prod(w.shape[1:])
-    params |= {"groups": group, "channels": filter_channels, "depth": depth}
-    shape = (batch * group, filters // group, math.prod(params["count"]))
-    y = product(ctx, "ops/conv.wgsl", shape, depth, {"x": x, "w": w}, params, rank=len(sizes))
+    reads = {"x": x, "w": w}
+    if bias:
+        require_shape("B", bias, [filters])
+        reads["bias"] = bias
+    positions, depth = math.prod(params["count"]), math.prod(w.shape[1:])
+    layout = Layout(group, filters // group, positions, depth, along_depth=(True, False), samples=batch)
+    params["channels"] = filter_channels
+    y = product(ctx, "ops/conv.wgsl", layout, reads, params, rank=len(sizes), is_pointwise=math.prod(taps) == 1)
     return ctx.view(y, (batch, filters, *params["count"]))
 
 
@@ -61,4 +66,4 @@ def add_channel_bias(ctx: Context, y: Tensor, bias: Tensor | None, like: Tensor)
 
 @kernel("", "Conv")
 def conv(ctx: Context, x: Tensor, w: Tensor, b: Tensor | None = None, **attributes: Any) -> Tensor:
-    return add_channel_bias(ctx, convolve(ctx, x, w, **attributes), b, like=x)
+    return convert(ctx, convolve(ctx, x, w, b, **attributes), x.dtype)

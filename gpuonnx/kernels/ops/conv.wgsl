@@ -1,41 +1,43 @@
 {% extends "toolkit/product.wgsl" %}
+{% from "toolkit/macros.wgsl" import coordinates %}
 
-{# Rows are a group's filters, columns are output positions, and k runs over channels and taps. #}
-{% block locate %}
-    var position = column;
-    var tap_rest = params.start;
-{% for axis in range(rank - 1, -1, -1) %}
-    let origin{{ axis }} = position % params.count_{{ axis }} * params.stride_{{ axis }} - params.before_{{ axis }};
-    position /= params.count_{{ axis }};
-    var tap{{ axis }} = tap_rest % params.taps_{{ axis }};
-    tap_rest /= params.taps_{{ axis }};
-{% endfor %}
-    var channel = batch * params.channels + tap_rest;
-{% for r in range(tile_rows) %}
-    let w_row{{ r }} = (batch % params.groups * params.rows + row{{ r }}) * params.depth;
-{% endfor %}
-{% endblock %}
-
+{# Batches are groups, rows a group's filters, and columns output positions. k runs over channels and taps. #}
 {% block factors %}
-            var x_at = vec4i(channel);
-            var inside = vec4(true);
+// A window's first tap, which may lie in the padding: its coordinates, and its place in x.
+struct Window { {% for axis in range(rank) %}at{{ axis }}: i32, {% endfor %}place: i32 }
+
+fn left_start(group: i32, row: i32) -> i32 { return (group * params.rows + row) * params.depth; }
+
+fn right_start(group: i32, column: i32) -> Window {
+    let sample = i32(u32(column) / u32(params.width));
+{{ coordinates("position", "column - sample * params.width", "count", rank) }}
+    var window: Window;
+    window.place = (sample * params.batches + group) * params.channels;
 {% for axis in range(rank) %}
-            let at{{ axis }} = origin{{ axis }} + tap{{ axis }} * params.dilation_{{ axis }};
-            inside = select(vec4(false), inside, vec4u(at{{ axis }}) < vec4u(u32(params.size_{{ axis }})));
-            x_at = x_at * params.size_{{ axis }} + at{{ axis }};
+    window.at{{ axis }} = position{{ axis }} * params.stride_{{ axis }} - params.before_{{ axis }};
+    window.place = window.place * params.size_{{ axis }} + window.at{{ axis }};
 {% endfor %}
-            x_at = select(vec4i(), x_at, inside);
-            let loaded = vec4(load_x(x_at.x), load_x(x_at.y), load_x(x_at.z), load_x(x_at.w));
-            let b = select(vec4<{{ T }}>(), loaded, inside);
-{% for r in range(tile_rows) %}
-            let a{{ r }} = load_w(w_row{{ r }} + k);
-{% endfor %}
-            // Count on like an odometer, which saves dividing k.
-            var carry = 1;
+    return window;
+}
+
+fn left(start: i32, k: i32) -> {{ T }} { return load_w(start + k); }
+
+fn right(window: Window, k: i32) -> {{ T }} {
+    var channel = u32(k);
 {% for axis in range(rank - 1, -1, -1) %}
-            tap{{ axis }} += carry;
-            carry = i32(tap{{ axis }} == params.taps_{{ axis }});
-            tap{{ axis }} *= 1 - carry;
+{% if is_pointwise %}
+    let ahead{{ axis }} = 0;
+{% else %}
+    let ahead{{ axis }} = i32(channel % u32(params.taps_{{ axis }})) * params.dilation_{{ axis }};
+    channel /= u32(params.taps_{{ axis }});
+{% endif %}
 {% endfor %}
-            channel += carry;
+    var ahead = i32(channel);
+    var inside = true;
+{% for axis in range(rank) %}
+    ahead = ahead * params.size_{{ axis }} + ahead{{ axis }};
+    inside &= u32(window.at{{ axis }} + ahead{{ axis }}) < u32(params.size_{{ axis }});
+{% endfor %}
+    return select({{ T }}(), load_x(select(0, window.place + ahead, inside)), inside);
+}
 {% endblock %}

@@ -14,7 +14,7 @@ from gpuonnx.kernels.ops.addresses import require_table_fits
 from gpuonnx.kernels.ops.conv import add_channel_bias, filter_taps
 from gpuonnx.kernels.ops.sweep import sweep
 from gpuonnx.kernels.toolkit.checks import integers, require
-from gpuonnx.kernels.toolkit.product import product
+from gpuonnx.kernels.toolkit.product import Layout, product
 from gpuonnx.kernels.toolkit.strided import convert
 
 
@@ -59,9 +59,8 @@ def conv_transpose(
     require(channels == w.shape[0], f"X has {channels} channels, but must have W's {w.shape[0]}")
     require(group > 0 and channels % group == 0, f"group is {group}, but must divide X's {channels} channels")
     windows = transposed_windows(counts, taps, **geometry)
-    shape, depth = (batch * group, math.prod(w.shape[1:]), math.prod(counts)), channels // group
-    params = {"groups": group, "channels": depth}
-    columns = product(ctx, "ops/conv_transpose.wgsl", shape, depth, {"x": x, "w": w}, params)
+    layout = Layout(group, math.prod(w.shape[1:]), math.prod(counts), channels // group, (False, False), batch)
+    columns = product(ctx, "ops/conv_transpose.wgsl", layout, {"x": x, "w": w}, {})
     return add_channel_bias(ctx, _overlap_add(ctx, columns, (batch, w.shape[1] * group), windows), b, like=x)
 
 

@@ -1,15 +1,14 @@
 {% extends "toolkit/product.wgsl" %}
 
-{# Rows are a group's filters and their taps, columns are input positions, and k runs over its channels. #}
-{% block locate %}
-    let first_channel = batch * params.channels;
-    let first_weight = batch % params.groups * params.channels * params.rows;
-{% endblock %}
-
+{# Batches are groups, rows a group's filters and their taps, and columns input positions. k runs over channels. #}
 {% block factors %}
-            let x_at = (first_channel + k) * params.columns + column;
-            let b = vec4(load_x(x_at.x), load_x(x_at.y), load_x(x_at.z), load_x(x_at.w));
-{% for r in range(tile_rows) %}
-            let a{{ r }} = load_w(first_weight + k * params.rows + row{{ r }});
-{% endfor %}
+fn left_start(group: i32, row: i32) -> i32 { return group * params.depth * params.rows + row; }
+
+fn right_start(group: i32, column: i32) -> i32 {
+    return (column / params.width * params.batches + group) * params.depth * params.width + column % params.width;
+}
+
+fn left(start: i32, k: i32) -> {{ T }} { return load_w(start + k * params.rows); }
+
+fn right(start: i32, k: i32) -> {{ T }} { return load_x(start + k * params.width); }
 {% endblock %}

@@ -1,5 +1,5 @@
 {% extends "ops/matmul.wgsl" %}
 
-{% block b_matrix %}
-    let b_matrix = load_group(batch) * params.group_size;
+{% block right_start %}
+    return column * params.b_stride_1 + load_group(batch) * params.group_size;
 {% endblock %}

@@ -15,7 +15,7 @@ from gpuonnx.kernels.ops.generators import filled
 from gpuonnx.kernels.toolkit.checks import broadcast_shape, require, require_rank, require_shape
 from gpuonnx.kernels.toolkit.elements import wgsl_type
 from gpuonnx.kernels.toolkit.launch import LOOP_BUDGET, launch
-from gpuonnx.kernels.toolkit.product import product
+from gpuonnx.kernels.toolkit.product import Layout, product
 from gpuonnx.kernels.toolkit.strided import broadcast_strides, convert, elementwise
 from gpuonnx.text import shape_text
 
@@ -44,7 +44,8 @@ def multiply(ctx: Context, a: Tensor, b: Tensor, transpose_a: bool = False, tran
     sizes = (math.prod(batch), rows, columns)
     if wgsl_type(a.dtype) in ("int64", "uint64"):
         return ctx.view(_wide_product(ctx, a, b, sizes, depth, params), shape)
-    return ctx.view(product(ctx, "ops/matmul.wgsl", sizes, depth, {"a": a, "b": b}, params, rank=len(batch)), shape)
+    layout = Layout(*sizes, depth, along_depth=(not transpose_a, transpose_b))
+    return ctx.view(product(ctx, "ops/matmul.wgsl", layout, {"a": a, "b": b}, params, rank=len(batch)), shape)
 
 
 def _wide_product(
@@ -115,7 +116,8 @@ def grouped_matmul(
         "group_size": depth * columns,
     }
     reads = {"a": x, "b": weights, "group": convert(ctx, group_indices, np.int32)}
-    y = product(ctx, "ops/grouped_matmul.wgsl", (group_indices.size, 1, columns), depth, reads, params, rank=2)
+    layout = Layout(group_indices.size, 1, columns, depth, along_depth=(True, bool(transB)))
+    y = product(ctx, "ops/grouped_matmul.wgsl", layout, reads, params, rank=2)
     y = ctx.view(y, (tokens, selections, columns))
     if bias is None:
         return convert(ctx, y, x.dtype)

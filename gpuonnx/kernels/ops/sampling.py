@@ -78,5 +78,5 @@ def deform_conv(
     read = ctx.empty((batch, channels * all_taps, math.prod(counts)), np.float32)
     params |= {"points": read.shape[2], "all_taps": all_taps, "sharing_channels": channels // offset_group}
     launch(ctx, "ops/deform_conv.wgsl", read.size, reads, {"y": read}, params, rank=len(sizes), masks=mask is not None)
-    y = convolve(ctx, read, ctx.view(w, (w.shape[0], w.shape[1] * all_taps, 1)), group)
+    y = convolve(ctx, read, ctx.view(w, (w.shape[0], w.shape[1] * all_taps, 1)), group=group)
     return add_channel_bias(ctx, ctx.view(y, (*y.shape[:2], *counts)), b, like=x)

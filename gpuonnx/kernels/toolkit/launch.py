@@ -14,7 +14,8 @@ from gpuonnx.kernels.toolkit.templates import shader_source
 # each loop short without a word. Longer work must be split across threads or dispatches.
 LOOP_BUDGET = 16_384
 
-_WORKGROUP_SIZE = 64
+# A GPU starts workgroups more slowly than it finishes small ones, and few large ones leave it idle.
+_SMALL_WORKGROUP, _LARGE_WORKGROUP, _MANY_THREADS = 64, 256, 1 << 17
 _BINDING_LIMIT = "max-storage-buffer-binding-size"
 
 
@@ -25,11 +26,13 @@ def launch(
     reads: Mapping[str, Tensor],
     writes: Mapping[str, Tensor],
     params: Mapping[str, Any] | None = None,
+    lanes: int = 0,
     **constants: Any,
 ) -> None:
     """A tensor named `x` is reached through `load_x(at)` and `store_x(at, value)`, in its WGSL type.
 
     `params` are read at run time. `constants` go to the template, so each new value costs a compilation.
+    With `lanes`, a workgroup of that size shares each `i`, through `fn run(i: i32, lane: i32)`.
     """
     tensors = {**reads, **writes}
     pieces = {name: _pieces(ctx, tensor) for name, tensor in tensors.items()}
@@ -45,11 +48,14 @@ def launch(
     )
     if threads == 0:
         return
-    groups = -(-threads // _WORKGROUP_SIZE)
+    size = _LARGE_WORKGROUP if threads >= _MANY_THREADS else _SMALL_WORKGROUP
+    size = lanes or min(size, ctx.limits["max-compute-invocations-per-workgroup"])
+    per_group = 1 if lanes else size
+    groups = -(-threads // per_group)
     rows = -(-groups // ctx.limits["max-compute-workgroups-per-dimension"])
     columns = -(-groups // rows)
-    source = shader_source(template, bindings=bindings, workgroup_size=_WORKGROUP_SIZE, **constants)
-    grid = {"threads": threads, "threads_per_row": columns * _WORKGROUP_SIZE}
+    source = shader_source(template, bindings=bindings, workgroup_size=size, lanes=lanes, **constants)
+    grid = {"threads": threads, "threads_per_row": columns * per_group}
     ctx.dispatch(source, bound, (columns, rows), {**grid, **(params or {})})
 
 

@@ -2,10 +2,14 @@
 
 
 @compute @workgroup_size({{ workgroup_size }})
+{% if lanes %}
+fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) lane: u32) {
+{% else %}
 fn main(@builtin(global_invocation_id) id: vec3u) {
+{% endif %}
     let i = id.y * u32(params.threads_per_row) + id.x;
     if i < u32(params.threads) {
-        run(i32(i));
+        run(i32(i){{ ", i32(lane)" if lanes }});
     }
 }
 

@@ -1,49 +1,63 @@
-"""The register-blocked matrix product that MatMul and Conv share."""
+"""The matrix product that MatMul and the convolutions share."""
 
-import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuonnx.errors import Unsupported
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.toolkit.elements import wgsl_type, working_dtype
-from gpuonnx.kernels.toolkit.launch import LOOP_BUDGET, launch
+from gpuonnx.kernels.toolkit.fold import fold
+from gpuonnx.kernels.toolkit.launch import launch
+from gpuonnx.kernels.toolkit.tiles import schedule
 
-_TILE_COLUMNS = 4
+
+class Layout(NamedTuple):
+    """The result is [samples, batches, rows, width], and each element a sum of `depth` products."""
+
+    batches: int
+    rows: int
+    width: int
+    depth: int
+    along_depth: tuple[bool, bool]  # for each factor, whether a sum's terms are neighbours in memory
+    samples: int = 1  # they share the left factor, and so count as more columns
 
 
 def product(
     ctx: Context,
     template: str,
-    shape: tuple[int, int, int],
-    depth: int,
+    layout: Layout,
     reads: Mapping[str, Tensor],
     params: Mapping[str, Any],
     **constants: Any,
 ) -> Tensor:
-    """[batches, rows, columns] sums of `depth` products, in the working dtype.
+    """The result, flat and in the working dtype. A tensor named "bias" is added, with a value for each row.
 
     The template extends product.wgsl, and says where the factors lie.
     """
     dtype = working_dtype(next(iter(reads.values())).dtype)
     if dtype.itemsize != 4:
         raise Unsupported(f"no GPU matrix product in {dtype.name}")
-    batches, rows, columns = shape
-    result = ctx.empty(shape, dtype)
-    tile_rows = 1 if rows < 3 else 4 if rows < 16 else 8
-    tiles = -(-rows // tile_rows), -(-columns // _TILE_COLUMNS)
-    sizes = {"rows": rows, "columns": columns, "row_tiles": tiles[0], "column_tiles": tiles[1]}
-    for start in range(0, max(depth, 1), LOOP_BUDGET):
+    batches, rows, width, depth, along_depth, samples = layout
+    columns = samples * width
+    tile, parts, run = schedule(ctx, batches, rows, columns, depth)
+    result = ctx.empty((parts, batches * rows * columns), dtype)
+    row_tiles, column_tiles = tile.counts(rows, columns)
+    sizes = {"batches": batches, "rows": rows, "columns": columns, "width": width, "depth": depth}
+    sizes |= {"row_tiles": row_tiles, "column_tiles": column_tiles, "run": run}
+    for start in range(0, max(depth, 1), parts * run):
         launch(
             ctx,
             template,
-            batches * math.prod(tiles),
+            parts * batches * row_tiles * column_tiles,
             reads,
             {"result": result},
-            {**sizes, "start": start, "end": min(depth, start + LOOP_BUDGET), **params},
+            {**sizes, "start": start, **params},
+            tile.lanes,
             T=wgsl_type(dtype),
-            tile_rows=tile_rows,
+            tile=tile,
+            along_depth=along_depth if tile.lanes else (),
+            has_bias="bias" in reads,
             **constants,
         )
-    return result
+    return result if parts == 1 else fold(ctx, result, [0], "add")

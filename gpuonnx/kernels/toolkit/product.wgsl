@@ -1,44 +1,42 @@
-{# A child template sets up its indices in `locate`, and declares `a<row>` and the vec4 `b` in `factors`. #}
-// Each thread keeps {{ tile_rows }} rows by 4 columns in registers. Its columns lie `column_tiles` apart,
-// so that neighbouring threads read neighbouring elements.
-fn run(i: i32) {
-    let batch = i / params.column_tiles / params.row_tiles;
-    let first_row = i / params.column_tiles % params.row_tiles * {{ tile_rows }};
-    let columns = i % params.column_tiles + vec4i(0, 1, 2, 3) * params.column_tiles;
-    // Past the edge, a thread repeats the last row or column and stores nothing.
-    let column = min(columns, vec4i(params.columns - 1));
-{% for r in range(tile_rows) %}
-    let row{{ r }} = min(first_row + {{ r }}, params.rows - 1);
-    var total{{ r }} = vec4<{{ T }}>();
-{% endfor %}
-{% block locate %}{% endblock %}
-    // Summing in blocks keeps the rounding error of a long sum small.
-    for (var block = params.start; block < params.end; block += 128) {
-{% for r in range(tile_rows) %}
-        var sum{{ r }} = vec4<{{ T }}>();
-{% endfor %}
-        let block_end = min(block + 128, params.end);
-        for (var k = block; k < block_end; k++) {
+{# A child template says where the factors lie, in the block `factors`:
+     fn left_start(batch, row) and fn right_start(batch, column) return whatever does not depend on k;
+     fn left(start, k) and fn right(start, k) return the factors of term k. #}
+{% macro prologue() %}
+    let column_tile = i % params.column_tiles;
+    let row_tile = i / params.column_tiles % params.row_tiles;
+    let batch = i / params.column_tiles / params.row_tiles % params.batches;
+    let part = i / params.column_tiles / params.row_tiles / params.batches;
+    let first = params.start + part * params.run;
+    let end = min(first + params.run, params.depth);
+{%- endmacro %}
+{% include "toolkit/product_shared.wgsl" if tile.lanes else "toolkit/product_own.wgsl" %}
+
+
 {% block factors %}{% endblock %}
-{% for r in range(tile_rows) %}
-            sum{{ r }} += a{{ r }} * b;
-{% endfor %}
-        }
-{% for r in range(tile_rows) %}
-        total{{ r }} += sum{{ r }};
-{% endfor %}
-    }
-{% for r in range(tile_rows) %}
-    finish(batch, first_row + {{ r }}, columns, total{{ r }});
-{% endfor %}
+
+// Where these columns start in the result, [parts, samples, batches, rows, width]; -1 past the edge.
+fn places_of(part: i32, batch: i32, columns: vec4i) -> vec4i {
+    let samples = vec4i(vec4u(columns) / u32(params.width));
+    let before = part * params.columns + samples * params.width;
+    let places = (before * params.batches + batch * params.width) * params.rows + columns - samples * params.width;
+    return select(places, vec4i(-1), columns >= vec4i(params.columns));
 }
 
-fn finish(batch: i32, row: i32, columns: vec4i, totals: vec4<{{ T }}>) {
-    let first = (batch * params.rows + row) * params.columns;
-{% for c in "xyzw" %}
-    if row < params.rows && columns.{{ c }} < params.columns {
-        let at = first + columns.{{ c }};
-        store_result(at, totals.{{ c }} + select({{ T }}(), load_result(at), params.start > 0));
+fn finish(first: i32, batch: i32, row: i32, places: vec4i, sums: vec4<{{ T }}>) {
+    if row >= params.rows {
+        return;
     }
+    let at = max(places, vec4i()) + row * params.width;
+    var totals = sums;
+    if params.start > 0 {
+        totals += vec4(load_result(at.x), load_result(at.y), load_result(at.z), load_result(at.w));
+    }
+{% if has_bias %}
+    if first == 0 {
+        totals += load_bias(batch * params.rows + row);
+    }
+{% endif %}
+{% for c in "xyzw" %}
+    if places.{{ c }} >= 0 { store_result(at.{{ c }}, totals.{{ c }}); }
 {% endfor %}
 }
