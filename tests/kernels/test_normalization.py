@@ -140,3 +140,29 @@ def test_lp_normalization_of_zeros_and_extremes():
 )
 def test_invalid_node_is_explained(kind, shapes, attributes, words):
     assert words in refusal(kind, *(rand(0, *shape) for shape in shapes), **attributes)
+
+
+ROW_OPERATORS = [
+    ("Softmax", 0, {}),
+    ("LogSoftmax", 0, {}),
+    ("LayerNormalization", 2, {"outputs": 3}),
+    ("RMSNormalization", 1, {"opset": 23}),
+    ("LpNormalization", 0, {}),
+    ("MeanVarianceNormalization", 0, {"axes": [1]}),
+    ("ReduceMean", 0, {"axes": [1], "opset": 17}),
+    ("ReduceLogSumExp", 0, {"axes": [1], "opset": 17}),
+]
+
+
+@pytest.mark.parametrize(("kind", "vectors", "options"), ROW_OPERATORS)
+def test_rows_that_a_workgroup_shares(kind, vectors, options):
+    for length in (24, 65, 16_384):
+        x = rand(0, 8, length)
+        x[1] += 1e5
+        x[2] *= 1e30
+        x[3] = 0.1
+        x[4, -1], x[5, 0], x[6, 7] = np.nan, np.inf, -np.inf
+        model, feeds = one_node(kind, x, *(rand(seed, length) for seed in range(vectors)), **options)
+        diff = gpuonnx.Session(model).diff(feeds)
+        assert diff.ok, diff
+        assert len(diff.trace._record.steps[0].activity.passes) == 1

@@ -1,44 +1,55 @@
 """Normalization layers. Statistics are taken in float32, whatever `stash_type` says."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpuonnx.errors import Unsupported
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.graph.values import dtype_of
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
-from gpuonnx.kernels.ops.reduction import euclidean_norm, mean, sum_in_units
+from gpuonnx.kernels.ops.reduction import mean_of, root_mean_square_of, sum_in_units
 from gpuonnx.kernels.toolkit.checks import checked_axes, checked_axis, require, require_rank, require_shape
 from gpuonnx.kernels.toolkit.launch import LOOP_BUDGET, launch
 from gpuonnx.kernels.toolkit.operands import require_broadcasts_to
-from gpuonnx.kernels.toolkit.strided import around, convert, elementwise
+from gpuonnx.kernels.toolkit.rows import Stage, along_rows
+from gpuonnx.kernels.toolkit.strided import around, elementwise
 
-_SCALED = "div_f32(x, padded_deviation(rms, params.epsilon)) * scale"
+# A second pass removes the rounding error of a large mean.
+_CENTERED = [
+    *mean_of("center", "x"),
+    Stage("roughly", "x - center"),
+    *mean_of("residue", "roughly"),
+    Stage("centered", "roughly - residue"),
+    *root_mean_square_of("rms", "centered"),
+]
+_DEVIATION = Stage("deviation", "padded_deviation(rms, params.epsilon)")
 
 
-def _root_mean_square(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return euclidean_norm(ctx, x, axes, math.prod(x.shape[axis] for axis in axes))
-
-
-def _centered(ctx: Context, x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """x less its mean, the mean, and the standard deviation. A second pass removes a large mean's rounding error."""
-    center = mean(ctx, x, axes, np.float32)
-    roughly = elementwise(ctx, "x - center", np.float32, x=x, center=center)
-    centered = elementwise(ctx, "x - center", np.float32, x=roughly, center=mean(ctx, roughly, axes))
-    return centered, center, _root_mean_square(ctx, centered, axes)
+def _normalized(
+    ctx: Context,
+    x: Tensor,
+    axes: Sequence[int],
+    epsilon: float,
+    stages: Sequence[Stage],
+    results: Mapping[str, DTypeLike],
+    **operands: Tensor,
+) -> list[Tensor]:
+    params = {"count": float(math.prod(x.shape[axis] for axis in axes)), "epsilon": float(epsilon)}
+    return along_rows(ctx, x, axes, stages, results, params, **operands)
 
 
 def _standardized(
-    ctx: Context, x: Tensor, axes: Sequence[int], epsilon: float, scale: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The layer's output, and the mean and standard deviation of its input."""
-    centered, center, rms = _centered(ctx, x, axes)
-    formula, shift = (_SCALED, {}) if bias is None else (f"{_SCALED} + bias", {"bias": bias})
-    y = elementwise(ctx, formula, x.dtype, {"epsilon": float(epsilon)}, x=centered, rms=rms, scale=scale, **shift)
-    return y, center, rms
+    ctx: Context, x: Tensor, axes: Sequence[int], epsilon: float, scale: Tensor, bias: Tensor | None, **more: DTypeLike
+) -> list[Tensor]:
+    """The layer's output, and then any of its input's `center`, `rms` and `inverse` deviation."""
+    stages = [*_CENTERED, _DEVIATION, Stage("y", "div_f32(centered, deviation) * scale" + (" + bias" if bias else ""))]
+    stages += [Stage("inverse", "div_f32(1.0, deviation)")] if "inverse" in more else []
+    operands = {"scale": scale} | ({"bias": bias} if bias else {})
+    return _normalized(ctx, x, axes, epsilon, stages, {"y": x.dtype, **more}, **operands)
 
 
 def _per_channel(ctx: Context, x: Tensor, spatial: bool = True, **vectors: Tensor) -> list[Tensor]:
@@ -74,7 +85,8 @@ def batch_normalization(
         formula = "(x - center) / square_root(variance + params.epsilon) * scale + bias"
         operands = {"x": x, "center": center, "variance": variance, "scale": scale, "bias": bias}
         return elementwise(ctx, formula, x.dtype, {"epsilon": float(epsilon)}, **operands)
-    y, batch_center, rms = _standardized(ctx, x, [0, *range(2, x.ndim)], epsilon, scale, bias)
+    axes = [0, *range(2, x.ndim)]
+    y, batch_center, rms = _standardized(ctx, x, axes, epsilon, scale, bias, center=np.float32, rms=np.float32)
     weights = {"kept": float(momentum), "added": 1.0 - momentum}
     updated = [
         elementwise(ctx, f"old * params.kept + {current} * params.added", old.dtype, weights, old=old, batch=batch)
@@ -109,37 +121,34 @@ def group_normalization(
 @kernel("", "LayerNormalization", since=17)
 def layer_normalization(
     ctx: Context, x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int, epsilon: float, stash_type: int
-) -> Tensor | tuple[Tensor, ...]:
+) -> tuple[Tensor, ...]:
     require_broadcasts_to("Scale", scale, x)
     require_broadcasts_to("B", bias or scale, x)
-    y, center, rms = _standardized(ctx, x, range(checked_axis(axis, x.ndim), x.ndim), epsilon, scale, bias)
-    if ctx.output_count == 1:
-        return y
-    formula, stashed = "div_f32(1.0, padded_deviation(rms, params.epsilon))", dtype_of(stash_type)
-    return y, convert(ctx, center, stashed), elementwise(ctx, formula, stashed, {"epsilon": float(epsilon)}, rms=rms)
+    statistics = dict.fromkeys(["center", "inverse"], dtype_of(stash_type)) if ctx.output_count > 1 else {}
+    return tuple(_standardized(ctx, x, range(checked_axis(axis, x.ndim), x.ndim), epsilon, scale, bias, **statistics))
 
 
 @kernel("", "RMSNormalization", since=23)
 def rms_normalization(ctx: Context, x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
     require_broadcasts_to("scale", scale, x)
-    rms = _root_mean_square(ctx, x, range(checked_axis(axis, x.ndim), x.ndim))
-    return elementwise(ctx, _SCALED, scale.dtype, {"epsilon": float(epsilon)}, x=x, rms=rms, scale=scale)
+    axes = range(checked_axis(axis, x.ndim), x.ndim)
+    stages = [*root_mean_square_of("rms", "x"), _DEVIATION, Stage("y", "div_f32(x, deviation) * scale")]
+    return _normalized(ctx, x, axes, epsilon, stages, {"y": scale.dtype}, scale=scale)[0]
 
 
 @kernel("", "MeanVarianceNormalization", since=9)
 def mean_variance_normalization(ctx: Context, x: Tensor, *, axes: Sequence[int], epsilon: float = 1e-9) -> Tensor:
-    centered, _, rms = _centered(ctx, x, checked_axes(axes, x.ndim) or range(x.ndim))
-    formula = "div_f32(x, rms + params.epsilon)"
-    return elementwise(ctx, formula, x.dtype, {"epsilon": float(epsilon)}, x=centered, rms=rms)
+    stages = [*_CENTERED, Stage("y", "div_f32(centered, rms + params.epsilon)")]
+    return _normalized(ctx, x, checked_axes(axes, x.ndim) or range(x.ndim), epsilon, stages, {"y": x.dtype})[0]
 
 
 @kernel("", "LpNormalization")
 def lp_normalization(ctx: Context, x: Tensor, *, axis: int, p: int) -> Tensor:
     require(p in (1, 2), f"p is {p}, but must be 1 or 2")
-    axes = [checked_axis(axis, x.ndim)]
-    term, norm = ("abs_f32", "total") if p == 1 else ("squared", "square_root(total)")
-    formula = f"choose(in_units(x, peak) / {norm}, 0.0, magnitude_bits(peak) == 0u)"
-    return elementwise(ctx, formula, x.dtype, None, x=x, **sum_in_units(ctx, x, axes, term))
+    term, norm = ("abs_f32", "y_units") if p == 1 else ("squared", "square_root(y_units)")
+    formula = f"choose(in_units(x, y_peak) / {norm}, 0.0, magnitude_bits(y_peak) == 0u)"
+    stages = [*sum_in_units("y", "x", term), Stage("y", formula)]
+    return along_rows(ctx, x, [checked_axis(axis, x.ndim)], stages, {"y": x.dtype})[0]
 
 
 @kernel("", "LRN")

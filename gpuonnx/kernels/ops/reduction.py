@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -13,23 +14,40 @@ from gpuonnx.kernels.toolkit.checks import checked_axis, integers, require
 from gpuonnx.kernels.toolkit.elements import wgsl_type
 from gpuonnx.kernels.toolkit.fold import fold, running
 from gpuonnx.kernels.toolkit.operands import as_scalar
+from gpuonnx.kernels.toolkit.rows import Stage, along_rows
 from gpuonnx.kernels.toolkit.strided import around, convert, elementwise
 
 Reducer = Callable[[Context, Tensor, Sequence[int]], Tensor]
 
 
-def sum_in_units(ctx: Context, x: Tensor, axes: Sequence[int], function: str = "f32") -> dict[str, Tensor]:
-    """The largest size, `peak`, and the `total` of function(in_units(x, peak)), which cannot overflow or vanish."""
-    peak = fold(ctx, x, axes, "max", "abs_f32(x)")
-    return {"peak": peak, "total": fold(ctx, x, axes, "add", f"{function}(in_units(x, peak))", peak=peak)}
+def sum_in_units(name: str, source: str, function: str = "f32") -> list[Stage]:
+    """The largest size, <name>_peak, and <name>_units, a sum in that unit, which can neither overflow nor vanish."""
+    return [
+        Stage(f"{name}_peak", f"abs_f32({source})", "max"),
+        Stage(f"{name}_units", f"{function}(in_units({source}, {name}_peak))", "add"),
+    ]
 
 
-def mean(ctx: Context, x: Tensor, axes: Sequence[int], dtype: type | None = None) -> Tensor:
+def mean_of(name: str, source: str) -> list[Stage]:
+    """The sum over params.count."""
+    formula = f"times_power_of_two({name}_units / params.count, unit_exponent({name}_peak))"
+    return [*sum_in_units(name, source), Stage(name, formula)]
+
+
+def root_mean_square_of(name: str, source: str) -> list[Stage]:
+    """The root of the sum of squares over params.count."""
+    formula = f"times_power_of_two(square_root({name}_units / params.count), unit_exponent({name}_peak))"
+    return [*sum_in_units(name, source, "squared"), Stage(name, formula)]
+
+
+def _staged(ctx: Context, x: Tensor, axes: Sequence[int], stages: Sequence[Stage], count: int = 1) -> Tensor:
+    decline_integers(x)
+    return along_rows(ctx, x, axes, stages, {"y": x.dtype}, {"count": float(count)})[0]
+
+
+def mean(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
     count = math.prod(x.shape[axis] for axis in axes)
-    if x.dtype.kind in "iu":
-        return _whole_mean(ctx, x, axes, count)
-    formula = "times_power_of_two(total / params.count, unit_exponent(peak))"
-    return elementwise(ctx, formula, dtype or x.dtype, {"count": float(count)}, **sum_in_units(ctx, x, axes))
+    return _whole_mean(ctx, x, axes, count) if x.dtype.kind in "iu" else _staged(ctx, x, axes, mean_of("y", "x"), count)
 
 
 def _whole_mean(ctx: Context, x: Tensor, axes: Sequence[int], count: int) -> Tensor:
@@ -41,27 +59,12 @@ def _whole_mean(ctx: Context, x: Tensor, axes: Sequence[int], count: int) -> Ten
     return convert(ctx, y, x.dtype)
 
 
-def euclidean_norm(ctx: Context, x: Tensor, axes: Sequence[int], divisor: int = 1) -> Tensor:
-    """sqrt(sum(x²) / divisor) in float32, right even where the squares would overflow or vanish."""
-    formula = "times_power_of_two(square_root(total / params.divisor), unit_exponent(peak))"
-    return elementwise(ctx, formula, np.float32, {"divisor": float(divisor)}, **sum_in_units(ctx, x, axes, "squared"))
-
-
-def _l2(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
-    decline_integers(x)
-    return convert(ctx, euclidean_norm(ctx, x, axes), x.dtype)
-
-
-def _log_sum(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
-    decline_integers(x)
-    return elementwise(ctx, "scaled_logarithm(total, unit_exponent(peak))", x.dtype, None, **sum_in_units(ctx, x, axes))
-
-
-def _log_sum_exp(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
-    decline_integers(x)
-    peak = fold(ctx, x, axes, "max")
-    total = fold(ctx, x, axes, "add", "exponential(x - peak)", peak=peak)
-    return elementwise(ctx, "choose(peak, peak + logarithm(total), is_finite(peak))", x.dtype, peak=peak, total=total)
+_LOG_SUM = [*sum_in_units("y", "x"), Stage("y", "scaled_logarithm(y_units, unit_exponent(y_peak))")]
+_LOG_SUM_EXP = [
+    Stage("peak", "x", "max"),
+    Stage("weights", "exponential(x - peak)", "add"),
+    Stage("y", "choose(peak, peak + logarithm(weights), is_finite(peak))"),
+]
 
 
 def _folding(operation: str, term: str = "x") -> Reducer:
@@ -128,9 +131,9 @@ def log_cum_sum_exp(ctx: Context, x: Tensor, *, axis: int) -> Tensor:
 
 REDUCTIONS = [
     _reduction("ReduceL1", _folding("add", "abs_$T(x)")),
-    _reduction("ReduceL2", _l2),
-    _reduction("ReduceLogSum", _log_sum),
-    _reduction("ReduceLogSumExp", _log_sum_exp),
+    _reduction("ReduceL2", partial(_staged, stages=root_mean_square_of("y", "x"))),
+    _reduction("ReduceLogSum", partial(_staged, stages=_LOG_SUM)),
+    _reduction("ReduceLogSumExp", partial(_staged, stages=_LOG_SUM_EXP)),
     _reduction("ReduceMax", _folding("max")),
     _reduction("ReduceMean", mean),
     _reduction("ReduceMin", _folding("min")),

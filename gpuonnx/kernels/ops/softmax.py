@@ -3,14 +3,12 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
 from gpuonnx.kernels.ops.reduction import position_of
 from gpuonnx.kernels.toolkit.checks import checked_axis
-from gpuonnx.kernels.toolkit.fold import fold
+from gpuonnx.kernels.toolkit.rows import Stage, along_rows
 from gpuonnx.kernels.toolkit.strided import around, elementwise
 
 
@@ -22,21 +20,26 @@ def _normalized_axes(ctx: Context, x: Tensor, axis: int) -> Sequence[int]:
 
 @kernel("", "Softmax")
 def softmax(ctx: Context, x: Tensor, *, axis: int) -> Tensor:
-    axes = _normalized_axes(ctx, x, axis)
-    weights = elementwise(ctx, "exponential(x - peak)", np.float32, x=x, peak=fold(ctx, x, axes, "max"))
-    return elementwise(ctx, "weight / total", x.dtype, weight=weights, total=fold(ctx, weights, axes, "add"))
+    stages = [
+        Stage("peak", "x", "max"),
+        Stage("weight", "exponential(x - peak)"),
+        Stage("weights", "weight", "add"),
+        Stage("y", "weight / weights"),
+    ]
+    return along_rows(ctx, x, _normalized_axes(ctx, x, axis), stages, {"y": x.dtype})[0]
 
 
 @kernel("", "LogSoftmax")
 def log_softmax(ctx: Context, x: Tensor, *, axis: int) -> Tensor:
-    axes = _normalized_axes(ctx, x, axis)
-    # Stored, so that the compiler cannot add the logarithm to a large peak first.
-    shifted = elementwise(ctx, "x - peak", np.float32, x=x, peak=fold(ctx, x, axes, "max"))
-    # The peak's own 1 is left out of the sum, which keeps a log-probability near zero accurate.
-    ties = fold(ctx, shifted, axes, "add", "f32(equal_f32(x, 0.0))")
-    rest = fold(ctx, shifted, axes, "add", "choose(exponential(x), 0.0, equal_f32(x, 0.0))")
-    formula = "shifted - log_one_plus(rest + max(ties - 1.0, 0.0))"
-    return elementwise(ctx, formula, x.dtype, shifted=shifted, rest=rest, ties=ties)
+    stages = [
+        Stage("peak", "x", "max"),
+        Stage("shifted", "x - peak"),
+        # The peak's own 1 is left out of the sum, which keeps a log-probability near zero accurate.
+        Stage("ties", "f32(equal_f32(shifted, 0.0))", "add"),
+        Stage("rest", "choose(exponential(shifted), 0.0, equal_f32(shifted, 0.0))", "add"),
+        Stage("y", "shifted - log_one_plus(rest + max(ties - 1.0, 0.0))"),
+    ]
+    return along_rows(ctx, x, _normalized_axes(ctx, x, axis), stages, {"y": x.dtype})[0]
 
 
 @kernel("", "Hardmax")

@@ -84,7 +84,7 @@ def evaluate(
 ) -> None:
     """For each coordinate of `shape`, store the formula's value. It may also read the flat index `i`."""
     operands = {**sources, "result": target}
-    sizes, *strides = _merged_axes(shape, [operand.strides for operand in operands.values()])
+    sizes, *strides = merged_axes(shape, [operand.strides for operand in operands.values()])
     layout: dict[str, Any] = {"size": sizes}
     for (name, operand), steps in zip(operands.items(), strides, strict=True):
         layout |= {f"{name}_offset": operand.offset, f"{name}_stride": steps}
@@ -101,7 +101,7 @@ def evaluate(
     )
 
 
-def _merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[list[int]]:
+def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[list[int]]:
     """Join axes that every operand walks as one: fewer divisions, and fewer distinct shaders."""
     axes: list[list[int]] = []
     for size, *steps in zip(shape, *strides, strict=True):
