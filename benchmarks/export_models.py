@@ -1,10 +1,11 @@
-"""Exports real models to ONNX with torch, for real_models.py. Needs torch, transformers and onnxscript.
+"""Exports real models to ONNX with torch, for the other benchmarks. Needs torch, transformers and onnxscript.
 
-python benchmarks/export_models.py FOLDER [NAME ...] [--random-weights]
+python benchmarks/export_models.py FOLDER [NAME ...] [--random-weights] [--float16]
 """
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -19,6 +20,7 @@ MODELS = {
         transformers.ResNetConfig(),
         {"pixel_values": torch.randn(1, 3, 224, 224)},
     ),
+    "bert-base": ("google-bert/bert-base-uncased", transformers.AutoModel, transformers.BertConfig(), TEXT),
     "distilgpt2": (
         "distilbert/distilgpt2",
         transformers.AutoModelForCausalLM,
@@ -33,6 +35,9 @@ MODELS = {
     ),
 }
 
+# The speed benchmarks run these at several shapes, as opset 17 models from torch's TorchScript exporter.
+DYNAMIC_AXES = {"resnet-50": {0: "batch"}, "bert-base": {0: "batch", 1: "length"}}
+
 
 class FirstOutput(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
@@ -41,6 +46,14 @@ class FirstOutput(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+
+
+def torch_model(name: str, random_weights: bool) -> torch.nn.Module:
+    repository, kind, configuration, inputs = MODELS[name]
+    torch.manual_seed(0)
+    model = kind.from_config(configuration) if random_weights else kind.from_pretrained(repository)
+    model.config.use_cache = False
+    return FirstOutput(model, list(inputs)).eval()
 
 
 def main() -> None:
@@ -52,14 +65,14 @@ def main() -> None:
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     for name in options.names:
-        repository, kind, configuration, inputs = MODELS[name]
-        model = kind.from_config(configuration) if options.random_weights else kind.from_pretrained(repository)
-        model.config.use_cache = False
+        model, inputs = torch_model(name, options.random_weights), MODELS[name][-1]
+        settings: dict[str, Any] = {"input_names": list(inputs), "verbose": False}
+        if axes := DYNAMIC_AXES.get(name):
+            settings |= {"dynamo": False, "opset_version": 17, "dynamic_axes": dict.fromkeys(inputs, axes)}
         if options.float16:
             model, name = model.half(), f"{name}-float16"
             inputs = {key: value.half() if value.is_floating_point() else value for key, value in inputs.items()}
-        wrapped, path = FirstOutput(model, list(inputs)).eval(), options.folder / f"{name}.onnx"
-        torch.onnx.export(wrapped, tuple(inputs.values()), path, input_names=list(inputs), verbose=False)
+        torch.onnx.export(model, tuple(inputs.values()), options.folder / f"{name}.onnx", **settings)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ from gpuonnx.runtime.patch import Patch, check_patch
 from gpuonnx.runtime.plan import plan_tasks
 from gpuonnx.runtime.progress import with_progress
 from gpuonnx.runtime.record import Record, Step, require_visited
+from gpuonnx.runtime.reruns import Reruns
 from gpuonnx.runtime.storage import Storage
 from gpuonnx.text import count, suggestion
 
@@ -120,6 +121,7 @@ class Session:
                 self._provider = WgpuProvider(self.adapter, self._kernels)
                 self._provider.stream.pool.idle_limit = pool_limit
         self._lock.provider = self._provider
+        self._reruns = Reruns(self._provider)
 
     def register(self, kernel: Kernel) -> None:
         """Use this kernel from now on, in place of any other for its domain, op type and opset."""
@@ -153,13 +155,13 @@ class Session:
             is_untouched = set(names) <= set(self._graph.outputs) and not any(task.pinned for task in self._tasks)
             if self._ort and is_untouched:
                 return self._run_untouched(self._ort, names, values)
-            return self._run_by_node(names, values)
+            return self._reruns.outputs(names, values) or self._run_by_node(names, values)
 
     def _run_by_node(self, names: Sequence[str], feeds: Mapping[str, Value]) -> list[Value]:
         run = Run(self._graph, self._tasks, self._provider, self._cpu, feeds)
         run.kept.update(names)
         fallbacks = {}
-        for step in self._steps(run, "run"):
+        for step in self._steps(self._reruns.taping(run, names), "run"):
             if step.failed:
                 run.close()
                 raise node_error(step)
@@ -207,7 +209,9 @@ class Session:
         last = until if until is None or self._graph.is_inner(until) else self._graph.find_node(until).name
         with self._lock:
             run, record = self._start(feeds, seed, dims, shapes, capture, is_diff=False)
-            for step in self._steps(run, "trace"):
+            if until is None and self._reruns.fill(record, run.feeds):
+                return Trace(record)
+            for step in self._steps(self._reruns.taping(run), "trace"):
                 if problem := record.budget.problem():
                     kept = f"The error's `partial` is the trace of the first {count(len(record.steps), 'node')}."
                     raise SpillError(f"{problem} {kept}", Trace(record))

@@ -93,7 +93,7 @@ class MeteredStream(Stream):
     def dispatch(self, pipeline: Pipeline, params: Params, tensors: Sequence[Tensor], grid: Sequence[int]) -> None:
         if 2 * (len(self._submitted) + len(self._encoded)) == _MOST_QUERIES:
             self.settle()
-        self._commands()  # timestamps go with a compute pass, so each dispatch gets its own
+        self.encoder()  # timestamps go with a compute pass, so each dispatch gets its own
         super().dispatch(pipeline, params, tensors, grid)
         span = Span("pass", perf_counter(), 0.0 if self.period else np.nan)
         self.spans.append(span)
@@ -105,7 +105,7 @@ class MeteredStream(Stream):
             return super()._begin_pass()
         first = 2 * (len(self._submitted) + len(self._encoded))
         writes = {"query_set": self._queries, "beginning_of_pass_write_index": first}
-        return self._commands().begin_compute_pass(timestamp_writes=writes | {"end_of_pass_write_index": first + 1})
+        return self.encoder().begin_compute_pass(timestamp_writes=writes | {"end_of_pass_write_index": first + 1})
 
     def submit_encoder(self, encoder: Any) -> None:
         with self._timed(Span("wait", perf_counter())):  # some drivers do the work within this call
@@ -127,8 +127,8 @@ class MeteredStream(Stream):
         size = 16 * len(passes) or 8
         with self._timed(Span("wait", perf_counter())):
             if passes:
-                self._commands().resolve_query_set(self._queries, 0, 2 * len(passes), self._ticks, 0)
-            self._commands().copy_buffer_to_buffer(self._ticks, 0, self._readable, 0, size)
+                self.encoder().resolve_query_set(self._queries, 0, 2 * len(passes), self._ticks, 0)
+            self.encoder().copy_buffer_to_buffer(self._ticks, 0, self._readable, 0, size)
             self.submit()
             self._readable.map_sync("READ", 0, size)
             now = perf_counter()

@@ -1,7 +1,7 @@
 """One session's work on a device: allocation, transfers and dispatches, in order."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
@@ -12,11 +12,18 @@ from gpuonnx.errors import KernelError, Unsupported
 from gpuonnx.gpu.device import Device
 from gpuonnx.gpu.params import Params
 from gpuonnx.gpu.pool import Lease, Pool, Purpose
+from gpuonnx.gpu.readback import Readback
 from gpuonnx.gpu.shaders import Pipeline, cause_of
 from gpuonnx.gpu.tensor import Storage, Tensor
 from gpuonnx.text import count, shape_text
 
-_LARGEST_STAGING = 32 << 20
+
+class Bound(NamedTuple):
+    """wgpu's objects for a dispatch."""
+
+    pipeline: Any
+    tensors: Any
+    params: Any
 
 
 class Stream:
@@ -25,6 +32,7 @@ class Stream:
         self.pool = Pool(device.native)
         self._encoder: Any = None
         self._pass: Any = None
+        self._pipeline: Any = None  # the one that the pass has set
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], purpose: Purpose) -> Tensor:
         tensor = Tensor(shape, dtype, Storage(purpose))
@@ -38,15 +46,19 @@ class Stream:
             size = tensor.nbytes if storage.host is None else storage.host.nbytes
             self._require_within("max-buffer-size", tensor, size)
             lease = self.pool.lease(size, storage.purpose)
-            if storage.host is not None and size:
-                content = np.ascontiguousarray(storage.host).reshape(-1).view(np.uint8)
-                self.submit()  # a write overtakes commands not yet submitted, which may use this buffer
-                padded = np.pad(content, (0, -content.size % 4)) if content.size % 4 else content
-                self.device.native.queue.write_buffer(lease.buffer, 0, padded)
+            if storage.host is not None:
+                self.write(lease.buffer, storage.host)
             storage.lease = lease
         elif storage.lease.pool.device is not self.device.native:
             raise KernelError("a tensor that was kept from a Session on another adapter cannot be used on this one")
         return storage.lease
+
+    def write(self, buffer: Any, values: NDArray[Any]) -> None:
+        if values.nbytes:
+            content = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+            self.submit()  # a write overtakes commands not yet submitted, which may use this buffer
+            padded = np.pad(content, (0, -content.size % 4)) if content.size % 4 else content
+            self.device.native.queue.write_buffer(buffer, 0, padded)
 
     def _require_within(self, limit: str, tensor: Tensor, size: int) -> None:
         most = min(self.device.limits[limit], 2**31 - 4)  # built-in shaders index with i32
@@ -57,29 +69,36 @@ class Stream:
             )
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
-        """A copy of what the GPU holds, read in pieces through a pooled staging buffer."""
-        source = self.resident(tensor).buffer
-        result = np.empty(tensor.shape, tensor.dtype)
-        content = result.reshape(-1).view(np.uint8)
-        for start in range(0, content.size, _LARGEST_STAGING):
-            piece = content[start : start + _LARGEST_STAGING]
-            size = whole_words(piece.size)
-            staging = self.pool.lease(size, Purpose("staging", tensor.storage.purpose.tensor))
-            self._commands().copy_buffer_to_buffer(source, tensor.offset + start, staging.buffer, 0, size)
-            self.submit()
-            staging.buffer.map_sync("READ", 0, size)
-            piece[:] = np.frombuffer(staging.buffer.read_mapped(0, size, copy=False), np.uint8, piece.size)
-            staging.buffer.unmap()
-            del staging  # so that the next piece reuses it
+        """A copy of what the GPU holds."""
+        source, result = self.resident(tensor).buffer, np.empty(tensor.shape, tensor.dtype)
+        if result.size:
+            readback = self.readback(whole_words(result.nbytes), tensor.storage.purpose.tensor)
+            readback.add(source, tensor.offset, result)
+            readback.finish()
         return result
+
+    def readback(self, total: int, name: str) -> Readback:
+        return Readback(self.pool, total, name, self.encoder, self.submit)
+
+    def read(self, tensor: Tensor) -> NDArray[Any]:
+        """The values, for a kernel that acts on them."""
+        if tensor.storage.host is None:
+            return self.download(tensor)
+        values = np.ascontiguousarray(tensor.storage.host).reshape(-1).view(tensor.dtype).reshape(tensor.shape)
+        values.flags.writeable = False
+        return values
+
+    def check(self, tensor: Tensor, require: Callable[[NDArray[Any]], None]) -> None:
+        """For a kernel that only refuses some values, and does the same with all others."""
+        require(self.read(tensor))
 
     def copy(self, source: Tensor, target: Tensor) -> None:
         buffers = self.resident(source).buffer, self.resident(target).buffer
-        self._commands().copy_buffer_to_buffer(buffers[0], source.offset, buffers[1], 0, whole_words(source.nbytes))
+        self.encoder().copy_buffer_to_buffer(buffers[0], source.offset, buffers[1], 0, whole_words(source.nbytes))
 
     def clear(self, tensor: Tensor) -> None:
         buffer = self.resident(tensor).buffer
-        self._commands().clear_buffer(buffer, 0, whole_words(tensor.nbytes))
+        self.encoder().clear_buffer(buffer, 0, whole_words(tensor.nbytes))
 
     def fill(self, tensor: Tensor, word: int) -> None:
         buffer = self.resident(tensor).buffer
@@ -89,27 +108,39 @@ class Stream:
 
     def dispatch(self, pipeline: Pipeline, params: Params, tensors: Sequence[Tensor], grid: Sequence[int]) -> None:
         self._require_dispatchable(pipeline, tensors, grid)
-        if 0 in grid:
-            return
-        entries = [{"binding": at, "resource": self._resource(tensor)} for at, tensor in enumerate(tensors)]
+        if 0 not in grid:
+            self.encode(self.bind(pipeline, params, [self._range(tensor) for tensor in tensors]), grid)
+
+    def bind(self, pipeline: Pipeline, params: Params, ranges: Sequence[tuple[Any, int, int]]) -> Bound:
+        """Each range is a buffer, an offset and a size."""
+        entries = [
+            {"binding": at, "resource": {"buffer": buffer, "offset": offset, "size": size}}
+            for at, (buffer, offset, size) in enumerate(ranges)
+        ]
         try:
             group = self.device.native.create_bind_group(layout=pipeline.layout, entries=entries)
         except wgpu.GPUError as error:
             raise KernelError(f"the tensors cannot be bound: {cause_of(error)}") from error
+        return Bound(pipeline.native, group, self.device.params_group(params.content) if params.content else None)
+
+    def encode(self, bound: Bound, grid: Sequence[int]) -> None:
         if self._pass is None:
+            self._pipeline = None
             self._pass = self._begin_pass()
-        self._pass.set_pipeline(pipeline.native)
-        self._pass.set_bind_group(0, group)
-        if params.content:
-            self._pass.set_bind_group(1, self.device.params_group(params.content))
+        if bound.pipeline is not self._pipeline:
+            self._pass.set_pipeline(bound.pipeline)
+            self._pipeline = bound.pipeline
+        self._pass.set_bind_group(0, bound.tensors)
+        if bound.params:
+            self._pass.set_bind_group(1, bound.params)
         self._pass.dispatch_workgroups(*grid)
 
     def _begin_pass(self) -> Any:
-        return self._commands().begin_compute_pass()
+        return self.encoder().begin_compute_pass()
 
-    def _resource(self, tensor: Tensor) -> dict[str, Any]:
+    def _range(self, tensor: Tensor) -> tuple[Any, int, int]:
         self._require_within("max-storage-buffer-binding-size", tensor, tensor.nbytes)
-        return {"buffer": self.resident(tensor).buffer, "offset": tensor.offset, "size": whole_words(tensor.nbytes)}
+        return self.resident(tensor).buffer, tensor.offset, whole_words(tensor.nbytes)
 
     def _require_dispatchable(self, pipeline: Pipeline, tensors: Sequence[Tensor], grid: Sequence[int]) -> None:
         """wgpu reports these only when the commands are submitted, and not in the kernel's terms."""
@@ -135,7 +166,7 @@ class Stream:
                     "(read_write); declare both read_write, or write to another tensor"
                 )
 
-    def _commands(self) -> Any:
+    def encoder(self) -> Any:
         """The encoder, outside any compute pass."""
         if self._pass is not None:
             ending, self._pass = self._pass, None
@@ -148,7 +179,7 @@ class Stream:
         if self._encoder is None:
             return
         try:
-            self.submit_encoder(self._commands())
+            self.submit_encoder(self.encoder())
         finally:
             self.discard()
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -169,6 +169,14 @@ def run_node(workspace: Workspace, custom: Registry) -> list[Tensor | None]:
         stream.discard()
         workspace.journal.close(workspace.node.outputs, outputs)
     return outputs
+
+
+def check_values(ctx: Context, tensor: Tensor, require: Callable[[Array], None]) -> None:
+    """`require` raises on bad values. Unlike `ctx.read`, this leaves the run fit to be repeated from a tape.
+
+    The tape keeps `require`, which must therefore hold no tensor. It calls it only after the shaders have run.
+    """
+    ctx._workspace.stream.check(ctx._workspace.current(tensor), require)
 
 
 def _require_tensor(taker: str, given: Any) -> None:

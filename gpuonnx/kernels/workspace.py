@@ -6,8 +6,6 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
-
 from gpuonnx.activity import Activity
 from gpuonnx.errors import KernelError
 from gpuonnx.gpu.params import Params
@@ -74,10 +72,7 @@ class Workspace:
         tensor = self.current(tensor)
         if tensor.storage.host is None:
             self._require_no_encoder()
-            return self.stream.download(tensor)
-        values = np.ascontiguousarray(tensor.storage.host).reshape(-1).view(tensor.dtype).reshape(tensor.shape)
-        values.flags.writeable = False
-        return values
+        return self.stream.read(tensor)
 
     def dispatch(
         self, op_type: str, wgsl: str, tensors: Sequence[Tensor], grid: tuple[int, ...], params: Params

@@ -54,6 +54,8 @@ class Run:
     ) -> None:
         """With a `record`, every tensor is brought to the host and kept there."""
         self.graph = graph
+        # Views, so that each feed is told from the others by identity.
+        self.feeds = {name: x.view() if isinstance(x, np.ndarray) else x for name, x in feeds.items()}
         self._tasks = tasks
         self._provider = provider
         self._cpu = cpu
@@ -65,7 +67,7 @@ class Run:
         self.holds_all = False  # whether the record takes, for now, what its `capture` leaves out
         self.sanitize = False
         self.kept: set[str] = set()  # tensors to keep alive beyond their last use
-        for name, value in feeds.items():
+        for name, value in self.feeds.items():
             self.replace(name, value)
 
     def __iter__(self) -> Iterator[Step]:
@@ -96,6 +98,11 @@ class Run:
         if slot.host is _ABSENT:
             slot.host = self._provider.fetch(slot.handle)
         return slot.host
+
+    def held(self, name: str) -> Handle:
+        """The provider's handle, if it has one, and otherwise the value."""
+        slot = self._slot(name)
+        return slot.host if slot.handle is _ABSENT else slot.handle
 
     def take(self, name: str) -> Value:
         """The value as the caller's own: it shares no memory with a weight or another result."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.gpu.tensor import Tensor
-from gpuonnx.kernels.context import Context
+from gpuonnx.graph.values import Array
+from gpuonnx.kernels.context import Context, check_values
 from gpuonnx.kernels.toolkit.checks import checked_axis, require, require_indices, require_rank
 from gpuonnx.kernels.toolkit.elements import wgsl_type
 from gpuonnx.kernels.toolkit.launch import launch
@@ -29,10 +30,14 @@ def require_table_fits(ctx: Context, entries: int) -> None:
 
 def require_within(ctx: Context, name: str, tensor: Tensor, least: Any, most: Any) -> None:
     """The limits are numbers, or lists with one for each place on the last axis."""
-    values, lows, highs = np.broadcast_arrays(ctx.read(tensor), np.int64(least), np.int64(most))
-    if (outside := (values < lows) | (values > highs)).any():
-        at = tuple(np.argwhere(outside)[0])
-        raise InvalidNode(f"{name}{shape_text(at)} is {values[at]}, but must be in [{lows[at]}, {highs[at]}]")
+
+    def check(given: Array) -> None:
+        values, lows, highs = np.broadcast_arrays(given, np.int64(least), np.int64(most))
+        if (outside := (values < lows) | (values > highs)).any():
+            at = tuple(np.argwhere(outside)[0])
+            raise InvalidNode(f"{name}{shape_text(at)} is {values[at]}, but must be in [{lows[at]}, {highs[at]}]")
+
+    check_values(ctx, tensor, check)
 
 
 def element_addresses(ctx: Context, x: Tensor, indices: Tensor, axis: int) -> Tensor:

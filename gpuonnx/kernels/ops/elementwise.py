@@ -5,7 +5,7 @@ import numpy as np
 from gpuonnx.errors import Unsupported
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.graph.schema import default_attributes
-from gpuonnx.kernels.context import Context
+from gpuonnx.kernels.context import Context, check_values
 from gpuonnx.kernels.kernel import Kernel, kernel
 from gpuonnx.kernels.toolkit.checks import broadcast_shape, require
 from gpuonnx.kernels.toolkit.elements import wgsl_type, working_dtype
@@ -86,7 +86,7 @@ FORMULAS = [
 
 def _divided(ctx: Context, function: str, a: Tensor, b: Tensor) -> Tensor:
     if b.dtype.kind in "iu" and 0 not in broadcast_shape(a.shape, b.shape):
-        require(ctx.read(b).all(), "B holds a zero, but an integer divisor must not")
+        check_values(ctx, b, lambda values: require(values.all(), "B holds a zero, but an integer divisor must not"))
     return elementwise(ctx, f"{function}_$T(a, b)", a.dtype, a=a, b=b)
 
 

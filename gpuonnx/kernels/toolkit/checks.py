@@ -6,7 +6,8 @@ import numpy as np
 
 from gpuonnx.errors import InvalidNode
 from gpuonnx.gpu.tensor import Tensor
-from gpuonnx.kernels.context import Context
+from gpuonnx.graph.values import Array
+from gpuonnx.kernels.context import Context, check_values
 from gpuonnx.text import shape_text
 
 
@@ -58,11 +59,14 @@ def require_rank(name: str, tensor: Tensor, least: int) -> None:
 
 def require_indices(ctx: Context, indices: Tensor, size: int, axis: int) -> None:
     """A shader would read zeros past the end, and so hide the fault."""
-    values = ctx.read(indices)
-    if values.size and not -size <= int(values.min()) <= int(values.max()) < size:
-        wide = values.astype(np.int64)
-        where = np.argwhere((wide < -size) | (wide >= size))[0]
-        raise InvalidNode(
-            f"indices{shape_text(where) if values.ndim else ''} is {values[tuple(where)]}, but must be in "
-            f"[{-size}, {size - 1}] for axis {axis}, of size {size}"
-        )
+
+    def check(values: Array) -> None:
+        if values.size and not -size <= int(values.min()) <= int(values.max()) < size:
+            wide = values.astype(np.int64)
+            where = np.argwhere((wide < -size) | (wide >= size))[0]
+            raise InvalidNode(
+                f"indices{shape_text(where) if values.ndim else ''} is {values[tuple(where)]}, but must be in "
+                f"[{-size}, {size - 1}] for axis {axis}, of size {size}"
+            )
+
+    check_values(ctx, indices, check)
