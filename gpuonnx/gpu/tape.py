@@ -127,9 +127,12 @@ class Tape:
         return sum(region.size for region in regions)
 
     def play(
-        self, stream: Stream, feeds: Mapping[str, Array], names: Container[str], shared: bool
+        self, stream: Stream, feeds: Mapping[str, Array], names: Container[str], shared: bool, pause: Callable[[], None]
     ) -> Iterator[tuple[str, Any]]:
-        """The named results, in running order. If `shared`, they may share memory, also with the tape."""
+        """The named results, in running order. If `shared`, they may share memory, also with the tape.
+
+        `pause` is called where it is safe to raise an interrupt.
+        """
         commands, buffers = self.commands, [buffer() for buffer in self._pooled.values()]
         if not self.is_whole:  # another thread has just trimmed the pool
             raise ReferenceError("the tape's buffers are gone")
@@ -159,6 +162,7 @@ class Tape:
                     stream.encode(command.bound or _bound(stream, command), command.grid)
                     if (dispatches := dispatches + 1) % _DISPATCHES_PER_SUBMIT == 0:
                         stream.submit()
+                        pause()
                 elif isinstance(command, Result):
                     if command.name in names and isinstance(command.source, Region):
                         await_region(command, command.source)

@@ -20,6 +20,7 @@ from gpuonnx.graph.roles import MEASURES
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.protocol import Provider
 from gpuonnx.providers.wgpu import WgpuProvider
+from gpuonnx.runtime.interrupts import checkpoint
 from gpuonnx.runtime.loop import Run
 from gpuonnx.runtime.record import Record, Step
 
@@ -38,13 +39,14 @@ class Reruns:
     def __init__(self, provider: Provider) -> None:
         self._provider = provider if isinstance(provider, WgpuProvider) else None
         self._by_shapes: OrderedDict[Hashable, _Rerun] = OrderedDict()
+        self._losses = 0  # of the device, each of which ends all tapes
 
     def outputs(self, names: Sequence[str], feeds: Mapping[str, Value]) -> list[Value] | None:
         """None if there is no tape for them."""
         rerun = self._find(feeds)
         if self._provider and rerun and rerun.names.issuperset(names) and len(set(names)) == len(names):
             with suppress(InvalidNode, KernelError, ReferenceError):
-                results = dict(rerun.tape.play(self._provider.stream, feeds, set(names), shared=False))
+                results = dict(rerun.tape.play(self._provider.stream, feeds, set(names), False, checkpoint))
                 return [results[name] for name in names]
         return None
 
@@ -53,7 +55,7 @@ class Reruns:
         if not (self._provider and (rerun := self._find(feeds))):
             return False
         try:
-            for name, value in rerun.tape.play(self._provider.stream, feeds, rerun.names, shared=True):
+            for name, value in rerun.tape.play(self._provider.stream, feeds, rerun.names, True, checkpoint):
                 record.tensors[name] = value
         except (InvalidNode, KernelError, ReferenceError):
             for name in rerun.names.intersection(record.tensors):
@@ -63,6 +65,8 @@ class Reruns:
         return True
 
     def _find(self, feeds: Mapping[str, Value]) -> _Rerun | None:
+        if self._provider and self._provider.losses != self._losses:
+            self._losses, self._by_shapes = self._provider.losses, OrderedDict()
         rerun = self._by_shapes.get(key := _shapes(feeds))
         if not (self._provider and rerun and rerun.tape.is_playable(self._provider.stream)):
             return None
@@ -83,7 +87,8 @@ class Reruns:
             try:
                 step = next(steps, None)
             finally:
-                provider.stream = plain
+                if provider.stream is stream:  # a lost device has been given a new one
+                    provider.stream = plain
             if step is None:
                 self._keep(provider, key, rerun, outputs)
                 return
