@@ -76,7 +76,8 @@ def main() -> None:
             count = batches * np.prod(tile.counts(rows, columns))
             for parts in (1, 2, 3, 4, 8, 16, 32):
                 if (parts == 1 or (count * parts <= 1200 and depth >= 32 * parts)) and (count * parts >= 24):
-                    product.schedule = lambda *_, forced=tiles.shared(tile, parts, depth): forced
+                    forced = tiles.shared(tile, parts, depth)
+                    product.schedule = lambda *_, forced=forced: forced
                     line["others"].append([tile, parts, microseconds(session)])
         print(json.dumps(line), flush=True)
 

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 from weakref import ReferenceType, ref
 
@@ -96,8 +97,7 @@ class Tape:
 
     def place(self, lease: Lease) -> Place:
         if lease.purpose.kind != "weight" and lease.number not in self._pooled:
-            tape = ref(self)
-            self._pooled[lease.number] = ref(lease.buffer, lambda _: (alive := tape()) and alive.erase())
+            self._pooled[lease.number] = ref(lease.buffer, partial(_erase, ref(self)))
         return Place(ref(lease.buffer))
 
     def erase(self) -> None:
@@ -178,6 +178,11 @@ class Tape:
         finally:
             stream.discard()
             del buffers
+
+
+def _erase(tape: ReferenceType[Tape], _buffer: object) -> None:
+    if alive := tape():
+        alive.erase()
 
 
 def _bound(stream: Stream, command: Dispatch) -> Bound:
