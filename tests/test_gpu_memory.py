@@ -45,13 +45,14 @@ def test_tensors_stay_on_the_gpu_and_are_freed_after_their_last_use(session):
         ("reuse", "activation", "c"),
         ("reuse", "activation", "d"),
         ("reuse", "activation", "y"),
-        ("create", "staging", "y"),
+        ("create", "staging", "results"),  # ready for a rerun
+        ("reuse", "staging", "y"),
     ]
     assert {(event.purpose.kind == "weight", event.requested, event.reserved) for event in leases} == {
         (True, 400, 400),
         (False, 400, 512),
     }
-    assert Counter(event.action for event in events)["release"] == 6
+    assert Counter(event.action for event in events)["release"] == 7
 
 
 def test_a_second_run_creates_no_buffer_and_a_new_shape_no_pipeline(session):

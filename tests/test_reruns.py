@@ -118,7 +118,7 @@ def test_a_rerun_spares_the_tensors_of_a_paused_run():
     session = gpuonnx.Session(CHAIN)
     session.run(None, FIRST)
     paused = session.step(FIRST)
-    paused.step()
+    paused.next()
     session.run(None, SECOND)
     assert paused.finish().ok
 

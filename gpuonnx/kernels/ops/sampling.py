@@ -42,8 +42,8 @@ def grid_sample(ctx: Context, x: Tensor, grid: Tensor, *, mode: str, padding_mod
     require(x.size or not y.size, f"X has shape {shape_text(x.shape)}, but must have an element to sample")
     points = math.prod(y.shape[2:])
     params = {"size": sizes, "channels": channels, "points": points, "align_corners": bool(align_corners)}
-    constants = {"rank": rank, "width": widths[mode], "padding": padding_mode}
-    launch(ctx, "ops/grid_sample.wgsl", y.size, {"x": x, "grid": grid}, {"y": y}, params, **constants)
+    reads, width = {"x": x, "grid": grid}, widths[mode]
+    launch(ctx, "ops/grid_sample.wgsl", y.size, reads, {"y": y}, params, rank=rank, width=width, padding=padding_mode)
     return y
 
 
