@@ -51,8 +51,10 @@ class Reruns:
         return None
 
     def fill(self, record: Record, feeds: Mapping[str, Value]) -> bool:
-        """Capture every tensor, if there is a tape."""
-        if not (self._provider and (rerun := self._find(feeds))):
+        """Capture every tensor, if there is a tape and they all fit in memory."""
+        if not (self._provider and record.capture is None and (rerun := self._find(feeds))):
+            return False
+        if record.budget.held + rerun.tape.staging_bytes(rerun.names) > record.budget.limit:
             return False
         try:
             for name, value in rerun.tape.play(self._provider.stream, feeds, rerun.names, True, checkpoint):
