@@ -43,6 +43,7 @@ class Transfer:
     nbytes: int
     start: float = UNKNOWN
     seconds: float = UNKNOWN
+    host_side: tuple[int, ...] | None = None  # the nodes that make or need it there, where names would not tell
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class NodeRun:
     reads: tuple[str, ...]
     outputs: tuple[str, ...]
     result: str = ""  # the first output's dtype and shape
-    is_exit: bool = False
+    is_exit: bool = False  # it does no work, but data flows through it
     ran_as: str = ""  # the node of ONNX Runtime's optimized model that does its work
     start: float = UNKNOWN
     end: float = UNKNOWN

@@ -4,13 +4,14 @@ import math
 import re
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from gpuonnx.analysis.optimized import Executed
-from gpuonnx.analysis.optimized_run import fill_measurement
+from gpuonnx.analysis.optimized_run import BY_DESIGN, fill_measurement
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.values import Value, describe
@@ -23,7 +24,9 @@ from gpuonnx.text import shape_text
 Event = dict[str, Any]
 
 _NO_KERNEL = re.compile(r"(.*kernel not found.*Op type: (\S+)),? node name: ?(.*)", re.IGNORECASE)
-_PREFERRED = re.compile(r"Force fallback to CPU execution for node: (.*?) because (.*)")
+_PREFERRED = re.compile(r"Force fallback to CPU execution for node: (.*?) because")
+_WITH_BODIES = ("If", "Loop", "Scan", "SequenceMap")
+_NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _NOTES = [
     "onnxruntime gives no true GPU time: its profile charges the GPU's work to whichever copy waits for it. "
     "Only nodes on the CPU are timed.",
@@ -37,11 +40,16 @@ def measure(
 ) -> list[Measurement]:
     if any(task.pinned for task in tasks):
         raise InputError("A profile shows onnxruntime's own placement of the whole model, which on_cpu cannot change.")
-    model, events, log = provider.runtime.profile(provider.untouched(), provider.optimization, [series[0], *series])
-    reasons = {found[1]: found[2] for found in map(_PREFERRED.search, log) if found}
+    source = provider.untouched()
+    folder = str(Path(source).absolute().parent) if isinstance(source, str) else ""
+    named = _with_names(source, graph)
+    model, events, log = provider.runtime.profile(named, folder, provider.optimization, [series[0], *series])
+    reasons = {found[1]: BY_DESIGN for found in map(_PREFERRED.search, log) if found and found[1]}
     for found in filter(None, map(_NO_KERNEL.search, log)):
-        reasons.setdefault(found[3] or found[2], found[1])
-        reasons.setdefault(found[2], found[1])
+        for key in filter(None, (found[3], found[2])):
+            reasons.setdefault(key, f"onnxruntime: {found[1]}")
+    if provider.placement == "cpu":
+        reasons = {node.op_type: "the provider is the CPU" for node in model.graph.node}
     weights = {
         weight.name: math.ceil(math.prod(weight.dims) * _itemsize(ir.DataType(weight.data_type)))
         for weight in model.graph.initializer
@@ -57,10 +65,19 @@ def measure(
         result.notes += _NOTES if provider.placement == "gpu" else []
         if provider.name == "ort:dml":
             result.notes.append("DirectML's fusion of whole partitions is off while its placement is recorded.")
-        if any(node.bodies for node in graph.nodes):
+        if any(node.op_type in _WITH_BODIES for node in model.graph.node):
             result.notes.append("A node with a body is shown as one, without the copies and tensors within it.")
         results.append(result)
     return results
+
+
+def _with_names(source: bytes | str, graph: Graph) -> bytes | str:
+    """Once onnxruntime has renamed the tensors around a node, only the node's name tells where it came from."""
+    model = onnx.load_from_string(Path(source).read_bytes() if isinstance(source, str) else source)
+    unnamed = [node for node in model.graph.node if not node.name]
+    for node in unnamed:
+        node.name = next((graph.producers[name].name for name in node.output if name in graph.producers), "")
+    return model.SerializeToString() if unnamed else source
 
 
 def _executed(graph: onnx.GraphProto, events: Sequence[Event], run: Event) -> list[Executed]:
@@ -87,7 +104,8 @@ def _executed(graph: onnx.GraphProto, events: Sequence[Event], run: Event) -> li
                 tuple(node.input),
                 tuple(node.output),
                 tuple(sizes) if len(sizes) > 1 else (int(facts.get("output_size", 0)),),
-                "".join(f"{'float32' if name == 'float' else name}{shape_text(shape)}" for name, shape in typed[:1]),
+                "".join(f"{_NUMPY_NAMES.get(name, name)}{shape_text(shape)}" for name, shape in typed[:1]),
+                tuple(_NUMPY_NAMES.get(name, name) for read in facts.get("input_type_shape", []) for name in read),
                 (event["ts"] - run["ts"]) * 1e-6,
                 event["dur"] * 1e-6,
             )
@@ -96,7 +114,7 @@ def _executed(graph: onnx.GraphProto, events: Sequence[Event], run: Event) -> li
 
 
 def _has_body(event: Event) -> bool:
-    return event["args"]["op_name"] in ("If", "Loop", "Scan", "SequenceMap")
+    return event["args"]["op_name"] in _WITH_BODIES
 
 
 def _dtype(name: str) -> ir.DataType:

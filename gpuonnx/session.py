@@ -305,7 +305,12 @@ class Session:
     def _measure(self, series: Sequence[Mapping[str, Value]]) -> list[Measurement]:
         with self._lock:
             if self._ort:
-                return ort_profile.measure(self._ort, self._graph, self._tasks, series)
+                try:
+                    return ort_profile.measure(self._ort, self._graph, self._tasks, series)
+                except ProviderError:
+                    for feeds in series:  # a plain run's error names the node
+                        self._run_untouched(self._ort, [], feeds)
+                    raise
             progress = partial(self._steps, label="profile")
             return Measurer(self._graph, self._tasks, self._provider, self._cpu, progress).series(series)
 

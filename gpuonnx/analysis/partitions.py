@@ -78,7 +78,9 @@ class Breakdown:
 
     def _cause(self, transfer: Transfer) -> tuple[str, int | None]:
         nodes, name = self.run.nodes, transfer.tensor
-        if transfer.direction == "upload":
+        if transfer.host_side is not None:
+            involved = list(transfer.host_side)
+        elif transfer.direction == "upload":
             if name not in self.producers:
                 return "input" if name in self.run.inputs else "parameter", None
             involved = [self.producers[name]]
@@ -87,12 +89,10 @@ class Breakdown:
                 if (name := closing.reads[closing.outputs.index(name)]) not in self.producers:
                     return "input", None
                 involved = [self.producers[name]]
-        elif transfer.position == len(nodes):
+        elif transfer.position == len(nodes) or not self.run.has_pool_log:
             return "output", None
         else:
-            involved = [at for at in self.readers.get(name, []) if at >= transfer.position]
-            if self.run.has_pool_log:  # a download is made when it is needed, and no earlier
-                involved = [at for at in involved if at == transfer.position]
+            involved = [transfer.position]  # a download is made when it is needed, and no earlier
         blamed = next((at for at in involved if nodes[at].placement == "cpu"), None)
         return ("parameter", None) if blamed is None else ("fallback", blamed)
 

@@ -97,7 +97,8 @@ class Pool:
             return self.device.create_buffer(size=size, usage=usage)
         except wgpu.GPUError as error:
             cause = cause_of(error)
-        if sum(pool.trim() for pool in list(_POOLS) if pool.device is self.device):
+        freed = sum(pool.trim() for pool in list(_POOLS) if pool.device is self.device)
+        if freed and "lost" not in cause:
             self.device.queue.on_submitted_work_done_sync()  # a buffer is freed only once its last use is over
             return self._create(size, usage)
         raise OutOfMemory(f"the device cannot allocate {size:,} bytes: {cause}\n{self._holdings()}")

@@ -77,10 +77,14 @@ class OrtRuntime:
         return onnx.load_model_from_string(self._confirmed(lambda worker: worker.call("optimized", model, level)))
 
     def profile(
-        self, model: bytes | str, level: str, series: Sequence[Mapping[str, Value]]
+        self, model: bytes | str, folder: str, level: str, series: Sequence[Mapping[str, Value]]
     ) -> tuple[onnx.ModelProto, list[dict[str, Any]], list[str]]:
-        """The optimized model, the events of a run on each of the feeds, and the verbose log."""
-        optimized, events = self._confirmed(lambda worker: worker.call("profile", model, level, [*map(dict, series)]))
+        """The optimized model, the events of a run on each of the feeds, and the verbose log.
+
+        `folder` holds the external data of a model that is given as bytes.
+        """
+        runs = [dict(feeds) for feeds in series]
+        optimized, events = self._confirmed(lambda worker: worker.call("profile", model, folder, level, runs))
         try:
             return onnx.load_model_from_string(optimized), json.loads(events, strict=False), self._worker.log()
         except ValueError as error:

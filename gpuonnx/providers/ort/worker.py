@@ -111,11 +111,13 @@ class Runtime:
             self._session(model, options)
             return Path(options.optimized_model_filepath).read_bytes()
 
-    def profile(self, model: bytes | str, level: str, series: list[dict[str, Any]]) -> tuple[bytes, str]:
+    def profile(self, model: bytes | str, data: str, level: str, series: list[dict[str, Any]]) -> tuple[bytes, str]:
         """Runs each of the feeds. Returns the optimized model without its large weights, and the profile's JSON."""
         options = self._options(level)
         options.enable_profiling, options.log_severity_level = True, _VERBOSE
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+        if data and isinstance(model, bytes):
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", data)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
             options.profile_file_prefix = str(Path(folder, "profile"))
