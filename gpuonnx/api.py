@@ -6,6 +6,7 @@ from gpuonnx.errors import (
     AdapterError,
     DeviceLost,
     Error,
+    FileError,
     InputError,
     InvalidNode,
     KernelError,
@@ -21,6 +22,7 @@ from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import Kernel, kernel
 from gpuonnx.kernels.short_forms import cpu_kernel, elementwise_kernel
 from gpuonnx.operator_table import operators
+from gpuonnx.remedies.reproducer import Reproducer
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding
 from gpuonnx.results.memory import Growth, Memory
@@ -36,6 +38,7 @@ __all__ = [
     "DeviceLost",
     "Diff",
     "Error",
+    "FileError",
     "Finding",
     "Growth",
     "InputError",
@@ -47,6 +50,7 @@ __all__ = [
     "NodeError",
     "Profile",
     "ProviderError",
+    "Reproducer",
     "Session",
     "SpillError",
     "Stepper",

@@ -9,13 +9,14 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gpuonnx import demo
 from gpuonnx.checkup.examine import doctor
 from gpuonnx.demo.lab import open_lab
-from gpuonnx.errors import Error, SpillError
+from gpuonnx.errors import Error, InputError, SpillError
 from gpuonnx.gpu.adapters import adapters, choose_adapter
 from gpuonnx.results.diff import Diff
 from gpuonnx.session import Session
@@ -75,6 +76,8 @@ def _profile(options: argparse.Namespace) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
+    if (options.shrink or options.anonymize) and not options.repro:
+        raise InputError("--shrink and --anonymize are for the reproducers of --repro FOLDER.")
     session = _session(options, memory_budget=options.memory_budget, spill_folder=options.spill_folder)
     diff = session.diff(
         options.inputs,
@@ -89,7 +92,15 @@ def _diff(options: argparse.Namespace) -> int:
     print(json.dumps(diff.to_dict(), indent=2) if options.json else diff)
     if options.html:
         diff.to_html(options.html)
+    _remedies(diff, options)
     return _exit_code(diff)
+
+
+def _remedies(diff: Diff, options: argparse.Namespace) -> None:
+    show = partial(print, file=sys.stderr if options.json else sys.stdout)
+    for number, finding in enumerate(diff.culprits if options.repro else (), 1):
+        written = finding.repro(options.repro / f"culprit-{number}", shrink=options.shrink, anonymize=options.anonymize)
+        show(printable(f"\nCulprit {number}, {finding.node!r}: {written}"))
 
 
 def _exit_code(diff: Diff) -> int:
@@ -187,6 +198,9 @@ def _parser() -> argparse.ArgumentParser:
     option("--capture", action="append", metavar="NAME", help="keep only the tensors of this op type or name")
     option("--rtol", type=float, help="a relative bound in place of the automatic one")
     option("--atol", type=float, help="an absolute bound in place of the automatic one")
+    option("--repro", type=Path, metavar="FOLDER", help="write each culprit's reproducer to FOLDER/culprit-N")
+    option("--shrink", action="store_true", help="cut a reproducer's tensors down while the fault stays")
+    option("--anonymize", action="store_true", help="replace a reproducer's names, weights and inputs")
 
     profile = commands.add_parser("profile", parents=[on_model], help="show a run's partitions, memory and time")
     profile.set_defaults(command=_profile)

@@ -24,6 +24,10 @@ class UnknownTensorError(Error, KeyError):
         return str(self.args[0])  # KeyError would put the sentence in quotes
 
 
+class FileError(Error):
+    """A result cannot be written, or a saved one cannot be read."""
+
+
 class AdapterError(Error):
     """There is no GPU adapter, or not the one that was asked for."""
 

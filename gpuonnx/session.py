@@ -100,6 +100,7 @@ class Session:
         self._storage = Storage(memory_budget, spill_folder)
         self._graph = load_graph(model)
         self._tasks = plan_tasks(self._graph, on_cpu)
+        self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
         self._progress = progress
         self._lock = SessionLock()
         self._announced: set[str] = set()
@@ -348,8 +349,9 @@ class Session:
         )
         record.tensors = record.new_store()
         pinned = sorted(name for task in self._tasks[:1] for name in task.pinned)
-        record.settings = provider_settings(self._ort, self.adapter) | {"on_cpu": pinned}
         record.kernels = tuple(self._kernels or ())
+        own = {"on_cpu": pinned, "kernels": [kernel.op_type for kernel in record.kernels], "model": self._path}
+        record.settings = provider_settings(self._ort, self.adapter) | own
         return Run(graph, self._tasks, provider, self._cpu, values, record), record
 
     def _steps(self, steps: Iterable[Step], label: str) -> Iterator[Step]:

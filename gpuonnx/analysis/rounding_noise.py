@@ -42,13 +42,17 @@ def excess(got: Value, want: Value, jittered: Sequence[Value]) -> float:
         allowed = _MARGIN * max((relative_error(other, want) for other in jittered), default=0.0)
         error = relative_error(got, want)
         return 0.0 if error <= allowed else error / allowed if allowed else float("inf")
+    allowed_each, gap = allowed_errors(want, jittered), distance(got, want)
+    return float(np.max(np.where((gap == 0) | np.isinf(allowed_each), 0, gap / allowed_each), initial=0))
+
+
+def allowed_errors(want: Array, jittered: Sequence[Array]) -> Array:
+    """For each element of a float tensor."""
     spread = np.max([np.zeros(want.shape), *(distance(other, want) for other in jittered)], axis=0)
     if want.ndim and want.size:
         # By row, so that one ill-conditioned row does not excuse the others.
         spread = np.maximum(spread.max(-1, keepdims=True), np.median(spread))
-    allowed_each = least_bound(want) + _MARGIN * spread
-    gap = distance(got, want)
-    return float(np.max(np.where((gap == 0) | np.isinf(allowed_each), 0, gap / allowed_each), initial=0))
+    return np.asarray(least_bound(want) + _MARGIN * spread)
 
 
 def least_bound(want: Array) -> Array:

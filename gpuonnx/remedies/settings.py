@@ -24,6 +24,14 @@ class Settings:
     rtol: float | None = None
     atol: float | None = None
     sanitize: bool = False
+    kernels: list[str] = field(default_factory=list)  # the op types that had a kernel of the user's
+    model: str = ""  # its path as the user gave it, if they gave one
+
+    @property
+    def loads_code(self) -> bool:
+        """Options may name libraries too, as QNN's backend_path does."""
+        options = {key for _, options in self.providers for key in options}
+        return bool(self.custom_op_libraries or options - {"device_id", "use_tf32"})
 
     @property
     def tolerance(self) -> Tolerance:

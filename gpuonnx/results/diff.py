@@ -45,7 +45,7 @@ class Diff:
     @property
     def culprits(self) -> list[Finding]:
         """The nodes at fault, in graph order."""
-        return findings(self._judgements)
+        return findings(self._judgements, self._record)
 
     @property
     def coverage(self) -> float:
@@ -115,7 +115,7 @@ class Diff:
             "notes": list(self._record.notes),
             "environment": self.environment,
             "inputs": {"generated": self.generated, "seed": self._record.seed, "tensors": feeds},
-            "culprits": [{"node": finding.node, **asdict(finding)} for finding in self.culprits],
+            "culprits": [{"node": finding.node, **asdict(finding, dict_factory=_public)} for finding in self.culprits],
             "nodes": [{column: _plain(cell) for column, cell in row.items()} for row in self._rows()],
         }
 
@@ -150,6 +150,10 @@ class Diff:
 
     def __repr__(self) -> str:
         return diff_summary(self._record, self._pure.device, self._judgements, self._replaced)
+
+
+def _public(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if not name.startswith("_")}
 
 
 def _plain(cell: Any) -> Any:

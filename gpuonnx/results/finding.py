@@ -1,10 +1,25 @@
 """One culprit."""
 
+import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.errors import InputError
+from gpuonnx.remedies.reproducer import Reproducer, write_reproducer
+from gpuonnx.runtime.record import Record
 from gpuonnx.text import printable
+
+
+class _Source:
+    """The run that a finding came from. A pickle or a deep copy of the finding leaves it behind."""
+
+    def __init__(self, record: Record, judgement: Judgement) -> None:
+        self.record, self.judgement = record, judgement
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,16 +35,30 @@ class Finding:
     cpu_rejects: bool = False
     """Whether the CPU cannot run the node either, so that the provider is not to blame."""
 
+    _source: _Source | None = field(default=None, compare=False, kw_only=True)
+
     @property
     def node(self) -> str:
         """The node's name; the last one's, if there are several."""
         return self.nodes[-1]
 
+    def repro(self, folder: str | os.PathLike[str], *, shrink: bool = False, anonymize: bool = False) -> Reproducer:
+        """Write the smallest model that shows this fault, with its test data, a script and a bug report, and run it.
+
+        Args:
+            folder: Is made if need be. Only an earlier reproducer's unedited files are ever replaced.
+            shrink: Cut the tensors down for as long as the fault stays.
+            anonymize: Replace the names, and swap weights and inputs for random ones if the fault survives that.
+        """
+        if self._source is None:
+            raise InputError("This finding is a copy, without the run's tensors. Take it from `diff.culprits`.")
+        return write_reproducer(self._source.record, self._source.judgement, folder, shrink, anonymize)
+
     def __repr__(self) -> str:
         return printable(f"{self.verdict}: {self.message}")
 
 
-def findings(judgements: Iterable[Judgement]) -> list[Finding]:
+def findings(judgements: Iterable[Judgement], record: Record) -> list[Finding]:
     return [
         Finding(
             list(done.group) or [done.step.node.name],
@@ -37,6 +66,7 @@ def findings(judgements: Iterable[Judgement]) -> list[Finding]:
             done.verdict,
             done.message,
             done.cpu_rejects,
+            _source=_Source(record, done),
         )
         for done in judgements
         if done.verdict in CULPRITS

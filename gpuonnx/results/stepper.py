@@ -106,7 +106,7 @@ class Stepper:
     @property
     def culprits(self) -> list[Finding]:
         """The nodes found at fault so far."""
-        return findings(self._judgements())
+        return findings(self._judgements(), self._record)
 
     @property
     def live(self) -> list[str]:

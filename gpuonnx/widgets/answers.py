@@ -4,6 +4,7 @@ A question is a list:
     ["node", position]
     ["tensor", name, basis, item]
     ["plane", name, basis, item, row axis, column axis, index, window]
+    ["repro", position, shrink, anonymize]
 """
 
 import itertools
@@ -13,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from gpuonnx.errors import Error
+from gpuonnx.remedies.repro_folder import unused_folder
+from gpuonnx.remedies.reproducer import write_reproducer
 from gpuonnx.widgets.node_facts import node_facts
 from gpuonnx.widgets.overview import Json
 from gpuonnx.widgets.subject import Subject
@@ -33,6 +36,8 @@ class Answers:
             with np.errstate(all="ignore"):
                 if kind == "node":
                     return node_facts(self.subject, *arguments)
+                if kind == "repro":
+                    return self._repro(*arguments)
                 facts = self._facts(arguments[:3])
                 return facts.summary() if kind == "tensor" else facts.plane(*arguments[3:])
         except Error as error:
@@ -68,6 +73,12 @@ class Answers:
         for axes in itertools.permutations([axis for axis, size in enumerate(shape) if size > 1], 2):
             for index in np.ndindex(*(1 if axis in axes else size for axis, size in enumerate(shape))):
                 yield from self.with_sequel(_plane_question(question, axes, index))
+
+    def _repro(self, position: int, shrink: bool, anonymize: bool) -> Json:
+        """The page never chooses the folder."""
+        record, judgement = self.subject.record, self.subject.judgements[position]
+        written = write_reproducer(record, judgement, unused_folder("gpuonnx-repro"), shrink, anonymize)
+        return {"reproduced": written.reproduced, "message": repr(written)}
 
     def _facts(self, choice: Question) -> TensorFacts:
         if self._latest is None or self._latest[0] != list(choice):

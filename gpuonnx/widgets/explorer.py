@@ -46,7 +46,8 @@ class Explorer(anywidget.AnyWidget):
         questions += [] if tensor is None else [tensor_question(tensor)]
         answers = [answered for question in questions for answered in self._answers.with_sequel(question)]
         with self.hold_sync():
-            self._contents = overview(subject) | {"answers": answers, "tensor": tensor, "edition": uuid.uuid4().hex}
+            own = {"answers": answers, "tensor": tensor, "edition": uuid.uuid4().hex}
+            self._contents = overview(subject) | own | {"canReproduce": bool(subject.record.settings)}
             self.selected = "" if node is None else subject.judgements[node].step.node.name
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.explorer.driving import Lab, click_in_graph, command, run_cell
+from tests.explorer.driving import Lab, click_in_graph, command, find, run_cell
 from tests.explorer.models import HOSTILE
 
 SETUP = f"""
@@ -154,3 +154,19 @@ def test_the_theme_follows_jupyterlab(page, run):
     expect(explorer).to_have_attribute("data-theme", "light")
     command(page, "apputils:change-theme", theme="JupyterLab Dark")
     expect(explorer).to_have_attribute("data-theme", "dark")
+
+
+def test_the_button_writes_a_reproducer_to_a_new_folder_each_time(run, lab):
+    explorer = run("session.diff()").locator(".gx-explorer")
+    result = explorer.locator(".gx-reproducer [role=status]")
+    explorer.get_by_role("button", name="Reproducer").click()
+    expect(result).to_contain_text("gpuonnx-repro-1", timeout=120_000)
+    expect(result).to_contain_text("Reproduced with 1 node")
+    explorer.get_by_label("anonymize").check()
+    explorer.get_by_role("button", name="Reproducer").click()
+    expect(result).to_contain_text("gpuonnx-repro-2", timeout=120_000)
+    names = [b"/attention" in (lab.folder / f"gpuonnx-repro-{at}" / "model.onnx").read_bytes() for at in (1, 2)]
+    assert names == [True, False]
+    explorer.locator(".gx-graph").focus()
+    find(explorer, "scores/MatMul")
+    expect(explorer.locator(".gx-reproducer")).to_have_count(0)

@@ -2,6 +2,7 @@
 import { button, fill, h, tabs } from "./dom.js";
 import { errorText } from "./format.js";
 import { badge } from "./header.js";
+import { reproducer } from "./reproducer.js";
 import { latestAnswer } from "./store.js";
 
 const PLACES = { gpu: "the GPU", cpu: "the CPU", host: "the host" };
@@ -26,6 +27,7 @@ export function nodePanel(store) {
   );
   const element = h("section.node", {}, h("div.node-head", {}, title, pages, name), body);
   const ask = latestAnswer(store, body);
+  const reproducerFor = reproducer(store);
 
   function tensorRow({ name, text, held, producer }) {
     const source = store.nodes[producer];
@@ -56,6 +58,7 @@ export function nodePanel(store) {
           {},
           measures.map(([name, value]) => h("div", {}, h("b", {}, errorText(value)), h("span.muted", {}, name))),
         ),
+      reproducerFor(node),
       facts.message && h("div.message", { "data-verdict": node.verdict }, facts.message),
       facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), hint)),
       h("p", {}, MEANINGS[node.verdict] && `${MEANINGS[node.verdict]} `, place, reason),

@@ -1,0 +1,31 @@
+// The button that has the kernel write a culprit's reproducer, and what came of it.
+import { button, fill, h } from "./dom.js";
+import { isCulprit } from "./theme.js";
+
+/** Gives each culprit's controls. They are kept, so that a result stays when its node is selected again. */
+export function reproducer(store) {
+  const made = new WeakMap();
+  return (node) => {
+    if (!store.run.canReproduce || !isCulprit(node.verdict)) return null;
+    if (!made.has(node)) made.set(node, controls(store, node));
+    return made.get(node);
+  };
+}
+
+function controls(store, node) {
+  const [shrink, anonymize] = [h("input", { type: "checkbox" }), h("input", { type: "checkbox" })];
+  const result = h("div", { role: "status" });
+  const write = button("Reproducer", "Write a small model, a script and a bug report to a new folder", async () => {
+    write.disabled = true;
+    fill(result, h("div.hint.muted", {}, "Writing and running it…"));
+    // Not store.ask, which would remember the answer and write nothing the second time.
+    const [[, answer]] = await store.request(["repro", node.at, shrink.checked, anonymize.checked]);
+    fill(result, h("div.hint", {}, answer.problem ?? answer.message));
+    write.disabled = false;
+  });
+  const options = [
+    h("label", { title: "Cut the tensors down for as long as the fault stays" }, shrink, "shrink"),
+    h("label", { title: "Replace names, weights and inputs if the fault survives that" }, anonymize, "anonymize"),
+  ];
+  return h("div.reproducer", {}, h("div.row", {}, write, options), result);
+}
