@@ -16,6 +16,8 @@ from gpuonnx.runtime.record import Record
 
 _SEEDS = 2
 _MARGIN = 4
+# These give small whole numbers exactly. A mask's 1 must stay 1, since `(1 - mask) * -3.4e38` follows.
+_EXACT_ON_WHOLE = {"Abs", "Add", "Cast", "CastLike", "Clip", "Max", "Min", "Mul", "Neg", "Relu", "Sub"}
 
 
 def jittered_runs(record: Record, reference: Reference, names: Sequence[str]) -> dict[str, list[Value]]:
@@ -64,6 +66,8 @@ def _jittered(node: Node, random: np.random.Generator, sign: int, value: Value) 
     if not is_float(value):
         return value
     exact = widened(value)
+    if node.operator in _EXACT_ON_WHOLE and np.all((exact == np.rint(exact)) & (np.abs(exact) <= 256)):
+        return value
     is_pointwise = node.operator in classes.ROUNDED or node.operator in classes.SMOOTH or node.operator == "Softmax"
     size = np.abs(exact) + (0 if is_pointwise else typical_size(exact))
     moved = (exact + sign * random.uniform(-0.5, 0.5, exact.shape) * unit(value.dtype) * size).astype(value.dtype)
