@@ -1,7 +1,9 @@
 """The public names, which the package hands out as its own."""
 
 from gpuonnx import testing
+from gpuonnx.analysis.parting import Parting
 from gpuonnx.checkup.examine import doctor
+from gpuonnx.comparing import compare
 from gpuonnx.errors import (
     AdapterError,
     DeviceLost,
@@ -23,8 +25,10 @@ from gpuonnx.kernels.kernel import Kernel, kernel
 from gpuonnx.kernels.short_forms import cpu_kernel, elementwise_kernel
 from gpuonnx.operator_table import operators
 from gpuonnx.remedies.reproducer import Reproducer
+from gpuonnx.results.comparison import Comparison
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding
+from gpuonnx.results.load import load
 from gpuonnx.results.memory import Growth, Memory
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
@@ -34,6 +38,7 @@ from gpuonnx.session import Session
 __all__ = [
     "Adapter",
     "AdapterError",
+    "Comparison",
     "Context",
     "DeviceLost",
     "Diff",
@@ -48,6 +53,7 @@ __all__ = [
     "Memory",
     "ModelError",
     "NodeError",
+    "Parting",
     "Profile",
     "ProviderError",
     "Reproducer",
@@ -58,10 +64,12 @@ __all__ = [
     "Trace",
     "Unsupported",
     "adapters",
+    "compare",
     "cpu_kernel",
     "doctor",
     "elementwise_kernel",
     "kernel",
+    "load",
     "operators",
     "testing",
 ]

@@ -15,10 +15,13 @@ from typing import Any
 
 from gpuonnx import demo
 from gpuonnx.checkup.examine import doctor
+from gpuonnx.comparing import compare
 from gpuonnx.demo.lab import open_lab
 from gpuonnx.errors import Error, InputError, SpillError
 from gpuonnx.gpu.adapters import adapters, choose_adapter
 from gpuonnx.results.diff import Diff
+from gpuonnx.results.load import load
+from gpuonnx.results.samples import chosen
 from gpuonnx.session import Session
 from gpuonnx.text import printable
 
@@ -65,7 +68,9 @@ def _session(options: argparse.Namespace, **more: Any) -> Session:
 
 
 def _profile(options: argparse.Namespace) -> int:
-    feeds = options.inputs
+    if len(options.inputs) > 1:
+        raise InputError("profile takes --inputs once.")
+    feeds = next(iter(options.inputs), None)
     profile = _session(options).profile(feeds, seed=options.seed, dims=dict(options.dim), shapes=dict(options.shape))
     print(json.dumps(profile.to_dict(), indent=2) if options.json else profile)
     if options.html:
@@ -78,9 +83,13 @@ def _profile(options: argparse.Namespace) -> int:
 def _diff(options: argparse.Namespace) -> int:
     if (options.shrink or options.anonymize) and not options.repro:
         raise InputError("--shrink and --anonymize are for the reproducers of --repro FOLDER.")
+    if options.inputs and options.samples is not None:
+        raise InputError("--samples generates inputs. For several of your own, repeat --inputs.")
+    files = {str(path): path for path in options.inputs}
     session = _session(options, memory_budget=options.memory_budget, spill_folder=options.spill_folder)
     diff = session.diff(
-        options.inputs,
+        options.inputs[0] if len(files) == 1 else None,
+        samples=files if len(files) > 1 else options.samples,
         rtol=options.rtol,
         atol=options.atol,
         sanitize=options.sanitize,
@@ -90,6 +99,8 @@ def _diff(options: argparse.Namespace) -> int:
         shapes=dict(options.shape),
     )
     print(json.dumps(diff.to_dict(), indent=2) if options.json else diff)
+    if options.save:
+        diff.save(options.save)
     if options.html:
         diff.to_html(options.html)
     _remedies(diff, options)
@@ -103,8 +114,31 @@ def _remedies(diff: Diff, options: argparse.Namespace) -> None:
         show(printable(f"\nCulprit {number}, {finding.node!r}: {written}"))
 
 
+def _show(options: argparse.Namespace) -> int:
+    result = load(options.file)
+    if isinstance(result, Diff):
+        result = result if options.sample is None else chosen(result, options.sample)
+        print(json.dumps(result.to_dict(), indent=2) if options.json else result)
+    elif options.json:
+        raise InputError(f"{options.file} holds a trace, which has no verdicts for --json.")
+    else:
+        print(result)
+    if options.html:
+        result.to_html(options.html)
+    return _exit_code(result) if isinstance(result, Diff) else CULPRITS if result.errors else CLEAN
+
+
+def _compare(options: argparse.Namespace) -> int:
+    bounds = {"rtol": options.rtol, "atol": options.atol}
+    comparison = compare(options.a, options.b, model=options.model, sample=options.sample, **bounds)
+    print(json.dumps(comparison.to_dict(), indent=2) if options.json else comparison)
+    if options.html:
+        comparison.to_html(options.html)
+    return CLEAN if comparison.ok else CULPRITS if comparison.partings else CANNOT_JUDGE
+
+
 def _exit_code(diff: Diff) -> int:
-    if diff.coverage == 0 or any(finding.cpu_rejects for finding in diff.culprits):
+    if not (diff.ok or diff.culprits) or diff.coverage == 0 or any(finding.cpu_rejects for finding in diff.culprits):
         return CANNOT_JUDGE
     return CULPRITS if diff.culprits else CLEAN
 
@@ -167,11 +201,24 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     on_gpu = argparse.ArgumentParser(add_help=False)
     on_gpu.add_argument("--adapter", help="an index, or part of a name, vendor, type or backend")
+    output = argparse.ArgumentParser(add_help=False)
+    output.add_argument("--json", action="store_true", help="print the result as JSON")
+    output.add_argument("--html", type=Path, metavar="FILE", help="also write the widget as one offline page")
+    bounded = argparse.ArgumentParser(add_help=False)
+    bounded.add_argument("--rtol", type=float, help="a relative bound in place of the automatic one")
+    bounded.add_argument("--atol", type=float, help="an absolute bound in place of the automatic one")
 
-    on_model = argparse.ArgumentParser(add_help=False, parents=[on_gpu])
+    on_model = argparse.ArgumentParser(add_help=False, parents=[on_gpu, output])
     option = on_model.add_argument
     option("model", type=Path, help="an .onnx file")
-    option("--inputs", type=Path, metavar="FILE", help=".npz, .npy, .json, .pb or a test_data_set folder")
+    option(
+        "--inputs",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=".npz, .npy, .json, .pb or a test_data_set folder",
+    )
     option("--provider", default="wgpu", help="wgpu (the default), cpu, or ort:dml, ort:cuda, ort:webgpu, ...")
     option("--option", type=_named_text, action="append", default=[], help="an ort provider's option, as use_tf32=0")
     option("--optimization", default="all", help="an ort provider's level: all, extended, basic or none")
@@ -181,12 +228,10 @@ def _parser() -> argparse.ArgumentParser:
     option("--seed", type=int, default=0, help="of generated inputs")
     option("--dim", type=_named_size, action="append", default=[], help="a generated dimension, as batch=4")
     option("--shape", type=_named_shape, action="append", default=[], help="a generated input, as x=1x3x8x8")
-    option("--json", action="store_true", help="print the result as JSON")
-    option("--html", type=Path, metavar="FILE", help="also write the widget as one offline page")
 
     diff = commands.add_parser(
         "diff",
-        parents=[on_model],
+        parents=[on_model, bounded],
         help="judge each node of a model against the CPU",
         epilog="Exits 0 when clean, 1 with culprits, and 2 when it could not judge.",
     )
@@ -196,11 +241,28 @@ def _parser() -> argparse.ArgumentParser:
     option("--memory-budget", metavar="SIZE", help="for tensors, as 2GiB; the rest go to disk")
     option("--spill-folder", type=Path, metavar="FOLDER", help="where they go, in place of the temporary folder")
     option("--capture", action="append", metavar="NAME", help="keep only the tensors of this op type or name")
-    option("--rtol", type=float, help="a relative bound in place of the automatic one")
-    option("--atol", type=float, help="an absolute bound in place of the automatic one")
     option("--repro", type=Path, metavar="FOLDER", help="write each culprit's reproducer to FOLDER/culprit-N")
     option("--shrink", action="store_true", help="cut a reproducer's tensors down while the fault stays")
     option("--anonymize", action="store_true", help="replace a reproducer's names, weights and inputs")
+    option("--samples", type=int, metavar="N", help="generate N samples; for your own, repeat --inputs")
+    option("--save", type=Path, metavar="FILE", help="also save the result, for `show`, `compare` and `lab`")
+
+    on_saved = argparse.ArgumentParser(add_help=False, parents=[output])
+    on_saved.add_argument("--sample", metavar="NAME", help="one sample of a diff that has several")
+    saved = commands.add_parser("show", parents=[on_saved], help="show a saved run", epilog="Exits as diff does.")
+    saved.set_defaults(command=_show)
+    saved.add_argument("file", type=Path, help="what --save or `save` wrote")
+
+    two = commands.add_parser(
+        "compare",
+        parents=[on_saved, bounded],
+        help="find where two runs part",
+        epilog="Exits 0 when they agree, 1 when they part, and 2 when it could not tell.",
+    )
+    two.set_defaults(command=_compare)
+    two.add_argument("a", type=Path, help="the run that works: a saved one, a folder of .npy or .pb files, or an .npz")
+    two.add_argument("b", type=Path, help="the run that fails, in any of the same forms")
+    two.add_argument("--model", type=Path, metavar="FILE", help="the model, where neither is a saved run")
 
     profile = commands.add_parser("profile", parents=[on_model], help="show a run's partitions, memory and time")
     profile.set_defaults(command=_profile)
@@ -212,7 +274,7 @@ def _parser() -> argparse.ArgumentParser:
 
     lab = commands.add_parser("lab", help="open JupyterLab on a notebook that is ready to run")
     lab.set_defaults(command=_lab)
-    lab.add_argument("model", type=Path, nargs="?", help="an .onnx file; without it, the demo")
+    lab.add_argument("model", type=Path, nargs="?", help="an .onnx file or a saved run; without it, the demo")
     lab.add_argument("--jupyter", nargs=argparse.REMAINDER, default=[], help="all that follows goes to JupyterLab")
 
     check = commands.add_parser("doctor", help="test adapters and providers", epilog="Exits 1 if no adapter passes.")

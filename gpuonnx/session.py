@@ -17,6 +17,7 @@ from gpuonnx.gpu.pool import IDLE_LIMIT
 from gpuonnx.graph.feeds import checked_feeds
 from gpuonnx.graph.generate import generate_feeds
 from gpuonnx.graph.load import ModelSource, load_graph
+from gpuonnx.graph.samples import are_samples, named_samples
 from gpuonnx.graph.values import Value
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.kernels.registry import Registry
@@ -30,6 +31,7 @@ from gpuonnx.remedies.settings import check_settings, provider_settings
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.memory import Growth
 from gpuonnx.results.profile import Profile
+from gpuonnx.results.samples import SampledDiff
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.capture import Capture, Choice
@@ -220,6 +222,7 @@ class Session:
                     break
             else:
                 require_visited(record, [] if until is None else [until])
+            record.environment = self._environment()
         trace = Trace(record)
         if errors := trace.errors:
             warnings.warn(f"The trace went on past a failure; see its `errors`. {errors[0]}", stacklevel=2)
@@ -229,6 +232,7 @@ class Session:
         self,
         feeds: Any = None,
         *,
+        samples: Any = None,
         patch: Patch | None = None,
         rtol: float | None = None,
         atol: float | None = None,
@@ -240,22 +244,17 @@ class Session:
     ) -> Diff:
         """Run, and judge each node against the CPU reference on the inputs that it really received.
 
+        `samples`, in place of `feeds`, is a list of feeds, a mapping of names to feeds, or how many to generate.
         `patch` maps tensor names to functions, whose results are judged as if the nodes had produced them.
         `rtol` and `atol` replace the automatic bounds of float tensors. `sanitize` also looks for unwritten
         elements, stray writes and results that differ between repeats. Every node is judged whatever `capture`
         says, and the culprits' tensors are kept. The rest is as for `trace`.
         """
-        return self.step(
-            feeds,
-            patch=patch,
-            rtol=rtol,
-            atol=atol,
-            sanitize=sanitize,
-            capture=capture,
-            seed=seed,
-            dims=dims,
-            shapes=shapes,
-        ).finish()
+        start = partial(self.step, patch=patch, rtol=rtol, atol=atol, sanitize=sanitize, capture=capture, dims=dims, shapes=shapes)
+        if samples is None and not are_samples(self._graph, feeds):
+            return start(feeds, seed=seed).finish()
+        named = named_samples(self._graph, feeds, samples, seed)
+        return SampledDiff({name: start(given, seed=own).finish() for name, (given, own) in named.items()})
 
     def step(
         self,
@@ -316,12 +315,17 @@ class Session:
             return Measurer(self._graph, self._tasks, self._provider, self._cpu, progress).series(series)
 
     def _review(self, record: Record, judge: Judge, tolerance: Tolerance, altered: Collection[str]) -> None:
-        record.environment = snapshot()
+        record.environment = self._environment()
         record.notes += self._idle_arguments(record)
         if self._ort and self._ort.placement == "gpu":
-            if pid := self._ort.runtime.pid:
-                record.environment["libraries"] = loaded_libraries(pid) or record.environment["libraries"]
             ort_session.review(self._ort, record, judge, self._cpu, tolerance, altered)
+
+    def _environment(self) -> dict[str, Any]:
+        environment = snapshot()
+        adapter = self._ort.runtime.choice.twin if self._ort else self.adapter
+        if self._ort and (pid := self._ort.runtime.pid):
+            environment["libraries"] = loaded_libraries(pid) or environment["libraries"]
+        return environment | {"driver": adapter and adapter.driver}
 
     def _idle_arguments(self, record: Record) -> list[str]:
         """A misspelt kernel or path leaves the built-in to run, and the diff would seem to pass the user's."""

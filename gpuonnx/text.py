@@ -12,7 +12,7 @@ def shape_text(shape: Iterable[object]) -> str:
     return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
-def listing(names: Sequence[str], most: int = 8) -> str:
+def listing(names: Sequence[object], most: int = 8) -> str:
     shown = ", ".join(map(repr, names[:most])) or "none"
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 

@@ -10,6 +10,8 @@ from typing import Any
 from gpuonnx import demo
 from gpuonnx.errors import Error, InputError
 from gpuonnx.graph.load import load_graph
+from gpuonnx.results.load import load
+from gpuonnx.storage.archive import is_saved_run
 
 
 def open_lab(model: Path | None, lab_options: Sequence[str]) -> None:
@@ -26,8 +28,7 @@ def write_notebook(model: Path | None) -> Path:
     if model is None:
         stem, content = "gpuonnx-demo", demo.NOTEBOOK.read_text(encoding="utf-8")
     else:
-        load_graph(model)  # a bad model is better told here than in a browser
-        stem, content = f"gpuonnx-{model.stem}", json.dumps(_notebook_for(model.absolute()), indent=1)
+        stem, content = f"gpuonnx-{model.stem}", json.dumps(_notebook(_sources_for(model)), indent=1)
     for number in itertools.count(1):
         path = Path(f"{stem}.ipynb" if number == 1 else f"{stem}-{number}.ipynb").absolute()
         try:
@@ -42,13 +43,21 @@ def write_notebook(model: Path | None) -> Path:
     return path
 
 
-def _notebook_for(model: Path) -> dict[str, Any]:
-    sources = [
-        f"import gpuonnx\n\nsession = gpuonnx.Session({str(model)!r})",
+def _sources_for(path: Path) -> list[str]:
+    """A bad file is better told here than in a browser."""
+    if is_saved_run(path):
+        load(path)
+        return [f"import gpuonnx\n\nresult = gpuonnx.load({str(path.absolute())!r})\nresult"]
+    load_graph(path)
+    return [
+        f"import gpuonnx\n\nsession = gpuonnx.Session({str(path.absolute())!r})",
         "# None generates inputs. For your own, map input names to arrays.\nfeeds = None\n"
         "diff = session.diff(feeds)\ndiff",
         "# The same run, one node at a time.\nstepper = session.step(feeds)\nstepper",
     ]
+
+
+def _notebook(sources: Sequence[str]) -> dict[str, Any]:
     blank: dict[str, Any] = {"cell_type": "code", "execution_count": None, "metadata": {}, "outputs": []}
     return {
         "cells": [blank | {"id": f"cell-{at}", "source": source} for at, source in enumerate(sources)],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from gpuonnx.results.finding import Finding, findings
 from gpuonnx.results.summary import checked_counts, context_lines, diff_summary, headline, replaced_lines
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.record import Record
+from gpuonnx.storage.sample import Sample, SampleName
 from gpuonnx.widgets.subject import Subject
 
 if TYPE_CHECKING:
@@ -41,11 +42,18 @@ class Diff:
         """The provider's tensors."""
         self.reference = Trace(pure)
         """The tensors of a pure CPU run."""
+        self.sample: SampleName | None = None
+        """The name of the sample that these tensors belong to, in a diff that was given samples."""
+
+    @property
+    def samples(self) -> dict[SampleName, Diff]:
+        """In a diff that was given samples, each one's own Diff by name. Otherwise empty."""
+        return {}
 
     @property
     def culprits(self) -> list[Finding]:
         """The nodes at fault, in graph order."""
-        return findings(self._judgements, self._record)
+        return [replace(finding, sample=self.sample) for finding in findings(self._judgements, self._record)]
 
     @property
     def coverage(self) -> float:
@@ -83,7 +91,7 @@ class Diff:
         """A row for each node, in running order."""
         import pandas as pd
 
-        return pd.DataFrame(self._rows(), columns=_COLUMNS.split())
+        return pd.DataFrame(self._rows(), columns=_COLUMNS.split() + ["sample"] * bool(self.samples))
 
     def plot(self) -> Figure:
         """Own and total error along the graph, with the culprits marked."""
@@ -103,6 +111,15 @@ class Diff:
 
         write_report(self._subject, repr(self), Path(path))
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `gpuonnx.load`, with the verdicts, the model's weights and the tensors of both runs."""
+        from gpuonnx.storage.write import write_samples
+
+        write_samples(path, self._saved())
+
+    def _saved(self) -> list[Sample]:
+        return [Sample(self._record, self._pure, self._judgements, self._replaced, self.sample)]
+
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An error that was not measured is None, an infinite one "inf"."""
         feeds = {name: describe(value) for name, value in self.trace.feeds.items()}
@@ -114,9 +131,10 @@ class Diff:
             "reference": self._pure.device,
             "notes": list(self._record.notes),
             "environment": self.environment,
+            "sample": self.sample,
             "inputs": {"generated": self.generated, "seed": self._record.seed, "tensors": feeds},
             "culprits": [{"node": finding.node, **asdict(finding, dict_factory=_public)} for finding in self.culprits],
-            "nodes": [{column: _plain(cell) for column, cell in row.items()} for row in self._rows()],
+            "nodes": [{column: plain(cell) for column, cell in row.items()} for row in self._rows()],
         }
 
     def _rows(self) -> list[dict[str, Any]]:
@@ -156,7 +174,7 @@ def _public(fields: list[tuple[str, Any]]) -> dict[str, Any]:
     return {name: value for name, value in fields if not name.startswith("_")}
 
 
-def _plain(cell: Any) -> Any:
+def plain(cell: Any) -> Any:
     if isinstance(cell, float) and not math.isfinite(cell):
         return None if math.isnan(cell) else "inf"
     return list(cell) if isinstance(cell, tuple) else cell

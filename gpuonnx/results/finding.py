@@ -34,6 +34,8 @@ class Finding:
     message: str
     cpu_rejects: bool = False
     """Whether the CPU cannot run the node either, so that the provider is not to blame."""
+    sample: int | str | None = None
+    """The name of the sample that showed it, in a diff that was given samples."""
 
     _source: _Source | None = field(default=None, compare=False, kw_only=True)
 
@@ -55,7 +57,8 @@ class Finding:
         return write_reproducer(self._source.record, self._source.judgement, folder, shrink, anonymize)
 
     def __repr__(self) -> str:
-        return printable(f"{self.verdict}: {self.message}")
+        where = "" if self.sample is None else f" in sample {self.sample!r}"
+        return printable(f"{self.verdict}{where}: {self.message}")
 
 
 def findings(judgements: Iterable[Judgement], record: Record) -> list[Finding]:

@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from gpuonnx.analysis.judge import CULPRITS, Judgement
-from gpuonnx.graph.values import describe
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import Record
 from gpuonnx.text import count, listing, printable
 
 _MOST_FINDINGS = 5
 _MOST_REASONS = 5
-_LITTLE = 0.5
+LITTLE = 0.5
 
 
 def checked_counts(judgements: Sequence[Judgement]) -> tuple[int, int]:
@@ -23,13 +22,15 @@ def checked_counts(judgements: Sequence[Judgement]) -> tuple[int, int]:
 
 def headline(judgements: Sequence[Judgement]) -> str:
     """The verdict in a sentence or two. A diff that checked little says so first."""
-    checked, total = checked_counts(judgements)
-    culprits = sum(judgement.verdict in CULPRITS for judgement in judgements)
+    return verdict_sentences(*checked_counts(judgements), sum(done.verdict in CULPRITS for done in judgements))
+
+
+def verdict_sentences(checked: int, total: int, culprits: int) -> str:
     found = f"Found {count(culprits, 'culprit')}." if culprits else "Found no culprit."
     share = f"{checked:,} of {count(total, 'data node')}"
     if not checked:
         return f"Nothing was checked: {share}. {found if culprits else 'This is not a pass.'}"
-    return f"Checked only {share}. {found}" if checked < _LITTLE * total else f"{found} Checked {share}."
+    return f"Checked only {share}. {found}" if checked < LITTLE * total else f"{found} Checked {share}."
 
 
 def context_lines(record: Record, reference: str, judgements: Sequence[Judgement]) -> list[str]:
@@ -41,12 +42,12 @@ def context_lines(record: Record, reference: str, judgements: Sequence[Judgement
     )
     lines = [f"{_provider_line(record)} Reference: {reference}.", *_inputs_lines(record)]
     overlooked = (spot for done in judgements for spot in done.step.activity.blind_spots)
-    return lines + _reason_lines("Not checked", unchecked) + _reason_lines("Sanitizer", overlooked) + record.notes
+    return lines + reason_lines("Not checked", unchecked) + reason_lines("Sanitizer", overlooked) + record.notes
 
 
 def diff_summary(record: Record, reference: str, judgements: Sequence[Judgement], replaced: Collection[str]) -> str:
     lines = [headline(judgements), *context_lines(record, reference, judgements), *replaced_lines(replaced)]
-    lines += _listed([f"{done.verdict}: {done.message}" for done in judgements if done.verdict in CULPRITS])
+    lines += listed([f"{done.verdict}: {done.message}" for done in judgements if done.verdict in CULPRITS])
     if inherited := sum(judgement.verdict == "inherited" for judgement in judgements):
         lines += [
             "",
@@ -65,11 +66,11 @@ def trace_lines(record: Record) -> list[str]:
     where = ", ".join(f"{number:,} {place}" for place, number in places.items())
     lines = [f"Trace of {count(len(record.tensors), 'tensor')} from {count(len(record.steps), 'node')} ({where})."]
     lines += [_provider_line(record), *_inputs_lines(record)]
-    return lines + _reason_lines("On the CPU", (step.reason for step in record.steps if step.placement == "cpu"))
+    return lines + reason_lines("On the CPU", (step.reason for step in record.steps if step.placement == "cpu"))
 
 
 def trace_summary(record: Record) -> str:
-    errors = _listed([f"error: {failure_message(step)}" for step in record.steps if step.failed])
+    errors = listed([f"error: {failure_message(step)}" for step in record.steps if step.failed])
     return printable("\n".join([*trace_lines(record), *errors]))
 
 
@@ -80,20 +81,20 @@ def _provider_line(record: Record) -> str:
 def _inputs_lines(record: Record) -> list[str]:
     if record.seed is None:
         return []
-    inputs = [f"{given.name} {describe(record.tensors[given.name])}" for given in record.graph.required_inputs]
+    inputs = [f"{given.name} {record.describe(given.name)}" for given in record.graph.required_inputs]
     more = f" and {len(inputs) - 6} more" if len(inputs) > 6 else ""
     return [f"The inputs were generated (seed {record.seed}): {', '.join(inputs[:6]) or 'none'}{more}."]
 
 
-def _reason_lines(label: str, reasons: Iterable[str]) -> list[str]:
+def reason_lines(label: str, reasons: Iterable[str], noun: str = "node") -> list[str]:
     ranked = Counter(filter(None, reasons)).most_common()
-    lines = [f"{label}, {count(number, 'node')}: {reason}" for reason, number in ranked[:_MOST_REASONS]]
+    lines = [f"{label}, {count(number, noun)}: {reason}" for reason, number in ranked[:_MOST_REASONS]]
     if rest := sum(number for _, number in ranked[_MOST_REASONS:]):
-        lines.append(f"{label}, {count(rest, 'node')}: other reasons, given in the table")
+        lines.append(f"{label}, {count(rest, noun)}: other reasons, given in the table")
     return lines
 
 
-def _listed(messages: Sequence[str]) -> list[str]:
+def listed(messages: Sequence[str]) -> list[str]:
     lines = [f"\n{textwrap.indent(message, '  ').lstrip()}" for message in messages[:_MOST_FINDINGS]]
     if len(messages) > _MOST_FINDINGS:
         lines.append(f"\n... and {len(messages) - _MOST_FINDINGS:,} more.")

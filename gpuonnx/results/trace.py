@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from gpuonnx.graph.values import Value
 from gpuonnx.results.summary import trace_lines, trace_summary
 from gpuonnx.runtime.messages import node_error
 from gpuonnx.runtime.record import Record
+from gpuonnx.storage.sample import Sample
 from gpuonnx.text import suggestion
 from gpuonnx.widgets.subject import Subject
 
@@ -63,6 +66,11 @@ class Trace(Mapping[str, Value]):
         """An error for each node that failed. Where the CPU could run it, the trace holds the CPU's result."""
         return [node_error(step) for step in self._record.steps if step.failed]
 
+    @property
+    def environment(self) -> dict[str, Any]:
+        """The system, the packages and the GPU libraries that were loaded, as plain data."""
+        return self._record.environment
+
     @cached_property
     def table(self) -> pd.DataFrame:
         """A row for each node: node, op_type, placement, reason and outputs."""
@@ -79,6 +87,18 @@ class Trace(Mapping[str, Value]):
         from gpuonnx.widgets.explorer import Explorer
 
         return Explorer(self._subject)
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the explorer as one file that opens offline."""
+        from gpuonnx.widgets.report import write_report
+
+        write_report(self._subject, repr(self), Path(path))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `gpuonnx.load`, with the tensors and the model's weights."""
+        from gpuonnx.storage.write import write_samples
+
+        write_samples(path, [Sample(self._record)])
 
     @cached_property
     def _subject(self) -> Subject:

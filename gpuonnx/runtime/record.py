@@ -8,7 +8,7 @@ from gpuonnx.activity import Activity
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Value
+from gpuonnx.graph.values import Value, describe
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.runtime.capture import Capture
 from gpuonnx.runtime.store import Budget, Store
@@ -79,6 +79,11 @@ class Record:
 
     def has(self, name: str) -> bool:
         return not name or name in self.tensors or name in self.graph.weights
+
+    def describe(self, name: str) -> str:
+        """A captured tensor's type and shape. One that lies in a saved file is not read."""
+        ask = getattr(self.tensors, "describe", None)
+        return str(ask(name)) if ask else describe(self.tensors[name])
 
     def value(self, name: str) -> Value:
         """A captured tensor or a weight; None for the empty name of an omitted input."""

@@ -4,7 +4,6 @@ import re
 
 from gpuonnx.activity import Pass, Scratch
 from gpuonnx.analysis.hints import hints
-from gpuonnx.graph.values import describe
 from gpuonnx.runtime.messages import attribute_text
 from gpuonnx.text import count, shape_text
 from gpuonnx.widgets.overview import Json
@@ -63,7 +62,7 @@ def _scratch(given: Scratch) -> tuple[str, str]:
 def _tensor(subject: Subject, name: str) -> Json:
     record = subject.record
     if name in record.tensors:
-        text = describe(record.tensors[name])
+        text = record.describe(name)
     elif name in record.graph.weights:  # not read yet: it may be large, and in a file
         text = f"weight{shape_text(record.graph.weights.shape(name))}"
     else:

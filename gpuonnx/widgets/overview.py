@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import describe
 from gpuonnx.text import printable
 from gpuonnx.widgets.subject import Subject
 
@@ -22,12 +21,13 @@ def overview(subject: Subject) -> Json:
             readers[name].append(at)
 
     def described(name: str) -> str:
-        return describe(record.tensors[name]) if name in record.tensors else ""
+        return record.describe(name) if name in record.tensors else ""
 
     return {
         "headline": subject.headline,
         "notes": [printable(note) for note in subject.notes],
         "compared": subject.pure is not None,
+        "twoRuns": subject.is_two_runs,
         "reasons": list(reasons),
         "nodes": {
             "name": [node.name for node in nodes],

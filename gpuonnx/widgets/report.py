@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 from string import Template
 
-from gpuonnx.errors import InputError
+from gpuonnx.atomic import replacing
 from gpuonnx.widgets.answers import Answered, Answers, Question, tensor_question
 from gpuonnx.widgets.bundle import STATIC, script, style
 from gpuonnx.widgets.overview import Json, overview
@@ -22,10 +22,9 @@ _MOST_TURNED = 20_000  # up to this many elements, the first tensor can be cut a
 
 
 def write_report(subject: Subject, summary: str, path: Path) -> None:
-    try:
-        path.write_text(_page(subject, summary), encoding="utf-8", newline="\n")
-    except OSError as error:
-        raise InputError(f"Cannot write the report {path}: {error.strerror}.") from error
+    page = _page(subject, summary)
+    with replacing(path) as file:
+        file.write(page.encode(errors="backslashreplace"))
 
 
 def _page(subject: Subject, summary: str) -> str:
@@ -33,7 +32,7 @@ def _page(subject: Subject, summary: str) -> str:
     nodes = [(["node", at], answers.answer(["node", at])) for at in range(len(subject.judgements))]
     shaders: dict[str, int] = {}  # most nodes share theirs with others
     for _, node in nodes:
-        node["shaders"] = [shaders.setdefault(source, len(shaders)) for source in node["shaders"]]
+        node["shaders"] = [shaders.setdefault(source, len(shaders)) for source in node.get("shaders", ())]
     tensors = _tensor_answers(answers)
     contents = overview(subject) | {"answers": [*nodes, *tensors], "shaders": list(shaders), "node": subject.opening}
     return offline_page("report", subject.headline, summary, contents)

@@ -19,6 +19,7 @@ class Subject:
     notes: Sequence[str]
     pure: Record | None = None  # None for a trace
     replaced: frozenset[str] = field(default_factory=frozenset)  # the tensors that the user has set
+    is_two_runs: bool = False  # whether this is run b of a comparison, and `pure` is run a
 
     @classmethod
     def of_trace(cls, record: Record, headline: str, notes: Sequence[str]) -> "Subject":

@@ -45,6 +45,8 @@ class TensorFacts:
         self._label, self._note = _origin(subject, name)
         if name in subject.together:
             got, self._label = subject.together[name], "GPU, as one model"
+        self._names = _BASES | ({"total": "run a"} if subject.is_two_runs else {})
+        self._other = "Run a" if subject.is_two_runs and self._basis == "total" else "CPU"
         expected = references.get(self._basis)
         if self._basis == "reference":
             got, expected, self._label = expected, None, "CPU"
@@ -53,7 +55,8 @@ class TensorFacts:
             got = got[item]
             expected = expected[item] if isinstance(expected, list) and item < len(expected) else None
         if expected is not None and not _are_comparable(got, expected):
-            self._note = f"The CPU gives {describe(expected)}, so the two cannot be compared by element."
+            giver = "The CPU" if self._other == "CPU" else self._other
+            self._note = f"{giver} gives {describe(expected)}, so the two cannot be compared by element."
             expected = None
         self._got, self._expected = got, expected
         self._mismatch = mismatch if self._basis == "own" and mismatch and mismatch.wrong is not None else None
@@ -70,10 +73,10 @@ class TensorFacts:
         both = [self._got] if self._expected is None else [self._got, self._expected]
         facts = {
             "text": describe(self._got),
-            "labels": [self._label, "CPU"][: len(both)],
+            "labels": [self._label, self._other][: len(both)],
             "note": self._note,
             "basis": self._basis,
-            "bases": [[basis, _BASES[basis]] for basis in self._bases],
+            "bases": [[basis, self._names[basis]] for basis in self._bases],
             "items": self._items,
         }
         view = self.view
@@ -122,6 +125,8 @@ def _are_comparable(got: Value, expected: Value) -> bool:
 
 def _origin(subject: Subject, name: str) -> tuple[str, str]:
     """What computed the tensor, in a word and in a sentence. Only what the GPU made is labelled GPU."""
+    if subject.is_two_runs:
+        return "Run b", ""
     if name in subject.replaced:
         return "Replaced", "You replaced this tensor, and both runs go on from it."
     if name not in subject.producers:

@@ -96,7 +96,7 @@ def test_the_command_line_writes_a_report_or_says_why_not(report, tmp_path, caps
     assert cli.main(["diff", str(demo.MODEL), "--html", str(tmp_path / "clean.html")]) == 0
     expect(report(tmp_path / "clean.html").locator(".gx-headline")).to_contain_text("Found no culprit")
     assert cli.main(["diff", str(demo.MODEL), "--html", str(tmp_path / "absent" / "a.html")]) == 2
-    assert "Cannot write the report" in capsys.readouterr().err
+    assert "Cannot write" in capsys.readouterr().err
 
 
 def test_every_view_moves_the_one_selection(report, flawed):

@@ -10,6 +10,10 @@ const MEANINGS = {
   ok: "Within its bound on the inputs that it received.",
   inherited: "Right in itself, but off because of a culprit upstream.",
 };
+const BETWEEN_RUNS = {
+  ok: "The two runs agree here, at least to rounding.",
+  inherited: "The two runs differ here because they parted upstream.",
+};
 
 export function nodePanel(store) {
   let [facts, page] = [null, "node"];
@@ -48,6 +52,7 @@ export function nodePanel(store) {
       ["total error", node.total],
       ["error ÷ bound", node.ratio],
     ];
+    const meaning = (store.run.twoRuns ? BETWEEN_RUNS : MEANINGS)[node.verdict];
     const verb = node.verdict === "error" ? "Tried" : "Ran";
     const place = PLACES[node.placement] ? `${verb} on ${PLACES[node.placement]}.` : "Did not run.";
     const reason = node.reason && ` ${node.reason[0].toUpperCase()}${node.reason.slice(1).replace(/\.$/, "")}.`;
@@ -61,7 +66,7 @@ export function nodePanel(store) {
       reproducerFor(node),
       facts.message && h("div.message", { "data-verdict": node.verdict }, facts.message),
       facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), hint)),
-      h("p", {}, MEANINGS[node.verdict] && `${MEANINGS[node.verdict]} `, place, reason),
+      h("p", {}, meaning && `${meaning} `, !store.run.twoRuns && place, reason),
       section("Inputs", facts.inputs.map(tensorRow)),
       section("Outputs", facts.outputs.map(tensorRow)),
       section(

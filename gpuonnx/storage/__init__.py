@@ -1,0 +1,1 @@
+"""Saved results. docs/saving.md describes the file."""

@@ -1,0 +1,125 @@
+"""Writes runs and their verdicts, one tensor at a time."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from gpuonnx.analysis.compare import Mismatch
+from gpuonnx.analysis.judge import Judgement
+from gpuonnx.graph.graph import Graph
+from gpuonnx.runtime.record import Record, Step
+from gpuonnx.storage import schema
+from gpuonnx.storage.archive import INDEX, Writer, writing
+from gpuonnx.storage.model import ModelWriter
+from gpuonnx.storage.sample import Sample
+from gpuonnx.storage.values import write_tensor, write_value
+
+
+def write_samples(path: str | os.PathLike[str], samples: Sequence[Sample]) -> None:
+    """The samples are runs of one graph."""
+    with writing(path) as writer:
+        saver = _Saver(writer, samples[0].record.graph)
+        entries = [saver.sample(sample) for sample in samples]
+        writer.document(INDEX, msgspec.to_builtins(schema.Index(saver.model.entry, entries, list(saver.shaders))))
+
+
+class _Saver:
+    def __init__(self, writer: Writer, graph: Graph) -> None:
+        self._writer = writer
+        self.model = ModelWriter(writer, graph)
+        self.shaders: dict[str, int] = {}
+
+    def sample(self, sample: Sample) -> schema.Sample:
+        record, pure = sample.record, sample.pure
+        run = self._run(record, {})
+        if pure is None:
+            return schema.Sample(run)
+        shared = {name: run.tensors[name] for name in pure.tensors if _is_shared(name, record, pure)}
+        judgements = [self._judgement(judgement) for judgement in sample.judgements]
+        check = schema.Check(self._run(pure, shared), judgements, list(shared), sorted(sample.replaced))
+        return schema.Sample(run, check, sample.name)
+
+    def _run(self, record: Record, written: Mapping[str, schema.Value]) -> schema.Run:
+        return schema.Run(
+            provider=record.provider,
+            device=record.device,
+            steps=[self._step(step) for step in record.steps],
+            tensors={
+                name: written[name] if name in written else write_value(self._writer, record.tensors[name])
+                for name in record.tensors
+            },
+            seed=None if record.seed is None else int(record.seed),
+            uncaptured=sorted(record.uncaptured),
+            notes=list(record.notes),
+            environment=record.environment,
+            settings=record.settings,
+        )
+
+    def _step(self, step: Step) -> schema.Step:
+        activity = step.activity
+        return schema.Step(
+            node=self.model.position(step.node),
+            placement=step.placement,
+            reason=step.reason,
+            declined=bool(step.declined),
+            unreached=not step.reached,
+            steering=list(step.steering),
+            inputs=list(step.inputs),
+            failure=step.failure,
+            cpu_rejection=step.cpu_rejection,
+            cpu_lack=step.cpu_lack,
+            beyond_limit=bool(step.is_beyond_limit),
+            sanitized=bool(activity.sanitize),
+            shaders=[self.shaders.setdefault(source, len(self.shaders)) for source in activity.shaders],
+            passes=[
+                schema.Pass(each.op_type, each.shader, _whole(each.workgroups), each.reads, each.writes)
+                for each in activity.passes
+            ],
+            scratch=[
+                schema.Scratch(each.name, each.op_type, each.dtype, _whole(each.shape), int(each.nbytes))
+                for each in activity.scratch
+            ],
+            faults=list(activity.faults),
+            blind_spots=list(activity.blind_spots),
+        )
+
+    def _judgement(self, judgement: Judgement) -> schema.Judgement:
+        return schema.Judgement(
+            verdict=judgement.verdict,
+            reason=judgement.reason,
+            message=judgement.message,
+            own_error=_measure(judgement.own_error),
+            total_error=_measure(judgement.total_error),
+            bound_ratio=_measure(judgement.bound_ratio),
+            mismatches=[self._mismatch(mismatch) for mismatch in judgement.mismatches],
+            cpu_rejects=bool(judgement.cpu_rejects),
+            group=list(judgement.group),
+            together={name: write_value(self._writer, value) for name, value in judgement.together.items()},
+            adopted=bool(judgement.is_adopted),
+        )
+
+    def _mismatch(self, mismatch: Mismatch) -> schema.Mismatch:
+        wrong = mismatch.wrong
+        return schema.Mismatch(
+            tensor=mismatch.tensor,
+            got=write_value(self._writer, mismatch.got),
+            expected=write_value(self._writer, mismatch.expected),
+            wrong=None if wrong is None else write_tensor(self._writer, wrong),
+            worst=_whole(mismatch.worst),
+            bound=_measure(mismatch.bound),
+        )
+
+
+def _is_shared(name: str, record: Record, pure: Record) -> bool:
+    return name in record.tensors and pure.tensors[name] is record.tensors[name]
+
+
+def _whole(numbers: Sequence[int]) -> list[int]:
+    """A kernel may have given numpy's integers."""
+    return [int(number) for number in numbers]
+
+
+def _measure(value: float) -> schema.Measure:
+    return None if math.isnan(value) else "inf" if math.isinf(value) else float(value)
