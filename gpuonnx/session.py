@@ -250,7 +250,9 @@ class Session:
         elements, stray writes and results that differ between repeats. Every node is judged whatever `capture`
         says, and the culprits' tensors are kept. The rest is as for `trace`.
         """
-        start = partial(self.step, patch=patch, rtol=rtol, atol=atol, sanitize=sanitize, capture=capture, dims=dims, shapes=shapes)
+        start = partial(
+            self.step, patch=patch, rtol=rtol, atol=atol, sanitize=sanitize, capture=capture, dims=dims, shapes=shapes
+        )
         if samples is None and not are_samples(self._graph, feeds):
             return start(feeds, seed=seed).finish()
         named = named_samples(self._graph, feeds, samples, seed)
