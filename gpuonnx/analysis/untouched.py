@@ -3,12 +3,15 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.group_findings import LEVELS, report_group
 from gpuonnx.analysis.groups import Group, Runner, Symptom, can_cross, owned_steps, smallest
 from gpuonnx.analysis.judge import CULPRITS, Judge, Judgement
 from gpuonnx.analysis.measures import relative_error
 from gpuonnx.analysis.reference import Reference
+from gpuonnx.analysis.rounding_noise import excess
 from gpuonnx.errors import UNLOADABLE, ProviderError
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import oldest_equal_opset
@@ -16,6 +19,7 @@ from gpuonnx.graph.values import Value
 from gpuonnx.runtime.record import Record
 
 _MOST_GROUPS = 16
+_MOST_PLAIN_ERROR = 1e-4
 
 Results = dict[str, Value] | Symptom  # the outputs by name, or the failure
 
@@ -101,7 +105,16 @@ class UntouchedCheck:
     def _symptom(self, results: Results) -> Symptom | None:
         if isinstance(results, Symptom):
             return results
-        return self._by_node.wrong(results) if self._is_comparable and not self._culprits else None
+        if not self._is_comparable or self._culprits:
+            return None
+        return self._by_node.wrong({name: got for name, got in results.items() if not self._is_plain(name, got)})
+
+    def _is_plain(self, name: str, got: Value) -> bool:
+        """Whether it is off by no more than the pure CPU run shows rounding to do, which spares the jittered runs."""
+        want, pure = self._record.value(name), self._on_cpu.record.value(name)
+        if self._by_node.tolerance or getattr(want, "dtype", None) != np.float32:
+            return False
+        return relative_error(got, want) <= _MOST_PLAIN_ERROR and excess(got, want, [pure]) <= 1
 
     def _note_disagreement(self, first: Results, second: Results) -> None:
         if isinstance(first, Symptom) or isinstance(second, Symptom):

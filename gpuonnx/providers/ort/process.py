@@ -44,6 +44,7 @@ class Worker:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )
+        _widen(self._process)
         self.close = weakref.finalize(self, _end, self._process, self._log)
 
     @property
@@ -92,6 +93,16 @@ class Worker:
             cause = _WINDOWS_CRASHES.get(code, f"exit code {code}")
         last_words = "".join(f"\n    {line[:300]}" for line in self.log()[-3:])
         return Crashed(f"onnxruntime's process crashed ({cause}){last_words}")
+
+
+def _widen(process: subprocess.Popen[bytes]) -> None:
+    """Tensors cross several times as fast through a larger pipe. Popen's `pipesize` would raise where it is refused."""
+    if sys.platform == "linux":
+        import fcntl
+
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            with suppress(OSError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 def _expire(process: subprocess.Popen[bytes], expired: threading.Event) -> None:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+import onnx
+
 from gpuonnx.activity import Activity
 from gpuonnx.errors import ModelError, ProviderError, Unsupported
 from gpuonnx.graph.extract import embeddable, positional, sub_model
@@ -13,6 +16,8 @@ from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
 from gpuonnx.providers.ort.choice import CPU, short_name
 from gpuonnx.providers.ort.runtime import OrtRuntime
+
+_LARGE = 4096  # bytes; shape inference reads only smaller constants
 
 
 @dataclass(frozen=True)
@@ -67,18 +72,23 @@ class OrtProvider:
             name: held.constant for name, held in zip(alone.reads, inputs, strict=True) if held and held.constant
         }
         constants = {name: constants[name] for name in sorted(embeddable({name: given[name] for name in constants}))}
-        key = node.name, node.signature, tuple(map(describe, values)), tuple(constants.items())
+        # Layers repeat, and loading a model costs more than running it.
+        label = node.name if any(options for _, options in self.runtime.choice.providers) else ""
+        contents = tuple((name, _identity(given[name], constant)) for name, constant in constants.items())
+        key = label, node.signature, tuple(map(describe, values)), contents
         if key in self._declined:
             raise Unsupported(self._declined[key])
+        apart = {name: given[name] for name in constants if _is_large(given[name])}
 
         def model() -> bytes:
             outputs, opsets = [name for name in alone.outputs if name], {node.domain: oldest_equal_opset(node)}
-            return sub_model([alone], given, constants, outputs, opsets=opsets).SerializeToString()
+            built = sub_model([alone], given, constants.keys() - apart.keys(), outputs, opsets=opsets)
+            return _with_placeholders(built, apart).SerializeToString()
 
         feeds = {name: value for name, value in given.items() if name not in constants}
         try:
             # Unoptimized, or onnxruntime might fold the node away on the CPU.
-            results = iter(self.runtime.run(key, model, feeds, "none", gpu_only=True)[0])
+            results = iter(self.runtime.run(key, model, feeds, "none", gpu_only=True, weights=apart)[0])
         except Unsupported as reason:
             self._declined[key] = str(reason)
             raise
@@ -109,6 +119,26 @@ class OrtProvider:
         except ProviderError:
             return None
         return [node.op_type for node in nodes if not node.op_type.startswith("Memcpy")]
+
+
+def _is_large(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.nbytes >= _LARGE
+
+
+def _identity(value: Value, name: str) -> Hashable:
+    is_small = isinstance(value, np.ndarray) and not value.dtype.hasobject and value.nbytes < _LARGE
+    return value.tobytes() if is_small else name
+
+
+def _with_placeholders(model: onnx.ModelProto, weights: Mapping[str, Value]) -> onnx.ModelProto:
+    """Make these inputs initializers whose data is passed beside the model, which spares it a half dozen copies."""
+    for given in [given for given in model.graph.input if given.name in weights]:
+        tensor = model.graph.initializer.add(name=given.name, data_type=given.type.tensor_type.elem_type)
+        tensor.dims.extend(weights[given.name].shape)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value="weights")
+        model.graph.input.remove(given)
+    return model
 
 
 def _stamp(model: bytes | str) -> tuple[int, int] | None:

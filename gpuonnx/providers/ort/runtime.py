@@ -50,15 +50,22 @@ class OrtRuntime:
         self._worker.close()
 
     def run(
-        self, key: Hashable, model: Callable[[], bytes | str], feeds: Mapping[str, Value], level: str, gpu_only: bool
+        self,
+        key: Hashable,
+        model: Callable[[], bytes | str],
+        feeds: Mapping[str, Value],
+        level: str,
+        gpu_only: bool,
+        weights: Mapping[str, Value] | None = None,
     ) -> tuple[list[Value], list[str]]:
         """The outputs and, if the model had to be loaded, the nodes on the CPU. A key of None is not kept loaded.
 
-        With `gpu_only`, raises Unsupported if onnxruntime would put any node on the CPU.
+        With `gpu_only`, raises Unsupported if onnxruntime would put any node on the CPU. `weights` holds the data
+        of initializers that the model marks as external.
         """
 
         def attempt(worker: Worker) -> tuple[list[Value], list[str]]:
-            on_cpu = [] if worker.call("has", key) else _load(worker, key, model(), level, gpu_only)
+            on_cpu = [] if worker.call("has", key) else _load(worker, key, model(), weights or {}, level, gpu_only)
             outputs = worker.call("run", key, dict(feeds))
             if key is None:
                 worker.call("unload", key)
@@ -129,16 +136,18 @@ class OrtRuntime:
         raise ProviderError(f"{provider} fails to start: {cause}\n`gpuonnx doctor` checks the drivers and libraries.")
 
 
-def _load(worker: Worker, key: Hashable, model: bytes | str, level: str, gpu_only: bool) -> list[str]:
+def _load(
+    worker: Worker, key: Hashable, model: bytes | str, weights: Mapping[str, Value], level: str, gpu_only: bool
+) -> list[str]:
     try:
-        return list(worker.call("load", key, model, level, gpu_only))
+        return list(worker.call("load", key, model, weights, level, gpu_only))
     except ProviderError as error:
         if gpu_only and _NO_KERNEL.search(str(error)):
             raise Unsupported(f"onnxruntime has no kernel for it on any provider: {_cleaned(error)}") from None
         if _ON_CPU not in str(error):
             raise type(error)(UNLOADABLE + _cleaned(error)) from None
     with suppress(ProviderError):  # only the verbose log tells why
-        worker.call("load", key, model, level, gpu_only, True)
+        worker.call("load", key, model, weights, level, gpu_only, True)
     lines = [line for line in worker.log() if _REASON.match(line) and _ON_CPU not in line] if worker.alive else []
     reason = re.sub(r",? ?node name:.*", "", lines[0]) if lines else "its log gives no reason"
     raise Unsupported(f"onnxruntime places it on the CPU: {reason[:200]}")

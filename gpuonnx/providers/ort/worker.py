@@ -78,13 +78,27 @@ class Runtime:
     def has(self, key: Hashable) -> bool:
         return key in self._sessions
 
-    def load(self, key: Hashable, model: bytes | str, level: str, gpu_only: bool, verbose: bool = False) -> list[str]:
+    def load(
+        self,
+        key: Hashable,
+        model: bytes | str,
+        weights: dict[str, Any],
+        level: str,
+        gpu_only: bool,
+        verbose: bool = False,
+    ) -> list[str]:
         """Returns the names of the nodes that onnxruntime leaves on the CPU, where it tells."""
         options = self._options(level)
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1" if gpu_only else "0")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.log_severity_level = _VERBOSE if verbose else _ERRORS
+        if gpu_only:  # or each of these sessions would start a thread for every core, and leave them spinning
+            options.intra_op_num_threads = 1
+        values = [self._ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(data)) for data in weights.values()]
+        if values:
+            options.add_external_initializers(list(weights), values)
         session = self._sessions[key] = self._session(model, options)
+        session.gpuonnx_weights = values  # some versions go on using their memory
         while len(self._sessions) > _MOST_SESSIONS:
             self._sessions.popitem(last=False)
         parts: Any = getattr(session, "get_provider_graph_assignment_info", list)()
