@@ -12,6 +12,8 @@ import transformers
 
 TOKENS = torch.randint(1, 1000, (1, 12))
 TEXT = {"input_ids": TOKENS, "attention_mask": torch.ones_like(TOKENS)}
+# The default attention exports IsNaN nodes, which ONNX Runtime's WebGPU provider would leave to the CPU.
+BERT = transformers.BertConfig(attn_implementation="eager")
 # Each has its hub name, its class, a configuration for random weights, and example inputs.
 MODELS = {
     "resnet-50": (
@@ -20,7 +22,7 @@ MODELS = {
         transformers.ResNetConfig(),
         {"pixel_values": torch.randn(1, 3, 224, 224)},
     ),
-    "bert-base": ("google-bert/bert-base-uncased", transformers.AutoModel, transformers.BertConfig(), TEXT),
+    "bert-base": ("google-bert/bert-base-uncased", transformers.AutoModel, BERT, TEXT),
     "distilgpt2": (
         "distilbert/distilgpt2",
         transformers.AutoModelForCausalLM,

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -49,10 +50,13 @@ def webgpu(path: Path) -> dict[str, Runner]:
     def runner(model: onnx.ModelProto) -> Runner:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_provider_for_devices([device], {})
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
         if session.get_providers()[0] != plugin.get_ep_name():
             raise RuntimeError("the WebGPU provider did not start")
+        parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name != plugin.get_ep_name()]
+        print("WebGPU leaves to the CPU:", dict(Counter(node.op_type for part in parts for node in part.get_nodes())))
         return lambda feeds: session.run(None, feeds)[0]
 
     model = onnx.load(path)

@@ -5,7 +5,6 @@ The figures in gpuonnx/kernels/toolkit/tiles.py come from this. It prints a JSON
 
 import json
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from onnx import helper, numpy_helper
 import gpuonnx
 from gpuonnx.kernels.toolkit import product, tiles
 
-REPEATS = 12
+REPEATS = 5
 # Channels, filters, the input's side, taps and stride.
 CONVOLUTIONS = [
     *[(3, 64, 224, 7, 2), (64, 64, 56, 3, 1), (64, 256, 56, 1, 1), (256, 64, 56, 1, 1), (128, 128, 28, 3, 1)],
@@ -50,13 +49,8 @@ def session_of(kind: str, shapes: list[tuple[int, ...]], attributes: dict[str, A
 
 
 def microseconds(session: gpuonnx.Session) -> float:
-    session.trim()  # which ends the tape of the last schedule
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        session.run(None, {})
-        times.append(time.perf_counter() - start)
-    return round(min(times) / REPEATS * 1e6, 1)
+    """By the GPU's own timestamps."""
+    return round(float(session.profile({}).nodes.gpu_ms.iloc[:REPEATS].median()) * 1000, 1)
 
 
 def main() -> None:

@@ -10,11 +10,11 @@ from gpuonnx.gpu.adapters import choose_adapter, native_adapters
 
 @pytest.fixture
 def machine_with(monkeypatch):
-    """Stands in for hardware that the test machine lacks. Each adapter is (name, vendor id, type, backend)."""
+    """Stands in for hardware that the test machine lacks. An adapter is (name, vendor id, type, backend, driver)."""
 
     def install(*adapters):
-        keys = ("device", "vendor_id", "adapter_type", "backend_type")
-        infos = [dict(zip(keys, adapter, strict=True), vendor="", description="") for adapter in adapters]
+        keys = ("device", "vendor_id", "adapter_type", "backend_type", "description")
+        infos = [{"vendor": "", "description": ""} | dict(zip(keys, adapter, strict=False)) for adapter in adapters]
         monkeypatch.setattr(wgpu.gpu, "enumerate_adapters_sync", lambda: [SimpleNamespace(info=i) for i in infos])
         monkeypatch.setattr("gpuonnx.gpu.adapters.native_adapters", native_adapters.__wrapped__)
         monkeypatch.delenv("GPUONNX_ADAPTER", raising=False)
@@ -37,7 +37,8 @@ def test_hardware_comes_first_and_any_word_chooses(machine_with, monkeypatch):
     machine_with(
         ("Microsoft Basic Render Driver", 0x1414, "Unknown", "D3D12"),
         ("Iris Xe", 0x8086, "IntegratedGPU", "Vulkan"),
-        ("GeForce RTX 4090", 0x10DE, "DiscreteGPU", "OpenGL"),
+        ("GeForce RTX 4090", 0x10DE, "DiscreteGPU", "OpenGL", "4.6.0 NVIDIA 580.178.04"),
+        ("Without compute shaders", 0x10DE, "Unknown", "OpenGL", "3.3.0 NVIDIA 580.178.04"),
         ("GeForce RTX 4090", 0x10DE, "DiscreteGPU", "Vulkan"),
     )
     chosen = {None: 0, "nvidia": 0, "4090": 0, "opengl": 1, "INTEL": 2, "integrated": 2, "software": 3, 2: 2, "3": 3}

@@ -2,6 +2,8 @@
 
 import itertools
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -231,3 +233,12 @@ def test_built_in_kernels_pass(model, feeds):
     assert diff.ok, diff
     assert diff.coverage == 1
     assert not any(activity.blind_spots for activity in activities(diff))
+
+
+def test_staggering_for_hardware_changes_no_right_result(monkeypatch):
+    session = gpuonnx.Session(model := one_node("Softmax", rand(0, 3, 70))[0])
+    device = session._provider.stream.device
+    monkeypatch.setattr(device, "adapter", replace(device.adapter, type="discrete"))
+    diff = session.diff({model.graph.input[0].name: rand(0, 3, 70)}, sanitize=True)
+    assert diff.ok, diff
+    assert not activities(diff)[0].blind_spots

@@ -65,10 +65,16 @@ def native_adapters() -> dict[Adapter, Any]:
     if sys.platform == "linux":  # without it, Mesa prints an error while it looks for a display
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
     found = sorted(
-        wgpu.gpu.enumerate_adapters_sync(),
+        filter(_computes, wgpu.gpu.enumerate_adapters_sync()),
         key=lambda native: (_BEST_FIRST.index(_type(native.info)), native.info["backend_type"] == "OpenGL"),
     )
     return {_adapter(index, native.info): native for index, native in enumerate(found)}
+
+
+def _computes(native: Any) -> bool:
+    """Compute shaders came with OpenGL 4.3. NVIDIA's driver gives wgpu 3.3, yet reports limits for them."""
+    version = re.match(r"(\d)\.(\d)", native.info["description"])
+    return native.info["backend_type"] != "OpenGL" or not version or version.groups() >= ("4", "3")
 
 
 def _type(info: Any) -> str:

@@ -12,8 +12,17 @@ _LENGTH = re.compile(rf"\barrayLength\s*\(({_NESTED})\)")
 _POINTER = re.compile(r"\blet\s+(\w+)\s*(?::[^=;]*)?=\s*(&[^;]*);")
 _SHARED = re.compile(r"\bvar\s*<\s*workgroup\s*>\s*(\w+)\s*:([^;]+)")
 _ARRAY = re.compile(r"array\s*<(.+?),((?:[^,()>]|>>\s*\d|\([^()]*\))+),?\s*>", re.DOTALL)
+_BARRIER = re.compile(r"\b(?:workgroup|storage)Barrier\s*\(\s*\)\s*;")
 _ROOT = re.compile(r"\w+")
 
+# Each step needs the last one's result, so the compiler can neither drop the steps nor overlap them.
+_WAIT = """
+var<private> gpuonnx_turn: u32;
+var<workgroup> gpuonnx_clock: atomic<u32>;
+fn gpuonnx_wait() {
+    for (var tick = 0u; tick < gpuonnx_turn * 16u; tick += 1u + atomicAnd(&gpuonnx_clock, 0u) % 2u) {}
+}
+"""
 _LAST_IDS = {
     "global_invocation_id": "{groups} * {size} - 1u",
     "workgroup_id": "{groups} - 1u",
@@ -55,12 +64,33 @@ def with_cleared_workgroups(wgsl: str) -> str | None:
         return wgsl
     if not (main := _MAIN.search(source)) or not (size := _workgroup_size(main)):
         return None
-    parameters, index = main[2], dict(_BUILTIN.findall(main[2])).get("local_invocation_index")
-    if index is None:
-        parameters, index = f"@builtin(local_invocation_index) gpuonnx_index: u32, {parameters}", "gpuonnx_index"
+    parameters, index = _with_index(main)
     clearing = " ".join(_clearing(name, kind, index, f"{size}.x * {size}.y * {size}.z") for name, kind in shared)
     head = f"{main[1]}fn main({parameters}) {{ {clearing} workgroupBarrier();"
     return source[: main.start()] + head + source[main.end() :]
+
+
+@lru_cache(maxsize=1024)
+def staggered(wgsl: str) -> str | None:
+    """A workgroup's invocations leave its start and each barrier in order, as they do on a software adapter.
+
+    On hardware they keep so nearly in step that a missing barrier seldom shows.
+    """
+    source = without_comments(wgsl)
+    if not _SHARED.search(source) and not _BARRIER.search(source):
+        return wgsl
+    if not (main := _MAIN.search(source)):
+        return None
+    parameters, index = _with_index(main)
+    head = f"{main[1]}fn main({parameters}) {{ gpuonnx_turn = {index} / 8u; gpuonnx_wait();"
+    return _BARRIER.sub(r"\g<0> gpuonnx_wait();", source[: main.start()] + head + source[main.end() :]) + _WAIT
+
+
+def _with_index(main: re.Match[str]) -> tuple[str, str]:
+    """The parameters of `main`, and the name of the local invocation index among them."""
+    if index := dict(_BUILTIN.findall(main[2])).get("local_invocation_index"):
+        return main[2], index
+    return f"@builtin(local_invocation_index) gpuonnx_index: u32, {main[2]}", "gpuonnx_index"
 
 
 def _clearing(place: str, kind: str, first: str = "0u", step: str = "1u") -> str:

@@ -94,6 +94,7 @@ class Tape:
         self.constants: list[Lease] = []
         self.is_whole = True
         self._pooled: dict[int, ReferenceType[Any]] = {}
+        self._readable: list[tuple[str | None, int]] = []  # the bytes of each result by name, and of each check
 
     def place(self, lease: Lease) -> Place:
         if lease.purpose.kind != "weight" and lease.number not in self._pooled:
@@ -115,16 +116,18 @@ class Tape:
             else:
                 kept.append(command)
         self.commands = kept
+        for command in kept:
+            if isinstance(command, Check):
+                self._readable.append((None, command.region.size))
+            elif isinstance(command, Result) and isinstance(command.source, Region):
+                self._readable.append((command.name, command.source.size))
 
     def is_playable(self, stream: Stream) -> bool:
         """A paused run may be holding one of its buffers."""
         return self.is_whole and not any(event.buffer in self._pooled for event in stream.pool.held())
 
     def staging_bytes(self, names: Container[str]) -> int:
-        results = [command.source for command in self.commands if isinstance(command, Result) and command.name in names]
-        checked = [command.region for command in self.commands if isinstance(command, Check)]
-        regions = [region for region in results + checked if isinstance(region, Region)]
-        return sum(region.size for region in regions)
+        return sum(size for name, size in self._readable if name is None or name in names)
 
     def play(
         self, stream: Stream, feeds: Mapping[str, Array], names: Container[str], shared: bool, pause: Callable[[], None]

@@ -10,7 +10,7 @@ from gpuonnx.activity import Activity
 from gpuonnx.buckets import whole_words
 from gpuonnx.errors import KernelError, Unsupported
 from gpuonnx.gpu.params import Params
-from gpuonnx.gpu.rewrite import mirrored, with_cleared_workgroups, with_own_lengths
+from gpuonnx.gpu.rewrite import mirrored, staggered, with_cleared_workgroups, with_own_lengths
 from gpuonnx.gpu.shaders import Pipeline
 from gpuonnx.gpu.tensor import Tensor
 from gpuonnx.kernels.workspace import Workspace
@@ -51,7 +51,9 @@ class Trial(Workspace):
         try:
             if self._variant != "guarded":
                 source = with_cleared_workgroups(wgsl)
-                if not (source := mirrored(source) if source and self._variant == "mirrored" else source):
+                if source and self._variant == "mirrored":
+                    source = mirrored(source)
+                if not (source := staggered(source) if source and not self.stream.device.adapter.software else source):
                     raise Unsupported("the parameters of its `main` are not all plain built-in ids")
                 pipeline = self.stream.device.pipeline(source, params.declaration)
             elif 0 not in grid:

@@ -275,3 +275,9 @@ def test_rank_9_and_more_elements_than_one_row_of_workgroups():
 )
 def test_invalid_node_is_explained(kind, inputs, attributes, words):
     assert words in refusal(kind, *inputs, **attributes)
+
+
+def test_division_is_correctly_rounded():
+    """A GPU's own is not, which would move a quantizer's ties."""
+    a, b = rand(0, 5000), rand(1, 5000)
+    np.testing.assert_array_equal(agrees("Div", a, b), a / b)

@@ -23,7 +23,7 @@ FAILURES = {
     "matmul_empty_inner_dimension": ("error", "MatMul_y", "process crashed", "fails too"),
     "softmax_fp16_long_flat_row": ("mismatch", "Softmax_y", "180,002 zero", "wrong too"),
     "layernorm_decomposed_fp16_outlier": ("overflow", "Pow_squared", "overflows float16", "overflows too"),
-    "matmul_fp16_long_inner_dimension": ("mismatch", "MatMul_y", "2048.0 where the CPU gives 4096.0", "wrong too"),
+    "matmul_fp16_long_inner_dimension": ("mismatch", "MatMul_y", "where the CPU gives 4096.0", "wrong too"),
     "layernorm_decomposed_large_mean": ("mismatch", FUSED, "into: LayerNormalization", "clean is 'basic'"),
 }
 

@@ -87,19 +87,19 @@ FORMULAS = [
 def _divided(ctx: Context, function: str, a: Tensor, b: Tensor) -> Tensor:
     if b.dtype.kind in "iu" and 0 not in broadcast_shape(a.shape, b.shape):
         check_values(ctx, b, lambda values: require(values.all(), "B holds a zero, but an integer divisor must not"))
-    return elementwise(ctx, f"{function}_$T(a, b)", a.dtype, a=a, b=b)
+    return elementwise(ctx, f"{function}(a, b)", a.dtype, a=a, b=b)
 
 
 @kernel("", "Div", since=7)
 def div(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
-    return _divided(ctx, "div", a, b)
+    return _divided(ctx, "exact_quotient" if wgsl_type(a.dtype) == "f32" else "div_$T", a, b)
 
 
 @kernel("", "Mod", since=10)
 def mod(ctx: Context, a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     require(fmod in (0, 1), f"fmod is {fmod}, but must be 0 or 1")
     require(fmod or a.dtype.kind in "iu" or ctx.opset >= 28, "fmod is 0, but must be 1 for floats before opset 28")
-    return _divided(ctx, "truncated_mod" if fmod else "floored_mod", a, b)
+    return _divided(ctx, "truncated_mod_$T" if fmod else "floored_mod_$T", a, b)
 
 
 @kernel("", "Pow", since=7)

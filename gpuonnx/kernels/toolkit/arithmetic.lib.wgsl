@@ -18,6 +18,23 @@ fn div_f32(a: f32, b: f32) -> f32 {
     return (a * scale) / (b * scale);
 }
 
+// a / b, correctly rounded, by long division. A GPU's own may err by 2.5 ulp, and so break a tie the wrong way.
+fn exact_quotient(a: f32, b: f32) -> f32 {
+    if !is_finite(a) || !is_finite(b) || magnitude_bits(a) == 0u || magnitude_bits(b) == 0u {
+        return div_f32(a, b);
+    }
+    let spare = countLeadingZeros(vec2u(mantissa_of(a), mantissa_of(b))) - vec2u(8u);
+    let divisor = mantissa_of(b) << spare.y;
+    var rest = mantissa_of(a) << spare.x;
+    var bits = 0u;
+{% for _ in range(4) %}
+    bits = (bits << 7u) + (rest << 7u) / divisor;
+    rest = (rest << 7u) % divisor;
+{% endfor %}
+    let exponent = exponent_of(a) - exponent_of(b) + i32(spare.y) - i32(spare.x) - 28;
+    return with_sign(times_power_of_two(f32(bits | u32(rest != 0u)), exponent), is_negative(a) != is_negative(b));
+}
+
 // A float as a word and a power of two apart, so that no partial product overflows or vanishes.
 fn unbounded_from_f32(x: f32) -> vec2u {
     let is_plain = is_finite(x) && magnitude_bits(x) != 0u;
