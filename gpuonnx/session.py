@@ -212,21 +212,22 @@ class Session:
         last = until if until is None or self._graph.is_inner(until) else self._graph.find_node(until).name
         with self._lock:
             run, record = self._start(feeds, seed, dims, shapes, capture, is_diff=False)
-            if until is None and self._reruns.fill(record, run.feeds):
-                return Trace(record)
-            for step in self._steps(self._reruns.taping(run), "trace"):
-                if problem := record.budget.problem():
-                    kept = f"The error's `partial` is the trace of the first {count(len(record.steps), 'node')}."
-                    raise SpillError(f"{problem} {kept}", Trace(record))
-                if last == step.node.name or (last == until and until in step.node.outputs):
-                    break
-            else:
-                require_visited(record, [] if until is None else [until])
+            if until is not None or not self._reruns.fill(record, run.feeds):
+                self._trace_by_node(run, record, until, last)
             record.environment = self._environment()
         trace = Trace(record)
         if errors := trace.errors:
             warnings.warn(f"The trace went on past a failure; see its `errors`. {errors[0]}", stacklevel=2)
         return trace
+
+    def _trace_by_node(self, run: Run, record: Record, until: str | None, last: str | None) -> None:
+        for step in self._steps(self._reruns.taping(run), "trace"):
+            if problem := record.budget.problem():
+                kept = f"The error's `partial` is the trace of the first {count(len(record.steps), 'node')}."
+                raise SpillError(f"{problem} {kept}", Trace(record))
+            if last == step.node.name or (last == until and until in step.node.outputs):
+                return
+        require_visited(record, [] if until is None else [until])
 
     def diff(
         self,

@@ -34,6 +34,7 @@ def is_taped(model, first, second, executed, **options):
     executed.clear()
     outputs, trace = session.run(None, second), session.trace(second)
     assert list(trace) == list(expected)
+    assert trace._record.environment.keys() == expected._record.environment.keys()
     assert trace.table.equals(expected.table)
     for name in expected:
         np.testing.assert_array_equal(trace[name], expected[name], strict=True)
