@@ -1,7 +1,6 @@
 """Each planted fault passes the check of values, so that only the sanitizer can find it."""
 
 import itertools
-
 from dataclasses import replace
 
 import numpy as np
