@@ -76,6 +76,12 @@ class Usage:
     def peak_reserved(self) -> int:
         return int(self.moments[:, 1:].sum(axis=1).max())
 
+    @cached_property
+    def baseline(self) -> int:
+        """Where a picture's axis begins: above the weights, if they would flatten all else."""
+        weights = sum(held.requested for held in self.allocations if held.kind == "weight")
+        return weights if self.peak_live / 2 < weights < self.peak_live else 0
+
     @property
     def peak_position(self) -> int:
         return int(self.moments[self.moments[:, 1].argmax(), 0])
@@ -152,7 +158,7 @@ def usages(runs: Sequence[Measurement], policy: str | None = None, **switches: b
     if policy is None and not changed and runs[0].has_pool_log:
         return [Usage("measured", False, r.allocations, r.evictions, len(r.nodes) + 1, r.idle_before) for r in runs]
     if policy is None:
-        policy = runs[0].provider if runs[0].provider in POLICIES else "exact"
+        policy = _own_policy(runs[0])
     if not isinstance(policy, str) or policy not in POLICIES:
         raise InputError(f"There is no memory policy {policy!r}. The policies are {listing(list(POLICIES))}.")
     label = ", ".join([policy, *(f"{name}={value}" for name, value in changed.items())])
@@ -161,11 +167,16 @@ def usages(runs: Sequence[Measurement], policy: str | None = None, **switches: b
 
 
 def side_by_side(runs: Sequence[Measurement], **switches: bool | None) -> list[list[Usage]]:
-    """What was measured, if anything, and then each policy."""
+    """What was measured, or else the provider's own policy, and then the others."""
     is_measured = runs[0].has_pool_log
     is_repeat = is_measured and all(value is None for value in switches.values())
-    others = [usages(runs, name, **switches) for name in POLICIES if not (name == "wgpu" and is_repeat)]
+    names = sorted(POLICIES, key=lambda name: name != _own_policy(runs[0]))
+    others = [usages(runs, name, **switches) for name in names if not (name == "wgpu" and is_repeat)]
     return [usages(runs), *others] if is_measured else others
+
+
+def _own_policy(run: Measurement) -> str:
+    return run.provider if run.provider in POLICIES else "exact"
 
 
 class _SimulatedPool:

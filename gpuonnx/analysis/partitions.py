@@ -11,7 +11,8 @@ from gpuonnx.measurement import Measurement, NodeRun, Transfer
 from gpuonnx.text import count, size_text
 
 Row = dict[str, Any]
-TIMES = ("gpu_ms", "cpu_ms", "transfer_ms", "compile_ms")
+_EACH_RUN = ("gpu_ms", "cpu_ms", "transfer_ms")
+TIMES = (*_EACH_RUN, "compile_ms")
 
 
 class Breakdown:
@@ -37,8 +38,8 @@ class Breakdown:
     def nodes(self) -> list[Row]:
         partition = {at: number for number, stretch in enumerate(self.stretches) for at in stretch}
         copying: dict[int, float] = defaultdict(float)
-        for transfer in self.run.transfers:
-            copying[transfer.position] += transfer.seconds
+        for transfer, (_, blamed) in zip(self.run.transfers, self.causes, strict=True):
+            copying[transfer.position if blamed is None else blamed] += transfer.seconds
         return [
             {
                 "node": node.name,
@@ -183,7 +184,7 @@ class Breakdown:
         for node, row in zip(self.run.nodes, self.nodes, strict=True):
             groups[key(node)].append(row)
         rows = [{column: name, "nodes": len(group), **_sums(group)} for name, group in groups.items()]
-        return sorted(rows, key=lambda row: [0 if math.isnan(row[name]) else -row[name] for name in TIMES])
+        return sorted(rows, key=lambda row: -sum(row[name] for name in _EACH_RUN if not math.isnan(row[name])))
 
     @property
     def total(self) -> dict[str, float]:

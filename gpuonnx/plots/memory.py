@@ -1,13 +1,13 @@
 """Pictures of GPU memory."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.collections import PolyCollection
 from matplotlib.ticker import MaxNLocator
 
 from gpuonnx.analysis.memory import Usage
+from gpuonnx.measurement import Allocation
 from gpuonnx.plots.errors import ShownFigure
 from gpuonnx.plots.style import (
     BLUE,
@@ -16,75 +16,73 @@ from gpuonnx.plots.style import (
     ORANGE,
     PURPLE,
     RED,
-    SKY,
     add_legend,
     canvas,
     label_rows,
     short,
     unit_for,
 )
-from gpuonnx.text import size_text
+from gpuonnx.text import count, size_text
 
-_KINDS = {"weight": SKY, "input": GREEN, "activation": BLUE, "scratch": RED, "staging": PURPLE}
+_KINDS = {"input": GREEN, "activation": BLUE, "scratch": RED, "staging": PURPLE}
 _ORDER = "nodes, in running order"
 _MOST_ROWS = 14
 
 
 def usage_figure(usage: Usage, names: Sequence[str]) -> ShownFigure:
-    """Weights would flatten all else, so the axis begins above them."""
     figure, axes = canvas(f"GPU memory along the run: {usage.label}")
     unit, unit_name = unit_for(usage.peak_reserved)
-    weights = sum(held.requested for held in usage.allocations if held.kind == "weight")
     stacks = np.vstack([usage.by_position, usage.by_position[-1:]]).T / unit
     labels = ["live", "rounding waste", "idle in the pool"]
     axes.stackplot(np.arange(usage.positions + 1), stacks, labels=labels, colors=[BLUE, ORANGE, GREY], step="post")
     peak = f"peak: {size_text(usage.peak_live)} at {short(names[usage.peak_position])}"
     axes.plot(usage.peak_position + 0.5, usage.peak_live / unit, "v", color=RED, markersize=9, label=peak)
-    floor = weights if weights > usage.peak_reserved / 2 and weights < usage.peak_reserved else 0
+    floor = usage.baseline
     axes.set_ylim(floor / unit, (floor + 1.08 * (usage.peak_reserved - floor) or 1) / unit)
-    axes.set(
-        xlim=(0, usage.positions), xlabel=_ORDER, ylabel=f"{unit_name}, from the weights up" if floor else unit_name
-    )
+    axes.set(xlim=(0, 1.01 * usage.positions), xlabel=_ORDER, ylabel=_from_baseline(usage, unit_name))
     axes.ticklabel_format(useOffset=False)
     add_legend(figure, axes)
-    for text in figure.legends[0].get_texts():
-        text.set(parse_math=False, usetex=False, fontsize=9)
     return figure
+
+
+def _from_baseline(usage: Usage, unit_name: str) -> str:
+    return f"{unit_name}, from the weights up" if usage.baseline else unit_name
 
 
 def lifetime_figure(usage: Usage) -> ShownFigure:
-    figure, axes = canvas(f"Lifetimes of run-time buffers: {usage.label}", 4.4)
+    """Rows are equally tall, or a few large buffers would hide all the others."""
+    figure, axes = canvas(f"Lifetimes, a row for each run-time buffer: {usage.label}", 4.4, 0.1)
     sizes = {held.buffer: held.reserved for held in usage.requests}
-    unit, unit_name = unit_for(sum(sizes.values()))
-    ordered = sorted(sizes, key=lambda buffer: -sizes[buffer])
-    tops = dict(zip(ordered, np.cumsum([sizes[buffer] for buffer in ordered]), strict=True))
+    rows = {buffer: row for row, buffer in enumerate(sorted(sizes, key=sizes.__getitem__))}
     for kind, colour in _KINDS.items():
-        boxes = []
-        for held in usage.requests:
-            if held.kind == kind:
-                low = (tops[held.buffer] - held.reserved) / unit
-                high, end = low + held.requested / unit, held.death + 1
-                boxes.append([(held.birth, low), (end, low), (end, high), (held.birth, high)])
-        if boxes:
+        spans = [(h.birth, h.death + 1, rows[h.buffer]) for h in usage.requests if h.kind == kind]
+        if boxes := [[(start, y - 0.4), (end, y - 0.4), (end, y + 0.4), (start, y + 0.4)] for start, end, y in spans]:
             edge = "white" if usage.positions < 200 else colour
             axes.add_collection(PolyCollection(boxes, facecolor=colour, edgecolor=edge, linewidth=0.4, label=kind))
     axes.axvline(usage.peak_position + 0.5, color="black", linestyle=":", linewidth=1, label="peak")
-    axes.set(xlim=(0, usage.positions), ylim=(0, sum(sizes.values()) / unit or 1), xlabel=_ORDER)
-    axes.set_ylabel(f"buffers, stacked by size ({unit_name})")
+    labelled = list(rows)[:: -(len(rows) // _MOST_ROWS + 1)]
+    axes.set_yticks(
+        [rows[buffer] for buffer in labelled], [size_text(sizes[buffer]) for buffer in labelled], fontsize=9
+    )
+    axes.set(xlim=(0, 1.01 * usage.positions), ylim=(-0.6, max(len(rows), 1) - 0.4), xlabel=_ORDER)
     add_legend(figure, axes)
     return figure
 
 
-def alive_figure(rows: Sequence[Mapping[Any, Any]], node: str, label: str) -> ShownFigure:
-    total, shown = size_text(sum(row["requested"] for row in rows)), rows[:_MOST_ROWS]
-    figure, axes = canvas(f"Largest of the {total} alive at {short(node)}: {label}", 4.2, 0.34)
-    unit, unit_name = unit_for(max((row["requested"] for row in rows), default=0))
+def alive_figure(alive: Sequence[Allocation], node: str, label: str) -> ShownFigure:
+    """Weights are the same at every node, so only their sum is told."""
+    others = [held for held in alive if held.kind != "weight"]
+    shown, total = others[:_MOST_ROWS], sum(held.requested for held in others)
+    figure, axes = canvas(f"Alive at {short(node)}: {label}", 1.5 + 0.2 * len(shown), 0.34)
+    unit, unit_name = unit_for(max((held.requested for held in shown), default=0))
     for kind, colour in _KINDS.items():
-        if places := [at for at, row in enumerate(shown) if row["kind"] == kind]:
-            bars = axes.barh(places, [shown[at]["requested"] / unit for at in places], color=colour, label=kind)
-            axes.bar_label(bars, [size_text(shown[at]["requested"]) for at in places], padding=3, fontsize=8)
-    label_rows(axes, [row["tensor"] for row in shown])
-    axes.set(xlabel=unit_name, xmargin=0.12)
+        if places := [at for at, held in enumerate(shown) if held.kind == kind]:
+            bars = axes.barh(places, [shown[at].requested / unit for at in places], color=colour, label=kind)
+            axes.bar_label(bars, [size_text(shown[at].requested) for at in places], padding=3, fontsize=8)
+    label_rows(axes, [held.tensor for held in shown])
+    weights = size_text(sum(held.requested for held in alive) - total)
+    sums = f"{size_text(total)} in {count(len(others), 'tensor')}, beside {weights} of weights"
+    axes.set(xlabel=f"{unit_name} ({sums})", xmargin=0.12)
     add_legend(figure, axes)
     return figure
 
@@ -113,7 +111,10 @@ def policy_figure(usages: Sequence[Usage]) -> ShownFigure:
     floor = usages[0].peak_live
     axes.axvline(floor / unit, color=RED, label=f"the floor: {size_text(floor)} live at the peak")
     axes.set_yticks(range(len(usages)), [usage.label.replace(", ", ",\n") for usage in usages], fontsize=8)
-    axes.set(xlabel=unit_name, xmargin=0.45, ylim=(len(usages) - 0.4, -0.6))
+    left, most = usages[0].baseline, max(usage.peak_reserved for usage in usages)
+    axes.set_xlim(left / unit, (left + 1.5 * (most - left) or 1) / unit)
+    axes.set(xlabel=_from_baseline(usages[0], unit_name), ylim=(len(usages) - 0.4, -0.6))
+    axes.ticklabel_format(axis="x", useOffset=False)
     add_legend(figure, axes)
     return figure
 
@@ -121,11 +122,13 @@ def policy_figure(usages: Sequence[Usage]) -> ShownFigure:
 def growth_figure(policies: Sequence[Sequence[Usage]]) -> ShownFigure:
     figure, axes = canvas("Peak GPU memory reserved in each run")
     unit, unit_name = unit_for(max(usage.peak_reserved for series in policies for usage in series))
-    for series, colour in zip(policies, [BLUE, ORANGE, GREEN], strict=False):  # the last is the floor itself
+    rounding = [series for series in policies if not series[0].label.startswith("exact")]  # that is the floor itself
+    for series, colour in zip(rounding, [BLUE, ORANGE, GREEN], strict=True):
         style = ".--" if series[0].simulated else ".-"
         axes.plot([usage.peak_reserved / unit for usage in series], style, color=colour, label=series[0].label)
     axes.plot([usage.peak_live / unit for usage in policies[0]], ".-", color=GREY, label="live")
     axes.set(xlabel="run", ylabel=unit_name)
+    axes.ticklabel_format(useOffset=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     add_legend(figure, axes)
     return figure

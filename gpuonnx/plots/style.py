@@ -21,9 +21,10 @@ def canvas(title: str, height: float = 3.4, left: float = 0.09) -> tuple[ShownFi
 
 def add_legend(figure: ShownFigure, axes: Axes) -> None:
     if axes.get_legend_handles_labels()[0]:
-        figure.legend(
-            loc="upper center", bbox_to_anchor=(0.5, 1 - 0.22 / figure.get_figheight()), ncols=6, frameon=False
-        )
+        place = 0.5, 1 - 0.25 / figure.get_figheight()
+        legend = figure.legend(loc="upper center", bbox_to_anchor=place, ncols=6, frameon=False, fontsize=9)
+        for text in legend.get_texts():
+            text.set(parse_math=False, usetex=False)
 
 
 def short(name: str) -> str:

@@ -52,9 +52,12 @@ class Memory:
 
     def alive(self, node: str | None = None) -> pd.DataFrame:
         """What is held during a node, or by default at the peak. Largest first."""
+        return frame(self._rows(self._alive(node)), _COLUMNS)
+
+    def _alive(self, node: str | None) -> list[Allocation]:
         if node is not None and node not in self._names:
             raise InputError(f"No node is called {node!r}.{suggestion(node, self._names)}")
-        return frame(self._rows(self._usage.alive(None if node is None else self._names.index(node))), _COLUMNS)
+        return self._usage.alive(None if node is None else self._names.index(node))
 
     def plot(self) -> Figure:
         """Live bytes, rounding waste and the idle pool along the run, with the peak marked."""
@@ -69,10 +72,10 @@ class Memory:
         return lifetime_figure(self._usage)
 
     def plot_alive(self, node: str | None = None) -> Figure:
-        """The largest tensors held during a node, or by default at the peak."""
+        """The largest run-time tensors held during a node, or by default at the peak."""
         from gpuonnx.plots.memory import alive_figure
 
-        return alive_figure(self.alive(node).to_dict("records"), node or self.peak_node, self._usage.label)
+        return alive_figure(self._alive(node), node or self.peak_node, self._usage.label)
 
     def plot_buckets(self) -> Figure:
         """The requests for each size of buffer, and how many the pool served."""

@@ -152,6 +152,7 @@ class Profile:
         labels = {"gpu_ms": "GPU", "cpu_ms": "CPU", "transfer_ms": "copies", "compile_ms": "compiling, once,"}
         times = [f"{label} {time_text(total[name])}" for name, label in labels.items() if not math.isnan(total[name])]
         more = len(parts.fallbacks) - _MOST_FALLBACKS
+        off_gpu = "on the host by design" + ", or optimized away" * run.provider.startswith("ort:")
         lines = [
             f"{count(placed['gpu'], 'node')} on the GPU and {placed['cpu']:,} on the CPU, in "
             f"{count(len(parts.stretches), 'partition')}, with {copies_text(len(run.transfers))} "
@@ -160,7 +161,7 @@ class Profile:
             *([f"`fallbacks` lists {more:,} more."] if more > 0 else []),
             *([f"Time: {'; '.join(times)}."] if times else []),
             *([repr(self.memory())] if run.allocations else []),
-            f"Ran on {run.provider}: {run.device}. {count(placed['host'], 'node')} on the host by design.",
+            f"Ran on {run.provider}: {run.device}. {count(placed['host'], 'node')} {off_gpu}.",
             *run.notes,
         ]
         return [printable(line) for line in lines]

@@ -98,7 +98,10 @@ def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
                 "partition": row["partition"],
                 "ranAs": node.ran_as,
                 "times": [row["gpu_ms"], row["cpu_ms"], row["transfer_ms"], row["compile_ms"]],
-                "passes": [[p.work.op_type, shape_text(p.work.workgroups), 1e3 * p.seconds] for p in node.passes],
+                "passes": [
+                    [p.work.op_type, shape_text(p.work.workgroups), ", ".join(p.work.writes.values()), 1e3 * p.seconds]
+                    for p in node.passes
+                ],
                 "scratch": [[s.name, f"{s.dtype}{shape_text(s.shape)}", s.nbytes] for s in node.scratch],
             }
             for node, row in zip(nodes, parts.nodes, strict=True)
@@ -123,6 +126,7 @@ def _rounded(text: str) -> float:
 def _policy(usage: Usage) -> Json:
     return usage.totals() | {
         "peak": usage.peak_position,
+        "baseline": usage.baseline,
         "stacks": usage.by_position.tolist(),
         "places": [[held.buffer, held.reserved] for held in usage.allocations],
         "buckets": usage.buckets(),

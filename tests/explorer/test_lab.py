@@ -89,6 +89,17 @@ def test_the_selection_is_shared_with_python(run):
     expect(run("print(explorer.selected)")).to_contain_text("/attention/Softmax")
 
 
+def test_a_profile_shares_its_selection_with_python_and_with_an_explorer(run):
+    explorer = run("explorer = session.diff().explore()\nexplorer")
+    profile = run("view = session.profile().explore(beside=explorer)\nview")
+    expect(profile.locator("aside .gx-headline")).to_have_text("/attention/Softmax")
+    click_in_graph(profile, "/attention/mix/MatMul")
+    expect(explorer.locator(".gx-node-name")).to_have_text("/attention/mix/MatMul")
+    run("explorer.selected = '/feed_forward/Relu'")
+    expect(profile.locator("aside .gx-headline")).to_have_text("/feed_forward/Relu")
+    expect(run("session.profile()").get_by_text("28 nodes on the GPU").locator("visible=true")).to_have_count(1)
+
+
 def test_a_trace_shows_its_tensors_without_a_comparison(run):
     output = run("session.trace()")
     expect(output.locator(".gx-headline")).to_contain_text("Trace of 29 tensors")

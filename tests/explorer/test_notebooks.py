@@ -9,6 +9,7 @@ import pytest
 
 from gpuonnx import cli, demo
 from gpuonnx.demo.lab import write_notebook
+from tests.support.hub import downloaded
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
@@ -21,7 +22,10 @@ def executed(path):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
-def test_every_notebook_runs_and_shows_a_widget(path, request):
+def test_every_notebook_runs_and_shows_a_widget(path, request, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if "MiniLM" in path.read_text(encoding="utf-8"):
+        downloaded("minilm")
     if "ort:webgpu" in path.read_text(encoding="utf-8"):
         request.getfixturevalue("webgpu")
     cells = executed(path)

@@ -71,6 +71,7 @@ def test_fallbacks_are_ranked_by_their_cost(profile):
         ["Sum", 2, 5, 2000],
     ]
     assert (table.transfer_ms + table.cpu_ms).is_monotonic_decreasing
+    assert profile.nodes.query("placement == 'cpu'").transfer_ms.sum() == pytest.approx(table.transfer_ms.sum())
     assert "2 Sum nodes cause 5 copies (1.953 KiB): kept on the CPU by on_cpu" in repr(profile)
 
 
@@ -181,7 +182,8 @@ def test_totals_by_op_type_and_scope():
     by_op, by_scope = profile.totals().set_index("op_type"), profile.totals("scope", 1).set_index("scope")
     assert by_scope.nodes.to_dict() == {"attention": 21, "feed_forward": 6, "embedding": 1}
     assert by_op.gpu_ms["MatMul"] == pytest.approx(profile.nodes.query("op_type == 'MatMul'").gpu_ms.sum())
-    assert (by_op.gpu_ms["Reshape"], by_op.gpu_ms.is_monotonic_decreasing) == (0, True)
+    assert by_op.gpu_ms["Reshape"] == 0
+    assert (by_op.gpu_ms + by_op.cpu_ms + by_op.transfer_ms).is_monotonic_decreasing
 
 
 def lane_events(profile, folder):

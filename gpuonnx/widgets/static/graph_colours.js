@@ -93,6 +93,7 @@ export const COLOURINGS = {
   verdict: { look: byVerdict, compared: true }, // the tally in the header is its legend
   "own error": byError("own"),
   "total error": byError("total"),
+  partition: { look: byPartition, legend: () => COLOURINGS.placement.legend(), needs: (run) => run.profiled },
   placement: {
     look: byPlacement,
     legend: () =>
@@ -100,7 +101,6 @@ export const COLOURINGS = {
         h("span.badge", { "data-verdict": PLACEMENTS[place] }, `${place[0].toUpperCase()} ${place}`),
       ),
   },
-  partition: { look: byPartition, legend: () => COLOURINGS.placement.legend(), needs: (run) => run.profiled },
   "GPU time": { look: byTime, legend: timeLegend, needs: (run) => run.timed },
   "CPU time": { look: byTime, legend: timeLegend, needs: (run) => run.profiled && !run.timed },
 };

@@ -2,16 +2,16 @@
 import { button, fill, h, tabs } from "./dom.js";
 import { graphView } from "./graph_view.js";
 import { bytesOf } from "./plane.js";
-import { laneChart, lifetimeChart, memoryChart } from "./profile_charts.js";
+import { laneChart, lifetimeChart, memoryChart, reachChooser } from "./profile_charts.js";
 import { TABLES, factsPanel, policyChooser } from "./profile_tables.js";
 import { searchBox } from "./search.js";
 import { Store } from "./store.js";
 import { followTheme } from "./theme.js";
 
-/** Besides the explorer's events, the store emits "policy" when `store.policy` is another allocator's memory. */
+/** Besides the explorer's events, the store emits "policy" for another allocator, and "reach" for another zoom. */
 function profile(contents, selected, action) {
   const store = new Store(async (question) => [[question, {}]]);
-  store.policy = contents.policies[0];
+  Object.assign(store, { policy: contents.policies[0], reach: Infinity });
   store.on("load", () => {
     for (const node of store.nodes) {
       Object.assign(node, contents.facts[node.at]);
@@ -38,7 +38,11 @@ function profile(contents, selected, action) {
       {},
       h("div.headline", {}, headline),
       action?.(root) ?? h("span"),
-      h("div.findings", {}, lines.map((line) => h("div", {}, line))),
+      h(
+        "div.findings",
+        {},
+        lines.map((line) => h("div", {}, line)),
+      ),
     ),
     h(
       "div.middle",
@@ -46,10 +50,19 @@ function profile(contents, selected, action) {
       h("section.nodes", {}, h("div.toolbar", {}, search.element, graph.tools), graph.element),
       factsPanel(store),
     ),
-    h("div.toolbar.parts", {}, tabs(names, shown, show), policyChooser(store, contents.policies)),
+    h(
+      "div.toolbar.parts",
+      {},
+      tabs(names, shown, show),
+      h("div.row", {}, reachChooser(store, contents.facts.length), policyChooser(store, contents.policies)),
+    ),
     below,
   );
-  const step = (direction) => () => store.move(store.nodes.filter((node) => node.isData), direction);
+  const step = (direction) => () =>
+    store.move(
+      store.nodes.filter((node) => node.isData),
+      direction,
+    );
   const keys = { j: step(1), k: step(-1), "/": search.focus, ...graph.keys };
   root.addEventListener("keydown", (event) => {
     const isOthers = event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey;
@@ -65,7 +78,8 @@ function profile(contents, selected, action) {
 export function render({ model, el }) {
   const { root, store } = profile(model.get("_contents"), model.get("selected"));
   el.append(h("style", {}, `.${model.get("stand_in")} { display: none; }`), root);
-  const follow = () => model.get("selected") !== (store.node?.name ?? "") && store.select(store.find(model.get("selected")));
+  const follow = () =>
+    model.get("selected") !== (store.node?.name ?? "") && store.select(store.find(model.get("selected")));
   model.on("change:selected", follow);
   store.on("select", () => {
     model.set("selected", store.node?.name ?? "");

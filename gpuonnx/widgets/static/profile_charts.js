@@ -1,8 +1,11 @@
 // The profile's charts. Each marks the selected node, and a click selects one.
 import { stroke, surface, write } from "./canvas.js";
+import { chooser } from "./dom.js";
 import { clamp, numberText, sizeText } from "./format.js";
 
 const [LEFT, RIGHT, TOP, BOTTOM] = [84, 14, 26, 22];
+const MOST_LABELS = 14;
+const REACHES = [1000, 200, 40];
 // The lane, colour and label of each kind of bar. Later ones are drawn over earlier ones.
 const BARS = {
   host: [0, "edge", "shapes"],
@@ -14,19 +17,33 @@ const BARS = {
 };
 const KINDS = { input: "inherited", activation: "ok", scratch: "mismatch", staging: "overflow" };
 
+/** The part of the axis that is shown: all of it, or `store.reach` nodes around the selected one. */
+function rangeOf(store, { end, spanOf }) {
+  const { node, nodes, reach } = store;
+  if (!node || reach >= nodes.length) return [0, end || 1];
+  const first = clamp(node.at - reach / 2, 0, nodes.length - reach);
+  return [spanOf(first)[0], first + reach < nodes.length ? spanOf(first + reach)[0] : end];
+}
+
 /** `model()` gives the title, legend and axis. Its `paint` draws boxes in units of that axis and of the height. */
 function chart(store, name, model) {
   const { canvas, repaint } = surface(`chart.${name}`, name, (context, width, height) => {
     const { palette } = store;
-    const { title, legend, axis, end, rows, paint, spanOf } = model();
-    const x = (value) => LEFT + ((width - LEFT - RIGHT) * value) / (end || 1);
-    const y = (share) => height - BOTTOM - (height - TOP - BOTTOM) * share;
-    const box = (colour, from, to, low, high, least = 1) => {
+    const drawn = model();
+    const { title, legend, axis, rows, paint, spanOf } = drawn;
+    const [start, end] = rangeOf(store, drawn);
+    // On whole pixels: a blurred edge would show the layer beneath it, as waste that is not there.
+    const snap = (value) => Math.round(value * devicePixelRatio) / devicePixelRatio;
+    const x = (value) => snap(LEFT + (width - LEFT - RIGHT) * clamp((value - start) / (end - start), 0, 1));
+    const y = (share) => snap(height - BOTTOM - (height - TOP - BOTTOM) * share);
+    const box = (colour, from, to, low, high) => {
+      if (to < start || from > end) return;
       context.fillStyle = palette[colour];
-      context.fillRect(x(from), y(high), Math.max(least, x(to) - x(from)), Math.max(0.6, y(low) - y(high)));
+      context.fillRect(x(from), y(high), Math.max(1, x(to) - x(from)), Math.max(1, y(low) - y(high)));
     };
     paint(box, (at, share) => {
-      write(context, "▼", x(at), y(share) - 4, { colour: palette.mismatch, align: "center" });
+      if (start <= at && at <= end)
+        write(context, "▼", x(at), y(share) - 4, { colour: palette.mismatch, align: "center" });
     });
     write(context, title, 12, 10, { colour: palette.text, bold: true, size: 12 });
     let left = 30 + context.measureText(title).width;
@@ -37,18 +54,20 @@ function chart(store, name, model) {
     }
     const muted = (align) => ({ colour: palette.muted, align });
     for (const [text, share] of rows) write(context, text, LEFT - 8, y(share), muted("right"));
-    write(context, "0", LEFT, height - 10, muted("left"));
+    write(context, numberText(start), LEFT, height - 10, muted("left"));
     write(context, axis, (LEFT + width) / 2, height - 10, muted("center"));
     write(context, numberText(end), width - RIGHT, height - 10, muted("right"));
     const span = store.node && spanOf(store.node.at);
-    if (span) stroke(context, palette.text, 1, () => context.rect(x(span[0]), y(1), x(span[1]) - x(span[0]), y(0) - y(1)));
+    if (span)
+      stroke(context, palette.text, 1, () => context.rect(x(span[0]), y(1), x(span[1]) - x(span[0]), y(0) - y(1)));
   });
   canvas.onclick = (event) => {
-    const { end, nodeAt } = model();
-    const at = nodeAt((end * (event.offsetX - LEFT)) / (canvas.clientWidth - LEFT - RIGHT));
+    const drawn = model();
+    const [start, end] = rangeOf(store, drawn);
+    const at = drawn.nodeAt(start + ((end - start) * (event.offsetX - LEFT)) / (canvas.clientWidth - LEFT - RIGHT));
     store.select(store.nodes[clamp(at, 0, store.nodes.length - 1)] ?? null);
   };
-  store.on("select theme policy", repaint);
+  store.on("select theme policy reach", repaint);
   return canvas;
 }
 
@@ -56,8 +75,7 @@ export function laneChart(store) {
   return chart(store, "lanes", () => {
     const { axis, bars } = store.run.lanes;
     const kinds = Object.entries(BARS).filter(([kind]) => bars.some((bar) => bar[0] === kind));
-    const turn = (at) => bars.find((bar) => bar[1] === at);
-    const turns = bars.filter(([kind]) => BARS[kind][0] === 0 || (!store.run.timed && kind === "gpu"));
+    const turns = bars.slice(0, store.nodes.length);
     return {
       title: "Lanes",
       legend: kinds.map(([, [, colour, label]]) => [colour, label]),
@@ -71,7 +89,7 @@ export function laneChart(store) {
             box(colour, start, start + width, 1 - (lane + high) / 3, 1 - (lane + low) / 3);
         }
       },
-      spanOf: (at) => turn(at) && [turn(at)[2], turn(at)[2] + turn(at)[3]],
+      spanOf: (at) => [turns[at][2], turns[at][2] + turns[at][3]],
       nodeAt: (time) => turns.findLast((bar) => bar[2] <= time)?.[1] ?? 0,
     };
   });
@@ -86,9 +104,7 @@ const byNode = (store) => ({
 
 export function memoryChart(store) {
   return chart(store, "memory", () => {
-    const { policy, stacks, peak, peak_live: live, peak_reserved: top } = store.policy;
-    const weights = store.run.lifetimes.reduce((sum, [, kind, bytes]) => sum + (kind === "weight" ? bytes : 0), 0);
-    const floor = weights > top / 2 && weights < top ? weights : 0; // or they would flatten all else
+    const { policy, stacks, peak, peak_live: live, peak_reserved: top, baseline: floor } = store.policy;
     const share = (bytes) => Math.max(0, bytes - floor) / (top - floor || 1);
     const legend = [
       ["ok", floor ? "live, above the weights" : "live"],
@@ -99,7 +115,7 @@ export function memoryChart(store) {
     const paint = (box, mark) => {
       for (const depth of [3, 2, 1]) {
         const height = (stack) => share(stack.slice(0, depth).reduce((a, b) => a + b));
-        stacks.forEach((stack, at) => box(legend[depth - 1][0], at, at + 1.02, 0, height(stack)));
+        stacks.forEach((stack, at) => box(legend[depth - 1][0], at, at + 1, 0, height(stack)));
       }
       mark(peak + 0.5, share(live));
     };
@@ -112,19 +128,30 @@ export function lifetimeChart(store) {
   return chart(store, "lifetimes", () => {
     const { policy, places } = store.policy;
     const stays = store.run.lifetimes.map((stay, at) => [...places[at], ...stay]).filter((stay) => KINDS[stay[3]]);
-    const floors = new Map();
-    let total = 0;
-    for (const [buffer, reserved] of stays.sort((a, b) => b[1] - a[1])) {
-      if (!floors.has(buffer)) floors.set(buffer, (total += reserved) - reserved);
-    }
+    // Rows are equally tall, or a few large buffers would hide all the others.
+    const buffers = [...new Map(stays.map(([buffer, reserved]) => [buffer, reserved]))].sort((a, b) => a[1] - b[1]);
+    const rowOf = new Map(buffers.map(([buffer], row) => [buffer, row]));
     const paint = (box) => {
-      for (const [buffer, , , kind, bytes, birth, death] of stays) {
-        const low = floors.get(buffer) / total;
-        box(KINDS[kind], birth + 0.05, death + 0.95, low, low + (0.94 * bytes) / total);
+      for (const [buffer, , , kind, , birth, death] of stays) {
+        const row = rowOf.get(buffer);
+        box(KINDS[kind], birth + 0.05, death + 0.95, (row + 0.1) / buffers.length, (row + 0.9) / buffers.length);
       }
     };
     const legend = Object.entries(KINDS).map(([kind, colour]) => [colour, kind]);
-    const rows = [0, 0.5, 1].map((part) => [sizeText(part * total), part]);
-    return { ...byNode(store), title: `Run-time buffers, stacked by size: ${policy}`, legend, rows, paint };
+    const every = Math.ceil(buffers.length / MOST_LABELS);
+    const rows = buffers
+      .map(([, reserved], row) => [sizeText(reserved), (row + 0.5) / buffers.length])
+      .filter((_, row) => (buffers.length - 1 - row) % every === 0);
+    return { ...byNode(store), title: `A row for each run-time buffer: ${policy}`, legend, rows, paint };
   });
+}
+
+export function reachChooser(store, nodeCount) {
+  const near = REACHES.filter((reach) => reach < nodeCount);
+  const options = [[Infinity, "Whole run"], ...near.map((reach) => [reach, `${reach} nearest nodes`])];
+  const choose = (reach) => {
+    store.reach = reach;
+    store.emit("reach");
+  };
+  return near.length > 0 && chooser("Zoom", options, store.reach, choose);
 }

@@ -9,22 +9,38 @@ const times = (row) => [row.gpu_ms, row.cpu_ms, row.transfer_ms, row.compile_ms]
 const TIMES = ["GPU", "CPU", "copies", "compiling"];
 const name = (text) => h("div.name", { title: text }, h("bdi", {}, text));
 
+function capped(head, rows, draw) {
+  return [
+    table(
+      head,
+      rows.slice(0, MOST_ROWS).map((row) => draw(row)),
+    ),
+    rows.length > MOST_ROWS && h("p.muted", {}, `The first ${MOST_ROWS} of ${grouped(rows.length)}.`),
+  ];
+}
+
 /** `node` is the key of the name that a click on a row selects. */
 const listing = (rowsOf, head, cells, node) => (store) => {
   const rows = rowsOf(store);
-  const click = (row) => (node ? { onclick: () => store.select(store.find(row[node]) ?? store.node), className: "gx-picks" } : {});
+  const click = (row) =>
+    node ? { onclick: () => store.select(store.find(row[node]) ?? store.node), className: "gx-picks" } : {};
   if (!rows.length) return h("p.muted", {}, "None.");
-  return [
-    table(head, rows.slice(0, MOST_ROWS).map((row) => tableRow(cells(row), click(row)))),
-    rows.length > MOST_ROWS && h("p.muted", {}, `The first ${MOST_ROWS} of ${grouped(rows.length)}.`),
-  ];
+  return capped(head, rows, (row) => tableRow(cells(row), click(row)));
 };
 
 export const TABLES = {
   Fallbacks: listing(
     (store) => store.run.fallbacks,
     ["op type", "nodes", "copies", "bytes", "copying", "CPU", "reason"],
-    (row) => [row.op_type, row.nodes, row.copies, sizeText(row.bytes), timeText(row.transfer_ms), timeText(row.cpu_ms), row.reason],
+    (row) => [
+      row.op_type,
+      row.nodes,
+      row.copies,
+      sizeText(row.bytes),
+      timeText(row.transfer_ms),
+      timeText(row.cpu_ms),
+      row.reason,
+    ],
     "first",
   ),
   Partitions: listing(
@@ -39,8 +55,16 @@ export const TABLES = {
     (row) => [name(row.tensor), row.direction, sizeText(row.bytes), timeText(row.ms), name(row.node), row.cause],
     "node",
   ),
-  "Op types": listing((store) => store.run.byOp, ["op type", "nodes", ...TIMES], (row) => [row.op_type, row.nodes, ...times(row)]),
-  Scopes: listing((store) => store.run.byScope, ["scope", "nodes", ...TIMES], (row) => [row.scope, row.nodes, ...times(row)]),
+  "Op types": listing(
+    (store) => store.run.byOp,
+    ["op type", "nodes", ...TIMES],
+    (row) => [row.op_type, row.nodes, ...times(row)],
+  ),
+  Scopes: listing(
+    (store) => store.run.byScope,
+    ["scope", "nodes", ...TIMES],
+    (row) => [row.scope, row.nodes, ...times(row)],
+  ),
   Buckets: listing(
     (store) => store.policy.buckets,
     ["size", "requests", "hit rate", "filled"],
@@ -49,7 +73,13 @@ export const TABLES = {
   "What if": listing(
     (store) => store.run.policies,
     ["policy", "peak reserved", "peak live, the floor", "new buffers", "hit rate"],
-    (row) => [row.policy, sizeText(row.peak_reserved), sizeText(row.peak_live), grouped(row.created), percent(row.hit_rate)],
+    (row) => [
+      row.policy,
+      sizeText(row.peak_reserved),
+      sizeText(row.peak_live),
+      grouped(row.created),
+      percent(row.hit_rate),
+    ],
   ),
 };
 
@@ -63,7 +93,7 @@ export function policyChooser(store, policies) {
 
 export function factsPanel(store) {
   const panel = h("aside.facts.scrolls");
-  const part = (title, head, rows) => rows.length > 0 && [h("h4", {}, title), table(head, rows.map((cells) => tableRow(cells)))];
+  const part = (title, head, rows) => rows.length > 0 && [h("h4", {}, title), capped(head, rows, tableRow)];
   store.on("select policy", () => {
     const { node, run, policy } = store;
     if (!node) return fill(panel, h("p.muted", {}, "Select a node."));
@@ -71,21 +101,43 @@ export function factsPanel(store) {
     const alive = run.lifetimes.filter(([, , , birth, death]) => birth <= node.at && node.at <= death);
     const others = alive.filter(([, kind]) => kind !== "weight").sort((a, b) => b[2] - a[2]);
     const bytes = (stays) => stays.reduce((sum, stay) => sum + stay[2], 0);
-    const weights = alive.length > others.length && [count(alive.length - others.length, "weight"), "", sizeText(bytes(alive) - bytes(others))];
-    const where = node.placement === "host" ? "on the host" : `on the ${node.placement.toUpperCase()}, in partition ${node.partition}`;
+    const weights = alive.length > others.length && [
+      count(alive.length - others.length, "weight"),
+      "",
+      sizeText(bytes(alive) - bytes(others)),
+    ];
+    const where =
+      node.placement === "host"
+        ? "on the host"
+        : `on the ${node.placement.toUpperCase()}, in partition ${node.partition}`;
     fill(
       panel,
       h("div.headline", {}, node.name),
       h("p", {}, h("b", {}, node.op), ` ${where}`, node.reason && `: ${node.reason}`),
       node.ranAs && h("p.muted", {}, `onnxruntime runs it as ${node.ranAs}.`),
       part("Time", TIMES, [node.times.map(timeText)]),
-      part("Passes", ["op type", "workgroups", "GPU"], node.passes.slice(0, MOST_ROWS).map(([op, grid, ms]) => [op, grid, timeText(ms)])),
-      part("Scratch", ["tensor", "type", "bytes"], node.scratch.slice(0, MOST_ROWS).map(([tensor, type, size]) => [tensor, type, sizeText(size)])),
-      part("Copies", ["tensor", "direction", "bytes", "time"], copies.map((row) => [name(row.tensor), row.direction, sizeText(row.bytes), timeText(row.ms)])),
+      part(
+        "Passes",
+        ["op type", "workgroups", "writes", "GPU"],
+        node.passes.map(([op, grid, writes, ms]) => [op, grid, name(writes), timeText(ms)]),
+      ),
+      part(
+        "Scratch",
+        ["tensor", "type", "bytes"],
+        node.scratch.map(([tensor, type, size]) => [tensor, type, sizeText(size)]),
+      ),
+      part(
+        "Copies",
+        ["tensor", "direction", "bytes", "time"],
+        copies.map((row) => [name(row.tensor), row.direction, sizeText(row.bytes), timeText(row.ms)]),
+      ),
       part(
         `Alive here: ${sizeText(bytes(alive))} in ${count(alive.length, "tensor")}, ${policy.simulated ? "simulated" : "measured"}`,
         ["tensor", "kind", "bytes"],
-        [...others.slice(0, MOST_ALIVE).map(([tensor, kind, size]) => [name(tensor), kind, sizeText(size)]), weights].filter(Boolean),
+        [
+          ...others.slice(0, MOST_ALIVE).map(([tensor, kind, size]) => [name(tensor), kind, sizeText(size)]),
+          weights,
+        ].filter(Boolean),
       ),
     );
   });
