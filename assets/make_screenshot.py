@@ -1,4 +1,4 @@
-"""Writes explorer.png, the picture in the README: `uv run python -m assets.make_screenshot`."""
+"""Writes explorer.png and profile.png, the pictures in the docs: `uv run python -m assets.make_screenshot`."""
 
 import tempfile
 from pathlib import Path
@@ -16,3 +16,7 @@ if __name__ == "__main__":
         page.locator(".gx-heatmap").first.wait_for()
         place_of(page, "/attention/Softmax")  # waits for the paint
         page.locator(".gx-explorer").screenshot(path=Path(__file__).with_name("explorer.png"))
+        gpuonnx.Session(demo.MODEL, on_cpu=["Softmax"]).profile().to_html(report)
+        page.reload()
+        place_of(page, "/attention/Softmax")
+        page.locator(".gx-explorer").screenshot(path=Path(__file__).with_name("profile.png"))

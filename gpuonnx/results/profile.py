@@ -7,12 +7,12 @@ import math
 import os
 from collections import Counter
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.chrome_trace import chrome_trace
 from gpuonnx.analysis.memory import side_by_side, usages
 from gpuonnx.analysis.partitions import TIMES, Breakdown, copies_text, fallback_sentence
+from gpuonnx.atomic import replacing
 from gpuonnx.errors import InputError
 from gpuonnx.measurement import Measurement
 from gpuonnx.results.memory import Memory, frame
@@ -161,7 +161,8 @@ class Profile:
             *([f"`fallbacks` lists {more:,} more."] if more > 0 else []),
             *([f"Time: {'; '.join(times)}."] if times else []),
             *([repr(self.memory())] if run.allocations else []),
-            f"Ran on {run.provider}: {run.device}. {count(placed['host'], 'node')} {off_gpu}.",
+            f"Ran on {run.provider}: {run.device}."
+            + f" {count(placed['host'], 'node')} {off_gpu}." * ("host" in placed),
             *run.notes,
         ]
         return [printable(line) for line in lines]
@@ -176,7 +177,5 @@ class Profile:
 
 
 def _write(path: str | os.PathLike[str], text: str) -> None:
-    try:
-        Path(path).write_text(text, encoding="utf-8", newline="\n")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    with replacing(path) as file:
+        file.write(text.encode())

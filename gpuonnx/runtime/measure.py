@@ -72,7 +72,9 @@ class Measurer:
         meter, log, held = MeteredStream(plain), pool.events, pool.held()
         result.has_gpu_time, result.has_pool_log = bool(meter.period), True
         result.idle_before, result.idle_limit = pool.idle_bytes, pool.idle_limit
-        result.notes.append("Nodes are timed one at a time, so a warm `run` spends less on the CPU than this.")
+        result.notes.append(
+            "Nodes are timed one at a time. A run that repeats recorded commands spends less on the CPU."
+        )
         if not meter.period:
             result.notes.append("This adapter has no timestamp queries, so no GPU time is shown.")
         provider.stream, pool.events = meter, deque()

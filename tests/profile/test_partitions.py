@@ -205,7 +205,8 @@ def test_the_chrome_trace_holds_every_node_pass_and_copy_without_overlap(profile
 def test_profiling_leaves_the_session_as_it_was():
     session = gpuonnx.Session(MODEL)
     before = session.run(None, FEEDS)
-    session.profile(FEEDS)
+    first, second = (each.profile(FEEDS).memory() for each in (session, gpuonnx.Session(MODEL)))
+    assert (first.peak_live, first.peak_reserved) == (second.peak_live, second.peak_reserved)
     np.testing.assert_array_equal(session.run(None, FEEDS), before)
     assert session.diff(FEEDS).ok
 

@@ -43,7 +43,7 @@ function chart(store, name, model) {
     };
     paint(box, (at, share) => {
       if (start <= at && at <= end)
-        write(context, "▼", x(at), y(share) - 4, { colour: palette.mismatch, align: "center" });
+        write(context, "▼", x(at), y(share) - 4, { colour: palette.text, align: "center" });
     });
     write(context, title, 12, 10, { colour: palette.text, bold: true, size: 12 });
     let left = 30 + context.measureText(title).width;
@@ -110,7 +110,7 @@ export function memoryChart(store) {
       ["ok", floor ? "live, above the weights" : "live"],
       ["inherited", "rounding waste"],
       ["line", "idle in the pool"],
-      ["mismatch", `peak: ${sizeText(live)} live`],
+      ["text", `peak ▼ ${sizeText(live)} live`],
     ];
     const paint = (box, mark) => {
       for (const depth of [3, 2, 1]) {
