@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.parting import Walk
-from gpuonnx.analysis.standing import Side
+from gpuonnx.analysis.side import Side
 from gpuonnx.errors import InputError
 from gpuonnx.graph.dumps import Dumped, Loaders, folder_loaders, mapping_loaders, model_names, restored
 from gpuonnx.graph.feed_files import read_feeds
@@ -26,6 +26,7 @@ from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.loop import Run
 from gpuonnx.runtime.plan import plan_tasks
 from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.storage import Storage
 from gpuonnx.text import count, listing
 
 Source: TypeAlias = Diff | Trace | str | os.PathLike[str] | Mapping[str, Any]
@@ -103,7 +104,8 @@ def _cpu_run(graph: Graph, dumps: Mapping[str, Dump], cpu: CpuProvider) -> Recor
                 feeds[name] = restored(loaders[label](), declared[name].dtype, sizes if tuple(sizes) == shape else None)
     if lacking := [given.name for given in graph.required_inputs if given.name not in feeds]:
         raise InputError(f"Neither run holds the model's input {listing(lacking)}. Add it to one of them.")
-    record = Record(graph, cpu.name, cpu.device)
+    record = Record(graph, cpu.name, cpu.device, budget=Storage(None, None).budget(is_diff=True))
+    record.tensors = record.new_store()
     for _ in Run(graph, plan_tasks(graph, ()), cpu, cpu, checked_feeds(graph, feeds), record):
         pass
     return record
@@ -126,19 +128,18 @@ def _dumped(name: str, dump: Dump, template: Record | None, notes: list[str]) ->
             f"model's outputs are {listing(graph.outputs)}."
         )
     fitted: Loaders = {}
-    adjusted, unfit = [], []
+    adjusted = []
     for label, tensor in names.items():
         like = template.value(tensor) if template.has(tensor) else None
         dtype, shape = getattr(like, "dtype", None), getattr(like, "shape", None)
         value = restored(raw := loaders[label](), dtype, shape)
         if dtype is not None and getattr(value, "dtype", None) != dtype:
-            unfit.append(f"{label!r} is {describe(raw)}, where the model has {describe(like)}")
-            continue
+            raise InputError(
+                f"Run {name} does not suit the model: {label!r} is {describe(raw)}, and not {describe(like)}."
+            )
         fitted[tensor] = partial(_restored, loaders[label], dtype, shape)
         if describe(value) != describe(raw):
             adjusted.append(f"{label!r} from {describe(raw)} to {describe(value)}")
-    if unfit:
-        raise InputError(f"Run {name} does not suit the model: {unfit[0]}{_more(unfit)}.")
     assumed = [given.name for given in graph.inputs if given.name in template.tensors and given.name not in fitted]
     fitted |= {given: partial(template.value, given) for given in assumed}
     if strangers := [label for label in loaders if label not in names]:
@@ -148,7 +149,7 @@ def _dumped(name: str, dump: Dump, template: Record | None, notes: list[str]) ->
     if assumed:
         notes.append(f"Run {name} holds no copy of the input {listing(assumed)}, and is taken to have had the other's.")
     steps = [Step(step.node, "host" if step.placement == "host" else "gpu") for step in template.steps]
-    record = Record(graph, "", "", steps=steps)
+    record = Record(graph, "", "", steps=steps, uncaptured=set(made) - fitted.keys())
     record.tensors = Dumped({each: fitted[each] for each in known if each in fitted})  # type: ignore[assignment]
     return Side(name, source, record, is_dump=True, assumed=frozenset(assumed))
 

@@ -5,7 +5,7 @@ held against the CPU on its own earlier tensors. They part where one of them doe
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -15,7 +15,8 @@ from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.judge import CULPRITS, Judgement
 from gpuonnx.analysis.measures import is_numeric, relative_error
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.standing import Side, Standing, Stretch, gap_text, over_tolerance
+from gpuonnx.analysis.side import Side
+from gpuonnx.analysis.standing import Standing, Stretch, gap_text, over_tolerance
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_float, same
 from gpuonnx.runtime.messages import failure_message
@@ -24,6 +25,7 @@ from gpuonnx.text import count, listing, printable
 
 # Without the CPU's word, two results count as one within this many roundings, or times their inputs' difference.
 _ROUNDINGS = 8
+AMPLIFIED = 0.05  # an error that a user would not take for rounding
 
 
 @dataclass(frozen=True, repr=False)
@@ -129,7 +131,7 @@ class Walk:
             if fault is None or step is None:
                 continue
             node = step.node
-            if all(faults):
+            if all(faults) or (counterpart and _is_culprit(other, node)):
                 self._shared[node.name] = None
             elif not _would_show(fault, other, counterpart):
                 self._outcome.notes.append(
@@ -149,7 +151,8 @@ class Walk:
             return
         if row.verdict == "same":
             self._origins.pop(name, None)
-            if all(_is_culprit(side, row.node) for side in (a, b)):
+            verdicts = [side.judgements.get(row.node.name) for side in (a, b) if side.judgements]
+            if verdicts and all(done and (done.mismatches or done.verdict == "overflow") for done in verdicts):
                 self._shared[row.node.name] = None
             return
         if replaced := [side.name for side in (a, b) if name in side.replaced]:
@@ -158,9 +161,9 @@ class Walk:
         sources = [source for stretch in stretches if stretch for source in stretch.sources]
         origin = next((self._origins[source] for source in sources if source in self._origins), None)
         incoming = max((self._outcome.rows[each].error for each in sources if each in self._outcome.rows), default=0)
-        is_close = self._is_close(first, second, row.error / _ROUNDINGS if incoming else row.error, incoming)
+        is_close = self._is_close(first, second, row.error, incoming)
         standings = [self._standing(side, stretch, name) for side, stretch in zip((a, b), stretches, strict=True)]
-        row.standings = standings
+        row.standings = standings = _with_narrow_one_blamed(*standings)
         nodes = [node.name for node in standings[1].nodes] or [row.node.name]
         contrast = _contrast(first, second)
 
@@ -192,7 +195,9 @@ class Walk:
             return Standing("unknown", f"no node of run {side.name} makes it")
         inner = [made for step in stretch.steps[:-1] for made in step.node.outputs if made not in self._common]
         found = [side.standing(each, self._reference, self._tolerance) for each in [*filter(side.holds, inner), name]]
-        worst = next((each for states in (_FAULTY, ["unknown"]) for each in found if each.state in states), found[-1])
+        worst = next(
+            (each for states in (_FAULTY, ["unknown"], ["wider"]) for each in found if each.state in states), found[-1]
+        )
         random = next((each for each in found[:-1] if each.state == "random"), None)
         return Standing("unknown", random.text, stretch.suspects) if random and worst.state == "right" else worst
 
@@ -218,7 +223,7 @@ class Walk:
             return False
         if self._tolerance:
             return over_tolerance(second, first, self._tolerance) <= 1
-        return error <= max(_ROUNDINGS * unit(first.dtype), incoming) and np.isfinite(error)
+        return error <= min(_ROUNDINGS * max(unit(first.dtype), incoming), AMPLIFIED)
 
     def _is_same_model(self, stretches: Sequence[Stretch | None]) -> bool:
         first, second = stretches
@@ -233,6 +238,15 @@ class Walk:
 
 
 _FAULTY = ("wrong", "overflow")
+
+
+def _with_narrow_one_blamed(first: Standing, second: Standing) -> list[Standing]:
+    """Where one run escapes a narrow type, the other fails by keeping to it, however rightly."""
+    if {first.state, second.state} != {"right", "wider"}:
+        return [first, second]
+    wider = first if first.state == "wider" else second
+    text = f"{wider.text}. The other run computes it in a wider type. The model's range is at fault, not a kernel."
+    return [each if each is wider else replace(wider, state="overflow", text=text) for each in (first, second)]
 
 
 def _definition(node: Node) -> object:
@@ -259,7 +273,7 @@ def _hidden_fault(side: Side, step: Step) -> Judgement | None:
 
 def _would_show(fault: Judgement, other: Side, step: Step | None) -> bool:
     """Whether the other run would have met this fault, if it had it."""
-    if step is None or not step.reached or _is_culprit(other, step.node):
+    if step is None or not step.reached:
         return False
     if fault.group:
         return other.judgements is not None

@@ -1,14 +1,13 @@
-"""Whether a tensor of a finished run follows from the tensors before it. The run may hold only a few of them."""
+"""Whether a tensor of a finished run follows from the tensors before it, by the CPU's word."""
 
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from gpuonnx.analysis.bounds import unit
 from gpuonnx.analysis.compare import Mismatch, Tolerance, compare, in_providers_order
-from gpuonnx.analysis.judge import Judgement
 from gpuonnx.analysis.measures import distance, is_numeric, relative_error
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.rounding_noise import excess, jittered_runs
@@ -16,9 +15,13 @@ from gpuonnx.analysis.wording import mismatch_message, number
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import is_random
-from gpuonnx.graph.values import Value, describe, is_float
+from gpuonnx.graph.values import HALF_FLOATS, Value, describe, is_float
 from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.storage import Storage
 from gpuonnx.text import count, listing, shape_text
+
+# How far from the exact result a run may be that computed float16 nodes in a wider type.
+_ROUNDINGS = 8
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class Stretch:
 
 @dataclass(frozen=True, eq=False)
 class Standing:
-    state: Literal["right", "wrong", "overflow", "random", "unknown"]
+    # "wider": right, where a run that keeps to the model's narrow type, as the CPU does, is not
+    state: Literal["right", "wider", "wrong", "overflow", "random", "unknown"]
     text: str = ""  # what is wrong, or why it is not known
     nodes: Sequence[Node] = ()
     sources: Sequence[str] = ()
@@ -41,91 +45,16 @@ class Standing:
     mismatches: Sequence[Mismatch] = ()
 
 
-@dataclass(eq=False)
-class Side:
-    """One of two runs. A dump borrows its graph, its steps and any inputs that it lacks from the other."""
-
-    name: str
-    source: str  # where it came from, in words
-    record: Record
-    judgements: Mapping[str, Judgement] | None = None  # a Diff's, by node
-    replaced: frozenset[str] = frozenset()
-    is_dump: bool = False
-    assumed: frozenset[str] = frozenset()  # the borrowed inputs
-    _standings: dict[object, Standing] = field(default_factory=dict)
-
-    def holds(self, name: str) -> bool:
-        return name in self.record.tensors and name not in self.assumed
-
-    @cached_property
-    def producers(self) -> dict[str, int]:
-        return {name: at for at, step in enumerate(self.record.steps) for name in step.node.outputs if name}
-
-    def step_of(self, name: str) -> Step | None:
-        return self.record.steps[self.producers[name]] if name in self.producers else None
-
-    def stretch(self, name: str, known: Container[str]) -> Stretch:
-        steps, start = self.record.steps, self.producers[name]
-        is_suspect: dict[int, bool] = {}
-        sources: dict[str, None] = {}
-        pending = [(start, True)]
-        while pending:
-            at, carries_data = pending.pop()
-            step = steps[at]
-            carries_data &= step.placement != "host" or step.node.exit is not None
-            if at in is_suspect and (is_suspect[at] or not carries_data):
-                continue
-            is_suspect[at] = carries_data
-            for read in filter(None, step.node.reads):
-                if read in known or read not in self.producers:
-                    sources[read] = None
-                else:
-                    pending.append((self.producers[read], carries_data))
-        order = sorted(is_suspect)
-        suspects = [steps[at].node for at in order if is_suspect[at] and not steps[at].node.exit]
-        return Stretch([steps[at] for at in order], list(sources), suspects or [steps[start].node])
-
-    def standing(self, name: str, reference: Reference, tolerance: Tolerance) -> Standing:
-        """Of a tensor that the run holds and one of its nodes made. The node's other outputs may count too."""
-        stretch = self.stretch(name, self.record.tensors)
-        step = stretch.steps[-1]
-        is_alone = list(stretch.suspects) == [step.node] and all(map(self.record.has, step.node.outputs))
-        key = step.node if is_alone else name
-        if key not in self._standings:
-            found = self._recorded(step) if all(map(self._has_passed, stretch.suspects[:-1])) else None
-            if found is None or (tolerance and found.state != "overflow"):
-                computed = _computed(self.record, stretch, name, is_alone, reference, tolerance)
-                found = found if found and computed.state == "unknown" else computed
-            self._standings[key] = replace(found, nodes=found.nodes or stretch.suspects, sources=stretch.sources)
-        return self._standings[key]
-
-    def _has_passed(self, node: Node) -> bool:
-        done = (self.judgements or {}).get(node.name)
-        return done is not None and done.verdict in ("ok", "inherited")
-
-    def _recorded(self, step: Step) -> Standing | None:
-        """A Diff's own verdict was reached with the user's reference functions, and on every tensor."""
-        if step.failed:
-            return Standing("right")  # the CPU's stand-in
-        done = (self.judgements or {}).get(step.node.name)
-        if done is None or done.verdict == "unchecked":
-            return None
-        if done.verdict == "overflow" or done.mismatches:
-            state: Literal["wrong", "overflow"] = "overflow" if done.verdict == "overflow" else "wrong"
-            return Standing(state, done.message, [step.node], (), done.own_error, done.bound_ratio, done.mismatches)
-        if done.verdict == "error" and not done.group:
-            return None
-        return Standing("right", nodes=[step.node], error=done.own_error, bound_ratio=done.bound_ratio)
-
-
-def _computed(
+def computed_standing(
     record: Record, stretch: Stretch, name: str, is_alone: bool, reference: Reference, tolerance: Tolerance
 ) -> Standing:
     """Runs the stretch on the CPU, from the run's own tensors."""
     if lacking := [source for source in stretch.sources if not record.has(source)]:
         return Standing("unknown", f"the run lacks the tensor {lacking[0]!r}")
     held = {source: record.tensors[source] for source in stretch.sources if source in record.tensors}
-    cpu = Record(record.graph, "cpu", reference.device, steps=list(stretch.steps), tensors=held)
+    cpu = Record(record.graph, "cpu", "", steps=list(stretch.steps), budget=Storage(None, None).budget(is_diff=True))
+    cpu.tensors = held.copy() if is_alone else cpu.new_store()
+    cpu.tensors.update(held)
     for step in stretch.steps:
         node = step.node
         inputs = [cpu.value(read) for read in node.reads]
@@ -156,6 +85,8 @@ def _of_many(
         ratio = excess(got, want, jittered_runs(cpu, reference, [name])[name])
     if ratio <= 1:
         return Standing("right", error=error, bound_ratio=ratio)
+    if wider := _in_wider_type(cpu, stretch, name, got, reference):
+        return wider
     sources = [source for source in stretch.sources if not cpu.is_constant(source)]
     names = [node.name for node in stretch.suspects]
     lines = [
@@ -166,6 +97,39 @@ def _of_many(
     if len(names) > 1 and (middle := next(filter(None, stretch.suspects[(len(names) - 1) // 2].outputs), "")):
         lines.append(f"To narrow it down, capture the tensors between them, such as {middle!r}.")
     return Standing("wrong", "\n".join(lines), error=error, bound_ratio=ratio)
+
+
+def _in_wider_type(cpu: Record, stretch: Stretch, name: str, got: Value, reference: Reference) -> Standing | None:
+    """A fused kernel, and onnxruntime's CPU provider, may carry float32 where the model says float16."""
+    made = [(step.node, output) for step in stretch.steps for output in step.node.outputs if output]
+    narrow = [(node, output) for node, output in made if is_half(cpu.value(output))]
+    want = cpu.value(name)
+    if not (narrow and is_float(want) and describe(got) == describe(want)):
+        return None
+    wide = cpu.new_store()
+    try:
+        for node in (step.node for step in stretch.steps):
+            inputs = [wide[read] if read in wide else cpu.value(read) for read in node.reads]
+            results = zip(node.outputs, reference.referee(node, inputs), strict=True)
+            wide.update({output: value for output, value in results if output and output not in stretch.sources})
+    except (InvalidNode, Unsupported):
+        return None
+    error, cpus = (relative_error(value, wide[name]) for value in (got, want))
+    if not error < cpus / _ROUNDINGS:
+        return None
+    dtype = cpu.value(narrow[0][1]).dtype
+    # A mask that reaches -Inf does no harm.
+    overflows = (node for node, output in narrow if (cpu.value(output) == np.inf).any())
+    first = next(overflows, None)
+    cause = f"overflows at the node {first.name!r}" if first else "loses it"
+    text = f"{name!r} needs more than {dtype.name}, which {cause}"
+    if error > _ROUNDINGS * unit(dtype):
+        return Standing("unknown", text)
+    return Standing("wider", text, [first] if first else (), error=error)
+
+
+def is_half(value: Value) -> bool:
+    return is_float(value) and value.dtype in HALF_FLOATS
 
 
 def over_tolerance(got: Value, want: Value, tolerance: Tolerance) -> float:

@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.parting import Outcome, Parting, Row
-from gpuonnx.analysis.standing import Side
+from gpuonnx.analysis.parting import AMPLIFIED, Outcome, Parting, Row
+from gpuonnx.analysis.side import Side
 from gpuonnx.environment.differences import Difference, differences
 from gpuonnx.results.diff import plain
 from gpuonnx.results.summary import listed, reason_lines
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _COLUMNS = ["tensor", "node", "op_type", "verdict", "error", "reason"]
 _MOST_DIFFERENCES = 12
-_AMPLIFIED = 0.05  # an error that a user would not take for rounding
 
 
 class Comparison:
@@ -135,13 +134,13 @@ class Comparison:
             lines.append(f"The output {worst.tensor!r} differs by {worst.error:.2g}.")
         if missing := [name for name in outputs if name not in self._outcome.rows]:
             lines.append(f"Not held by both runs, and so not compared: the output {listing(missing)}.")
-        if grown := next((row for row in self._rows if row.verdict == "rounding" and row.error > _AMPLIFIED), None):
+        if grown := next((row for row in self._rows if row.verdict == "rounding" and row.error > AMPLIFIED), None):
             lines.append(
                 f"The model amplifies rounding: {grown.tensor!r} differs by {grown.error:.2g}, though each run's "
                 "follows from its own inputs."
             )
         coarse = max(self._rows, key=_allowance, default=None)
-        if coarse and (allowance := _allowance(coarse)) > _AMPLIFIED:
+        if coarse and (allowance := _allowance(coarse)) > AMPLIFIED:
             lines.append(
                 f"A small fault could hide before {coarse.tensor!r}: over so many nodes, rounding may explain "
                 f"an error of about {allowance:.2g}. Capture more tensors between them."

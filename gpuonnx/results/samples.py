@@ -84,9 +84,17 @@ class SampledDiff(Diff):
 
     @cached_property
     def _subject(self) -> Subject:
-        subject = self._shown._subject
-        pointer = "diff.samples[name] shows another."
-        return replace(subject, notes=[" ".join([*self._overall(), pointer]), *subject.notes])
+        overall, nodes = " ".join(self._overall()), list(self._by_node())
+        samples = []
+        for name, diff in self._diffs.items():
+            subject, own = diff._subject, {finding.node for finding in diff.culprits}
+            elsewhere = [node for node in nodes if node not in own]
+            note = f"In all: {overall}"
+            note += f" At fault only in other samples: {listing(elsewhere)}." if elsewhere else ""
+            headline = printable(f"Sample {name!r}: {subject.headline}")
+            label = printable(f"{'✓' if diff.ok else '✕' if own else '?'} {name}")
+            samples.append((label, replace(subject, headline=headline, notes=[note, *subject.notes])))
+        return replace(samples[0][1], samples=samples).of_sample(list(self._diffs.values()).index(self._shown))
 
     def __repr__(self) -> str:
         context = {name: context_lines(d._record, d._pure.device, d._judgements) for name, d in self._diffs.items()}

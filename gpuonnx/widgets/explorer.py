@@ -39,15 +39,19 @@ class Explorer(anywidget.AnyWidget):
         self.show(subject, subject.opening)
         self.on_msg(self._receive)
 
-    def show(self, subject: Subject, node: int | None, tensor: str | None = None) -> None:
+    def show(self, subject: Subject, node: int | None, tensor: str | None = None, sample: int | None = None) -> None:
         """Show a run, opened on the node at this position and, if one is named, on a tensor."""
-        self._subject, self._answers = weakref.ref(subject), Answers(subject)
+        self._subject, self._sample = weakref.ref(subject), sample
+        subject = subject.of_sample(sample)
+        self._answers = Answers(subject)
         questions: list[Question] = [] if node is None else [["node", node]]
         questions += [] if tensor is None else [tensor_question(tensor)]
         answers = [answered for question in questions for answered in self._answers.with_sequel(question)]
         with self.hold_sync():
-            own = {"answers": answers, "tensor": tensor, "edition": uuid.uuid4().hex}
-            self._contents = overview(subject) | own | {"canReproduce": bool(subject.record.settings)}
+            own: dict[str, Any] = {"answers": answers, "tensor": tensor, "edition": uuid.uuid4().hex}
+            own |= {"samples": [label for label, _ in subject.samples], "sample": subject.sample}
+            can_reproduce = bool(subject.record.settings) and not subject.is_two_runs
+            self._contents = overview(subject) | own | {"canReproduce": can_reproduce}
             self.selected = "" if node is None else subject.judgements[node].step.node.name
 
     def close(self) -> None:
@@ -64,15 +68,22 @@ class Explorer(anywidget.AnyWidget):
 
     def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
         if self._answers is None and self._subject and (subject := self._subject()):
-            self._answers = Answers(subject)
+            self._answers = Answers(subject.of_sample(self._sample))
         if message["kind"] == "ask":
             self.send({"id": message["id"], "answers": self._answered(message["question"])})
+        elif message["kind"] == "sample":
+            self._show_sample(message["position"])
         elif message["kind"] == "close":
             self.close()
         else:
             self.views += 1 if message["kind"] == "shown" else -1
             if self.views <= 0 and self._weak_when_hidden:
                 self._answers = None
+
+    def _show_sample(self, position: int) -> None:
+        if self._answers and self._subject:
+            subject = self._subject() or self._answers.subject
+            self.show(subject, subject.of_sample(position).opening, sample=position)
 
     def _answered(self, question: Question) -> list[Answered]:
         try:

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from gpuonnx.graph.node import Node
+from gpuonnx.runtime.record import Record, Step
 from gpuonnx.text import printable
 from gpuonnx.widgets.subject import Subject
 
@@ -38,7 +39,7 @@ def overview(subject: Subject) -> Json:
             ],
             "isExit": [node.exit is not None for node in nodes],
             "groupSize": [len(done.group) for done in judgements],
-            "placement": [done.step.placement if done.step.reached else "none" for done in judgements],
+            "placement": [_placement(done.step, record) for done in judgements],
             "verdict": [done.verdict for done in judgements],
             "reason": [reasons[done.reason] for done in judgements],
             "own": [number(done.own_error, 4) for done in judgements],
@@ -52,6 +53,13 @@ def overview(subject: Subject) -> Json:
             if name in producers
         ],
     }
+
+
+def _placement(step: Step, record: Record) -> str:
+    """Bare tensors of another program have no provider, and do not tell where a node ran."""
+    if not step.reached:
+        return "none"
+    return step.placement if record.provider or step.placement == "host" else "?"
 
 
 def _drawn_reads(node: Node) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """What an explorer shows: a run as plain data, with or without its comparison."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gpuonnx.analysis.compare import Mismatch
@@ -20,6 +20,11 @@ class Subject:
     pure: Record | None = None  # None for a trace
     replaced: frozenset[str] = field(default_factory=frozenset)  # the tensors that the user has set
     is_two_runs: bool = False  # whether this is run b of a comparison, and `pure` is run a
+    samples: Sequence[tuple[str, "Subject"]] = ()  # of a diff that has several, each with its label
+    sample: int = 0  # which of them this is
+
+    def of_sample(self, position: int | None) -> "Subject":
+        return self if position is None else replace(self.samples[position][1], samples=self.samples, sample=position)
 
     @classmethod
     def of_trace(cls, record: Record, headline: str, notes: Sequence[str]) -> "Subject":

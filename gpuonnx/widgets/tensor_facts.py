@@ -44,7 +44,7 @@ class TensorFacts:
         self._basis = basis if basis in references else next(iter(references), "")
         self._label, self._note = _origin(subject, name)
         if name in subject.together:
-            got, self._label = subject.together[name], "GPU, as one model"
+            got, self._label = subject.together[name], self._label if subject.is_two_runs else "GPU, as one model"
         self._names = _BASES | ({"total": "run a"} if subject.is_two_runs else {})
         self._other = "Run a" if subject.is_two_runs and self._basis == "total" else "CPU"
         expected = references.get(self._basis)

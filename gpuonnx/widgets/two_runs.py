@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpuonnx.analysis.judge import Judgement
 from gpuonnx.analysis.parting import Outcome, Row
-from gpuonnx.analysis.standing import Side
+from gpuonnx.analysis.side import Side
 from gpuonnx.errors import InputError
 from gpuonnx.runtime.record import Step
 from gpuonnx.widgets.subject import Subject
@@ -32,8 +32,10 @@ def two_runs(a: Side, b: Side, outcome: Outcome, headline: str, notes: Sequence[
         if parting.nodes:
             done.verdict, done.reason = "mismatch", ""
             done.group = tuple(parting.nodes) if len(parting.nodes) > 1 else ()
-            if parting.wrong == "b" and b.judgements:
-                done.together = b.judgements[name].together
+        if parting.wrong == "b" and b.judgements and b.judgements[name].together:
+            done.together = b.judgements[name].together
+        elif parting.tensor not in done.step.node.outputs and b.record.has(parting.tensor):
+            done.together = {parting.tensor: b.record.value(parting.tensor)}  # so that the inspector opens on it
     return Subject(b.record, list(judgements.values()), headline, notes, a.record, is_two_runs=True)
 
 
@@ -48,6 +50,6 @@ def _judgement(step: Step, rows: Sequence[Row]) -> Judgement:
         done.verdict = "inherited"
     else:
         done.reason = row.reason
-    if row.standings and list((own := row.standings[1]).nodes) == [step.node]:
+    if row.standings and list((own := row.standings[1]).nodes[-1:]) == [step.node]:
         done.own_error, done.bound_ratio, done.mismatches = own.error, own.bound_ratio, own.mismatches
     return done

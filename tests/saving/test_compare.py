@@ -226,6 +226,20 @@ def test_half_precision_that_was_dumped_as_bits_or_widened(dtype):
         gpuonnx.compare(trace, {"y": rand(0, 2, 3)})
 
 
+def test_the_run_that_escapes_an_overflow_in_float32_is_not_the_wrong_one():
+    model, feeds = CASES["layernorm_decomposed_fp16_outlier"]()
+    (sound,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    diff = gpuonnx.Session(model).diff(feeds)
+    for overflowing in (diff, diff.trace):
+        assert parted(gpuonnx.compare({"y": sound}, overflowing)) == [(["Pow_squared"], "b")]
+    dumps = {**feeds, "y": sound}, {"y": diff.trace["y"]}
+    assert parted(gpuonnx.compare(*dumps, model=model)) == [(["Pow_squared"], "b")]
+    assert parted(gpuonnx.compare(dumps[0], {"y": sound * 2}, model=model))[0][1] == "b"
+    unsure = gpuonnx.compare({"y": sound, "squared": diff.trace["squared"]}, diff.trace)
+    assert (unsure.ok, unsure.partings) == (False, [])
+    assert "'squared' has overflowed" in repr(unsure)
+
+
 def test_equal_inputs_alone_are_no_pass(healthy):
     comparison = gpuonnx.compare(healthy, healthy.trace.feeds)
     assert not comparison.ok

@@ -5,7 +5,7 @@ import { blend, css, errorScale, gradient, inkOn, rgb } from "./scales.js";
 import { VERDICTS, isCulprit } from "./theme.js";
 
 const [LEAST_POWER, MOST_POWER] = [-8, 0];
-const PLACEMENTS = { cpu: "inherited", none: "mismatch", gpu: "ok", host: "unchecked" }; // most telling first
+const PLACEMENTS = { cpu: "inherited", none: "mismatch", gpu: "ok", "?": "unchecked", host: "unchecked" }; // most telling first
 
 function tinted(palette, colour, mark) {
   return {

@@ -36,17 +36,19 @@ export function header(store, action) {
         return found.length > 0 && button(label, `Go to the next ${verdict} node`, () => store.move(found, 1));
       }),
     );
-    const title = ({ name, groupSize }) => (groupSize > 1 ? `${groupSize} nodes together, ending at ${name}` : name);
+    const several = (size) => (run.twoRuns ? `somewhere in ${size} nodes` : `${size} nodes together`);
+    const title = ({ name, groupSize }) => (groupSize > 1 ? `${several(groupSize)}, ending at ${name}` : name);
     const link = (node) =>
       button(
         [h("b", { "data-verdict": node.verdict }, VERDICTS[node.verdict].symbol), ` ${title(node)}`],
         node.verdict,
         () => store.select(node),
       );
+    const label = run.twoRuns ? "They part:" : "At fault:";
     const more = store.culprits.length - MOST_NAMED;
     fill(
       named,
-      store.culprits.length > 0 && ["At fault:", store.culprits.slice(0, MOST_NAMED).map(link)],
+      store.culprits.length > 0 && [label, store.culprits.slice(0, MOST_NAMED).map(link)],
       more > 0 && `and ${grouped(more)} more`,
     );
     const [first, ...rest] = run.notes.map((note) => h("div", {}, note));

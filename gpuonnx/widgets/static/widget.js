@@ -1,6 +1,6 @@
 // The notebook's entry point: questions go to the kernel, and the selection is a trait.
 import { explorer } from "./app.js";
-import { button } from "./dom.js";
+import { button, fill, h } from "./dom.js";
 import { Store } from "./store.js";
 
 export function render({ model, el }) {
@@ -34,13 +34,16 @@ export function render({ model, el }) {
   };
   const hider = document.createElement("style");
   hider.textContent = `.${model.get("stand_in")} { display: none; }`;
-  el.append(
-    hider,
-    explorer(
-      store,
-      button("Close", "Close the explorer and free its tensors", () => send({ kind: "close" })),
-    ),
-  );
+  const samples = h("select", { "aria-label": "Sample" });
+  samples.addEventListener("change", () => send({ kind: "sample", position: samples.selectedIndex }));
+  store.on("load", () => {
+    const options = store.run.samples.map((label) => h("option", {}, label));
+    fill(samples, options);
+    samples.selectedIndex = store.run.sample;
+    samples.hidden = !options.length;
+  });
+  const close = button("Close", "Close the explorer and free its tensors", () => send({ kind: "close" }));
+  el.append(hider, explorer(store, [samples, close]));
   listeners["change:_contents"]();
   store.on("select", () => {
     model.set("selected", store.node?.name ?? "");
