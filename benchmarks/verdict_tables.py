@@ -25,10 +25,10 @@ def report(healthy: pd.DataFrame, scored: pd.DataFrame) -> str:
 
 def _false_alarms(healthy: pd.DataFrame) -> str:
     rows = [
-        [provider, len(runs), f"{runs.nodes.sum():,}", f"{runs.bound_ratio.max():.2f}", *runs[JUDGES].sum()]
+        [provider, len(runs), f"{runs.nodes.sum():,}", *runs[JUDGES].sum()]
         for provider, runs in healthy.groupby("provider", sort=False)
     ]
-    return _table(["provider", "runs", "nodes", "largest bound ratio", *HEADINGS], rows)
+    return _table(["provider", "runs", "nodes", *HEADINGS], rows)
 
 
 def _shares(due: pd.DataFrame, by: list[str]) -> str:

@@ -84,7 +84,7 @@ def score(session: gpuonnx.Session, inputs: dict, count: int, per_run: int, seed
     first = {tolerance: first_not_close(healthy, sites, tolerance) for tolerance in TOLERANCES}
     if healthy.culprits:
         print(healthy, file=sys.stderr)
-    summary = {"device": healthy.device, "nodes": len(table), "bound_ratio": table.bound_ratio.max()}
+    summary = {"device": healthy.device, "nodes": len(table)}
     summary |= {"gpuonnx": bool(healthy.culprits)} | {tolerance: at < len(sites) for tolerance, at in first.items()}
     rows = []
     for run in faults.draw_runs(sites, healthy.trace, count, per_run, seed):
@@ -103,8 +103,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", choices=list(models(Path())), default=list(models(Path())))
     parser.add_argument("--providers", nargs="+", default=["wgpu", "ort:webgpu"])
-    parser.add_argument("--faults", type=int, nargs="+", default=[160, 32], help="for each model, by provider")
-    parser.add_argument("--per-run", type=int, default=16, help="faults in one diff")
+    parser.add_argument("--faults", type=int, nargs="+", default=[160, 40], help="for each model, by provider")
+    parser.add_argument("--per-run", type=int, default=20, help="faults in one diff")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--csv", type=Path, help="write a row for each fault here")
     options = parser.parse_args()

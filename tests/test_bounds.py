@@ -45,6 +45,57 @@ def test_a_float16_accumulator_is_legal_until_it_stalls(each_reference):
     assert not accepted(running_product(a, b, F16), "MatMul", a, b)
 
 
+@pytest.mark.parametrize("depth", [9, 300, 3000])
+@pytest.mark.parametrize("terms", ["cancel", "add up", "have outliers", "are subnormal", "repeat"])
+def test_a_plain_float16_loop_is_right(depth, terms):
+    a, b = rand(0, 12, depth), rand(1, depth, 100, scale=0.05)
+    if terms == "add up":
+        a, b = a + 1, b + 0.05
+    elif terms == "have outliers":  # the partial sums are far larger than the result
+        a[:, [0, -1]], b[0], b[-1] = 100, 1 + b[0], -1 + b[-1]
+    elif terms == "are subnormal":
+        a, b = a * 1e-3, b * 1e-2
+    elif terms == "repeat":
+        a, b = np.tile(a[:1], (12, 1)), np.tile(b[:, :1], (1, 100))
+    a, b = a.astype(F16), b.astype(F16)
+    assert accepted(running_product(a, b, F16), "MatMul", a, b)
+
+
+@pytest.mark.parametrize("rows", ["zero", "one-hot", "whole numbers"])
+def test_rows_that_any_accumulator_gets_right_do_not_speak_for_a_wide_one(rows):
+    a, b = rand(0, 40, 600, dtype=F16), np.round(rand(1, 600, 50, scale=3)).astype(F16)
+    a[4:] = {"zero": 0, "one-hot": np.eye(36, 600) * 1.01, "whole numbers": np.round(a[4:] / 2)}[rows]
+    assert accepted(running_product(a, b, F16), "MatMul", a, b)
+
+
+@pytest.mark.parametrize("accumulator", [F16, F32])
+def test_a_long_float16_product_may_not_be_a_few_percent_off_everywhere(accumulator):
+    a, b = rand(0, 8, 3000, dtype=F16), rand(1, 3000, 100, scale=0.02, dtype=F16)
+    y = running_product(a, b, accumulator)
+    assert accepted(y, "MatMul", a, b)
+    assert not accepted(y * 1.06, "MatMul", a, b)
+    assert not accepted(y + 0.06 * y.std(dtype=F32), "MatMul", a, b)
+
+
+def test_a_kernel_with_a_wide_accumulator_gets_no_room_for_a_narrow_one():
+    a, b = rand(0, 8, 3000, dtype=F16), rand(1, 3000, 100, scale=0.02, dtype=F16)
+    y = running_product(a, b, F32)
+    y[3, 7] += 0.05 * max(y.std(), abs(y[3, 7]))
+    assert not accepted(y, "MatMul", a, b)
+
+
+def test_a_float16_product_may_be_stored_before_its_bias_is_added():
+    a, b = rand(0, 30, 200, dtype=F16) + F16(3), rand(1, 200, 30, dtype=F16) + F16(3)
+    c = -running_product(a, b, F32).mean(0).astype(F16)
+    assert accepted(running_product(a, b, F32).astype(F16) + c, "Gemm", a, b, c)
+
+
+def test_a_tie_is_no_excuse_where_the_input_is_exact():
+    assert not accepted([1, 2, 3], "Round", F32([0.5, 1.5, 2.5]))
+    assert not accepted([3], "Floor", np.nextafter(F32([3]), 0))
+    assert not accepted([3], "Cast", np.nextafter(F32([3]), 0), to=TensorProto.INT32)
+
+
 def test_a_negative_alpha_does_not_shrink_the_bound():
     a, b = rand(0, 5, 200), rand(1, 200, 5)
     c = (a.astype(F64) @ b).astype(F32)

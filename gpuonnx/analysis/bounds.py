@@ -9,13 +9,14 @@ import ml_dtypes
 import numpy as np
 
 from gpuonnx.analysis import operator_classes as classes
+from gpuonnx.analysis.half_accumulator import HalfSum
 from gpuonnx.analysis.measures import distance, is_finite, mask_values, sizes_of, typical_size, widened
 from gpuonnx.analysis.pieces import Piece
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import parameter_positions
 from gpuonnx.graph.schema import all_attributes
-from gpuonnx.graph.values import FLOATS, Array, DType, Value, is_float, limits
+from gpuonnx.graph.values import FLOATS, HALF_FLOATS, Array, DType, Value, is_float, limits
 
 _DRAWS = 3
 
@@ -85,7 +86,9 @@ class Bounds:
             magnitudes, most = widened(piece.of(self._magnitudes)), max(limits(dtype)[2], 3.4e38)
             if not magnitudes.max(initial=0) <= most:
                 magnitudes = np.where(magnitudes > most, np.inf, magnitudes)
-            return np.asarray(step * np.maximum(magnitudes, size) + _drift(terms, dtype) * size + lost)
+            # Even with a wide accumulator, a partial sum may be stored once or twice, as before a bias is added.
+            cancelling = min(step, limits(dtype)[0] + 16 * _accumulator_eps(dtype)) * magnitudes
+            return np.asarray(np.maximum(cancelling, step * size) + _drift(terms, dtype) * size + lost)
         if node.operator in ("Softmax", "LogSoftmax"):
             axis = all_attributes(node)["axis"]
             length = result.shape[axis] if node.opset >= 13 else math.prod(result.shape[axis:])
@@ -105,17 +108,32 @@ class Bounds:
     @property
     def _magnitudes(self) -> Array:
         if self._found_magnitudes is None:  # in Python 3.11, a cached_property holds one lock for all threads
-            self._found_magnitudes = self._sum_of_sizes()
+            self._found_magnitudes = self._sum_of_sizes(1)
         return self._found_magnitudes
 
-    def _sum_of_sizes(self) -> Array:
-        """|A|·|B|: the same sum over the sizes of its terms."""
+    def _sum_of_sizes(self, power: int) -> Array:
+        """|A|·|B|: the same sum over the sizes of its terms, or over their squares."""
         node = self._node
         if node.operator == "Gemm":
-            node = node.with_attributes(**{name: abs(all_attributes(node)[name]) for name in ("alpha", "beta")})
+            factors = {name: abs(all_attributes(node)[name]) ** power for name in ("alpha", "beta")}
+            node = node.with_attributes(**factors)
         sizes = [sizes_of(value) if is_float(value) else value for value in self._inputs]
+        if power > 1:
+            sizes = [value**power if is_float(value) else value for value in sizes]
         found = self._reference.execute(node, sizes)[0]
         return np.asarray(found if is_finite(found) else self._reference.referee(node, sizes)[0])
+
+    def half_room(self, expected: Array, got: Array | None = None) -> Array | float:
+        """What a sum gets beyond `basic` for a half-precision accumulator; nothing if `got` did not come from one."""
+        node = self._node
+        if expected.dtype not in HALF_FLOATS or node.operator not in classes.SUMS or not expected.size:
+            return 0.0
+        terms = max(classes.SUMS[node.operator](node, self._inputs, expected), 1)
+        is_product = node.operator in classes.PRODUCTS
+        norms = np.sqrt(self._sum_of_sizes(2)) if is_product else self._magnitudes / math.sqrt(terms)
+        half = HalfSum(expected, terms, self._magnitudes, np.asarray(np.fmin(norms, self._magnitudes)))
+        room = half.room()
+        return room if got is None or half.explains(got, self.basic(expected, expected.dtype) + room) else 0.0
 
     def allowance(self, output: int, truth: Array, dtype: DType) -> Array:
         """What a close call gets beyond `basic`. `truth` is the referee's result."""

@@ -91,7 +91,9 @@ def compare(
             outputs.append(Comparison(relative_error(have, want), ratio, ()))
         else:
             opinions = _second_opinions(node, inputs, output, want, bounds, reference)
-            outputs.append(_against_bounds(name, have, want, bounds.basic(want, want.dtype), opinions))
+            room = bounds.half_room(want, have)
+            opinions = ((truth, bound + room) for truth, bound in opinions)
+            outputs.append(_against_bounds(name, have, want, bounds.basic(want, want.dtype) + room, opinions))
     return Comparison(
         max((output.error for output in outputs), default=0.0),
         max((output.bound_ratio for output in outputs), default=0.0),

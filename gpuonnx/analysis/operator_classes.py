@@ -83,6 +83,9 @@ SUMS: dict[str, Callable[[Node, Sequence[Value], Array], float]] = {
     "Sum": lambda node, inputs, result: len(inputs),
 }
 
+# The sums whose terms can be squared by squaring their inputs.
+PRODUCTS = _names("Conv ConvTranspose Einsum Gemm MatMul")
+
 # They compute a float and round it to an integer. The number is the position of the scale they divide by.
 QUANTIZERS = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
 

@@ -1,17 +1,20 @@
 """How far rounding alone can move the results of many nodes run together."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from gpuonnx.analysis import operator_classes as classes
 from gpuonnx.analysis.bounds import unit
+from gpuonnx.analysis.compare import Tolerance, compare
 from gpuonnx.analysis.measures import distance, mask_values, relative_error, typical_size, widened
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import changes
+from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value, describe, is_float
+from gpuonnx.graph.values import HALF_FLOATS, Array, Value, describe, is_float
 from gpuonnx.runtime.record import Record
 
 _SEEDS = 2
@@ -27,11 +30,14 @@ def jittered_runs(record: Record, reference: Reference, names: Sequence[str]) ->
     that a value near a tie is tipped in one of the two.
     """
     rounding = [step.node for step in record.steps if step.placement != "host" and not classes.is_exact(step.node)]
+    shown = {name: _shown_error(node, record, reference) for node in rounding for name in node.outputs}
     runs: dict[str, list[Value]] = {name: [] for name in names}
     for seed in range(_SEEDS):
         for sign in (1, -1):
             random = np.random.default_rng(seed)
-            edits = {name: partial(_jittered, node, random, sign) for node in rounding for name in node.outputs}
+            edits = {
+                name: partial(_jittered, node, shown[name], random, sign) for node in rounding for name in node.outputs
+            }
             for name, value in changes(record, reference.execute, edits):
                 if name in runs:
                     runs[name].append(value)
@@ -62,7 +68,20 @@ def least_bound(want: Array) -> Array:
     return np.asarray(unit(want.dtype) * (np.where(np.isfinite(exact), np.abs(exact), 0) + typical_size(exact)))
 
 
-def _jittered(node: Node, random: np.random.Generator, sign: int, value: Value) -> Value:
+def _shown_error(node: Node, record: Record, reference: Reference) -> float:
+    """The own error of a half-precision sum. With such an accumulator it is many roundings, and others when fused."""
+    if node.operator not in classes.SUMS or not all(map(record.has, node.reads + node.outputs)):
+        return 0.0
+    got, inputs = record.value(node.outputs[0]), [record.value(name) for name in node.reads]
+    if got.dtype in HALF_FLOATS:
+        with suppress(InvalidNode, Unsupported):
+            expected = reference.execute(node, inputs)
+            own = compare(node, inputs, [got], expected, reference, Tolerance())
+            return 0.0 if own.mismatches or not np.isfinite(own.error) else own.error
+    return 0.0
+
+
+def _jittered(node: Node, least: float, random: np.random.Generator, sign: int, value: Value) -> Value:
     if not is_float(value):
         return value
     exact = widened(value)
@@ -70,5 +89,6 @@ def _jittered(node: Node, random: np.random.Generator, sign: int, value: Value) 
         return value
     is_pointwise = node.operator in classes.ROUNDED or node.operator in classes.SMOOTH or node.operator == "Softmax"
     size = np.abs(exact) + (0 if is_pointwise else typical_size(exact))
-    moved = (exact + sign * random.uniform(-0.5, 0.5, exact.shape) * unit(value.dtype) * size).astype(value.dtype)
+    step = max(unit(value.dtype) / 2, least)
+    moved = (exact + sign * random.uniform(-1, 1, exact.shape) * step * size).astype(value.dtype)
     return np.where(np.isfinite(moved) & ~mask_values(exact), moved, value)
