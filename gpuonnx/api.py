@@ -25,9 +25,11 @@ from gpuonnx.kernels.kernel import Kernel, kernel
 from gpuonnx.kernels.short_forms import cpu_kernel, elementwise_kernel
 from gpuonnx.operator_table import operators
 from gpuonnx.remedies.reproducer import Reproducer
+from gpuonnx.remedies.workaround import Workaround
 from gpuonnx.results.comparison import Comparison
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding
+from gpuonnx.results.float16 import Float16Report
 from gpuonnx.results.load import load
 from gpuonnx.results.memory import Growth, Memory
 from gpuonnx.results.profile import Profile
@@ -45,6 +47,7 @@ __all__ = [
     "Error",
     "FileError",
     "Finding",
+    "Float16Report",
     "Growth",
     "InputError",
     "InvalidNode",
@@ -63,6 +66,7 @@ __all__ = [
     "Tensor",
     "Trace",
     "Unsupported",
+    "Workaround",
     "adapters",
     "compare",
     "cpu_kernel",

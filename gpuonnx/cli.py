@@ -80,6 +80,17 @@ def _profile(options: argparse.Namespace) -> int:
     return CLEAN
 
 
+def _float16(options: argparse.Namespace) -> int:
+    sizes: dict[str, Any] = {"seed": options.seed, "dims": dict(options.dim), "shapes": dict(options.shape)}
+    report = _session(options).float16(options.inputs, tolerance=options.tolerance, **sizes)
+    print(json.dumps(report.to_dict(), indent=2) if options.json else report)
+    if options.html:
+        report.diff.to_html(options.html)
+    if options.output:
+        report.save(options.output)
+    return CANNOT_JUDGE if report.keep is None else CLEAN if report.survives else CULPRITS
+
+
 def _diff(options: argparse.Namespace) -> int:
     if (options.shrink or options.anonymize) and not options.repro:
         raise InputError("--shrink and --anonymize are for the reproducers of --repro FOLDER.")
@@ -109,9 +120,12 @@ def _diff(options: argparse.Namespace) -> int:
 
 def _remedies(diff: Diff, options: argparse.Namespace) -> None:
     show = partial(print, file=sys.stderr if options.json else sys.stdout)
-    for number, finding in enumerate(diff.culprits if options.repro else (), 1):
+    once_each = {finding.node: finding for finding in diff.culprits}  # several samples may blame one node
+    for number, finding in enumerate(once_each.values() if options.repro else (), 1):
         written = finding.repro(options.repro / f"culprit-{number}", shrink=options.shrink, anonymize=options.anonymize)
         show(printable(f"\nCulprit {number}, {finding.node!r}: {written}"))
+    if options.workaround:
+        show(f"\n{diff.workaround()}")
 
 
 def _show(options: argparse.Namespace) -> int:
@@ -244,6 +258,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--repro", type=Path, metavar="FOLDER", help="write each culprit's reproducer to FOLDER/culprit-N")
     option("--shrink", action="store_true", help="cut a reproducer's tensors down while the fault stays")
     option("--anonymize", action="store_true", help="replace a reproducer's names, weights and inputs")
+    option("--workaround", action="store_true", help="also find a change that makes the outputs right")
     option("--samples", type=int, metavar="N", help="generate N samples; for your own, repeat --inputs")
     option("--save", type=Path, metavar="FILE", help="also save the result, for `show`, `compare` and `lab`")
 
@@ -267,6 +282,16 @@ def _parser() -> argparse.ArgumentParser:
     profile = commands.add_parser("profile", parents=[on_model], help="show a run's partitions, memory and time")
     profile.set_defaults(command=_profile)
     profile.add_argument("--trace", type=Path, metavar="FILE", help="also write a Chrome trace, for Perfetto")
+
+    half = commands.add_parser(
+        "float16",
+        parents=[on_model],
+        help="tell whether a float32 model survives float16",
+        epilog="Exits 0 if it survives, 1 if nodes must stay in float32, and 2 when it could not judge.",
+    )
+    half.set_defaults(command=_float16)
+    half.add_argument("--tolerance", type=float, default=0.02, help="the outputs' largest relative error")
+    half.add_argument("--output", type=Path, metavar="FILE", help="write the converted model")
 
     show = commands.add_parser("demo", parents=[on_gpu], help="find a planted kernel bug")
     show.set_defaults(command=_demo)

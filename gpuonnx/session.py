@@ -27,8 +27,9 @@ from gpuonnx.providers.ort.choice import is_ort_name
 from gpuonnx.providers.ort.provider import OrtProvider
 from gpuonnx.providers.protocol import Provider
 from gpuonnx.providers.wgpu import WgpuProvider
-from gpuonnx.remedies.settings import check_settings, provider_settings
+from gpuonnx.remedies.settings import check_settings, provider_settings, settings_of
 from gpuonnx.results.diff import Diff
+from gpuonnx.results.float16 import Float16Report
 from gpuonnx.results.memory import Growth
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.samples import SampledDiff
@@ -293,6 +294,30 @@ class Session:
     ) -> Profile:
         """Measure a plain run, after one that warms up: partitions, memory and time. Arguments are as for `trace`."""
         return Profile(self._measure([self._feeds(feeds, seed, dims, shapes)])[0])
+
+    def float16(
+        self,
+        feeds: Any = None,
+        *,
+        tolerance: float = 0.02,
+        seed: int = 0,
+        dims: Dims | None = None,
+        shapes: Shapes | None = None,
+    ) -> Float16Report:
+        """Whether this float32 model survives float16, and which nodes must stay in float32 if it does not.
+
+        It survives if the outputs' relative error stays within `tolerance`. The rest is as for `trace`.
+        """
+        with self._lock:
+            _, record = self._start(feeds, seed, dims, shapes, capture=None, is_diff=True)
+        return Float16Report(record, tolerance, partial(self._diff_of_other, record))
+
+    def _diff_of_other(self, record: Record, model: ModelSource, feeds: Any) -> Diff:
+        arguments = settings_of(record).session_arguments
+        with Session(
+            model, record.provider, kernels=record.kernels or (), progress=self._progress, **arguments
+        ) as like:
+            return like.diff(feeds)
 
     def growth(self, series: Iterable[Any]) -> Growth:
         """Measure GPU memory over runs on each of these feeds in turn."""

@@ -9,6 +9,7 @@ from typing import Self
 from gpuonnx.errors import ProviderError
 from gpuonnx.gpu.adapters import choose_adapter
 from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.roles import is_random
 from gpuonnx.graph.values import Value
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.cpu.provider import CpuProvider
@@ -77,6 +78,13 @@ class Bench:
         """Node by node: as one model, onnxruntime's CPU provider carries float32 between float16 nodes."""
         return self._by_node(graph, feeds, self.reference, ())
 
+    def record(self, graph: Graph, feeds: Mapping[str, Value]) -> Record:
+        """Every tensor of a run on the CPU."""
+        run, record = self.recording(graph, feeds)
+        for _ in run:
+            pass
+        return record
+
     def recording(self, graph: Graph, feeds: Mapping[str, Value]) -> tuple[Run, Record]:
         """A run on the CPU that has yet to start, and the record that it fills."""
         record = Record(graph, "cpu", self.reference.device, budget=self._budget)
@@ -97,3 +105,14 @@ class Bench:
 
 def feeds_of(record: Record) -> dict[str, Value]:
     return {given.name: record.tensors[given.name] for given in record.graph.inputs if given.name in record.tensors}
+
+
+def unrepeatable(record: Record) -> str:
+    """Why no other run's outputs can be held against those of this CPU run; empty if they can."""
+    for step in record.steps:
+        node = step.node
+        if step.failed:
+            return f"the CPU cannot compute {node.name!r}"
+        if step.reached and not node.exit and is_random(node, [record.value(name) for name in node.inputs]):
+            return f"{node.name!r} is random, so no two runs give the same outputs"
+    return ""

@@ -57,7 +57,7 @@ class Case:
         if any(_bytes(value) > _MOST_BYTES for value in [list(held.values()), *self.given.values(), *results.values()]):
             raise InputError("The culprit's tensors are too large for ONNX's test-data layout, whose files hold 2 GB.")
         if self.whole:
-            return ir.serde.serialize_model(ir.external_data.load_to_model(editable(self.whole)))
+            return ir.serde.serialize_model(editable(self.whole))
         model = sub_model(self.nodes, self.given, self.constants, self.outputs, self.declared, self.opsets)
         for output in model.graph.output:
             if (value := results.get(output.name)) is not None and not output.type.tensor_type.HasField("shape"):
@@ -79,7 +79,8 @@ def cases(record: Record, judgement: Judgement, settings: Settings) -> Iterator[
     members = {graph.nodes_by_name[name] for name in judgement.group}
     yield _together(record, members, settings)
     # A finding names only data nodes, but a fusion may need the shape arithmetic around them.
-    if (wider := _with_shape_arithmetic(graph, members)) != members:
+    wider = _with_shape_arithmetic(graph, members)
+    if wider != members and all(record.has(name) for node in wider for name in node.reads):
         yield _together(record, wider, settings)
     if record.kernels is not None:
         feeds = feeds_of(record)

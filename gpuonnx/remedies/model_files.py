@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from gpuonnx.errors import FileError, InputError
-from gpuonnx.graph.build import build_graph, standard_domain
+from gpuonnx.graph.build import build_graph
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Imports
 
@@ -24,8 +24,7 @@ def editable(graph: Graph) -> ir.Model:
 
 
 def graph_of(model: ir.Model) -> Graph:
-    opsets = {standard_domain(domain): version for domain, version in model.opset_imports.items()}
-    return replace(build_graph(model.graph, Imports(opsets, dict(model.functions))), model=model)
+    return replace(build_graph(model.graph, Imports(dict(model.opset_imports), dict(model.functions))), model=model)
 
 
 def write_model(model: ir.Model, path: Path) -> Path:
@@ -34,7 +33,7 @@ def write_model(model: ir.Model, path: Path) -> Path:
     if sum(tensor.nbytes for tensor in tensors) > _MOST_INLINE_BYTES:
         ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
     else:
-        ir.save(ir.external_data.load_to_model(model), path, format="protobuf")
+        ir.save(model, path, format="protobuf")
     return path
 
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from gpuonnx.analysis.judge import Judgement
 from gpuonnx.errors import InputError
-from gpuonnx.gpu.adapters import choose_adapter
 from gpuonnx.graph.values import Array, Value
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.providers.cpu.engines import ort_message
@@ -22,7 +21,7 @@ from gpuonnx.remedies.case import cases
 from gpuonnx.remedies.expectation import Expectation, is_same_failure
 from gpuonnx.remedies.refining import Refined, refined
 from gpuonnx.remedies.repro_folder import checked_folder, move_into, writing
-from gpuonnx.remedies.scripts import Finished, kernel_imports, render, run_script, write_values
+from gpuonnx.remedies.scripts import Finished, adapter_argument, kernel_imports, render, run_script, write_values
 from gpuonnx.runtime.record import Record
 from gpuonnx.text import count, listing, printable
 
@@ -145,15 +144,13 @@ class _Draft:
             facts = {"optimization": case.optimization, "is_overflow": is_overflow, "sequences": sequences}
             return render("ort_repro.py", settings=settings, **facts)
         is_live = self.record.kernels is not None
-        # An index means nothing on another machine, so the default adapter goes without one.
-        has_adapter = is_live and settings.adapter is not None and settings.adapter != choose_adapter().index
         checks = {"rtol": settings.rtol, "atol": settings.atol, "sanitize": settings.sanitize or None}
         return render(
             "session_repro.py",
             provider=self.record.provider,
             imports=kernel_imports(self._kernels) if is_live or not self._is_users_kernel else None,
             sequences=sequences,
-            session_arguments=f"adapter={settings.adapter}, " if has_adapter else "",
+            adapter=adapter_argument(settings) if is_live else "",
             diff_arguments="".join(f", {name}={_number(value)}" for name, value in checks.items() if value is not None),
         )
 

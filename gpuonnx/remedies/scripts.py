@@ -14,6 +14,7 @@ import jinja2
 from onnx import numpy_helper
 
 from gpuonnx.errors import InputError
+from gpuonnx.gpu.adapters import choose_adapter
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.remedies.settings import Settings
@@ -58,6 +59,12 @@ def kernel_imports(kernels: Sequence[Kernel]) -> list[tuple[str, str]] | None:
             return None
         found.append((module, name))
     return found
+
+
+def adapter_argument(settings: Settings) -> str:
+    """An index means nothing on another machine, so the default adapter goes without one."""
+    is_default = settings.adapter is None or settings.adapter == choose_adapter().index
+    return "" if is_default else f", adapter={settings.adapter}"
 
 
 def write_values(folder: Path, prefix: str, names: Sequence[str], values: Mapping[str, Value]) -> None:

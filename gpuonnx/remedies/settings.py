@@ -34,6 +34,14 @@ class Settings:
         return bool(self.custom_op_libraries or options - {"device_id", "use_tf32"})
 
     @property
+    def session_arguments(self) -> dict[str, Any]:
+        shared = {"adapter": self.adapter, "on_cpu": self.on_cpu}
+        if not self.providers:
+            return shared
+        own = {"optimization": self.optimization, "custom_op_libraries": self.custom_op_libraries}
+        return {**shared, **own, "provider_options": self.providers[0][1], "timeout": self.timeout}
+
+    @property
     def tolerance(self) -> Tolerance:
         return Tolerance(self.rtol, self.atol)
 

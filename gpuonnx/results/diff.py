@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.judge import Judgement
 from gpuonnx.graph.values import describe
+from gpuonnx.remedies.workaround import Workaround, find_workaround
 from gpuonnx.results.finding import Finding, findings
 from gpuonnx.results.summary import checked_counts, context_lines, diff_summary, headline, replaced_lines
 from gpuonnx.results.trace import Trace
@@ -98,6 +99,14 @@ class Diff:
         from gpuonnx.plots.errors import error_figure
 
         return error_figure(self._judgements)
+
+    def workaround(self, path: str | os.PathLike[str] | None = None) -> Workaround:
+        """The smallest change that makes the outputs right, confirmed by running it; or why there is none.
+
+        That is nodes to keep on the CPU or in float32, or a lower optimization level. If the model itself must change,
+        it is written to `path`, or else to a new file in the working folder.
+        """
+        return find_workaround([(sample.record, sample.judgements) for sample in self._saved()], path)
 
     def explore(self) -> Explorer:
         """The explorer, as a widget to keep. A Diff on the last line of a cell shows one by itself."""
