@@ -67,11 +67,15 @@ def _session(options: argparse.Namespace, **more: Any) -> Session:
     )
 
 
-def _profile(options: argparse.Namespace) -> int:
+def _one_input(options: argparse.Namespace, command: str) -> dict[str, Any]:
     if len(options.inputs) > 1:
-        raise InputError("profile takes --inputs once.")
+        raise InputError(f"{command} takes --inputs once.")
     feeds = next(iter(options.inputs), None)
-    profile = _session(options).profile(feeds, seed=options.seed, dims=dict(options.dim), shapes=dict(options.shape))
+    return {"feeds": feeds, "seed": options.seed, "dims": dict(options.dim), "shapes": dict(options.shape)}
+
+
+def _profile(options: argparse.Namespace) -> int:
+    profile = _session(options).profile(**_one_input(options, "profile"))
     print(json.dumps(profile.to_dict(), indent=2) if options.json else profile)
     if options.html:
         profile.to_html(options.html)
@@ -81,8 +85,7 @@ def _profile(options: argparse.Namespace) -> int:
 
 
 def _float16(options: argparse.Namespace) -> int:
-    sizes: dict[str, Any] = {"seed": options.seed, "dims": dict(options.dim), "shapes": dict(options.shape)}
-    report = _session(options).float16(options.inputs, tolerance=options.tolerance, **sizes)
+    report = _session(options).float16(**_one_input(options, "float16"), tolerance=options.tolerance)
     print(json.dumps(report.to_dict(), indent=2) if options.json else report)
     if options.html:
         report.diff.to_html(options.html)

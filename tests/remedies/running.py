@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 
 _WITHOUT_GPUONNX = "import runpy, sys; sys.modules['gpuonnx'] = None; runpy.run_path(sys.argv[1], run_name='__main__')"
@@ -22,3 +23,19 @@ def stored(folder, prefix):
 
 def everything_in(folder):
     return b"".join(path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file())
+
+
+def pasted(workaround, feeds, folder):
+    """The outputs that a workaround's lines give in a process of their own."""
+    np.savez(folder / "feeds.npz", **feeds)
+    ending = 'import numpy\nnumpy.savez("outputs.npz", *session.run(None, dict(numpy.load("feeds.npz"))))'
+    (folder / "pasted.py").write_text(f"{workaround.code}\n{ending}", encoding="utf-8")
+    code, output = run_alone(folder / "pasted.py", folder)
+    assert code == 0, output
+    with np.load(folder / "outputs.npz") as outputs:
+        return list(outputs.values())
+
+
+def normalized(x, eps):
+    centered = x.astype(np.float64) - x.astype(np.float64).mean(-1, keepdims=True)
+    return centered / np.sqrt((centered**2).mean(-1, keepdims=True) + eps)
