@@ -1,4 +1,4 @@
-"""A whole `gpuonnx diff`, from the start of its process to the end, beside Polygraphy's all-layer comparison.
+"""A whole `gpuonnx diff`, from the start of its process to the verdict, beside Polygraphy's all-layer comparison.
 
 python benchmarks/diff_speed.py FOLDER [CASE ...]
 
@@ -55,7 +55,7 @@ def show(label: str, usage: Usage, details: str) -> None:
 
 
 def essence(output: str) -> str:
-    lines = [line[:400] for line in output.splitlines() if line]
+    lines = [line[:400] for line in output.splitlines() if line and not line.startswith("verdict at")]
     return "\n".join(lines if len(lines) <= 9 else [*lines[:6], *lines[-3:]])
 
 
@@ -69,7 +69,7 @@ def progress(peer: Usage) -> str:
 
 
 def has_compared(peer: Usage) -> bool:
-    return peer.code in (0, 1) and "\ncompared" in peer.output
+    return peer.code in (0, 1) and "\nverdict at" in peer.output
 
 
 def ratio(peer: Usage, own: Usage) -> str:

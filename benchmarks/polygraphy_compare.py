@@ -6,6 +6,7 @@ It uses the Python API, since the command line cannot load a plugin. Exits 1 if 
 import argparse
 import os
 import sys
+import time
 from pathlib import Path
 
 sys.modules["torch"] = None  # Polygraphy would spend seconds in importing it, wherever it is installed
@@ -69,7 +70,7 @@ def main() -> int:
         np.savez(options.save_layers.with_suffix(".npz"), **tensors)
         save_json([tensors], options.save_layers.with_suffix(".json"))
     passed = bool(Comparator.compare_accuracy(results))
-    print("compared", flush=True)
+    print(f"verdict at {time.time()}", flush=True)
     return 0 if passed else 1
 
 

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 
 PARTS = {
-    "load": "session.load_graph",
+    "load": "graph.loading.load_graph",
     "adapters": "session.choose_adapter",
     "open": "providers.wgpu.WgpuProvider.__init__ ort_session.open_provider",
     "open cpu": "providers.cpu.provider.CpuProvider.__init__",
@@ -47,6 +47,10 @@ def timed(label, function):
     return wrapper
 
 
+def stamped(summary):
+    return lambda diff: f"{summary(diff)}\nverdict at {time.time()}"
+
+
 def main() -> int:
     import gpuonnx
 
@@ -55,6 +59,8 @@ def main() -> int:
         for *owners, name in (path.split(".") for path in paths.split()):
             owner = functools.reduce(getattr, owners, gpuonnx)
             setattr(owner, name, timed(label, getattr(owner, name)))
+    diff = gpuonnx.results.diff.Diff
+    diff.__repr__ = stamped(diff.__repr__)
     code = timed("command", cli.main)()
     for where in ("main thread", "other threads"):
         parts = [(key, spent) for key, spent in seconds.items() if key[0] == where and spent >= 0.01]

@@ -16,7 +16,8 @@ from gpuonnx.gpu.adapters import Adapter, choose_adapter
 from gpuonnx.gpu.pool import IDLE_LIMIT
 from gpuonnx.graph.feeds import checked_feeds
 from gpuonnx.graph.generate import generate_feeds
-from gpuonnx.graph.load import ModelSource, load_graph
+from gpuonnx.graph.load import ModelSource
+from gpuonnx.graph.loading import loading
 from gpuonnx.graph.samples import are_samples, named_samples
 from gpuonnx.graph.values import Value
 from gpuonnx.kernels.kernel import Kernel
@@ -101,8 +102,6 @@ class Session:
         if not isinstance(pool_limit, int) or pool_limit < 0:
             raise InputError(f"pool_limit is {pool_limit!r}, but must be a whole number of bytes, 0 or more.")
         self._storage = Storage(memory_budget, spill_folder)
-        self._graph = load_graph(model)
-        self._tasks = plan_tasks(self._graph, on_cpu)
         self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
         self._progress = progress
         self._lock = SessionLock()
@@ -112,11 +111,13 @@ class Session:
             self.register(kernel)
 
         self._ort = None
-        if is_ort:
-            options = provider_options or {}
-            self._ort = ort_session.open_provider(model, provider, adapter, options, optimization, libraries, timeout)
-            self._lock.on_interrupt = self._ort.runtime.close
-        with self._lock:
+        with loading(model) as loaded, self._lock:
+            if is_ort:
+                options = provider_options or {}
+                self._ort = ort_session.open_provider(
+                    model, provider, adapter, options, optimization, libraries, timeout
+                )
+                self._lock.on_interrupt = self._ort.runtime.close
             self._cpu = CpuProvider(self._kernels or Registry(), libraries)
             self.adapter = choose_adapter(adapter) if provider == "wgpu" else None
             """The adapter of a `wgpu` Session; None for any other."""
@@ -124,6 +125,8 @@ class Session:
             if self.adapter and self._kernels:
                 self._provider = WgpuProvider(self.adapter, self._kernels)
                 self._provider.stream.pool.idle_limit = pool_limit
+        self._graph = loaded()
+        self._tasks = plan_tasks(self._graph, on_cpu)
         self._lock.provider = self._provider
         self._reruns = Reruns(self._provider)
 

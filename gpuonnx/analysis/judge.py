@@ -133,6 +133,8 @@ class Judge:
         is_computed = pure_run.advance(self.pure, self._record, step, self._reference, own)
         got, want = self._record.tensors, self.pure.tensors
         pairs = [(got[name], want[name]) for name in step.node.outputs if name in got and name in want]
+        if threads:
+            start(threads.unordered, self._record.budget.spill_ahead)
         return is_computed, start(threads.unordered if threads else None, pure_run.total_error, pairs)
 
     def settle(self, most_ahead: float = -1) -> None:

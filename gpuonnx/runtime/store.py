@@ -16,6 +16,7 @@ from gpuonnx.runtime.spill_file import SpillFile
 from gpuonnx.text import size_text
 
 _LEAST_SPILLED = 4096  # bytes; a smaller array would not repay its bookkeeping
+_AHEAD = 0.6
 
 
 class Budget:
@@ -35,7 +36,7 @@ class Budget:
         """Why the budget cannot be kept, after one more try; empty if it can. Nothing has been lost."""
         if self._failure:
             self._failure = None
-            self._make_room()
+            self._make_room(self.limit)
         if not self._failure:
             return ""
         return (
@@ -45,6 +46,11 @@ class Budget:
             "raise memory_budget, or keep fewer tensors with capture."
         )
 
+    def spill_ahead(self) -> None:
+        """Once spilling has begun, a thread with time to spare can free the next arrays' room for them."""
+        if self.spilled:
+            self._make_room(self.limit * _AHEAD)
+
     def _keep(self, array: Array, file: SpillFile) -> _Kept:
         """An array that is kept twice, as by two runs that agree, is counted and written once."""
         with self._lock:
@@ -53,13 +59,13 @@ class Budget:
                 kept = self._by_id[id(array)] = _Kept(array, self, file)
                 self.held += array.nbytes
                 self._queue.append(weakref.ref(kept))
-        self._make_room()
+        self._make_room(self.limit)
         return kept
 
-    def _make_room(self) -> None:
+    def _make_room(self, limit: float) -> None:
         while True:
             with self._lock:
-                if self.held <= self.limit or self._failure or not self._queue:
+                if self.held <= limit or self._failure or not self._queue:
                     return
                 oldest = self._queue.popleft()()
             if oldest:
