@@ -15,7 +15,7 @@ import onnx
 from processes import Usage, measure
 
 COMPARE = [sys.executable, Path(__file__).absolute().with_name("polygraphy_compare.py")]
-POLYGRAPHY = [sys.executable, "-c", "import sys; from polygraphy.tools._main import main; sys.exit(main())"]
+POLYGRAPHY = [sys.executable, "-c", "import sys; from polygraphy.tools import main; sys.exit(main())"]
 DIFF = """
 import sys, numpy, gpuonnx
 model, inputs, provider, tensor, factor = sys.argv[1:]

@@ -26,7 +26,7 @@ from gpuonnx.runtime.record import Record, Step
 Evidence = TypeVar("Evidence", Mismatch, Overflow)
 
 _LEAST_FOR_A_THREAD = 128 << 10  # bytes that a node reads and writes
-_MOST_AHEAD = 256 << 20  # bytes of results that await their verdict; the work on them takes several times that
+_MOST_AHEAD = 192 << 20  # bytes of results that await their verdict; the work on them takes several times that
 
 Verdict = Literal["ok", "inherited", "mismatch", "overflow", "error", "unchecked"]
 CULPRITS = ("mismatch", "overflow", "error")
@@ -100,6 +100,7 @@ class Judge:
             self._turns.clear()  # after an exception, these stay unchecked
             if threads:
                 threads.close()
+            self._record.budget.tidy()
 
     def observe(self, step: Step, patched: bool = False, last_uses: Sequence[str] = ()) -> Judgement:
         """Judge the step that the record has just gained. `conclude` may revise what depends on later ones."""
@@ -124,7 +125,7 @@ class Judge:
         pure = start(in_order.ordered if in_order else None, self._advance_pure_run, step, own, threads)
         self._turns.append(_Turn(judgement, own, pure, made, last_uses))
         self._bytes_ahead += made
-        self.settle(min(_MOST_AHEAD, record.budget.limit / 2))
+        self.settle(min(_MOST_AHEAD, record.budget.limit * 0.4))
         return judgement
 
     def _advance_pure_run(

@@ -9,7 +9,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-_MOST_THREADS = 8  # more would only wait for the pure run, which is one chain, and each costs memory
+_MOST_THREADS = 6  # more would only wait for the pure run, which is one chain, and each costs memory
 
 
 class Threads:

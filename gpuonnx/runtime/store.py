@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 import threading
 import weakref
@@ -12,11 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from gpuonnx.graph.values import Array, Value
+from gpuonnx.runtime.heap import Heap
 from gpuonnx.runtime.spill_file import SpillFile
 from gpuonnx.text import size_text
 
 _LEAST_SPILLED = 4096  # bytes; a smaller array would not repay its bookkeeping
-_AHEAD = 0.6
+_AHEAD = 0.6  # the share of the limit that spilling ahead leaves in memory
+_GROWTH = 2.5  # times the limit: what is kept, and the work on it
 
 
 class Budget:
@@ -27,6 +30,7 @@ class Budget:
         self.folder = folder
         self.held = 0
         self.spilled = 0
+        self._heap = Heap(_GROWTH * limit) if math.isfinite(limit) else None
         self._failure: OSError | None = None
         self._queue: deque[weakref.ref[_Kept]] = deque()
         self._by_id: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
@@ -50,6 +54,13 @@ class Budget:
         """Once spilling has begun, a thread with time to spare can free the next arrays' room for them."""
         if self.spilled:
             self._make_room(self.limit * _AHEAD)
+            if self._heap:
+                self._heap.trim_if_grown()
+
+    def tidy(self) -> None:
+        """For the end of a run, after which the room that spilled arrays have left is not needed again."""
+        if self.spilled and self._heap:
+            self._heap.trim()
 
     def _keep(self, array: Array, file: SpillFile) -> _Kept:
         """An array that is kept twice, as by two runs that agree, is counted and written once."""
