@@ -38,8 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return int(options.command(options))
     except Error as error:
         _tell(f"error: {error}")
-        for finding in error.partial.culprits if isinstance(error, SpillError) else ():
-            _tell(f"found before that: {finding}")
+        for result in (*error.samples.values(), error.partial) if isinstance(error, SpillError) else ():
+            for finding in getattr(result, "culprits", ()):
+                _tell(f"found before that: {finding}")
     except KeyboardInterrupt:
         _tell("interrupted")
     except BrokenPipeError:  # as under `head`; Python would complain again when it flushes at exit

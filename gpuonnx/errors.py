@@ -40,11 +40,13 @@ class SpillError(Error):
     """Tensors beyond the memory budget cannot be written to disk.
 
     `partial` holds what was computed: the Trace so far, or for a diff a Stepper, whose `finish` goes on from there.
+    Of several samples, `samples` holds the Diffs of those that were finished.
     """
 
     def __init__(self, message: str, partial: Any = None) -> None:
         super().__init__(message)
         self.partial = partial
+        self.samples: dict[str, Any] = {}
 
 
 class ProviderError(Error):

@@ -261,7 +261,14 @@ class Session:
         if samples is None and not are_samples(self._graph, feeds):
             return start(feeds, seed=seed).finish()
         named = named_samples(self._graph, feeds, samples, seed)
-        return SampledDiff({name: start(given, seed=own).finish() for name, (given, own) in named.items()})
+        diffs: dict[str, Diff] = {}
+        with self._lock, self._storage.one_budget():
+            try:
+                diffs.update((name, start(given, seed=own).finish()) for name, (given, own) in named.items())
+            except SpillError as error:
+                error.samples = diffs
+                raise
+        return SampledDiff(diffs)
 
     def step(
         self,
@@ -378,10 +385,8 @@ class Session:
     ) -> tuple[Run, Record]:
         graph, provider, values = self._graph, self._provider, self._feeds(feeds, seed, dims, shapes)
         record = Record(graph, provider.name, provider.device, seed if feeds is None else None)
-        record.budget, record.capture = (
-            self._storage.budget(is_diff),
-            None if capture is None else Capture(graph, capture),
-        )
+        record.capture = None if capture is None else Capture(graph, capture)
+        record.budget = self._storage.budget(is_diff)
         record.tensors = record.new_store()
         pinned = sorted(name for task in self._tasks[:1] for name in task.pinned)
         record.kernels = tuple(self._kernels or ())

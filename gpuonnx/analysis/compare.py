@@ -1,7 +1,8 @@
 """Holds a node's outputs against the reference's results on the same inputs."""
 
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ from gpuonnx.graph.values import FLOATS, Array, DType, Value, describe, is_float
 
 # The share of a float16 tensor's norm that flushing its subnormals may cost.
 _FLUSHABLE_SHARE = 0.05
+# A close look takes many times its tensor's memory, so threads take turns at the large ones.
+_CLOSE_LOOK, _LARGE = threading.Lock(), 1 << 20
 
 
 @dataclass(frozen=True)
@@ -123,15 +126,16 @@ def _against_bounds(
     name: str, got: Array, expected: Array, bound: Array, opinions: Iterator[tuple[Array, Array]]
 ) -> Comparison:
     """An element outside its bound is still right if it agrees with a second opinion, which then stands for it."""
-    ratio = _ratio(got, expected, bound)
-    for truth, wider in opinions if ratio.max() > 1 else ():
-        other = _ratio(got, truth, wider)
-        closer = (ratio > 1) & (other < ratio)
-        expected = np.where(closer & (other <= 1), truth.astype(expected.dtype), expected)
-        bound, ratio = np.where(closer, wider, bound), np.where(closer, other, ratio)
-        if ratio.max() <= 1:
-            break
-    return _summed_up(name, got, expected, ratio, bound)
+    with _CLOSE_LOOK if got.size > _LARGE else nullcontext():
+        ratio = _ratio(got, expected, bound)
+        for truth, wider in opinions if ratio.max() > 1 else ():
+            other = _ratio(got, truth, wider)
+            closer = (ratio > 1) & (other < ratio)
+            expected = np.where(closer & (other <= 1), truth.astype(expected.dtype), expected)
+            bound, ratio = np.where(closer, wider, bound), np.where(closer, other, ratio)
+            if ratio.max() <= 1:
+                break
+        return _summed_up(name, got, expected, ratio, bound)
 
 
 def _summed_up(name: str, got: Array, expected: Array, ratio: Array, bound: Array) -> Comparison:

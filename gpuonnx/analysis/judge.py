@@ -84,7 +84,7 @@ class Judge:
         self._bytes_ahead = 0
         self._evidence = record.new_store()
         self.pure = Record(record.graph, "cpu", reference.device, record.seed, budget=record.budget)
-        self.pure.tensors = record.new_store()
+        self.pure.tensors = record.new_store("pure")
         self.pure.tensors.update(record.tensors)
         self.judgements: list[Judgement] = []
 

@@ -15,7 +15,7 @@ Edits = Mapping[str, Callable[[Value], Value]]
 
 def replay(record: Record, compute: Compute, edits: Edits) -> MutableMapping[str, Value]:
     """All the `changes`, within the record's memory budget."""
-    changed = record.new_store()
+    changed = record.new_store("replay")
     changed.update(changes(record, compute, edits))
     return changed
 

@@ -63,9 +63,9 @@ class Record:
     unwanted: set[str] = field(default_factory=set)  # what `capture` leaves out, but a diff holds for now
     uncaptured: set[str] = field(default_factory=set)  # computed, and not kept
 
-    def new_store(self) -> Store:
+    def new_store(self, purpose: str = "") -> Store:
         """For more tensors, within the same budget."""
-        return Store(self.budget)
+        return Store(self.budget, purpose)
 
     def forget(self, names: Iterable[str]) -> None:
         for name in names:

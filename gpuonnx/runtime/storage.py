@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -17,11 +19,23 @@ _TRACE_SHARE = 0.25
 class Storage:
     def __init__(self, memory_budget: float | str | None, spill_folder: str | os.PathLike[str] | None) -> None:
         self._limit = None if memory_budget is None else _bytes(memory_budget)
+        self._shared: Budget | None = None
         self._folder = Path(spill_folder).absolute() if isinstance(spill_folder, str | os.PathLike) else None
         if spill_folder is not None and not (self._folder and self._folder.is_dir()):
             raise InputError(f"spill_folder is {str(spill_folder)!r}, which is not a folder.")
 
+    @contextmanager
+    def one_budget(self) -> Iterator[None]:
+        """The diffs that start within this make up one result. Needs the Session's lock."""
+        outer, self._shared = self._shared, self.budget(is_diff=True)
+        try:
+            yield
+        finally:
+            self._shared = outer
+
     def budget(self, is_diff: bool) -> Budget:
+        if self._shared and is_diff:
+            return self._shared
         limit = self._limit
         if limit is None:
             limit = min(_TRACE_SHARE * psutil.virtual_memory().available, _DIFF_BUDGET if is_diff else float("inf"))

@@ -34,6 +34,7 @@ class Budget:
         self._failure: OSError | None = None
         self._queue: deque[weakref.ref[_Kept]] = deque()
         self._by_id: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
+        self._files: weakref.WeakValueDictionary[str, SpillFile] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()  # an array may be let go of inside any call
 
     def problem(self) -> str:
@@ -130,9 +131,10 @@ class _Kept:
 class Store(MutableMapping[str, Value]):
     """Values by name. Strings, sequences and maps stay in memory."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, purpose: str = "") -> None:
+        """A budget's stores of one purpose share a file, which lasts until the last of them is gone."""
         self.budget = budget
-        self._file = SpillFile(budget.folder)
+        self._file = budget._files.setdefault(purpose, SpillFile(budget.folder))
         self._entries: dict[str, Value] = {}
 
     def __getitem__(self, name: str) -> Value:

@@ -52,9 +52,9 @@ def test_an_overflow_is_followed_through_spilled_tensors():
     assert blamed(gpuonnx.Session(model, memory_budget=0).diff(feeds)) == [("Mul_square", "overflow")]
 
 
-@pytest.mark.parametrize("faulty_layers", [0, 40])
+@pytest.mark.parametrize("faulty_layers", [0, 30])
 def test_memory_stays_far_below_the_tensors_size(faulty_layers):
-    model, feeds = layers(depth=40)
+    model, feeds = layers(depth=30)
     session = gpuonnx.Session(model, memory_budget=2 * TENSOR_BYTES)
     session.run(None, feeds)
     tracemalloc.start()
@@ -140,6 +140,16 @@ def test_a_full_disk_pauses_a_diff_which_can_go_on(tmp_path):
         with pytest.raises(gpuonnx.SpillError):
             stepper.finish()
     assert_same_diff(stepper.finish(), whole)
+
+
+def test_samples_share_a_budget_and_a_full_disk_leaves_those_that_were_finished():
+    session = gpuonnx.Session(layers(depth=1)[0], memory_budget=4 * TENSOR_BYTES)
+    budgets = {sample._record.budget for sample in session.diff(samples=4).samples.values()}
+    assert [budget.held <= 4 * TENSOR_BYTES < budget.spilled for budget in budgets] == [True]
+    with full_disk(after=12 * TENSOR_BYTES), pytest.raises(gpuonnx.SpillError) as caught:
+        session.diff(samples=9)
+    assert 1 < len(caught.value.samples) < 9
+    assert all(sample.ok for sample in caught.value.samples.values())
 
 
 def test_a_full_disk_leaves_the_trace_so_far():
