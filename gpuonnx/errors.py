@@ -35,6 +35,9 @@ class AdapterError(Error):
 class DeviceLost(AdapterError):
     """The driver took the device away during a run. The Session has opened it again."""
 
+    partial: Any = None
+    """From `trace`, the Trace of the nodes that had run."""
+
 
 class SpillError(Error):
     """Tensors beyond the memory budget cannot be written to disk.

@@ -11,7 +11,7 @@ from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.judge import Judge
 from gpuonnx.environment.libraries import loaded_libraries
 from gpuonnx.environment.snapshot import snapshot
-from gpuonnx.errors import UNLOADABLE, InputError, NodeError, ProviderError, SpillError
+from gpuonnx.errors import UNLOADABLE, DeviceLost, InputError, NodeError, ProviderError, SpillError
 from gpuonnx.gpu.adapters import Adapter, choose_adapter
 from gpuonnx.gpu.pool import IDLE_LIMIT
 from gpuonnx.graph.feeds import checked_feeds
@@ -225,7 +225,7 @@ class Session:
         return trace
 
     def _trace_by_node(self, run: Run, record: Record, until: str | None, last: str | None) -> None:
-        for step in self._steps(self._reruns.taping(run), "trace"):
+        for step in self._steps(_keeping(self._reruns.taping(run), record), "trace"):
             if problem := record.budget.problem():
                 kept = f"The error's `partial` is the trace of the first {count(len(record.steps), 'node')}."
                 raise SpillError(f"{problem} {kept}", Trace(record))
@@ -406,3 +406,11 @@ class Session:
 
     def __repr__(self) -> str:
         return f"Session of {count(len(self._tasks), 'node')}: {self._provider.name} on {self._provider.device}"
+
+
+def _keeping(steps: Iterable[Step], record: Record) -> Iterator[Step]:
+    try:
+        yield from steps
+    except DeviceLost as error:
+        error.partial = Trace(record)
+        raise
