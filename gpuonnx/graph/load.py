@@ -3,6 +3,7 @@
 import graphlib
 import logging
 import os
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from gpuonnx.errors import Error, ModelError
 from gpuonnx.graph.build import build_graph
@@ -21,6 +22,7 @@ from gpuonnx.graph.file_kinds import HEAD, foreign_kind
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.limits import require_bearable_calls
 from gpuonnx.graph.node import Imports
+from gpuonnx.graph.schema import require_attribute_types
 from gpuonnx.graph.tidy import stored_array, text_of, tidy
 from gpuonnx.graph.values import Array
 from gpuonnx.text import listing
@@ -28,6 +30,14 @@ from gpuonnx.text import listing
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _LARGEST_PROTO = 2**31 - 1
+
+
+def _is_for_another_caller(record: logging.LogRecord) -> bool:
+    """What onnx-ir logs of our models is either harmless, or a fault that we go on to report."""
+    return not any(str(frame.f_globals.get("__name__")).startswith("gpuonnx.") for frame, _ in traceback.walk_stack(None))
+
+
+logging.getLogger("onnx_ir.serde").addFilter(_is_for_another_caller)
 
 
 def load_graph(source: ModelSource) -> Graph:
@@ -38,15 +48,15 @@ def load_graph(source: ModelSource) -> Graph:
         attach_external_data(model, path and path.absolute())
         require_bearable_calls(model)
         graph = build_graph(model.graph, Imports(dict(model.opset_imports), dict(model.functions)))
+        for node in graph.all_nodes():
+            require_attribute_types(node)
     _check_opset(graph, label)
     return replace(graph, model=model)
 
 
 @contextmanager
 def _refusals(label: str) -> Iterator[None]:
-    """onnx-ir logs some faults, which we go on to report, and meets others with any exception it likes."""
-    log = logging.getLogger("onnx_ir.serde")
-    log.addFilter(silence := lambda record: False)
+    """onnx-ir and protobuf meet a fault with any exception they like."""
     try:
         yield
     except Error:
@@ -54,12 +64,16 @@ def _refusals(label: str) -> Iterator[None]:
     except MemoryError as error:
         raise ModelError(f"{label} does not fit in this machine's memory.") from error
     except Exception as error:
+        if _is_too_deep(error):
+            raise ModelError(f"{label} nests subgraphs more deeply than protobuf reads, which is about 30.") from error
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         raise ModelError(f"{label} is not a well-formed graph: {str(cause)[:500]}") from error
-    finally:
-        log.removeFilter(silence)
+
+
+def _is_too_deep(error: Exception) -> bool:
+    return isinstance(error, RecursionError) or (isinstance(error, DecodeError | EncodeError) and "Depth" in str(error))
 
 
 def _proto_of(source: object, label: str) -> onnx.ModelProto:
@@ -76,8 +90,8 @@ def _proto_of(source: object, label: str) -> onnx.ModelProto:
     try:
         return onnx.load_model_from_string(content)
     except DecodeError as error:
-        if "depth" in str(error).lower():
-            raise ModelError(f"{label} nests subgraphs more deeply than protobuf reads, which is about 30.") from error
+        if _is_too_deep(error):
+            raise
         if content[:HEAD].decode(errors="ignore").replace("\r", "").replace("\n", "").isprintable():
             raise ModelError(f"{label} is text, and not an ONNX model. It begins {content[:60]!r}.") from error
         raise ModelError(f"{label} is not an ONNX model, or is cut short.") from error

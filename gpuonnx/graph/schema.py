@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx import defs
 
-from gpuonnx.errors import InvalidNode
+from gpuonnx.errors import InvalidNode, ModelError
 from gpuonnx.graph.extract import node_proto
 from gpuonnx.graph.node import Node, python_value
 from gpuonnx.graph.values import DType, Value, dtype_of, type_key, type_proto
@@ -19,7 +19,7 @@ from gpuonnx.graph.values import DType, Value, dtype_of, type_key, type_proto
 @cache
 def find_schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
     try:
-        return defs.get_schema(op_type, opset, domain)
+        return defs.get_schema(op_type, min(opset, 2**31 - 1), domain)
     except defs.SchemaError:
         return None
 
@@ -42,6 +42,21 @@ def oldest_equal_opset(node: Node) -> int:
 def all_attributes(node: Node) -> dict[str, Any]:
     """The node's attributes, and this opset's defaults for the rest."""
     return {**default_attributes(node.domain, node.op_type, node.opset), **node.attributes}
+
+
+def require_attribute_types(node: Node) -> None:
+    """So that whatever reads a standard attribute may rely on its type."""
+    defined = _attribute_types(node.domain, node.op_type, node.opset)
+    for name, attribute in node.source.items():
+        if (given := attribute.type.name) != (needed := defined.get(name, given)):
+            subject = f"The attribute {name!r} of the {node.op_type} node {node.name!r}"
+            raise ModelError(f"{subject} has the type {given}, but must have {needed}.")
+
+
+@cache
+def _attribute_types(domain: str, op_type: str, opset: int) -> Mapping[str, str]:
+    schema: Any = find_schema(domain, op_type, opset)
+    return {name: attribute.type.name for name, attribute in schema.attributes.items()} if schema else {}
 
 
 class TypeChecker:

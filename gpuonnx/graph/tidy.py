@@ -79,6 +79,8 @@ def _node(node: onnx.NodeProto) -> None:
     for attribute in node.attribute:
         if not (attribute.type or attribute.ref_attr_name):
             raise ValueError(f"the attribute {attribute.name!r} of the node {node.name!r} has no type")
+        if attribute.type == attribute.TENSOR and not (attribute.HasField("t") or attribute.ref_attr_name):
+            raise ValueError(f"the attribute {attribute.name!r} of the node {node.name!r} holds no tensor")
         if node.op_type == "Constant" and attribute.name == "sparse_value" and not attribute.ref_attr_name:
             attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
 

@@ -83,6 +83,7 @@ CASES = {
     "'w' of shape [3, 4, 5] cannot be read": edited(lambda graph: graph.initializer[0].dims.append(5)),
     "'b' of shape [4, -1] has a negative size": edited(lambda graph: graph.initializer[1].dims.append(-1)),
     "'axis' of the node 'Relu_y' has no type": edited(lambda graph: graph.node[2].attribute.add(name="axis", i=1)),
+    "has the type INT, but must have FLOAT": model_of([op("Elu", "x", "y", alpha=1)], FEEDS),
     "99": edited(lambda graph: graph.input[0].type.CopyFrom(helper.make_tensor_type_proto(99, []))),
 }
 
