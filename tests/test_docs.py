@@ -1,29 +1,89 @@
+import dataclasses
+import importlib
+import inspect
 import re
+import shlex
+import shutil
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gpuonnx
+from gpuonnx import cli, demo
 
 ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+MODULES = ["gpuonnx", "gpuonnx.backend", "gpuonnx.demo", "gpuonnx.testing"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/sessions.md", "docs/kernels.md"])
-def test_the_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))])
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+    return [content for language, content in found if language in languages]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_the_examples_run(page, tmp_path, monkeypatch, request):
+    """A page's blocks run in order, with the demo as model.onnx and inputs.npz, and WebGPU for DirectML."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(demo.MODEL, "model.onnx")
+    np.savez("inputs.npz", **gpuonnx.Session(demo.MODEL, "cpu").trace().feeds)
+    source = "\n".join(blocks(page, "python")).replace("ort:dml", "ort:webgpu")
+    if re.search(r"^[^#\n]*ort:webgpu", source, re.MULTILINE):
+        request.getfixturevalue("webgpu")
+    exec(compile(source, page, "exec"), {})
+
+
+def test_the_commands_are_understood():
+    lines = [line for page in PAGES for block in blocks(page, "", "sh") for line in block.splitlines()]
+    commands = [found[1] for line in lines if (found := re.search(r"(?:^|uv run )gpuonnx ([^#|>]*)", line))]
+    assert len(commands) > 5
+    for command in commands:
+        cli._parser().parse_args(shlex.split(command))
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_the_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text(encoding="utf-8")):
-        assert ((ROOT / page).parent / target).exists(), target
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("name", gpuonnx.__all__)
-def test_public_names_are_documented_and_errors_share_a_base(name):
-    member = getattr(gpuonnx, name)
-    assert member.__doc__
-    if isinstance(member, type) and issubclass(member, Exception):
-        assert issubclass(member, gpuonnx.Error)
+def test_the_readme_lists_each_page():
+    assert [page for page in PAGES[1:] if f"]({page})" not in text_of("README.md")] == []
+
+
+def public_names():
+    """What the public modules export, and the methods and properties that we give those classes."""
+    for module in map(importlib.import_module, MODULES):
+        yield module.__name__, module
+        for name in module.__all__:
+            member = getattr(module, name)
+            if callable(member):
+                yield f"{module.__name__}.{name}", member
+            for base in member.__mro__ if inspect.isclass(member) else ():
+                for part, value in vars(base).items() if base.__module__.startswith("gpuonnx") else ():
+                    if part[0] != "_" and (inspect.isroutine(value) or isinstance(value, property | cached_property)):
+                        yield f"{name}.{part}", value
+
+
+def test_each_public_name_has_a_docstring():
+    def is_documented(member):
+        is_made_up = dataclasses.is_dataclass(member) and member.__doc__.startswith(f"{member.__name__}(")
+        return member.__doc__ and not is_made_up
+
+    assert [name for name, member in public_names() if not is_documented(member)] == []
+
+
+def test_public_errors_share_a_base():
+    errors = [member for _, member in public_names() if inspect.isclass(member) and issubclass(member, Exception)]
+    assert [error for error in errors if not issubclass(error, gpuonnx.Error)] == []
+    assert gpuonnx.ModelError in errors

@@ -34,7 +34,9 @@ _LARGEST_PROTO = 2**31 - 1
 
 def _is_for_another_caller(record: logging.LogRecord) -> bool:
     """What onnx-ir logs of our models is either harmless, or a fault that we go on to report."""
-    return not any(str(frame.f_globals.get("__name__")).startswith("gpuonnx.") for frame, _ in traceback.walk_stack(None))
+    return not any(
+        str(frame.f_globals.get("__name__")).startswith("gpuonnx.") for frame, _ in traceback.walk_stack(None)
+    )
 
 
 logging.getLogger("onnx_ir.serde").addFilter(_is_for_another_caller)

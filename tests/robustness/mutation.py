@@ -1,6 +1,6 @@
 """Seeded mutants of valid models. Run as a script, so that a crash or a hang is seen too.
 
-    python -m tests.robustness.mutation FIRST_SEED COUNT [--node-tests]
+python -m tests.robustness.mutation FIRST_SEED COUNT [--node-tests]
 """
 
 import faulthandler
