@@ -1,4 +1,3 @@
-import dataclasses
 import importlib
 import inspect
 import re
@@ -77,7 +76,7 @@ def public_names():
 
 def test_each_public_name_has_a_docstring():
     def is_documented(member):
-        is_made_up = dataclasses.is_dataclass(member) and member.__doc__.startswith(f"{member.__name__}(")
+        is_made_up = inspect.isclass(member) and str(member.__doc__).startswith(f"{member.__name__}(")  # by dataclass
         return member.__doc__ and not is_made_up
 
     assert [name for name, member in public_names() if not is_documented(member)] == []

@@ -44,11 +44,13 @@ class Kernel:
         return {name: value for name, value in defaults.items() if name in signature.parameters} | dict(attributes)
 
     def reference_keywords(self, attributes: Mapping[str, Any], opset: int) -> dict[str, Any]:
+        """The attributes that the reference function takes."""
         if not (inspect.isfunction(self.reference) or isinstance(self.reference, partial)):  # a ufunc has no signature
             return dict(attributes)
         return self._with_defaults(inspect.signature(self.reference), attributes, opset)
 
     def keywords(self, inputs: Sequence[Any], attributes: Mapping[str, Any], opset: int) -> dict[str, Any]:
+        """The attributes that the function takes."""
         keywords = self._with_defaults(self._signature, attributes, opset)
         try:
             self._signature.bind(None, *inputs, **keywords)

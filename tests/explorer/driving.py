@@ -43,7 +43,7 @@ def chromium():
 class Lab:
     """`gpuonnx lab`, running in a folder with Jupyter settings of its own."""
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, python=sys.executable):
         self.folder = folder
         self._token = secrets.token_hex()
         home = folder / "jupyter"
@@ -56,7 +56,7 @@ class Lab:
         self._log = folder / "lab.log"
         with self._log.open("w") as log:
             self._server = subprocess.Popen(
-                [sys.executable, "-m", "gpuonnx", "lab", "--jupyter", *options, "--LabApp.extension_manager=readonly"],
+                [python, "-m", "gpuonnx", "lab", "--jupyter", *options, "--LabApp.extension_manager=readonly"],
                 cwd=folder,
                 env=os.environ | folders | {"IPYTHONDIR": str(home / "ipython"), "JUPYTER_TOKEN": self._token},
                 stdout=log,

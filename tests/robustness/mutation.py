@@ -124,7 +124,7 @@ def _edit_tensor(draw, tensor, names):
             case _:
                 array.flat[draw.randrange(array.size)] = draw.choice(INTEGERS if array.dtype.kind in "iu" else FLOATS)
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
-    except (ValueError, OverflowError, TypeError):
+    except (ValueError, OverflowError, TypeError, NotImplementedError):
         _edit_list(draw, tensor.dims, INTEGERS)
 
 
