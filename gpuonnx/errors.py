@@ -49,7 +49,7 @@ class SpillError(Error):
     def __init__(self, message: str, partial: Any = None) -> None:
         super().__init__(message)
         self.partial = partial
-        self.samples: dict[str, Any] = {}
+        self.samples: dict[int | str, Any] = {}
 
 
 class ProviderError(Error):

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.judge import Judge
 from gpuonnx.environment.libraries import loaded_libraries
 from gpuonnx.environment.snapshot import snapshot
-from gpuonnx.errors import UNLOADABLE, DeviceLost, InputError, NodeError, ProviderError, SpillError
+from gpuonnx.errors import InputError, ProviderError, SpillError
 from gpuonnx.gpu.adapters import Adapter, choose_adapter
 from gpuonnx.gpu.pool import IDLE_LIMIT
 from gpuonnx.graph.feeds import checked_feeds
@@ -23,9 +23,9 @@ from gpuonnx.graph.values import Value
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.measurement import Measurement
+from gpuonnx.plain_runs import PlainRuns
 from gpuonnx.providers.cpu.provider import CpuProvider
 from gpuonnx.providers.ort.choice import is_ort_name
-from gpuonnx.providers.ort.provider import OrtProvider
 from gpuonnx.providers.protocol import Provider
 from gpuonnx.providers.wgpu import WgpuProvider
 from gpuonnx.remedies.settings import check_settings, provider_settings, settings_of
@@ -37,15 +37,14 @@ from gpuonnx.results.samples import SampledDiff
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.capture import Capture, Choice
+from gpuonnx.runtime.idle import idle_arguments
 from gpuonnx.runtime.lock import SessionLock
 from gpuonnx.runtime.loop import Run
 from gpuonnx.runtime.measure import Measurer
-from gpuonnx.runtime.messages import node_error
 from gpuonnx.runtime.patch import Patch, check_patch
 from gpuonnx.runtime.plan import plan_tasks
 from gpuonnx.runtime.progress import with_progress
-from gpuonnx.runtime.record import Record, Step, require_visited
-from gpuonnx.runtime.reruns import Reruns
+from gpuonnx.runtime.record import Record
 from gpuonnx.runtime.storage import Storage
 from gpuonnx.text import count, suggestion
 
@@ -105,8 +104,7 @@ class Session:
         self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
         self._progress = progress
         self._lock = SessionLock()
-        self._announced: set[str] = set()
-        self._kernels = None if is_ort else Registry()
+        self._is_ort, self._kernels = is_ort, Registry()
         for kernel in kernels if isinstance(kernels, Iterable) else [kernels]:
             self.register(kernel)
 
@@ -118,21 +116,22 @@ class Session:
                     model, provider, adapter, options, optimization, libraries, timeout
                 )
                 self._lock.on_interrupt = self._ort.runtime.close
-            self._cpu = CpuProvider(self._kernels or Registry(), libraries)
+            self._cpu = CpuProvider(self._kernels, libraries)
             self.adapter = choose_adapter(adapter) if provider == "wgpu" else None
             """The adapter of a `wgpu` Session; None for any other."""
             self._provider: Provider = self._ort or self._cpu
-            if self.adapter and self._kernels:
+            if self.adapter:
                 self._provider = WgpuProvider(self.adapter, self._kernels)
                 self._provider.stream.pool.idle_limit = pool_limit
         self._graph = loaded()
         self._tasks = plan_tasks(self._graph, on_cpu)
         self._lock.provider = self._provider
-        self._reruns = Reruns(self._provider)
+        self._steps = partial(with_progress, total=len(self._tasks), shown=progress)
+        self._plain = PlainRuns(self._graph, self._tasks, self._provider, self._cpu, self._kernels, self._steps)
 
     def register(self, kernel: Kernel) -> None:
         """Use this kernel from now on, in place of any other for its domain, op type and opset."""
-        if self._kernels is None:
+        if self._is_ort:
             raise InputError(
                 "Kernels run only on the 'wgpu' provider. Give ONNX Runtime its operators with custom_op_libraries=."
             )
@@ -159,42 +158,7 @@ class Session:
                 raise InputError(f"The model has no output {name!r}.{suggestion(name, self._graph.outputs)}")
         values = checked_feeds(self._graph, feeds)
         with self._lock:
-            is_untouched = set(names) <= set(self._graph.outputs) and not any(task.pinned for task in self._tasks)
-            if self._ort and is_untouched:
-                return self._run_untouched(self._ort, names, values)
-            return self._reruns.outputs(names, values) or self._run_by_node(names, values)
-
-    def _run_by_node(self, names: Sequence[str], feeds: Mapping[str, Value]) -> list[Value]:
-        run = Run(self._graph, self._tasks, self._provider, self._cpu, feeds)
-        run.kept.update(names)
-        fallbacks = {}
-        for step in self._steps(self._reruns.taping(run, names), "run"):
-            if step.failed:
-                run.close()
-                raise node_error(step)
-            if step.declined and not (self._kernels and self._kernels.is_cpu_only(step.node)):
-                fallbacks[step.node.name] = step.reason
-        self._announce(fallbacks)
-        return [run.take(name) for name in names]
-
-    def _run_untouched(self, ort: OrtProvider, names: Sequence[str], feeds: Mapping[str, Value]) -> list[Value]:
-        """What the user's own program gets. onnxruntime's errors may name no node, or an innocent one."""
-        try:
-            outputs = dict(zip(self._graph.outputs, ort.run_untouched(feeds), strict=True))
-        except ProviderError as error:
-            if str(error).startswith(UNLOADABLE) and not ort.loads_on_cpu():  # as for too new an opset
-                results = self._run_by_node(names, feeds)
-                warnings.warn(f"The model was run node by node, since as a whole {error}", stacklevel=3)
-                return results
-            culprits = [finding for finding in self.diff(feeds).culprits if finding.verdict != "overflow"]
-            if not culprits:
-                raise
-            first = next((finding for finding in culprits if finding.verdict == "error"), culprits[0])
-            raise NodeError(first.message, first.node, first.op_type) from error
-        if ort.placement == "gpu":
-            by_design = {task.node.name for task in self._tasks if task.on_host}
-            self._announce({name: "onnxruntime places it there" for name in ort.on_cpu if name not in by_design})
-        return [outputs[name] for name in names]
+            return self._plain.outputs(names, values, self.diff)
 
     def trace(
         self,
@@ -213,25 +177,14 @@ class Session:
         `feeds`, inputs are generated from `seed`, with named dimensions from `dims` and whole shapes from
         `shapes`.
         """
-        last = until if until is None or self._graph.is_inner(until) else self._graph.find_node(until).name
         with self._lock:
             run, record = self._start(feeds, seed, dims, shapes, capture, is_diff=False)
-            if until is not None or not self._reruns.fill(record, run.feeds):
-                self._trace_by_node(run, record, until, last)
+            self._plain.trace(run, record, until)
             record.environment = self._environment()
         trace = Trace(record)
         if errors := trace.errors:
             warnings.warn(f"The trace went on past a failure; see its `errors`. {errors[0]}", stacklevel=2)
         return trace
-
-    def _trace_by_node(self, run: Run, record: Record, until: str | None, last: str | None) -> None:
-        for step in self._steps(_keeping(self._reruns.taping(run), record), "trace"):
-            if problem := record.budget.problem():
-                kept = f"The error's `partial` is the trace of the first {count(len(record.steps), 'node')}."
-                raise SpillError(f"{problem} {kept}", Trace(record))
-            if last == step.node.name or (last == until and until in step.node.outputs):
-                return
-        require_visited(record, [] if until is None else [until])
 
     def diff(
         self,
@@ -261,7 +214,7 @@ class Session:
         if samples is None and not are_samples(self._graph, feeds):
             return start(feeds, seed=seed).finish()
         named = named_samples(self._graph, feeds, samples, seed)
-        diffs: dict[str, Diff] = {}
+        diffs: dict[int | str, Diff] = {}
         with self._lock, self._storage.one_budget():
             try:
                 diffs.update((name, start(given, seed=own).finish()) for name, (given, own) in named.items())
@@ -347,14 +300,14 @@ class Session:
                     return ort_profile.measure(self._ort, self._graph, self._tasks, series)
                 except ProviderError:
                     for feeds in series:  # a plain run's error names the node
-                        self._run_untouched(self._ort, [], feeds)
+                        self._plain.untouched(self._ort, [], feeds, self.diff)
                     raise
             progress = partial(self._steps, label="profile")
             return Measurer(self._graph, self._tasks, self._provider, self._cpu, progress).series(series)
 
     def _review(self, record: Record, judge: Judge, tolerance: Tolerance, altered: Collection[str]) -> None:
         record.environment = self._environment()
-        record.notes += self._idle_arguments(record)
+        record.notes += idle_arguments(record, self._tasks, self._kernels)
         if self._ort and self._ort.placement == "gpu":
             ort_session.review(self._ort, record, judge, self._cpu, tolerance, altered)
 
@@ -364,16 +317,6 @@ class Session:
         if self._ort and (pid := self._ort.runtime.pid):
             environment["libraries"] = loaded_libraries(pid) or environment["libraries"]
         return environment | {"driver": adapter and adapter.driver}
-
-    def _idle_arguments(self, record: Record) -> list[str]:
-        """A misspelt kernel or path leaves the built-in to run, and the diff would seem to pass the user's."""
-        nodes = [step.node for step in record.steps]
-        kernels = self._kernels or Registry()
-        used = {kernels.find(node.domain, node.op_type, node.opset) for node in nodes}
-        idle = [kernel for kernel in kernels if kernel not in used]
-        notes = [f"No node used the kernel for {k.op_type!r} in domain {k.domain!r} since {k.since}." for k in idle]
-        paths = {name for task in self._tasks[:1] for name in task.pinned if self._graph.is_inner(name)}
-        return notes + [f"on_cpu names {name!r}, which the run never met." for name in paths - {n.name for n in nodes}]
 
     def _feeds(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> Mapping[str, Value]:
         if feeds is not None and (dims or shapes):
@@ -389,28 +332,10 @@ class Session:
         record.budget = self._storage.budget(is_diff)
         record.tensors = record.new_store()
         pinned = sorted(name for task in self._tasks[:1] for name in task.pinned)
-        record.kernels = tuple(self._kernels or ())
+        record.kernels = tuple(self._kernels)
         own = {"on_cpu": pinned, "kernels": [kernel.op_type for kernel in record.kernels], "model": self._path}
         record.settings = provider_settings(self._ort, self.adapter) | own
         return Run(graph, self._tasks, provider, self._cpu, values, record), record
 
-    def _steps(self, steps: Iterable[Step], label: str) -> Iterator[Step]:
-        return with_progress(steps, len(self._tasks), label, self._progress)
-
-    def _announce(self, fallbacks: Mapping[str, str]) -> None:
-        """`run` returns bare arrays, so a fallback that the user did not ask for is told once, as a warning."""
-        if new := [name for name in fallbacks if name not in self._announced]:
-            self._announced.update(new)
-            first = f"{new[0]!r}: {fallbacks[new[0]]}"
-            warnings.warn(f"{count(len(new), 'node')} fell back to the CPU, first {first}.", stacklevel=4)
-
     def __repr__(self) -> str:
         return f"Session of {count(len(self._tasks), 'node')}: {self._provider.name} on {self._provider.device}"
-
-
-def _keeping(steps: Iterable[Step], record: Record) -> Iterator[Step]:
-    try:
-        yield from steps
-    except DeviceLost as error:
-        error.partial = Trace(record)
-        raise

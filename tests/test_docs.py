@@ -43,7 +43,7 @@ def test_the_commands_are_understood():
     commands = [found[1] for line in lines if (found := re.search(r"(?:^|uv run )gpuonnx ([^#|>]*)", line))]
     assert len(commands) > 5
     for command in commands:
-        cli._parser().parse_args(shlex.split(command))
+        cli.build_parser().parse_args(shlex.split(command))
 
 
 @pytest.mark.parametrize("page", PAGES)

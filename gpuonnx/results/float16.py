@@ -20,7 +20,7 @@ from gpuonnx.remedies.bench import Bench, feeds_of
 from gpuonnx.remedies.float16 import Survey, Surveyor, Trial
 from gpuonnx.remedies.model_files import publish_model, write_model
 from gpuonnx.remedies.ranges import Range
-from gpuonnx.results.diff import Diff
+from gpuonnx.results.diff import Diff, plain
 from gpuonnx.runtime.record import Record
 from gpuonnx.text import count, listing, printable
 
@@ -162,7 +162,4 @@ def _result(trial: Trial) -> str:
 
 
 def _plain(row: dict[str, Any]) -> dict[str, Any]:
-    def plain(cell: Any) -> Any:
-        return cell if not isinstance(cell, float) or math.isfinite(cell) else None if math.isnan(cell) else "inf"
-
     return {name: plain(cell) for name, cell in row.items()}

@@ -1,0 +1,39 @@
+"""The command line."""
+
+import io
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+
+from gpuonnx.cli.arguments import build_parser
+from gpuonnx.cli.commands import CANNOT_JUDGE
+from gpuonnx.errors import Error, SpillError
+from gpuonnx.text import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows code page cannot spell every node name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where: _tell(f"note: {message}")
+            return int(options.command(options))
+    except Error as error:
+        _tell(f"error: {error}")
+        for result in (*error.samples.values(), error.partial) if isinstance(error, SpillError) else ():
+            for finding in getattr(result, "culprits", ()):
+                _tell(f"found before that: {finding}")
+    except KeyboardInterrupt:
+        _tell("interrupted")
+    except BrokenPipeError:  # as under `head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:  # Python's own exit code, 1, would claim that culprits were found
+        traceback.print_exc()
+    return CANNOT_JUDGE
+
+
+def _tell(message: str) -> None:
+    print(printable(f"gpuonnx: {message}"), file=sys.stderr)

@@ -1,0 +1,129 @@
+"""The commands and their flags."""
+
+import argparse
+import re
+from pathlib import Path
+
+from gpuonnx.cli import commands
+
+
+def _named_text(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"([^=]+)=(.*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} must look like use_tf32=0")
+    return match[1], match[2]
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(.+)=(\d+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} must look like batch=4")
+    return match[1], int(match[2])
+
+
+def _named_shape(text: str) -> tuple[str, list[int]]:
+    if not (match := re.fullmatch(r"(.+)=(\d+(?:[x,]\d+)*)?", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} must look like image=1x3x224x224")
+    return match[1], [int(size) for size in re.findall(r"\d+", match[2] or "")]
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gpuonnx", description="Run an ONNX model on the GPU node by node, and name the node at fault."
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    on_gpu = argparse.ArgumentParser(add_help=False)
+    on_gpu.add_argument("--adapter", help="an index, or part of a name, vendor, type or backend")
+    output = argparse.ArgumentParser(add_help=False)
+    output.add_argument("--json", action="store_true", help="print the result as JSON")
+    output.add_argument("--html", type=Path, metavar="FILE", help="also write the widget as one offline page")
+    bounded = argparse.ArgumentParser(add_help=False)
+    bounded.add_argument("--rtol", type=float, help="a relative bound in place of the automatic one")
+    bounded.add_argument("--atol", type=float, help="an absolute bound in place of the automatic one")
+
+    on_model = argparse.ArgumentParser(add_help=False, parents=[on_gpu, output])
+    option = on_model.add_argument
+    option("model", type=Path, help="an .onnx file")
+    option(
+        "--inputs",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=".npz, .npy, .json, .pb or a test_data_set folder",
+    )
+    option("--provider", default="wgpu", help="wgpu (the default), cpu, or ort:dml, ort:cuda, ort:webgpu, ...")
+    option("--option", type=_named_text, action="append", default=[], help="an ort provider's option, as use_tf32=0")
+    option("--optimization", default="all", help="an ort provider's level: all, extended, basic or none")
+    option("--custom-op-library", action="append", default=[], metavar="FILE", help="for an ort provider")
+    option("--timeout", type=float, default=300, help="seconds before an ort provider counts as hung")
+    option("--on-cpu", action="append", default=[], metavar="NAME", help="keep a node or op type on the CPU")
+    option("--seed", type=int, default=0, help="of generated inputs")
+    option("--dim", type=_named_size, action="append", default=[], help="a generated dimension, as batch=4")
+    option("--shape", type=_named_shape, action="append", default=[], help="a generated input, as x=1x3x8x8")
+
+    diff = subparsers.add_parser(
+        "diff",
+        parents=[on_model, bounded],
+        help="judge each node of a model against the CPU",
+        epilog="Exits 0 when clean, 1 with culprits, and 2 when it could not judge.",
+    )
+    diff.set_defaults(command=commands.run_diff)
+    option = diff.add_argument
+    option("--sanitize", action="store_true", help="also look for unwritten elements and stray writes")
+    option("--memory-budget", metavar="SIZE", help="for tensors, as 2GiB; the rest go to disk")
+    option("--spill-folder", type=Path, metavar="FOLDER", help="where they go, in place of the temporary folder")
+    option("--capture", action="append", metavar="NAME", help="keep only the tensors of this op type or name")
+    option("--repro", type=Path, metavar="FOLDER", help="write each culprit's reproducer to FOLDER/culprit-N")
+    option("--shrink", action="store_true", help="cut a reproducer's tensors down while the fault stays")
+    option("--anonymize", action="store_true", help="replace a reproducer's names, weights and inputs")
+    option("--workaround", action="store_true", help="also find a change that makes the outputs right")
+    option("--samples", type=int, metavar="N", help="generate N samples; for your own, repeat --inputs")
+    option("--save", type=Path, metavar="FILE", help="also save the result, for `show`, `compare` and `lab`")
+
+    on_saved = argparse.ArgumentParser(add_help=False, parents=[output])
+    on_saved.add_argument("--sample", metavar="NAME", help="one sample of a diff that has several")
+    saved = subparsers.add_parser("show", parents=[on_saved], help="show a saved run", epilog="Exits as diff does.")
+    saved.set_defaults(command=commands.run_show)
+    saved.add_argument("file", type=Path, help="what --save or `save` wrote")
+
+    two = subparsers.add_parser(
+        "compare",
+        parents=[on_saved, bounded],
+        help="find where two runs part",
+        epilog="Exits 0 when they agree, 1 when they part, and 2 when it could not tell.",
+    )
+    two.set_defaults(command=commands.run_compare)
+    two.add_argument("a", type=Path, help="the run that works: a saved one, a folder of .npy or .pb files, or an .npz")
+    two.add_argument("b", type=Path, help="the run that fails, in any of the same forms")
+    two.add_argument("--model", type=Path, metavar="FILE", help="the model, where neither is a saved run")
+
+    profile = subparsers.add_parser("profile", parents=[on_model], help="show a run's partitions, memory and time")
+    profile.set_defaults(command=commands.run_profile)
+    profile.add_argument("--trace", type=Path, metavar="FILE", help="also write a Chrome trace, for Perfetto")
+
+    half = subparsers.add_parser(
+        "float16",
+        parents=[on_model],
+        help="tell whether a float32 model survives float16",
+        epilog="Exits 0 if it survives, 1 if nodes must stay in float32, and 2 when it could not judge.",
+    )
+    half.set_defaults(command=commands.run_float16)
+    half.add_argument("--tolerance", type=float, default=0.02, help="the outputs' largest relative error")
+    half.add_argument("--output", type=Path, metavar="FILE", help="write the converted model")
+
+    show = subparsers.add_parser("demo", parents=[on_gpu], help="find a planted kernel bug")
+    show.set_defaults(command=commands.run_demo)
+    show.add_argument("--html", type=Path, default=Path("gpuonnx-demo.html"), metavar="FILE", help="the report's path")
+
+    lab = subparsers.add_parser("lab", help="open JupyterLab on a notebook that is ready to run")
+    lab.set_defaults(command=commands.run_lab)
+    lab.add_argument("model", type=Path, nargs="?", help="an .onnx file or a saved run; without it, the demo")
+    lab.add_argument("--jupyter", nargs=argparse.REMAINDER, default=[], help="all that follows goes to JupyterLab")
+
+    check = subparsers.add_parser("doctor", help="test adapters and providers", epilog="Exits 1 if no adapter passes.")
+    check.set_defaults(command=commands.run_doctor)
+    check.add_argument("--app", type=Path, metavar="PATH", help="compare an executable's libraries with Python's")
+    check.add_argument("--timeout", type=float, default=120, metavar="SECONDS", help="for each self-test")
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
+
+    subparsers.add_parser("adapters", help="list this machine's adapters").set_defaults(command=commands.run_adapters)
+    return parser

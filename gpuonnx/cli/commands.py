@@ -1,0 +1,161 @@
+"""What each command does. Each returns its exit code."""
+
+import argparse
+import json
+import sys
+from functools import partial
+from typing import Any
+
+from gpuonnx import demo
+from gpuonnx.checkup.examine import doctor
+from gpuonnx.comparing import compare
+from gpuonnx.demo.lab import open_lab
+from gpuonnx.errors import InputError
+from gpuonnx.gpu.adapters import adapters, choose_adapter
+from gpuonnx.results.diff import Diff
+from gpuonnx.results.load import load
+from gpuonnx.results.samples import chosen
+from gpuonnx.session import Session
+from gpuonnx.text import printable
+
+CLEAN, CULPRITS, CANNOT_JUDGE = 0, 1, 2
+
+
+def _session(options: argparse.Namespace, **more: Any) -> Session:
+    return Session(
+        options.model,
+        options.provider,
+        adapter=options.adapter,
+        on_cpu=options.on_cpu,
+        provider_options=dict(options.option),
+        optimization=options.optimization,
+        custom_op_libraries=options.custom_op_library,
+        timeout=options.timeout,
+        **more,
+    )
+
+
+def _one_input(options: argparse.Namespace, command: str) -> dict[str, Any]:
+    if len(options.inputs) > 1:
+        raise InputError(f"{command} takes --inputs once.")
+    feeds = next(iter(options.inputs), None)
+    return {"feeds": feeds, "seed": options.seed, "dims": dict(options.dim), "shapes": dict(options.shape)}
+
+
+def run_profile(options: argparse.Namespace) -> int:
+    profile = _session(options).profile(**_one_input(options, "profile"))
+    print(json.dumps(profile.to_dict(), indent=2) if options.json else profile)
+    if options.html:
+        profile.to_html(options.html)
+    if options.trace:
+        profile.to_chrome_trace(options.trace)
+    return CLEAN
+
+
+def run_float16(options: argparse.Namespace) -> int:
+    report = _session(options).float16(**_one_input(options, "float16"), tolerance=options.tolerance)
+    print(json.dumps(report.to_dict(), indent=2) if options.json else report)
+    if options.html:
+        report.diff.to_html(options.html)
+    if options.output:
+        report.save(options.output)
+    return CANNOT_JUDGE if report.keep is None else CLEAN if report.survives else CULPRITS
+
+
+def run_diff(options: argparse.Namespace) -> int:
+    if (options.shrink or options.anonymize) and not options.repro:
+        raise InputError("--shrink and --anonymize are for the reproducers of --repro FOLDER.")
+    if options.inputs and options.samples is not None:
+        raise InputError("--samples generates inputs. For several of your own, repeat --inputs.")
+    files = {str(path): path for path in options.inputs}
+    session = _session(options, memory_budget=options.memory_budget, spill_folder=options.spill_folder)
+    diff = session.diff(
+        options.inputs[0] if len(files) == 1 else None,
+        samples=files if len(files) > 1 else options.samples,
+        rtol=options.rtol,
+        atol=options.atol,
+        sanitize=options.sanitize,
+        capture=options.capture,
+        seed=options.seed,
+        dims=dict(options.dim),
+        shapes=dict(options.shape),
+    )
+    print(json.dumps(diff.to_dict(), indent=2) if options.json else diff)
+    if options.save:
+        diff.save(options.save)
+    if options.html:
+        diff.to_html(options.html)
+    _remedies(diff, options)
+    return _exit_code(diff)
+
+
+def _remedies(diff: Diff, options: argparse.Namespace) -> None:
+    show = partial(print, file=sys.stderr if options.json else sys.stdout)
+    once_each = {finding.node: finding for finding in diff.culprits}  # several samples may blame one node
+    for number, finding in enumerate(once_each.values() if options.repro else (), 1):
+        written = finding.repro(options.repro / f"culprit-{number}", shrink=options.shrink, anonymize=options.anonymize)
+        show(printable(f"\nCulprit {number}, {finding.node!r}: {written}"))
+    if options.workaround:
+        show(f"\n{diff.workaround()}")
+
+
+def run_show(options: argparse.Namespace) -> int:
+    result = load(options.file)
+    if isinstance(result, Diff):
+        result = result if options.sample is None else chosen(result, options.sample)
+        print(json.dumps(result.to_dict(), indent=2) if options.json else result)
+    elif options.json:
+        raise InputError(f"{options.file} holds a trace, which has no verdicts for --json.")
+    else:
+        print(result)
+    if options.html:
+        result.to_html(options.html)
+    return _exit_code(result) if isinstance(result, Diff) else CULPRITS if result.errors else CLEAN
+
+
+def run_compare(options: argparse.Namespace) -> int:
+    bounds = {"rtol": options.rtol, "atol": options.atol}
+    comparison = compare(options.a, options.b, model=options.model, sample=options.sample, **bounds)
+    print(json.dumps(comparison.to_dict(), indent=2) if options.json else comparison)
+    if options.html:
+        comparison.to_html(options.html)
+    return CLEAN if comparison.ok else CULPRITS if comparison.partings else CANNOT_JUDGE
+
+
+def _exit_code(diff: Diff) -> int:
+    if not (diff.ok or diff.culprits) or diff.coverage == 0 or any(finding.cpu_rejects for finding in diff.culprits):
+        return CANNOT_JUDGE
+    return CULPRITS if diff.culprits else CLEAN
+
+
+def run_demo(options: argparse.Namespace) -> int:
+    session = Session(demo.MODEL, adapter=options.adapter, kernels=[demo.flawed_softmax])
+    print("A small attention model, run with a Softmax kernel that is flawed on purpose:")
+    print("it sums four elements at a time, and forgets the rest of a row.\n")
+    flawed = session.diff()
+    print(flawed)
+    print("\nThe same model and inputs with the built-in Softmax:\n")
+    healthy = Session(demo.MODEL, adapter=options.adapter).diff()
+    print(healthy)
+    flawed.to_html(options.html)
+    print(f"\nTo explore the flawed run, open {options.html.absolute()} in a browser, or run `gpuonnx lab`.")
+    as_expected = [finding.op_type for finding in flawed.culprits] == ["Softmax"] and healthy.ok
+    return CLEAN if as_expected else CULPRITS
+
+
+def run_lab(options: argparse.Namespace) -> int:
+    open_lab(options.model, options.jupyter)
+    return CLEAN
+
+
+def run_adapters(options: argparse.Namespace) -> int:
+    default = choose_adapter()
+    for adapter in adapters():
+        print(f"{adapter.index}: {adapter}, driver {adapter.driver}{' [default]' if adapter == default else ''}")
+    return CLEAN
+
+
+def run_doctor(options: argparse.Namespace) -> int:
+    report = doctor(options.app, timeout=options.timeout)
+    print(json.dumps(report.to_dict(), indent=2) if options.json else report)
+    return CLEAN if report.ok else CULPRITS
