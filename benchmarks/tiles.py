@@ -1,6 +1,6 @@
 """Times each way to divide a matrix product, on the products of ResNet-50 and BERT-base.
 
-The figures in gpuonnx/kernels/toolkit/tiles.py come from this. It prints a JSON line for each product.
+It prints a JSON line for each product, against which to check the estimates in gpuonnx/kernels/toolkit/tiles.py.
 """
 
 import json

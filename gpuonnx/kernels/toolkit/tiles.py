@@ -33,7 +33,7 @@ class Schedule(NamedTuple):
     run: int  # the terms of one part in one dispatch
 
 
-# Each with the share of the GPU's arithmetic peak that it reaches.
+# Each with an estimate of the share of the GPU's arithmetic peak that it reaches.
 SHARED_TILES = {
     Tile(128, 128, 8, 8, 8): 0.65,
     Tile(64, 128, 8, 8, 8): 0.6,
