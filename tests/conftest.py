@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from functools import cache, partial
 
@@ -13,6 +14,9 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), derandomize=False, max_examples=500)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+# A job in the background starts with SIGINT ignored, which its children inherit. Some tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["onnxruntime", "onnx.reference"])

@@ -97,10 +97,10 @@ def test_adapters_that_crash_or_do_not_open_are_lines_in_the_report(tmp_path, mo
     (tmp_path / "sitecustomize.py").write_text(f"""
 import ctypes, sys, types, wgpu
 
-def refuse():
+def refuse(**options):
     raise RuntimeError("no compute shaders")
 
-def crash():
+def crash(**options):
     print("the driver's last words", file=sys.stderr)
     ctypes.CFUNCTYPE(None)(1)()
 
@@ -157,13 +157,15 @@ def test_builds_that_overwrite_each_other_abort_on_import_and_are_shadowed(tmp_p
 
 
 @on_mesa
-def test_an_opengl_context_without_compute_shaders_fails_for_that_reason(monkeypatch):
-    monkeypatch.setenv("MESA_GL_VERSION_OVERRIDE", "3.3")
-    monkeypatch.setenv("MESA_EXTENSION_OVERRIDE", "-GL_ARB_compute_shader")
-    mesa = [each.index for each in gpuonnx.adapters() if each.backend == "OpenGL" and "Mesa" in each.driver]
+def test_an_opengl_context_without_compute_shaders_is_not_offered(monkeypatch):
+    mesa = [each for each in gpuonnx.adapters() if each.backend == "OpenGL" and "Mesa" in each.driver]
     if not mesa:
         pytest.skip("needs Mesa's OpenGL")
-    assert "no compute shaders" in in_child(probes.try_adapter, mesa[0], timeout=120)["failure"]
+    monkeypatch.setenv("MESA_GL_VERSION_OVERRIDE", "3.3")
+    monkeypatch.setenv("MESA_EXTENSION_OVERRIDE", "-GL_ARB_compute_shader")
+    failure = in_child(probes.try_adapter, mesa[-1].index, timeout=120)["failure"]
+    assert failure.startswith(("No adapter matches", "No GPU adapter was found"))
+    assert str(mesa[-1]) not in failure
 
 
 def hanging():

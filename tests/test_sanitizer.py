@@ -200,7 +200,7 @@ def test_what_could_not_be_checked_is_told():
     assert diff.ok
     (spot,) = activities(diff)[2].blind_spots
     assert spot.startswith("Pass 1 was not checked for writes past a tensor's end")
-    assert list(diff.table.reason).index(spot) == 2
+    assert list(diff.table.reason).index(f"Sanitizer: {spot}") == 2
     assert f"Sanitizer, 1 node: {spot}" in repr(diff)
 
 

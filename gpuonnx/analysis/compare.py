@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuonnx.analysis.bounds import Bounds
 from gpuonnx.analysis.measures import distance, is_numeric, relative_error, typical_size, widened
-from gpuonnx.analysis.pieces import pieces
+from gpuonnx.analysis.pieces import parts, pieces
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.errors import InputError, InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
@@ -153,7 +153,7 @@ def _second_opinions(
     node: Node, inputs: Sequence[Value], output: int, expected: Array, bounds: Bounds, reference: Reference
 ) -> Iterator[tuple[Array, Array]]:
     """Other right results with their bounds: the referee's, also on inputs that are flushed or a rounding away."""
-    flushed = [np.where(_flushable(v, v.dtype), v * 0, v).astype(v.dtype) if is_float(v) else v for v in inputs]
+    flushed = list(map(_flushed, inputs))
     for version in [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]:
         with suppress(InvalidNode, Unsupported):
             truth = reference.referee(node, version)[output]
@@ -176,6 +176,13 @@ def _ratio(got: Array, want: Array, bound: Array) -> Array:
 def _over(gap: Array, bound: Array) -> Array:
     """A bound that could not be computed is NaN, and must pass nothing."""
     return np.where((gap == 0) | np.isinf(bound), 0, np.nan_to_num(gap / bound, nan=np.inf, posinf=np.inf))
+
+
+def _flushed(value: Value) -> Value:
+    """Without a copy if it has no subnormals."""
+    if is_float(value) and any(((part != 0) & (np.abs(part) < limits(value.dtype)[1])).any() for part in parts(value)):
+        return np.where(_flushable(value, value.dtype), value * 0, value).astype(value.dtype)
+    return value
 
 
 def _flushable(values: Array, dtype: DType) -> Array:

@@ -170,7 +170,7 @@ class Judge:
         elif step.activity.faults:
             judgement.verdict, judgement.message = "mismatch", sanitizer_message(step, judgement.message)
         if spots := " ".join(step.activity.blind_spots):
-            judgement.reason = ". ".join(filter(None, [judgement.reason, spots]))
+            judgement.reason = ". ".join(filter(None, [judgement.reason, f"Sanitizer: {spots}"]))
         if suspect or judgement.mismatches:
             self._suspects.update(dict.fromkeys(made, suspect or node.name))
         if source := _origin(self._unverified, node.reads):

@@ -45,8 +45,8 @@ def output_excess(node: Node, outline: Callable[[int], Value], value: Callable[[
     if node.operator in _MODEST or node.bodies or node.exit:
         return ""
     inputs = [outline(at) for at in range(len(node.inputs))]
-    if not all(given is None or hasattr(given, "shape") for given in inputs):
-        return ""
+    if not all(hasattr(given, "shape") for name, given in zip(node.inputs, inputs, strict=True) if name):
+        return ""  # a sequence, or an optional that is empty
     small = (at for at in parameter_positions(node) if at < len(inputs) and inputs[at] is not None)
     parameters = {at: value(at) for at in small if math.prod(inputs[at].shape) <= _LONGEST_PARAMETER}
     outlines = tuple(None if given is None else (given.dtype, given.shape) for given in inputs)

@@ -11,6 +11,8 @@ from gpuonnx.graph.values import Value
 
 # Operators that read their input's shape and none of its values.
 MEASURES = frozenset({"Shape", "Size"})
+# They copy a few values out of what may be a model's largest weight, which is not worth copying or widening for them.
+PICKERS = frozenset({"Gather", "GatherElements", "GatherND"})
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 # Positions of inputs that set an output's shape or layout, and are not data.

@@ -45,8 +45,8 @@ def test_the_graph_the_tables_and_the_charts_share_one_selection(show):
     expect(panel).to_contain_text("on the CPU, in partition 1: kept on the CPU by on_cpu")
     expect(page.locator("header")).to_contain_text("1 Softmax node causes 2 copies")
 
-    click_in_graph(page, "/attention/mix/MatMul")
-    alive = profile.memory().alive("/attention/mix/MatMul")
+    click_in_graph(page, "/attention/Add")
+    alive = profile.memory().alive("/attention/Add")
     expect(panel).to_contain_text(f"Alive here: {size_text(alive.requested.sum())} in {len(alive)} tensors, measured")
 
     for chart in (page.locator(".gx-lanes"), page.locator(".gx-memory")):

@@ -158,7 +158,7 @@ def test_pad_by_attributes_and_beyond_the_data(each_reference):
 
 
 def test_an_absurd_pad_is_declined_before_anything_is_allocated():
-    model, feeds = one_node("Pad", rand(0, 1), ints(0, 2**50))
+    model, feeds = one_node("Pad", rand(0, 0, 1), ints(0, 0, 0, 2**50))  # empty, so within the limit for tensors
     assert "a table of positions" in gpuonnx.Session(model).diff(feeds).table.reason[0]
 
 

@@ -21,7 +21,7 @@ def test_on_our_kernels(abuse, count):
     survives_in_silence(abuse, "wgpu", count)
 
 
-@pytest.mark.parametrize(("abuse", "count"), [("interrupts", 4), ("leaks", 100), ("threads", 8)])
+@pytest.mark.parametrize(("abuse", "count"), [("interrupts", 4), ("leaks", 500), ("threads", 8)])
 def test_on_onnxruntime(webgpu, abuse, count):
     survives_in_silence(abuse, "ort:webgpu", count)
 

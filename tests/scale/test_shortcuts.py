@@ -43,7 +43,8 @@ def test_judging_on_threads_gives_what_stepping_gives(dtype, kernels, patch):
 
 def test_checks_overlap_the_run_and_their_threads_end_with_it_even_on_an_exception():
     def names():
-        return {thread.name.split("_")[0] for thread in threading.enumerate() if thread.name.startswith("gpuonnx")}
+        ours = {thread.name.split("_")[0] for thread in threading.enumerate() if thread.name.startswith("gpuonnx")}
+        return ours - {"gpuonnx-readback"}  # one pool for the whole process
 
     def stop(x):
         seen.update(names())

@@ -13,7 +13,7 @@ from gpuonnx.activity import Activity
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.limits import require_bearable
 from gpuonnx.graph.node import Exit, Node
-from gpuonnx.graph.roles import parameter_positions
+from gpuonnx.graph.roles import PICKERS, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema, require_valid_shapes
 from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_beyond_numpy, is_float, same, type_key
 from gpuonnx.kernels.kernel import Kernel
@@ -89,7 +89,8 @@ class CpuProvider:
             return _leave(node, node.exit, inputs, self.referee)
         if node.operator == "Cast" and dtype_of(node.attributes["to"]) in FLOATS:
             node = node.with_attributes(to=TensorProto.DOUBLE)
-        wide = _converted(node, inputs, FLOATS, np.float64)
+        is_picker = node.operator in PICKERS and not self._users_kernel(node)
+        wide = inputs if is_picker else _converted(node, inputs, FLOATS, np.float64)
         overflows: list[object] = []
         with _rejections(), np.errstate(all="ignore", over="call", call=lambda *flag: overflows.append(flag)):
             try:
@@ -97,6 +98,8 @@ class CpuProvider:
                 results = call_reference(kernel, node, wide) if kernel else self._from_numpy(node, wide)
             except Exception:
                 return self.execute(node, _converted(node, inputs, FLOATS, np.float32))
+        if is_picker:
+            results = [value.astype(np.float64) if is_float(value) else value for value in results]
         if overflows:
             results = [np.where(np.isinf(v), np.copysign(_HUGE, v), v) if is_float(v) else v for v in results]
         return [np.asarray(value) if np.isscalar(value) else value for value in results]
