@@ -16,6 +16,7 @@ from gpuonnx.analysis.overflow import Overflow, at_limit, harmful
 from gpuonnx.analysis.own_check import OwnCheck, check_node
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import changes
+from gpuonnx.analysis.spoilt import is_only_spoilt
 from gpuonnx.analysis.threads import Threads, cores, start
 from gpuonnx.analysis.wording import overflow_message, sanitizer_message
 from gpuonnx.graph.node import Node
@@ -46,12 +47,14 @@ class Judgement:
     group: tuple[str, ...] = ()  # the nodes that fail only together, of which this is the last
     together: Mapping[str, Value] = field(default_factory=dict)  # the wrong tensor of that group, run as one
     is_adopted: bool = False  # whether the pure run had to take the provider's result
+    is_spoilt: bool = False  # whether it differs from the CPU only where a culprit fed it NaN or Inf
 
     @property
     def is_repeatable(self) -> bool:
         """Whether running the node again, beside others, should give the recorded result."""
         step = self.step
-        return step.reached and not (step.failed or step.is_pinned or self.is_adopted or self.verdict in CULPRITS)
+        is_wrong = self.is_spoilt or self.verdict in CULPRITS
+        return step.reached and not (step.failed or step.is_pinned or self.is_adopted or is_wrong)
 
 
 @dataclass(frozen=True)
@@ -169,6 +172,9 @@ class Judge:
             judgement.verdict, judgement.message = "error", "\n".join([failure_message(checked), *doubts])
         elif step.activity.faults:
             judgement.verdict, judgement.message = "mismatch", sanitizer_message(step, judgement.message)
+        elif suspect and judgement.mismatches:
+            healthy = {name: self.pure.value(name) for name in node.reads if name and self.pure.has(name)}
+            self._excuse_if_spoilt(judgement, healthy, f"the fault at {suspect!r}")
         if spots := " ".join(step.activity.blind_spots):
             judgement.reason = ". ".join(filter(None, [judgement.reason, f"Sanitizer: {spots}"]))
         if suspect or judgement.mismatches:
@@ -209,6 +215,14 @@ class Judge:
         is_misshapen = any(describe(self._record.value(name)) != describe(pure.value(name)) for name in reads)
         return bool(checked.cpu_rejection) or is_misshapen
 
+    def _excuse_if_spoilt(self, judgement: Judgement, healthy: Mapping[str, Value], cause: str) -> None:
+        """Shaders may make anything of a NaN or an infinity, and a healthy run would not have met these."""
+        node = judgement.step.node
+        if is_only_spoilt(node, self._values(node.reads), healthy, judgement.mismatches, self._reference):
+            judgement.verdict, judgement.message, judgement.mismatches, judgement.is_spoilt = "unchecked", "", (), True
+            judgement.own_error = judgement.bound_ratio = float("nan")
+            judgement.reason = f"it differs from the CPU only where {cause} fed it NaN or Inf"
+
     def _doubts(self, node: Node) -> list[str]:
         """What else could have made a node's inputs invalid."""
         lines = []
@@ -239,6 +253,8 @@ class Judge:
                 for victim in (judgements[broken] for broken in harm.broken):
                     victim.verdict, victim.message, victim.cpu_rejects = "unchecked", "", False
                     victim.reason = f"its inputs were made invalid by the overflow at {node.name!r}"
+                for done in (done for done in self.judgements if done.mismatches and not done.step.activity.faults):
+                    self._excuse_if_spoilt(done, harm.healed(done.step.node.reads), f"the overflow at {node.name!r}")
         return self.judgements
 
     def _mark_inherited(self) -> set[str]:

@@ -1,7 +1,7 @@
 """Finds results too large for their dtype, and whether that changes a model output."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -52,6 +52,12 @@ class Harm:
     overflow: Overflow
     outputs: Sequence[str]  # the model outputs that it changes
     broken: Sequence[Node]  # the nodes whose inputs it makes invalid
+    changed: Collection[str]  # all tensors that it changes
+    without: Record  # the run with no overflow
+
+    def healed(self, names: Sequence[str]) -> dict[str, Value]:
+        """Those of these tensors that it changes, as they would be without it."""
+        return {name: self.without.value(name) for name in names if name in self.changed}
 
 
 def harmful(
@@ -78,7 +84,7 @@ def harmful(
         if not outputs and _escapes(changed, record, reference):
             outputs = [name for name in record.graph.outputs if _is_spoilt(record.tensors.get(name))]
         if outputs or broken:
-            yield Harm(overflow, outputs, broken)
+            yield Harm(overflow, outputs, broken, set(changed), healed)
 
 
 def _accepts(node: Node, record: Record, reference: Reference) -> bool:
