@@ -36,6 +36,11 @@ def test_nor_where_the_healthy_value_saturates_as_the_infinity_does():
     assert blamed(diff_of(x, {"a": setting(1, np.inf), "y": setting(1, np.nan)}, nodes)) == [("Mul_a", "mismatch")]
 
 
+def test_nor_beside_an_infinity_of_the_healthy_run():
+    nodes, x = [op("Neg", "x", "a"), op("Abs", "a", "y")], np.array([np.inf, 1], np.float32)
+    assert blamed(diff_of(x, {"a": setting(1, np.nan), "y": setting(1, 0)}, nodes)) == [("Neg_a", "mismatch")]
+
+
 def test_a_fault_beyond_the_reach_of_the_nan_is():
     diff = diff_of(X, {"a": setting((1, 2), np.nan), "y": setting(np.s_[1:], 0.5)})
     assert blamed(diff) == [("Mul_a", "mismatch"), ("Softmax_y", "mismatch")]

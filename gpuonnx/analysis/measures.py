@@ -83,7 +83,8 @@ def _tally(values: Array) -> tuple[float, int]:
 def distance(got: Array, want: Array) -> Array:
     """|got - want| in float64: 0 where both hold the same NaN or infinity, and infinite where only one does."""
     a, b = widened(got), widened(want)
-    gap = np.asarray(np.abs(a - b))
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap = np.asarray(np.abs(a - b))
     if got.dtype.kind in "iu" and want.dtype.kind in "iu":  # float64 cannot tell large int64s apart
         return np.asarray(np.maximum(gap, got != want))
     if np.isnan(gap).any():
