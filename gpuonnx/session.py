@@ -181,6 +181,7 @@ class Session:
             run, record = self._start(feeds, seed, dims, shapes, capture, is_diff=False)
             self._plain.trace(run, record, until)
             record.environment = self._environment()
+            del run  # its finalizers would swallow an interrupt outside the lock
         trace = Trace(record)
         if errors := trace.errors:
             warnings.warn(f"The trace went on past a failure; see its `errors`. {errors[0]}", stacklevel=2)
@@ -212,7 +213,8 @@ class Session:
             self.step, patch=patch, rtol=rtol, atol=atol, sanitize=sanitize, capture=capture, dims=dims, shapes=shapes
         )
         if samples is None and not are_samples(self._graph, feeds):
-            return start(feeds, seed=seed).finish()
+            with self._lock:  # the stepper's finalizers would swallow an interrupt outside it
+                return start(feeds, seed=seed).finish()
         named = named_samples(self._graph, feeds, samples, seed)
         diffs: dict[int | str, Diff] = {}
         with self._lock, self._storage.one_budget():

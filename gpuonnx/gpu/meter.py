@@ -42,12 +42,13 @@ class MeteredStream(Stream):
         self._encoded: list[Span] = []
         self._submitted: list[Span] = []
         self._is_busy = False
+        spans = self.spans  # with `self` in the closure, its buffers would wait for the garbage collector
 
         def pipeline(source: str, declaration: str) -> Pipeline:
             misses, start = plain.device.pipeline.cache_info().misses, perf_counter()
             compiled = plain.device.pipeline(source, declaration)
             if plain.device.pipeline.cache_info().misses > misses:
-                self.spans.append(Span("compile", start, perf_counter() - start))
+                spans.append(Span("compile", start, perf_counter() - start))
             return compiled
 
         self.device.pipeline = pipeline  # type: ignore[assignment]

@@ -101,7 +101,8 @@ class Measurer:
                 return []
             meter.settle()
             ends.append(len(meter.pool.events))
-            spans, meter.spans = [replace(span, start=span.start - origin) for span in meter.spans], []
+            spans = [replace(span, start=span.start - origin) for span in meter.spans]
+            meter.spans.clear()
             for span in spans:
                 if span.what == "upload" or span.what == "download":
                     facts = span.tensor, span.what, span.nbytes, span.start, span.seconds

@@ -54,8 +54,22 @@ def profile(session, x):
 USES = [run, trace, diff, faulty_diff, profile]
 
 
+class Keeper:
+    """A Session whose results stay. Python drops an interrupt that meets a finalizer in the caller's own code."""
+
+    def __init__(self, session):
+        self._session, self.results = session, []
+
+    def __getattr__(self, method):
+        def call(*arguments, **options):
+            self.results.append(getattr(self._session, method)(*arguments, **options))
+            return self.results[-1]
+
+        return call
+
+
 def interrupts(provider, count):
-    session, draw = gpuonnx.Session(MODEL, provider), random.Random(0)
+    session, draw = Keeper(gpuonnx.Session(MODEL, provider)), random.Random(0)
     sys.setswitchinterval(1e-5)  # or they would arrive only where C code gives the interpreter up
 
     def interrupt(delay):
@@ -64,6 +78,7 @@ def interrupts(provider, count):
 
     for turn in range(count):
         use = USES[turn % len(USES)]
+        session.results.clear()
         start = time.monotonic()
         use(session, rand(turn, *X.shape))
         try:

@@ -1,3 +1,4 @@
+import gc
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 
 import gpuonnx
 from gpuonnx.gpu.pool import Pool
+from tests.robustness.endurance import MODEL, USES, X
 from tests.robustness.models import FEEDS, clean
 
 
@@ -24,6 +26,21 @@ def test_on_our_kernels(abuse, count):
 @pytest.mark.parametrize(("abuse", "count"), [("interrupts", 4), ("leaks", 500), ("threads", 8)])
 def test_on_onnxruntime(webgpu, abuse, count):
     survives_in_silence(abuse, "ort:webgpu", count)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_no_gpu_object_is_left_to_the_garbage_collector(use):
+    """It would be freed in the caller's code, where its finalizer can swallow an interrupt."""
+    session = gpuonnx.Session(MODEL)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        use(session, X)
+        gc.collect()
+        assert [each for each in gc.garbage if type(each).__module__.startswith("wgpu")] == []
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 @pytest.mark.parametrize(("times", "is_finished"), [(1, True), (2, False)])

@@ -249,7 +249,7 @@ SAVED_FIELDS = {
     Pass: "op_type shader workgroups reads writes",
     Scratch: "name op_type dtype shape nbytes",
     Judgement: "step verdict reason message own_error total_error bound_ratio mismatches cpu_rejects group together "
-    "is_adopted",
+    "is_adopted is_spoilt",
     Mismatch: "tensor got expected wrong worst bound",
 }
 
