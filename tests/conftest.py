@@ -17,6 +17,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 # A job in the background starts with SIGINT ignored, which its children inherit. Some tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# onnxruntime would report each test's sessions, and its uploader's 15 MB would look like a leak.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(params=["onnxruntime", "onnx.reference"])
