@@ -31,7 +31,9 @@ diff = session.diff()
 assert [finding.op_type for finding in diff.culprits] == ["Softmax"] and len(diff.table)
 diff.plot().savefig("plot.png")
 for result in (diff, diff.trace, session.step(), session.profile()):
-    assert len(result.explore().get_state()["_esm"]) > 1000
+    widget = result.explore()
+    parts = getattr(widget, "children", [widget])  # a stepper has its buttons above the explorer
+    assert any(len(part.get_state().get("_esm", "")) > 1000 for part in parts)
 print(demo.MODEL.read_bytes().hex())
 """
 
