@@ -9,7 +9,7 @@ from gpuonnx.analysis.measures import distance, is_finite
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Value, describe, is_float
+from gpuonnx.graph.values import Value, describe, is_float, limits
 
 
 def is_only_spoilt(
@@ -25,7 +25,7 @@ def is_only_spoilt(
         right: Value = healthy.get(name)
         if is_float(value) and is_float(right) and right.shape == value.shape and not is_finite(value):
             spoilt = ~np.isfinite(value) & np.isfinite(right)
-            largest = np.nextafter(value.dtype.type(np.inf), value.dtype.type(0))
+            largest = value.dtype.type(limits(value.dtype)[2])
             mended[at] = np.where(spoilt, np.clip(right, -largest, largest), value).astype(value.dtype)
             blanked[at] = np.where(spoilt, np.nan, value).astype(value.dtype)  # since Sigmoid(20) is Sigmoid(inf)
             is_spoilt |= bool(spoilt.any())

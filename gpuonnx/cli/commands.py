@@ -42,9 +42,13 @@ def _one_input(options: argparse.Namespace, command: str) -> dict[str, Any]:
     return {"feeds": feeds, "seed": options.seed, "dims": dict(options.dim), "shapes": dict(options.shape)}
 
 
+def _print(result: Any, options: argparse.Namespace) -> None:
+    print(json.dumps(result.to_dict(), indent=2) if options.json else result)
+
+
 def run_profile(options: argparse.Namespace) -> int:
     profile = _session(options).profile(**_one_input(options, "profile"))
-    print(json.dumps(profile.to_dict(), indent=2) if options.json else profile)
+    _print(profile, options)
     if options.html:
         profile.to_html(options.html)
     if options.trace:
@@ -54,7 +58,7 @@ def run_profile(options: argparse.Namespace) -> int:
 
 def run_float16(options: argparse.Namespace) -> int:
     report = _session(options).float16(**_one_input(options, "float16"), tolerance=options.tolerance)
-    print(json.dumps(report.to_dict(), indent=2) if options.json else report)
+    _print(report, options)
     if options.html:
         report.diff.to_html(options.html)
     if options.output:
@@ -80,7 +84,7 @@ def run_diff(options: argparse.Namespace) -> int:
         dims=dict(options.dim),
         shapes=dict(options.shape),
     )
-    print(json.dumps(diff.to_dict(), indent=2) if options.json else diff)
+    _print(diff, options)
     if options.save:
         diff.save(options.save)
     if options.html:
@@ -103,7 +107,7 @@ def run_show(options: argparse.Namespace) -> int:
     result = load(options.file)
     if isinstance(result, Diff):
         result = result if options.sample is None else chosen(result, options.sample)
-        print(json.dumps(result.to_dict(), indent=2) if options.json else result)
+        _print(result, options)
     elif options.json:
         raise InputError(f"{options.file} holds a trace, which has no verdicts for --json.")
     else:
@@ -116,7 +120,7 @@ def run_show(options: argparse.Namespace) -> int:
 def run_compare(options: argparse.Namespace) -> int:
     bounds = {"rtol": options.rtol, "atol": options.atol}
     comparison = compare(options.a, options.b, model=options.model, sample=options.sample, **bounds)
-    print(json.dumps(comparison.to_dict(), indent=2) if options.json else comparison)
+    _print(comparison, options)
     if options.html:
         comparison.to_html(options.html)
     return CLEAN if comparison.ok else CULPRITS if comparison.partings else CANNOT_JUDGE
@@ -157,5 +161,5 @@ def run_adapters(options: argparse.Namespace) -> int:
 
 def run_doctor(options: argparse.Namespace) -> int:
     report = doctor(options.app, timeout=options.timeout)
-    print(json.dumps(report.to_dict(), indent=2) if options.json else report)
+    _print(report, options)
     return CLEAN if report.ok else CULPRITS

@@ -26,7 +26,8 @@ from gpuonnx.text import count, listing, printable
 
 if TYPE_CHECKING:
     import pandas as pd
-    from matplotlib.figure import Figure
+
+    from gpuonnx.plots.errors import ShownFigure
 
 _MOST_LISTED = 3
 _UNFIT = [("Constants that do not fit, and are clamped or rounded to zero", True), ("Tensors that do not fit", False)]
@@ -83,7 +84,7 @@ class Float16Report:
         """The table's rows for the weights and constants that do not fit."""
         return self.table[(self.table.kind == "constant") & (self.table.status != "fits")]
 
-    def plot(self) -> Figure:
+    def plot(self) -> ShownFigure:
         """Each tensor's largest value against float16's range."""
         from gpuonnx.plots.headroom import headroom_figure
 
@@ -142,10 +143,8 @@ class Float16Report:
             yield from [] if survey.is_minimal else ["Fewer may do: the search reached its limit of runs."]
 
     def _repr_html_(self) -> str:
-        from gpuonnx.plots.headroom import headroom_figure
-
         text = f'<pre style="white-space: pre-wrap; word-break: normal">{html.escape(repr(self))}</pre>'
-        image = base64.b64encode(headroom_figure(self._survey.ranges, self.keep or [])._repr_png_()).decode()
+        image = base64.b64encode(self.plot()._repr_png_()).decode()
         return (
             f'<div class="tex2jax_ignore mathjax_ignore">{text}'
             f'<img alt="Headroom against float16" src="data:image/png;base64,{image}"></div>'
