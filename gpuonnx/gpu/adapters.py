@@ -11,6 +11,7 @@ from typing import Any
 import wgpu
 
 from gpuonnx.errors import AdapterError
+from gpuonnx.gpu.backend import load_backend
 
 _VENDORS = {
     0x1002: "AMD",
@@ -64,6 +65,7 @@ def adapters() -> list[Adapter]:
 def native_adapters() -> dict[Adapter, Any]:
     if sys.platform == "linux":  # without it, Mesa prints an error while it looks for a display
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
+    load_backend()
     found = sorted(
         filter(_computes, wgpu.gpu.enumerate_adapters_sync()),
         key=lambda native: (_BEST_FIRST.index(_type(native.info)), native.info["backend_type"] == "OpenGL"),

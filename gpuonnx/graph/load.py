@@ -6,7 +6,7 @@ import os
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -23,6 +23,7 @@ from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.limits import require_bearable_calls
 from gpuonnx.graph.node import Imports
 from gpuonnx.graph.schema import require_attribute_types
+from gpuonnx.graph.split_file import Irregular, read_apart
 from gpuonnx.graph.tidy import stored_array, text_of, tidy
 from gpuonnx.graph.values import Array
 from gpuonnx.text import listing
@@ -30,6 +31,7 @@ from gpuonnx.text import listing
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _LARGEST_PROTO = 2**31 - 1
+_IR_VERSION = b"\x08"  # field 1, with which a model starts
 
 
 def _is_for_another_caller(record: logging.LogRecord) -> bool:
@@ -46,7 +48,7 @@ def load_graph(source: ModelSource) -> Graph:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     label = str(path or "The model")
     with _refusals(label):
-        model = _model_of(*_without_weights(_proto_of(path or source, label)), label)
+        model = _model_of(*_without_weights(*_proto_of(path or source, label)), label)
         attach_external_data(model, path and path.absolute())
         require_bearable_calls(model)
         graph = build_graph(model.graph, Imports(dict(model.opset_imports), dict(model.functions)))
@@ -78,11 +80,13 @@ def _is_too_deep(error: Exception) -> bool:
     return isinstance(error, RecursionError) or (isinstance(error, DecodeError | EncodeError) and "Depth" in str(error))
 
 
-def _proto_of(source: object, label: str) -> onnx.ModelProto:
+def _proto_of(source: object, label: str) -> tuple[onnx.ModelProto, dict[int, Array]]:
+    """With the `raw_data` that was read apart from it, by the initializer's position."""
+    apart: dict[int, Array] = {}
     if isinstance(source, onnx.ModelProto):
-        return source
+        return source, apart
     if isinstance(source, Path):
-        source = _read(source)
+        source, apart = _read(source)
     if not isinstance(source, bytes | bytearray | memoryview):
         hint = " Export it with torch.onnx.export." if hasattr(source, "state_dict") else ""
         raise ModelError(f"A model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}.{hint}")
@@ -90,7 +94,7 @@ def _proto_of(source: object, label: str) -> onnx.ModelProto:
         raise ModelError(f"{label} is empty.")
     _require_not_foreign(content, label)
     try:
-        return onnx.load_model_from_string(content)
+        return onnx.load_model_from_string(content), apart
     except DecodeError as error:
         if _is_too_deep(error):
             raise
@@ -99,14 +103,18 @@ def _proto_of(source: object, label: str) -> onnx.ModelProto:
         raise ModelError(f"{label} is not an ONNX model, or is cut short.") from error
 
 
-def _read(path: Path) -> bytes:
+def _read(path: Path) -> tuple[bytes, dict[int, Array]]:
     try:
         if path.is_dir():
             found = sorted(file.name for file in path.iterdir() if file.suffix.lower() == ".onnx")
             raise ModelError(f"{path} is a folder, and not a model. Its .onnx files: {listing(found)}.")
         with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size <= _LARGEST_PROTO:
-                return file.read()
+            if (size := os.fstat(file.fileno()).st_size) <= _LARGEST_PROTO:
+                if size and file.seekable() and file.peek().startswith(_IR_VERSION):
+                    with suppress(Irregular):
+                        return read_apart(file, size)
+                    file.seek(0)
+                return file.read(), {}
             _require_not_foreign(file.read(HEAD), str(path))
     except (OSError, ValueError) as error:
         raise ModelError(f"Cannot read the model {path}: {getattr(error, 'strerror', error)}.") from error
@@ -114,12 +122,11 @@ def _read(path: Path) -> bytes:
 
 
 def _require_not_foreign(content: bytes, label: str) -> None:
-    # A model starts with its IR version, field 1.
-    if not content.startswith(b"\x08") and (kind := foreign_kind(content)):
+    if not content.startswith(_IR_VERSION) and (kind := foreign_kind(content)):
         raise ModelError(f"{label} is not an ONNX model: it is {kind}")
 
 
-def _without_weights(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Array]]:
+def _without_weights(proto: onnx.ModelProto, apart: dict[int, Array]) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """A copy to work on, and its weights as arrays. Nothing then holds on to the proto, so they exist only once."""
 
     def fields(message: Any, but: str) -> dict[str, Any]:
@@ -128,13 +135,26 @@ def _without_weights(proto: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str,
 
     copy = onnx.ModelProto(**fields(proto, but="graph"), graph=fields(proto.graph, but="initializer"))
     weights = {}
-    for tensor in proto.graph.initializer:
-        if tensor.HasField("raw_data") and tensor.data_location != onnx.TensorProto.EXTERNAL and tensor.name:
-            weights[text_of(tensor.name)] = stored_array(tensor)
+    for position, tensor in enumerate(proto.graph.initializer):
+        is_inline = tensor.data_location != onnx.TensorProto.EXTERNAL and tensor.name
+        viewed = _viewed(tensor, apart[position]) if is_inline and position in apart else None
+        if position in apart and viewed is None:
+            tensor.raw_data = apart[position].tobytes()
+        if viewed is not None or (is_inline and tensor.HasField("raw_data")):
+            weights[text_of(tensor.name)] = stored_array(tensor) if viewed is None else viewed
             copy.graph.initializer.add(name=text_of(tensor.name), dims=[0], data_type=tensor.data_type)
         else:
             copy.graph.initializer.append(tensor)
     return copy, weights
+
+
+def _viewed(tensor: onnx.TensorProto, content: Array) -> Array | None:
+    """The bytes as the tensor's values, unless they are packed, or do not fit it."""
+    with suppress(ValueError, TypeError):
+        dtype = ir.DataType(tensor.data_type)
+        if dtype.bitwidth >= 8 and min(tensor.dims, default=0) > 0:
+            return content.view(dtype.numpy()).reshape(tensor.dims)
+    return None
 
 
 def _model_of(proto: onnx.ModelProto, weights: dict[str, Array], label: str) -> ir.Model:

@@ -120,6 +120,9 @@ import sys, gpuonnx
 assert not {"numpy", "onnx", "wgpu"} & set(sys.modules)
 assert "Session" in dir(gpuonnx) and not hasattr(gpuonnx, "Sesion")
 assert "no culprit" in repr(gpuonnx.Session(gpuonnx.demo.MODEL).diff())
-assert not {"pandas", "matplotlib", "ipywidgets", "anywidget", "IPython"} & set(sys.modules)
+assert not {"pandas", "matplotlib", "ipywidgets", "anywidget", "IPython", "sympy"} & set(sys.modules)
+import onnx_ir
+assert (onnx_ir.SymbolicDim("n + 1") * 2).evaluate({"n": 3}) == 8
+assert sys.modules["sympy"].Symbol("n").name == "n" and sys.modules["sympy"].__file__
 """
     subprocess.run([sys.executable, "-c", script], check=True)
