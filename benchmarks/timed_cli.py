@@ -25,7 +25,7 @@ PARTS = {
     "spill": "runtime.spill_file.SpillFile.write",
     "conclude": "analysis.judge.Judge.conclude",
     "review": "session.Session._review",
-    "jitter": "analysis.groups.jittered_runs",
+    "jitter": "analysis.rounding_noise.Jitter._run_next",
     "untouched": "providers.ort.provider.OrtProvider.run_untouched",
     "worker": "providers.ort.process.Worker.call",
 }

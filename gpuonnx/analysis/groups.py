@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
@@ -13,9 +13,9 @@ from gpuonnx.analysis.bounds import unit
 from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.measures import distance, relative_error
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.rounding_noise import excess, jittered_runs
+from gpuonnx.analysis.rounding_noise import Jitter
 from gpuonnx.errors import ProviderError
-from gpuonnx.graph.extract import embeddable, sub_model
+from gpuonnx.graph.extract import best_apart, embeddable, sub_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, is_float, type_key
 from gpuonnx.runtime.record import Record, Step
@@ -29,7 +29,10 @@ class Runner(Protocol):
 
     def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]: ...
 
-    def run_model(self, model: bytes, feeds: Mapping[str, Value], optimization: str) -> list[Value]: ...
+    def run_model(
+        self, model: bytes, feeds: Mapping[str, Value], optimization: str, weights: Mapping[str, Value]
+    ) -> list[Value]:
+        """`weights` holds the data of the initializers that the model marks as external."""
 
     def loads_on_cpu(self, model: bytes | None = None) -> bool:
         """Whether the same runtime's CPU provider takes the model; by default the untouched one."""
@@ -74,16 +77,17 @@ class Group:
         weights = embeddable({name: value for name, value in self._given.items() if self.record.is_constant(name)})
         return {name: value for name, value in self._given.items() if name not in weights}
 
-    @cached_property
-    def model(self) -> bytes:
+    def model(self, apart: Collection[str] = ()) -> bytes:
         constants, declared = self._given.keys() - self.feeds.keys(), self.record.graph.declared
-        return sub_model(self.nodes, self._given, constants, self.outputs, declared, self.opsets).SerializeToString()
+        built = sub_model(self.nodes, self._given, constants, self.outputs, declared, self.opsets, apart)
+        return built.SerializeToString()
 
     def symptom(self, runner: Runner, optimization: str | None = None) -> Symptom | None:
         if not self.outputs or not can_cross(self.record, [*self.feeds, *self.outputs]):
             return None
+        apart = best_apart({name: value for name, value in self._given.items() if name not in self.feeds})
         try:
-            results = runner.run_model(self.model, self.feeds, optimization or runner.optimization)
+            results = runner.run_model(self.model(apart), self.feeds, optimization or runner.optimization, apart)
         except ProviderError as error:
             return Symptom(failure=str(error))
         return self.wrong(dict(zip(self.outputs, results, strict=True)))
@@ -99,16 +103,16 @@ class Group:
             elif error <= (unit(want.dtype) if is_float(want) else 0):
                 continue  # the common case, which spares the jittered runs
             else:
-                ratio = excess(got, want, self._jittered.get(name, []))
+                ratio = self._jitter.excess(name, got, want)
             if ratio > 1:
                 return Symptom(tensor=name, got=got, error=error, bound_ratio=ratio)
         return None
 
     @cached_property
-    def _jittered(self) -> dict[str, list[Value]]:
+    def _jitter(self) -> Jitter:
         members = set(self.nodes)
         steps = [step for owner, step in owned_steps(self.record) if owner in members]
-        return jittered_runs(replace(self.record, steps=steps), self.reference, self.outputs)
+        return Jitter(replace(self.record, steps=steps), self.reference, self.outputs)
 
 
 def can_cross(record: Record, names: Sequence[str]) -> bool:

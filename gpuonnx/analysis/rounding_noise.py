@@ -1,8 +1,10 @@
 """How far rounding alone can move the results of many nodes run together."""
 
+import itertools
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -23,25 +25,47 @@ _MARGIN = 4
 _EXACT_ON_WHOLE = {"Abs", "Add", "Cast", "CastLike", "Clip", "Max", "Min", "Mul", "Neg", "Relu", "Sub"}
 
 
-def jittered_runs(record: Record, reference: Reference, names: Sequence[str]) -> dict[str, list[Value]]:
+class Jitter:
     """The named tensors from CPU runs of the record's steps in which every node rounds differently.
 
     A healthy model may amplify that a great deal, as when it tips a quantizer. Each draw is also run negated, so
-    that a value near a tie is tipped in one of the two.
+    that a value near a tie is tipped in one of the two. The runs are made when they are first needed.
     """
-    rounding = [step.node for step in record.steps if step.placement != "host" and not classes.is_exact(step.node)]
-    shown = {name: _shown_error(node, record, reference) for node in rounding for name in node.outputs}
-    runs: dict[str, list[Value]] = {name: [] for name in names}
-    for seed in range(_SEEDS):
-        for sign in (1, -1):
-            random = np.random.default_rng(seed)
-            edits = {
-                name: partial(_jittered, node, shown[name], random, sign) for node in rounding for name in node.outputs
-            }
-            for name, value in changes(record, reference.execute, edits):
-                if name in runs:
-                    runs[name].append(value)
-    return runs
+
+    def __init__(self, record: Record, reference: Reference, names: Sequence[str]) -> None:
+        self._record = record
+        self._reference = reference
+        self._results: dict[str, list[Value]] = {name: [] for name in names}
+        self._pending = deque(itertools.product(range(_SEEDS), (1, -1)))
+
+    def results(self, name: str) -> list[Value]:
+        while self._pending:
+            self._run_next()
+        return self._results[name]
+
+    def excess(self, name: str, got: Value, want: Value) -> float:
+        """As `excess` of all runs if that is above 1. Each run only adds room, so one that fits needs no more."""
+        while (ratio := excess(got, want, self._results[name])) > 1 and self._pending:
+            self._run_next()
+        return ratio
+
+    @cached_property
+    def _shown_errors(self) -> dict[Node, float]:
+        nodes = (step.node for step in self._record.steps if step.placement != "host")
+        return {node: _shown_error(node, self._record, self._reference) for node in nodes if not classes.is_exact(node)}
+
+    def _run_next(self) -> None:
+        seed, sign = self._pending[0]
+        random = np.random.default_rng(seed)
+        edits = {
+            name: partial(_jittered, node, shown, random, sign)
+            for node, shown in self._shown_errors.items()
+            for name in node.outputs
+        }
+        for name, value in changes(self._record, self._reference.execute, edits):
+            if name in self._results:
+                self._results[name].append(value)
+        self._pending.popleft()
 
 
 def excess(got: Value, want: Value, jittered: Sequence[Value]) -> float:

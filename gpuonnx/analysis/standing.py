@@ -10,7 +10,7 @@ from gpuonnx.analysis.bounds import unit
 from gpuonnx.analysis.compare import Mismatch, Tolerance, compare, in_providers_order
 from gpuonnx.analysis.measures import distance, is_numeric, relative_error
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.rounding_noise import excess, jittered_runs
+from gpuonnx.analysis.rounding_noise import Jitter
 from gpuonnx.analysis.wording import mismatch_message, number
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
@@ -81,8 +81,8 @@ def _of_many(
     error = relative_error(got, want)
     if tolerance and is_float(want) and describe(got) == describe(want):
         ratio = over_tolerance(got, want, tolerance)
-    elif (ratio := excess(got, want, [])) > 1:  # the common case is spared the jittered runs
-        ratio = excess(got, want, jittered_runs(cpu, reference, [name])[name])
+    else:
+        ratio = Jitter(cpu, reference, [name]).excess(name, got, want)
     if ratio <= 1:
         return Standing("right", error=error, bound_ratio=ratio)
     if wider := _in_wider_type(cpu, stretch, name, got, reference):

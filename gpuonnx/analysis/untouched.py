@@ -155,8 +155,8 @@ class UntouchedCheck:
                 return found > 0
             group, symptom = smallest(rest, symptom, self._runner)
             clean = next((level for level in self._lower_levels() if not group.symptom(self._runner, level)), None)
-            is_refused = bool(symptom.failure) and not self._runner.loads_on_cpu(group.model)
-            operators = self._runner.optimized_operators(group.model)
+            is_refused = bool(symptom.failure) and not self._runner.loads_on_cpu(group.model())
+            operators = self._runner.optimized_operators(group.model())
             report_group(group, symptom, self._judgements, clean, is_refused, operators, is_whole=False)
             rest = replace(rest, nodes=[node for node in rest.nodes if node not in group.nodes])
         self._record.notes.append(f"More groups may fail: the search ended after {_MOST_GROUPS}.")

@@ -15,6 +15,7 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, type_key, type_proto
 
 IR_VERSION = 10
+LARGE = 4096  # bytes; shape inference reads only smaller constants
 _MOST_EMBEDDED = 1 << 30  # bytes; a serialized model must stay under 2 GB
 
 
@@ -51,10 +52,12 @@ def sub_model(
     outputs: Sequence[str],
     declared: Mapping[str, Declared] | None = None,
     opsets: Mapping[str, int] | None = None,
+    apart: Collection[str] = (),
 ) -> onnx.ModelProto:
     """`given` holds all that the nodes read from outside: the `constants` become weights, and the rest inputs.
 
     Tensors keep the shapes that the model `declared`, which steer optimizers. Other inputs get their real shapes.
+    The constants that are `apart` are marked as external, for their data to be passed beside the model.
     """
     known = {
         name: helper.make_value_info(name, type_proto(entry.dtype, entry.shape))
@@ -71,7 +74,7 @@ def sub_model(
         "nodes",
         inputs,
         [known.get(name) or helper.make_empty_tensor_value_info(name) for name in outputs],
-        [numpy_helper.from_array(value, name) for name, value in given.items() if name in constants],
+        [_initializer(name, value, name in apart) for name, value in given.items() if name in constants],
         value_info=[known[name] for node in nodes for name in node.outputs if name in known and name not in outputs],
     )
     return _model(nodes, graph, opsets or {})
@@ -82,6 +85,24 @@ def embeddable(constants: Mapping[str, Value]) -> set[str]:
     names = sorted(constants, key=lambda name: constants[name].nbytes)
     totals = accumulate(constants[name].nbytes for name in names)
     return {name for name, total in zip(names, totals, strict=True) if total <= _MOST_EMBEDDED}
+
+
+def best_apart(constants: Mapping[str, Value]) -> dict[str, Value]:
+    """Those that are spared a half dozen copies if they are passed beside a model."""
+    return {
+        name: value
+        for name, value in constants.items()
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.nbytes >= LARGE
+    }
+
+
+def _initializer(name: str, value: Value, is_apart: bool) -> onnx.TensorProto:
+    if not is_apart:
+        return numpy_helper.from_array(value, name)
+    tensor = onnx.TensorProto(name=name, dims=value.shape, data_type=helper.np_dtype_to_tensor_dtype(value.dtype))
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value="weights")
+    return tensor
 
 
 def _shape(value: Value) -> tuple[int, ...] | None:

@@ -13,7 +13,7 @@ from gpuonnx.analysis.compare import Comparison, Tolerance, compare, in_provider
 from gpuonnx.analysis.measures import distance, is_numeric, widened
 from gpuonnx.analysis.overflow import Overflow, find_overflows
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.rounding_noise import allowed_errors, excess, jittered_runs
+from gpuonnx.analysis.rounding_noise import Jitter, allowed_errors
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.roles import is_random
 from gpuonnx.graph.values import Array, Value, describe, is_float
@@ -101,7 +101,7 @@ class Expectation:
         if self._tolerance and is_float(want):
             return self._tolerance.bound(want)
         if self.case.is_group:
-            return allowed_errors(want, self._jittered[name]) if is_float(want) else np.zeros(want.shape)
+            return allowed_errors(want, self._jitter.results(name)) if is_float(want) else np.zeros(want.shape)
         node = self.case.nodes[0]
         at, bounds = node.outputs.index(name), Bounds(node, self._inputs, self._reference)
         allowed = bounds.basic(want, want.dtype)
@@ -116,7 +116,7 @@ class Expectation:
     def _excess(self, name: str, got: Value) -> float:
         want = self.results[name]
         if not (self._tolerance and is_float(want)):
-            return excess(got, want, self._jittered[name])
+            return self._jitter.excess(name, got, want)
         gap = distance(got, want)
         return float(np.max(np.where(gap == 0, 0, gap / self._tolerance.bound(want)), initial=0))
 
@@ -130,5 +130,5 @@ class Expectation:
         return [self._record.value(name) for name in self.case.nodes[0].reads]
 
     @cached_property
-    def _jittered(self) -> dict[str, list[Value]]:
-        return jittered_runs(self._record, self._reference, self.case.outputs)
+    def _jitter(self) -> Jitter:
+        return Jitter(self._record, self._reference, self.case.outputs)

@@ -1,5 +1,6 @@
 """A worker process, seen from the session: requests, crashes and timeouts."""
 
+import math
 import os
 import re
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +18,7 @@ from gpuonnx.errors import ProviderError
 from gpuonnx.providers.ort.wire import receive, send
 
 _START_SECONDS = 120
-_FOREVER = 1e6  # within what a timer takes on Windows
+_WATCH_SECONDS = 0.2
 _WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC0000409: "an abort", 0xC00000FD: "a stack overflow"}
 _LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:[^\]]*\] *")
 
@@ -27,6 +29,22 @@ class Crashed(ProviderError):
 
 class Hung(ProviderError):
     """The worker gave no answer in time, and was killed."""
+
+
+class _Watchdog:
+    """Kills the process once it is past the deadline. A timer for each request would take longer than most do."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.deadline = math.inf
+        self.has_killed = self.is_dismissed = False
+        threading.Thread(target=self._watch, args=(process,), name="onnxruntime-watchdog", daemon=True).start()
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> None:
+        while not self.is_dismissed:
+            if time.monotonic() > self.deadline:
+                self.has_killed = True
+                return process.kill()
+            time.sleep(_WATCH_SECONDS)
 
 
 class Worker:
@@ -45,7 +63,8 @@ class Worker:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )
         _widen(self._process)
-        self.close = weakref.finalize(self, _end, self._process, self._log)
+        self._watchdog = _Watchdog(self._process)
+        self.close = weakref.finalize(self, _end, self._process, self._log, self._watchdog)
 
     @property
     def alive(self) -> bool:
@@ -55,22 +74,19 @@ class Worker:
         """Raises ProviderError with onnxruntime's message, or Crashed or Hung."""
         assert self._process.stdin is not None
         self._log_start = os.fstat(self._log.fileno()).st_size
-        expired = threading.Event()
-        timer = threading.Timer(min(self.timeout or _FOREVER, _FOREVER), _expire, (self._process, expired))
-        timer.daemon = True
         try:
-            timer.start()
+            self._watchdog.deadline = time.monotonic() + (self.timeout or math.inf)
             send(self._process.stdin, (method, arguments))
             succeeded, reply = receive(self._process.stdout)
         except (EOFError, OSError):
-            death = self._death(expired.is_set())
+            death = self._death(self._watchdog.has_killed)
             self.close()
             raise death from None
         except BaseException:  # an interrupt leaves a message half sent, or its answer unread
             self.close()
             raise
         finally:
-            timer.cancel()
+            self._watchdog.deadline = math.inf
         if not succeeded:
             raise ProviderError(reply)
         return reply
@@ -105,12 +121,8 @@ def _widen(process: subprocess.Popen[bytes]) -> None:
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
-def _expire(process: subprocess.Popen[bytes], expired: threading.Event) -> None:
-    expired.set()
-    process.kill()
-
-
-def _end(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+def _end(process: subprocess.Popen[bytes], log: IO[bytes], watchdog: _Watchdog) -> None:
+    watchdog.is_dismissed = True
     process.kill()
     process.wait()
     for file in (process.stdin, process.stdout, log):

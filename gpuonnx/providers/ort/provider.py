@@ -6,18 +6,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import onnx
 
 from gpuonnx.activity import Activity
 from gpuonnx.errors import ModelError, ProviderError, Unsupported
-from gpuonnx.graph.extract import embeddable, positional, sub_model
+from gpuonnx.graph.extract import LARGE, best_apart, embeddable, positional, sub_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
 from gpuonnx.providers.ort.choice import CPU, short_name
 from gpuonnx.providers.ort.runtime import OrtRuntime
-
-_LARGE = 4096  # bytes; shape inference reads only smaller constants
 
 
 @dataclass(frozen=True)
@@ -78,12 +75,11 @@ class OrtProvider:
         key = label, node.signature, tuple(map(describe, values)), contents
         if key in self._declined:
             raise Unsupported(self._declined[key])
-        apart = {name: given[name] for name in constants if _is_large(given[name])}
+        apart = best_apart({name: given[name] for name in constants})
 
         def model() -> bytes:
             outputs, opsets = [name for name in alone.outputs if name], {node.domain: oldest_equal_opset(node)}
-            built = sub_model([alone], given, constants.keys() - apart.keys(), outputs, opsets=opsets)
-            return _with_placeholders(built, apart).SerializeToString()
+            return sub_model([alone], given, constants, outputs, opsets=opsets, apart=apart).SerializeToString()
 
         feeds = {name: value for name, value in given.items() if name not in constants}
         try:
@@ -96,13 +92,15 @@ class OrtProvider:
 
     def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
         if optimization:
-            return self.run_model(self.untouched(), feeds, optimization)
+            return self.run_model(self.untouched(), feeds, optimization, {})
         outputs, on_cpu = self.runtime.run("untouched", self.untouched, feeds, self.optimization, gpu_only=False)
         self.on_cpu = on_cpu or self.on_cpu
         return outputs
 
-    def run_model(self, model: bytes | str, feeds: Mapping[str, Value], optimization: str) -> list[Value]:
-        return self.runtime.run(None, lambda: model, feeds, optimization, gpu_only=False)[0]
+    def run_model(
+        self, model: bytes | str, feeds: Mapping[str, Value], optimization: str, weights: Mapping[str, Value]
+    ) -> list[Value]:
+        return self.runtime.run(None, lambda: model, feeds, optimization, gpu_only=False, weights=weights)[0]
 
     def loads_on_cpu(self, model: bytes | None = None) -> bool:
         return self.runtime.loads_on_cpu(model or self.untouched())
@@ -121,24 +119,9 @@ class OrtProvider:
         return [node.op_type for node in nodes if not node.op_type.startswith("Memcpy")]
 
 
-def _is_large(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.nbytes >= _LARGE
-
-
 def _identity(value: Value, name: str) -> Hashable:
-    is_small = isinstance(value, np.ndarray) and not value.dtype.hasobject and value.nbytes < _LARGE
+    is_small = isinstance(value, np.ndarray) and not value.dtype.hasobject and value.nbytes < LARGE
     return value.tobytes() if is_small else name
-
-
-def _with_placeholders(model: onnx.ModelProto, weights: Mapping[str, Value]) -> onnx.ModelProto:
-    """Make these inputs initializers whose data is passed beside the model, which spares it a half dozen copies."""
-    for given in [given for given in model.graph.input if given.name in weights]:
-        tensor = model.graph.initializer.add(name=given.name, data_type=given.type.tensor_type.elem_type)
-        tensor.dims.extend(weights[given.name].shape)
-        tensor.data_location = onnx.TensorProto.EXTERNAL
-        tensor.external_data.add(key="location", value="weights")
-        model.graph.input.remove(given)
-    return model
 
 
 def _stamp(model: bytes | str) -> tuple[int, int] | None:

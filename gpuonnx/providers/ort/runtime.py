@@ -18,6 +18,8 @@ from gpuonnx.providers.ort.process import Hung, Worker
 T = TypeVar("T")
 
 _PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { y = Relu(x) }'
+# Layers repeat, but each has weights of its own, which the worker holds twice: as given, and on the device.
+_MOST_LOADED, _MOST_WEIGHT_BYTES = 32, 32 << 20
 _ON_CPU = "fallback to CPU EP has been explicitly disabled"
 _NO_KERNEL = re.compile("Could not find an implementation|Provider type for .* is not set")
 _REASON = re.compile(r"(?=.*\bnode\b).*(not found|not supported|unsupported|fall.?back to)", re.IGNORECASE)
@@ -32,6 +34,7 @@ class OrtRuntime:
         self.libraries, self.timeout = list(libraries), timeout
         self._is_fresh = True
         self.incidents: list[str] = []  # failures that a new worker did not repeat
+        self._loaded: dict[Hashable, int] = {}  # with the bytes of their weights, the last used last
         self._worker = Worker()
         try:
             survey = self._survey()
@@ -65,13 +68,20 @@ class OrtRuntime:
         """
 
         def attempt(worker: Worker) -> tuple[list[Value], list[str]]:
-            on_cpu = [] if worker.call("has", key) else _load(worker, key, model(), weights or {}, level, gpu_only)
-            outputs = worker.call("run", key, dict(feeds))
-            if key is None:
-                worker.call("unload", key)
-            return outputs, on_cpu
+            on_cpu = [] if key in self._loaded else _load(worker, key, model(), weights or {}, level, gpu_only)
+            unloaded = [key] if key is None else self._keep(key, sum(w.nbytes for w in (weights or {}).values()))
+            return worker.call("run", key, dict(feeds), unloaded), on_cpu
 
         return self._confirmed(attempt)
+
+    def _keep(self, key: Hashable, weight_bytes: int) -> list[Hashable]:
+        """Returns the models that must make room for this one."""
+        self._loaded.pop(key, None)
+        self._loaded[key], unloaded = weight_bytes, []
+        while len(self._loaded) > _MOST_LOADED or sum(self._loaded.values()) > _MOST_WEIGHT_BYTES:
+            unloaded.append(next(k for k, size in self._loaded.items() if size or len(self._loaded) > _MOST_LOADED))
+            del self._loaded[unloaded[-1]]
+        return unloaded
 
     def loads_on_cpu(self, model: bytes | str) -> bool:
         try:
@@ -102,7 +112,7 @@ class OrtRuntime:
         earlier = ""
         while True:
             if not self._worker.alive:
-                self._worker = Worker()
+                self._worker, self._loaded = Worker(), {}
                 self._survey()
                 self._start()
             was_fresh, self._is_fresh = self._is_fresh, False

@@ -10,7 +10,6 @@ import signal
 import sys
 import tempfile
 import threading
-from collections import OrderedDict
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,6 @@ _LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _VERBOSE, _ERRORS = 0, 3
-_MOST_SESSIONS = 32
 _NO_CRASH_DIALOGS = 0x8003
 
 
@@ -32,7 +30,7 @@ class Runtime:
     """Each public method is a request that the session may make."""
 
     def __init__(self) -> None:
-        self._sessions: OrderedDict[Hashable, Any] = OrderedDict()
+        self._sessions: dict[Hashable, Any] = {}
         self._plugin_devices: list[Any] = []
         self._providers: list[tuple[str, dict[str, str]]] = []
         self._libraries: list[str] = []
@@ -75,9 +73,6 @@ class Runtime:
         self._probe.run(None, {"x": np.zeros(4, np.float32)})
         return list(self._probe.get_providers())
 
-    def has(self, key: Hashable) -> bool:
-        return key in self._sessions
-
     def load(
         self,
         key: Hashable,
@@ -99,14 +94,14 @@ class Runtime:
             options.add_external_initializers(list(weights), values)
         session = self._sessions[key] = self._session(model, options)
         session.gpuonnx_weights = values  # some versions go on using their memory
-        while len(self._sessions) > _MOST_SESSIONS:
-            self._sessions.popitem(last=False)
         parts: Any = getattr(session, "get_provider_graph_assignment_info", list)()
         return [node.name for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()]
 
-    def run(self, key: Hashable, feeds: dict[str, Any]) -> list[Any]:
-        self._sessions.move_to_end(key)
-        return list(self._sessions[key].run(None, feeds))
+    def run(self, key: Hashable, feeds: dict[str, Any], then_unload: list[Hashable]) -> list[Any]:
+        outputs = list(self._sessions[key].run(None, feeds))
+        for other in then_unload:
+            del self._sessions[other]
+        return outputs
 
     def load_on_cpu(self, model: bytes | str) -> None:
         options = self._ort.SessionOptions()
@@ -114,9 +109,6 @@ class Runtime:
         for library in self._libraries:
             options.register_custom_ops_library(library)
         self._ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-    def unload(self, key: Hashable) -> None:
-        self._sessions.pop(key, None)
 
     def optimized(self, model: bytes, level: str) -> bytes:
         options = self._options(level)
