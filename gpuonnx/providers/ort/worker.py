@@ -87,8 +87,8 @@ class Runtime:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1" if gpu_only else "0")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.log_severity_level = _VERBOSE if verbose else _ERRORS
-        if gpu_only:  # or each of these sessions would start a thread for every core, and leave them spinning
-            options.intra_op_num_threads = 1
+        if gpu_only:  # or each of these sessions would leave a thread spinning on every core, and keep an arena
+            options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
         values = [self._ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(data)) for data in weights.values()]
         if values:
             options.add_external_initializers(list(weights), values)
