@@ -105,16 +105,18 @@ def main() -> None:
                 break
             model, feeds = options.folder / CASES[case][0], CASES[case][1]
             np.savez(inputs, **feeds)
-            own = []
-            for provider in PROVIDERS:
-                own.append(ours(model, inputs, provider, left(options.limit)))
-                show(f"{case} {provider}", own[-1], essence(own[-1].output))
+            first, own = [], []
+            for provider in PROVIDERS:  # twice, since the first fills the driver's shader cache, for Polygraphy too
+                for runs in (first, own):
+                    runs.append(ours(model, inputs, provider, left(options.limit)))
+                    show(f"{case} {provider}", runs[-1], essence(runs[-1].output))
             enough = options.enough * max(usage.seconds for usage in own)
             peer = polygraphy(model, inputs, left(min(options.peer_limit, enough)))
             show(f"{case} Polygraphy", peer, progress(peer))
             cells = [f"{usage.seconds:.1f} s, {usage.peak_bytes / 1e9:.1f} GB" for usage in (peer, *own)]
-            rows.append(f"| {case} | {' | '.join([*cells, *(ratio(peer, usage) for usage in own)])} |")
-    print("\n| case | Polygraphy | wgpu | ort:webgpu | ratio, wgpu | ratio, ort:webgpu |", *rows, sep="\n")
+            cells += [f"{ratio(peer, again)} ({ratio(peer, once)})" for again, once in zip(own, first, strict=True)]
+            rows.append(f"| {case} | {' | '.join(cells)} |")
+    print("\n| case | Polygraphy | wgpu | ort:webgpu | ratio, wgpu (first run) | ratio, ort:webgpu |", *rows, sep="\n")
 
 
 if __name__ == "__main__":

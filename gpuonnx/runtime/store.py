@@ -19,7 +19,7 @@ from gpuonnx.text import size_text
 
 _LEAST_SPILLED = 4096  # bytes; a smaller array would not repay its bookkeeping
 _AHEAD = 0.6  # the share of the limit that spilling ahead leaves in memory
-_GROWTH = 2.5  # times the limit: what is kept, and the work on it
+_GROWTH = 2  # times the limit: what is kept, and the work on it
 
 
 class Budget:

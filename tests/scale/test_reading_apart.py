@@ -35,7 +35,7 @@ def from_file_and_bytes(content, folder):
 
 def test_weights_of_every_kind_and_size_keep_their_values(tmp_path):
     shapes = [(), (3,), (0, 5), (33, 31), (129, 131)]
-    weights = [np.asarray(np.abs(rand(1, *shape)) * 2).astype(kind) for kind in KINDS for shape in shapes]
+    weights = [np.asarray(np.abs(rand(1, *shape)) * 2 % 4).astype(kind) for kind in KINDS for shape in shapes]
     from_file, _ = from_file_and_bytes(model_with(*weights).SerializeToString(), tmp_path)
     assert list(from_file.values()) == [(w.dtype, w.shape, w.tobytes()) for w in weights]
 
@@ -48,6 +48,7 @@ def test_a_graph_that_is_written_in_two_parts_is_joined(tmp_path):
     assert list(from_file) == ["w0", "late"]
 
 
+@pytest.mark.filterwarnings("ignore:The model.s opset")
 def test_a_damaged_file_is_taken_as_protobuf_takes_it(tmp_path):
     weight = np.full((40, 40), 1.5, np.float32)
     content = model_with(weight, weight).SerializeToString()

@@ -5,12 +5,15 @@ import sys
 import threading
 
 import numpy as np
+import pycparser
 import pytest
 
 import gpuonnx
-from gpuonnx.analysis import judge, pieces
+from gpuonnx.analysis import judge, pieces, rounding_noise
 from gpuonnx.analysis.measures import relative_error, typical_size
 from gpuonnx.graph.values import same
+from gpuonnx.kernels.registry import Registry
+from gpuonnx.providers.cpu.provider import CpuProvider
 from tests.scale.models import assert_same_diff, layers, off
 from tests.support.graphs import blamed, model_of, op, rand
 
@@ -126,3 +129,28 @@ assert (onnx_ir.SymbolicDim("n + 1") * 2).evaluate({"n": 3}) == 8
 assert sys.modules["sympy"].Symbol("n").name == "n" and sys.modules["sympy"].__file__
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_wgpus_types_are_parsed_without_the_names_that_they_do_not_use(monkeypatch):
+    gpuonnx.adapters()
+    from wgpu.backends.wgpu_native import ffi
+
+    sources, parse = [], pycparser.CParser.parse
+    monkeypatch.setattr(pycparser.CParser, "parse", lambda parser, text: sources.append(text) or parse(parser, text))
+    assert ffi.sizeof("WGPUExtent3D[7]") == 7 * ffi.sizeof("uint32_t[3]")
+    assert 0 < max(source.count("typedef") for source in sources) < 5
+
+
+def test_jittered_runs_stop_once_a_result_fits_and_a_wrong_one_gets_them_all(monkeypatch):
+    model, feeds = layers()
+    diff, runs, changes = gpuonnx.Session(model).diff(feeds), [], rounding_noise.changes
+    monkeypatch.setattr(rounding_noise, "changes", lambda *arguments: runs.append(1) or changes(*arguments))
+    name = model.graph.output[0].name
+    want = diff.trace[name]
+    lazy, full = (rounding_noise.Jitter(diff._record, CpuProvider(Registry()), [name]) for _ in range(2))
+    results = full.results(name)
+    assert len(runs) == 4
+    nearby = (want + 3 * (results[0] - want)).astype(want.dtype)
+    assert rounding_noise.excess(nearby, want, []) > 1 >= lazy.excess(name, nearby, want)
+    assert len(runs) == 4 + 1
+    assert lazy.excess(name, want * 1.01, want) == rounding_noise.excess(want * 1.01, want, results) > 1

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import onnx
@@ -12,14 +13,13 @@ import onnx
 from gpuonnx.errors import UNLOADABLE, ProviderError, Unsupported
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.cpu.engines import ort_message
-from gpuonnx.providers.ort.choice import choose, install_advice
+from gpuonnx.providers.ort.choice import choose, install_advice, short_name
+from gpuonnx.providers.ort.loaded import Loaded
 from gpuonnx.providers.ort.process import Hung, Worker
 
 T = TypeVar("T")
 
 _PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { y = Relu(x) }'
-# Layers repeat, but each has weights of its own, which the worker holds twice: as given, and on the device.
-_MOST_LOADED, _MOST_WEIGHT_BYTES = 32, 32 << 20
 _ON_CPU = "fallback to CPU EP has been explicitly disabled"
 _NO_KERNEL = re.compile("Could not find an implementation|Provider type for .* is not set")
 _REASON = re.compile(r"(?=.*\bnode\b).*(not found|not supported|unsupported|fall.?back to)", re.IGNORECASE)
@@ -34,7 +34,6 @@ class OrtRuntime:
         self.libraries, self.timeout = list(libraries), timeout
         self._is_fresh = True
         self.incidents: list[str] = []  # failures that a new worker did not repeat
-        self._loaded: dict[Hashable, int] = {}  # with the bytes of their weights, the last used last
         self._worker = Worker()
         try:
             survey = self._survey()
@@ -59,7 +58,7 @@ class OrtRuntime:
         feeds: Mapping[str, Value],
         level: str,
         gpu_only: bool,
-        weights: Mapping[str, Value] | None = None,
+        weights: Mapping[str, Value] = MappingProxyType({}),
     ) -> tuple[list[Value], list[str]]:
         """The outputs and, if the model had to be loaded, the nodes on the CPU. A key of None is not kept loaded.
 
@@ -68,20 +67,11 @@ class OrtRuntime:
         """
 
         def attempt(worker: Worker) -> tuple[list[Value], list[str]]:
-            on_cpu = [] if key in self._loaded else _load(worker, key, model(), weights or {}, level, gpu_only)
-            unloaded = [key] if key is None else self._keep(key, sum(w.nbytes for w in (weights or {}).values()))
+            on_cpu = [] if key in self._loaded else _load(worker, key, model(), weights, level, gpu_only)
+            unloaded = [key] if key is None else self._loaded.keep(key, sum(w.nbytes for w in weights.values()))
             return worker.call("run", key, dict(feeds), unloaded), on_cpu
 
-        return self._confirmed(attempt)
-
-    def _keep(self, key: Hashable, weight_bytes: int) -> list[Hashable]:
-        """Returns the models that must make room for this one."""
-        self._loaded.pop(key, None)
-        self._loaded[key], unloaded = weight_bytes, []
-        while len(self._loaded) > _MOST_LOADED or sum(self._loaded.values()) > _MOST_WEIGHT_BYTES:
-            unloaded.append(next(k for k, size in self._loaded.items() if size or len(self._loaded) > _MOST_LOADED))
-            del self._loaded[unloaded[-1]]
-        return unloaded
+        return self._confirmed(attempt, keeps_model=key is not None)
 
     def loads_on_cpu(self, model: bytes | str) -> bool:
         try:
@@ -107,16 +97,17 @@ class OrtRuntime:
         except ValueError as error:
             raise ProviderError(f"onnxruntime wrote a profile that is not valid JSON: {error}") from error
 
-    def _confirmed(self, attempt: Callable[[Worker], T]) -> T:
+    def _confirmed(self, attempt: Callable[[Worker], T], keeps_model: bool = False) -> T:
         """A failure counts only in a new worker: what ran before may have left the memory or the device broken."""
         earlier = ""
         while True:
             if not self._worker.alive:
-                self._worker, self._loaded = Worker(), {}
+                self._worker = Worker()
                 self._survey()
                 self._start()
             was_fresh, self._is_fresh = self._is_fresh, False
             try:
+                self._loaded.sweep(before_passing_model=not keeps_model)
                 result = attempt(self._worker)
             except ProviderError as error:
                 self.close()
@@ -138,6 +129,7 @@ class OrtRuntime:
             arguments = self.choice.providers, self.choice.plugin_device, self.libraries, probe
             if provider in self._worker.call("start", *arguments):
                 self._worker.timeout, self._is_fresh = self.timeout, True
+                self._loaded = Loaded(self._worker, needs_sweeping=short_name(provider) == "webgpu")
                 return
             cause = " ".join(self._worker.log()[-3:]) or "onnxruntime fell back to the CPU."
         except ProviderError as error:
@@ -150,14 +142,14 @@ def _load(
     worker: Worker, key: Hashable, model: bytes | str, weights: Mapping[str, Value], level: str, gpu_only: bool
 ) -> list[str]:
     try:
-        return list(worker.call("load", key, model, weights, level, gpu_only))
+        return list(worker.call("load", key, model, dict(weights), level, gpu_only))
     except ProviderError as error:
         if gpu_only and _NO_KERNEL.search(str(error)):
             raise Unsupported(f"onnxruntime has no kernel for it on any provider: {_cleaned(error)}") from None
         if _ON_CPU not in str(error):
             raise type(error)(UNLOADABLE + _cleaned(error)) from None
     with suppress(ProviderError):  # only the verbose log tells why
-        worker.call("load", key, model, weights, level, gpu_only, True)
+        worker.call("load", key, model, dict(weights), level, gpu_only, True)
     lines = [line for line in worker.log() if _REASON.match(line) and _ON_CPU not in line] if worker.alive else []
     reason = re.sub(r",? ?node name:.*", "", lines[0]) if lines else "its log gives no reason"
     raise Unsupported(f"onnxruntime places it on the CPU: {reason[:200]}")
