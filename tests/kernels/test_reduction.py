@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.graphs import agrees, ints, rand, refusal
+import gpuonnx
+from tests.support.graphs import agrees, blamed, ints, one_node, rand, refusal
 from tests.support.strategies import FLOATS, INTEGERS, shapes, tensors
 
 pytestmark = pytest.mark.usefixtures("each_reference")
@@ -96,6 +97,23 @@ def test_axes_longer_than_the_loop_cap():
     np.testing.assert_allclose(y, np.log(np.arange(1, n + 1)), rtol=5e-6)
     agrees("CumSum", rand(0, n), np.int64(0))
     agrees("Softmax", rand(4, 2, 90001, scale=0.02, dtype=np.float16))
+
+
+@pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (1, 0), (0, 1), (1, 1)])
+def test_a_running_product_comes_back_from_beyond_float64(exclusive, reverse):
+    def along(x):
+        return x[:, ::-1] if reverse else x
+
+    powers = np.array([[-100] * 12 + [100] * 12, [100] * 12 + [-100] * 12])
+    x, want = np.float32(2.0**powers), np.cumsum(powers, 1) - exclusive * powers
+    x[1, 20] = 0
+    with np.errstate(over="ignore"):
+        want = np.float32(2.0**want)
+    want[1, 20 + exclusive :] = 0
+    model, feeds = one_node("CumProd", along(x), np.int64(-1), opset=26, exclusive=exclusive, reverse=reverse)
+    diff = gpuonnx.Session(model).diff(feeds)
+    np.testing.assert_array_equal(diff.trace["y"], along(want))
+    assert blamed(diff) == [("CumProd_y", "overflow")], diff
 
 
 def test_partial_results_beyond_float32_do_no_harm():

@@ -37,6 +37,24 @@ def _product(x: Array, axes: tuple[int, ...]) -> Array:
     return np.asarray(np.where(np.isfinite(plain) & (plain != 0), plain, signed))
 
 
+def _running_product(node: Node, x: Array, axis: Array, exclusive: int = 0, reverse: int = 0) -> Array:
+    """With the exponents apart, a product comes back from beyond float64's range, and a zero ends it."""
+    if x.dtype.kind != "f" or axis.size != 1:
+        raise Unsupported("only floats along one axis are multiplied here")
+    along, order = int(axis.item()), slice(None, None, -1 if reverse else 1)
+    factors = np.moveaxis(x.astype(np.float64), along, 0)[order]
+    if exclusive:
+        factors = np.concatenate([np.ones_like(factors[:1]), factors[:-1]])
+    fractions, exponents = np.frexp(factors)
+    exponents, span = exponents.astype(np.int64), 1
+    while span < len(factors):
+        fractions[span:], carries = np.frexp(fractions[span:] * fractions[:-span])
+        exponents[span:] = exponents[span:] + exponents[:-span] + carries
+        span *= 2
+    products = np.ldexp(fractions, exponents.clip(-4096, 4096).astype(np.int32))
+    return np.ascontiguousarray(np.moveaxis(products[order], 0, along), x.dtype)
+
+
 def _log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
     peak = x.max(axes, keepdims=True, initial=-np.inf)
     total = np.exp(x - peak).sum(axes, np.float64, keepdims=True)
@@ -73,6 +91,7 @@ OVERRIDES: dict[str, Callable[..., Value]] = {
     **{operator: _reduction(reducer, "iu") for operator, reducer in _WHOLE.items()},
 }
 CORRECTIONS: dict[str, Callable[..., Value]] = {
+    "CumProd": _running_product,
     "ReduceLogSumExp": _reduction(_log_sum_exp, "f"),  # onnx.reference rejects a scalar
     "ReduceMean": _reduction(_mean, "f"),  # and warns of an empty axis
     "ReduceProd": _reduction(_product, "f"),
