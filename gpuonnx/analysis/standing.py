@@ -10,7 +10,7 @@ from gpuonnx.analysis.bounds import unit
 from gpuonnx.analysis.compare import Mismatch, Tolerance, compare, in_providers_order
 from gpuonnx.analysis.measures import distance, is_numeric, relative_error
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.rounding_noise import Jitter
+from gpuonnx.analysis.rounding_noise import Jitter, excess
 from gpuonnx.analysis.wording import mismatch_message, number
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
@@ -81,8 +81,9 @@ def _of_many(
     error = relative_error(got, want)
     if tolerance and is_float(want) and describe(got) == describe(want):
         ratio = over_tolerance(got, want, tolerance)
-    else:
-        ratio = Jitter(cpu, reference, [name]).excess(name, got, want)
+    elif (ratio := excess(got, want, [])) > 1:  # the common case is spared the jittered runs
+        # All of them, since the ratio of a pass tells how large a fault could hide.
+        ratio = excess(got, want, Jitter(cpu, reference, [name]).results(name))
     if ratio <= 1:
         return Standing("right", error=error, bound_ratio=ratio)
     if wider := _in_wider_type(cpu, stretch, name, got, reference):

@@ -16,6 +16,7 @@ from gpuonnx.graph.values import Value, type_key, type_proto
 
 IR_VERSION = 10
 LARGE = 4096  # bytes; shape inference reads only smaller constants
+_PASSABLE = (np.float16, np.float32, np.float64)  # not by kind, which float8_e5m2 shares
 _MOST_EMBEDDED = 1 << 30  # bytes; a serialized model must stay under 2 GB
 
 
@@ -92,7 +93,7 @@ def best_apart(constants: Mapping[str, Value]) -> dict[str, Value]:
     return {
         name: value
         for name, value in constants.items()
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.nbytes >= LARGE
+        if isinstance(value, np.ndarray) and value.dtype in _PASSABLE and value.nbytes >= LARGE
     }
 
 

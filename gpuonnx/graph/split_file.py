@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 _LEAST_APART = 4096  # bytes
+_MOST_PARTS = 64  # of an initializer; strings and unpacked numbers are a field each
 _ALIGNMENT = 64
 
 
@@ -37,9 +39,10 @@ def read_apart(file: io.BufferedReader, size: int) -> tuple[bytes, dict[int, Arr
             continue
         graph = []
         for field in _fields(file, outer.body, outer.end):
-            parts = list(_fields(file, field.body, field.end)) if _is_large(field, _INITIALIZER) else []
+            is_large = _is_large(field, _INITIALIZER)
+            parts = list(islice(_fields(file, field.body, field.end), _MOST_PARTS if is_large else 0))
             data = [part for part in parts if part.number == _RAW_DATA]
-            if len(data) == 1 and _is_large(data[0], _RAW_DATA):
+            if len(data) == 1 and _is_large(data[0], _RAW_DATA) and parts[-1].end == field.end:
                 spans[position] = data[0]
                 graph.append(_sized(_INITIALIZER, [_bytes(file, part) for part in parts if part not in data]))
             else:

@@ -1,10 +1,12 @@
 """Large weights reach the worker beside their model, and do not pile up there."""
 
+import ml_dtypes
 import numpy as np
 import psutil
 import pytest
 from onnx import helper
 
+from gpuonnx.providers.ort import runtime
 from tests.support.cases import layernorm_chain
 from tests.support.graphs import blamed, model_of, op, rand
 
@@ -70,3 +72,21 @@ def test_the_weights_of_groups_do_not_pile_up(webgpu):
         session.diff(feeds, patch={"a": lambda a: a * 2})
         sizes.append(worker.memory_info().rss)
     assert sizes[-1] - sizes[3] < 4 * weight.nbytes
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn, np.int8])
+def test_a_weight_that_cannot_go_beside_its_group_goes_inside_it(webgpu, dtype):
+    nodes = [op("Neg", "x", "a"), op("DequantizeLinear", "w scale", "f"), op("Add", "a f", "y")]
+    feeds, weights = {"x": rand(0, 64, 128)}, {"w": rand(1, 64, 128, dtype=dtype), "scale": np.float32(0.5)}
+    diff = webgpu(model_of(nodes, feeds, weights)).diff(feeds, patch={"a": lambda a: a * 2})
+    assert blamed(diff) == [("Neg_a", "mismatch")], diff
+
+
+def test_large_weights_that_are_used_in_turn_come_to_stay(webgpu, monkeypatch):
+    feeds, weights = {"h0": rand(0, 1, 2048)}, {f"w{at}": rand(at, 2048, 2048) for at in range(3)}
+    nodes = [op("MatMul", f"h{at} w{at}", f"h{at + 1}") for at in range(3)]
+    session, loads, load = webgpu(model_of(nodes, feeds, weights, outputs="h3")), [], runtime._load
+    monkeypatch.setattr(runtime, "_load", lambda *arguments: loads.append(1) or load(*arguments))
+    for _ in range(5):
+        session.trace(feeds)
+    assert len(loads) == 3 + 1

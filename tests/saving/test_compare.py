@@ -1,4 +1,5 @@
 import json
+import re
 import urllib.parse
 from pathlib import Path
 
@@ -310,3 +311,16 @@ def test_libraries_count_by_name_and_version_on_any_system():
         ("libraries: directml.dll", "1.8", "1.15"),
         ("driver", None, "31.0"),
     ]
+
+
+def test_the_fault_that_could_hide_is_as_large_as_all_the_jittered_runs_allow():
+    nodes = [
+        n for at in range(24) for n in (op("MatMul", f"h{at} w{at}", f"m{at}"), op("Tanh", f"m{at}", f"h{at + 1}"))
+    ]
+    weights = {f"w{at}": rand(at + 1, 64, 64, scale=0.25, dtype=np.float16) for at in range(24)}
+    feeds = {"h0": rand(0, 1, 64, dtype=np.float16)}
+    model = model_of(nodes, feeds, weights, outputs="h24")
+    (y,) = gpuonnx.Session(model, "cpu").run(None, feeds)
+    comparison = gpuonnx.compare(feeds | {"h24": y}, feeds | {"h24": y * np.float16(1.01)}, model=model)
+    # The first run alone explains this difference, and would allow 0.41.
+    assert float(re.search(r"could hide before 'h24'.* about ([\d.]+)\.", repr(comparison))[1]) > 0.6

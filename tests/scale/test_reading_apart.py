@@ -9,6 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 import gpuonnx
+from gpuonnx.graph import split_file
 from gpuonnx.graph.load import load_graph
 from tests.support.graphs import model_of, op, rand
 
@@ -72,3 +73,11 @@ def test_weights_exist_only_once_while_a_file_is_read(tmp_path):
     finally:
         tracemalloc.stop()
     assert got.flags.aligned and not got.flags.writeable
+
+
+def test_a_weight_of_many_fields_is_left_to_protobuf(tmp_path, monkeypatch):
+    words, reads, varint = np.array([f"word {at}" for at in range(20_000)], object), [], split_file._varint
+    monkeypatch.setattr(split_file, "_varint", lambda file: reads.append(1) or varint(file))
+    onnx.save(model_with(words), tmp_path / "model.onnx")
+    assert load_graph(tmp_path / "model.onnx").weights["w0"].tolist() == words.tolist()
+    assert 0 < len(reads) < 200

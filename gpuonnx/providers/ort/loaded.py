@@ -1,7 +1,9 @@
 """Which models a worker keeps loaded, and the device memory of those that it has let go of."""
 
 import math
+from collections import deque
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import onnx
 
@@ -14,32 +16,37 @@ _SWEEPER = """<ir_version: 8, opset_import: ["": 13]>
 sweeper (float[1, 2, 2, 2] x) => (y) <float[2, 2, 1, 2] w = {1, 1, 1, 1, 1, 1, 1, 1}> { y = Conv(x, w) }"""
 
 
+class _Model(NamedTuple):
+    weight_bytes: int
+    charged: int  # what counts toward the limit
+
+
 class Loaded:
     def __init__(self, worker: Worker, needs_sweeping: bool) -> None:
-        self._worker = worker
+        self.worker = worker
         self._needs_sweeping = needs_sweeping
-        self._weight_bytes: dict[Hashable, int] = {}  # the last used last
+        self._models: dict[Hashable, _Model] = {}  # the last used last
+        self._just_unloaded: deque[Hashable] = deque(maxlen=_MOST_MODELS)
         self._unswept = 0.0
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._weight_bytes
+        return key in self._models
 
     def keep(self, key: Hashable, weight_bytes: int) -> list[Hashable]:
         """Returns the models that must be unloaded to make room, which may be this one."""
-        sizes, unloaded = self._weight_bytes, []
-        sizes.pop(key, None)
-        sizes[key] = weight_bytes
-        while (are_many := len(sizes) > _MOST_MODELS) or sum(sizes.values()) > _MOST_WEIGHT_BYTES:
-            unloaded.append(next(other for other, size in sizes.items() if size or are_many))
-            self._unswept += sizes.pop(unloaded[-1])
+        models, unloaded = self._models, []
+        # One that comes back soon is in a loop, and would be loaded again on every turn.
+        models[key] = models.pop(key, _Model(weight_bytes, 0 if key in self._just_unloaded else weight_bytes))
+        while (are_many := len(models) > _MOST_MODELS) or sum(m.charged for m in models.values()) > _MOST_WEIGHT_BYTES:
+            unloaded.append(next(other for other, model in models.items() if model.charged or are_many))
+            self._unswept += models.pop(unloaded[-1]).weight_bytes
+        self._just_unloaded += unloaded
         return unloaded
 
     def sweep(self, before_passing_model: bool) -> None:
         """Free what has piled up. A passing model, which is not kept, may leave any amount for the next sweep."""
         if self._needs_sweeping and self._unswept > _MOST_WEIGHT_BYTES:
-            self._worker.call(
-                "load", "sweeper", onnx.parser.parse_model(_SWEEPER).SerializeToString(), {}, "all", False
-            )
+            self.worker.call("load", "sweeper", onnx.parser.parse_model(_SWEEPER).SerializeToString(), {}, "all", False)
             self._unswept = 0
         if before_passing_model:
             self._unswept = math.inf

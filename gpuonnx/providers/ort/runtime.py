@@ -101,7 +101,7 @@ class OrtRuntime:
         """A failure counts only in a new worker: what ran before may have left the memory or the device broken."""
         earlier = ""
         while True:
-            if not self._worker.alive:
+            if not (self._worker.alive and self._loaded.worker is self._worker):  # or its start was interrupted
                 self._worker = Worker()
                 self._survey()
                 self._start()
