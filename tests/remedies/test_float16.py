@@ -68,7 +68,10 @@ def test_what_only_the_provider_gets_wrong_is_kept_too(webgpu):
     model, feeds = build(nodes, {"x": np.ones((1, 4096), np.float32)}, {"b": np.ones((4096, 1), np.float32)})
     report = webgpu(model).float16(feeds)
     assert report.keep == ["MatMul_c"], report
-    assert "0.25 on the provider and 0 on the CPU" in repr(report)
+    # Where the sum stalls depends on the adapter. An error is relative to the element plus the rms.
+    x, b = np.ones((1, 4096), np.float16), np.ones((4096, 1), np.float16)
+    (y,) = webgpu(model_of(nodes, {"x": x}, {"b": b})).run(None, x)
+    assert f"{(y.item() + 4096) / (2 * 4096):.2g} on the provider and 0 on the CPU" in repr(report)
 
 
 def test_minilm_survives_although_its_mask_and_epsilons_do_not_fit(tmp_path):

@@ -22,7 +22,7 @@ SHOWN = {
     "matmul_empty_inner_dimension": "Segmentation fault|access violation",
     "softmax_fp16_long_flat_row": "REPRODUCED: 180,002 of 180,002 elements .* it gives 0,",
     "layernorm_decomposed_fp16_outlier": "REPRODUCED: 2 of 576 elements .* it gives inf, not 479556",
-    "matmul_fp16_long_inner_dimension": "REPRODUCED: .* it gives 2048, not 4096",
+    "matmul_fp16_long_inner_dimension": "REPRODUCED: .* it gives {y:g}, not 4096",
     "layernorm_decomposed_large_mean": "REPRODUCED: .* of 3,072 elements of 'y' are wrong",
 }
 
@@ -38,13 +38,16 @@ def test_each_live_failure_shows_in_a_process_without_gpuonnx(live, tmp_path, na
     for tensor, value in stored(written.folder, "input").items():
         np.testing.assert_array_equal(value, live(name).trace[tensor])
 
+    shown = SHOWN[name]
+    if "{y" in shown:  # where a float16 sum stalls depends on how the adapter shares it among threads
+        shown = shown.format(y=live(name).trace["y"].item())
     code, output = run_alone(written.script, tmp_path)
     assert code not in (0, 2)
-    assert re.search(SHOWN[name], output), output
+    assert re.search(shown, output), output
     # The CPU passes the same check, unless the fault is the model's.
     assert ("on the CPU: right" in output) == (finding.verdict != "overflow")
     report = written.report.read_text(encoding="utf-8")
-    assert re.search(SHOWN[name], report)
+    assert re.search(shown, report)
     assert "onnxruntime-ep-webgpu==" in report
     assert "site-packages" not in report
 
