@@ -63,15 +63,14 @@ def test_a_constant_that_does_not_fit_keeps_its_reader():
     assert (report.keep, list(report.constants.tensor)) == (["Mul_b"], ["scale"])
 
 
-def test_what_only_the_provider_gets_wrong_is_kept_too(webgpu):
+def test_what_only_the_provider_gets_wrong_is_kept_too(webgpu, live):
     nodes = [op("Abs", "x", "a"), op("MatMul", "a b", "c"), op("Neg", "c", "y")]
     model, feeds = build(nodes, {"x": np.ones((1, 4096), np.float32)}, {"b": np.ones((4096, 1), np.float32)})
     report = webgpu(model).float16(feeds)
     assert report.keep == ["MatMul_c"], report
     # Where the sum stalls depends on the adapter. An error is relative to the element plus the rms.
-    x, b = np.ones((1, 4096), np.float16), np.ones((4096, 1), np.float16)
-    (y,) = webgpu(model_of(nodes, {"x": x}, {"b": b})).run(None, x)
-    assert f"{(y.item() + 4096) / (2 * 4096):.2g} on the provider and 0 on the CPU" in repr(report)
+    stalled = live("matmul_fp16_long_inner_dimension").trace["y"].item()
+    assert f"{(4096 - stalled) / (2 * 4096):.2g} on the provider and 0 on the CPU" in repr(report)
 
 
 def test_minilm_survives_although_its_mask_and_epsilons_do_not_fit(tmp_path):

@@ -22,7 +22,8 @@ SHOWN = {
     "matmul_empty_inner_dimension": "Segmentation fault|access violation",
     "softmax_fp16_long_flat_row": "REPRODUCED: 180,002 of 180,002 elements .* it gives 0,",
     "layernorm_decomposed_fp16_outlier": "REPRODUCED: 2 of 576 elements .* it gives inf, not 479556",
-    "matmul_fp16_long_inner_dimension": "REPRODUCED: .* it gives {y:g}, not 4096",
+    # Where a float16 sum stalls depends on how the adapter shares it among threads.
+    "matmul_fp16_long_inner_dimension": "REPRODUCED: .* it gives {trace[y][0][0]:g}, not 4096",
     "layernorm_decomposed_large_mean": "REPRODUCED: .* of 3,072 elements of 'y' are wrong",
 }
 
@@ -38,9 +39,7 @@ def test_each_live_failure_shows_in_a_process_without_gpuonnx(live, tmp_path, na
     for tensor, value in stored(written.folder, "input").items():
         np.testing.assert_array_equal(value, live(name).trace[tensor])
 
-    shown = SHOWN[name]
-    if "{y" in shown:  # where a float16 sum stalls depends on how the adapter shares it among threads
-        shown = shown.format(y=live(name).trace["y"].item())
+    shown = SHOWN[name].format(trace=live(name).trace)
     code, output = run_alone(written.script, tmp_path)
     assert code not in (0, 2)
     assert re.search(shown, output), output
