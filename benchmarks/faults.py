@@ -9,6 +9,7 @@ from numpy.random import Generator
 MASK = -9e3  # additive attention masks lie below this
 
 SUMS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "GlobalAveragePool", "MatMul", "MatMulInteger", "ReduceMean"}
+SUMS |= {"Attention", "GroupQueryAttention", "MatMulNBits", "MultiHeadAttention"}
 MOVES = {"Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "MaxPool", "Pad"}
 MOVES |= {"Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"}
 # Drawn evenly, most faults would land on data movement, where any change is easy to find.
@@ -19,10 +20,10 @@ def family(op_type: str) -> str:
     return "sums" if op_type in SUMS else "data movement" if op_type in MOVES else "other arithmetic"
 
 
-def target(dtype: np.dtype, is_single: bool) -> float:
-    """The size from which a fault must be found."""
+def target(dtype: np.dtype, is_single: bool, is_half_sum: bool) -> float:
+    """The size from which a fault must be found. `is_half_sum`: the provider keeps this node's sum in float16."""
     if dtype == np.float16:
-        return 0.25 if is_single else 0.05
+        return 0.25 if is_single else 0.05 if is_half_sum else 0.02
     return 1e-3
 
 
@@ -113,6 +114,7 @@ class Site:
     node: str
     op_type: str
     tensor: str
+    is_half_sum: bool = False
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,7 @@ def _draw(site: Site, dtype: np.dtype, random: Generator) -> Fault:
     kinds = SIZED if random.random() < 0.75 else STRUCTURAL
     kind = kinds[random.integers(len(kinds))]
     # Most lie just above the target, where they are hardest. The rest show how far below it one can go.
-    decades_below = 1.5 if dtype == np.float16 else 3
-    decades = random.uniform(0, 1) if random.random() < 0.75 else random.uniform(-decades_below, 0)
-    size = target(dtype, kind is one_element) * 10**decades
+    least = target(dtype, kind is one_element, site.is_half_sum)
+    decades_below = np.log10(least / 0.01) if dtype == np.float16 else 3
+    size = least * 10 ** (random.uniform(0, 1) if random.random() < 0.75 else random.uniform(-decades_below, 0))
     return Fault(site, kind, size * random.choice([-1, 1]), int(random.integers(2**31)))

@@ -15,9 +15,10 @@ def report(healthy: pd.DataFrame, scored: pd.DataFrame) -> str:
     parts = [*healthy.device.unique(), "Healthy runs with a false alarm", _false_alarms(healthy)]
     if len(scored):
         scored = scored.assign(dtype=scored["dtype"].where(scored["dtype"].str.startswith("float"), "integers"))
+        scored = scored.assign(dtype=scored["dtype"].where(scored.computed_in != "tf32", "float32 in TF32"))
         due = scored[scored.is_due]
         parts += [f"{len(scored):,} faults, of which {len(due):,} reach the target size. Exactly right among those"]
-        parts += [_shares(due, by) for by in (["provider", "dtype"], ["kind"], ["family"], ["model"])]
+        parts += [_shares(due, by) for by in (["provider", "dtype"], ["seed"], ["kind"], ["family"], ["model"])]
         parts += [f"Faults in a run that blamed an innocent node: {(scored.found & ~scored.gpuonnx).sum()}"]
         parts += ["Sizes, without data movement", _sizes(scored[scored.family != "data movement"])]
     return "\n\n".join(parts)
@@ -32,7 +33,7 @@ def _false_alarms(healthy: pd.DataFrame) -> str:
 
 
 def _shares(due: pd.DataFrame, by: list[str]) -> str:
-    groups = [*((", ".join(key), group) for key, group in due.groupby(by)), ("all", due)]
+    groups = [*((", ".join(map(str, key)), group) for key, group in due.groupby(by)), ("all", due)]
     rows = [[name, f"{len(group):,}", *(f"{share:.1%}" for share in group[JUDGES].mean())] for name, group in groups]
     return _table([", ".join(by), "faults", *HEADINGS], rows)
 
@@ -47,8 +48,11 @@ def _sizes(scored: pd.DataFrame) -> str:
             missed["size"][missed.changed == 1].max(),
         )
         sizes = ["none" if np.isnan(size) else f"{size:.1e}" for size in extremes]
-        rows.append([", ".join(key), *sizes, f"{small.found.sum()} of {len(small)}"])
+        tiny = group[(group["size"] >= 0.01) & (group["size"] < 0.02) & (group.changed > 1)]
+        counts = [f"{part.found.sum()} of {len(part)}" for part in (small, tiny)]
+        rows.append([", ".join(key), *sizes, *counts])
     headings = ["smallest found", "largest missed", "largest missed, one element", "found below the target"]
+    headings.append("found from 1% to 2%")
     return _table(["provider, dtype", *headings], rows)
 
 

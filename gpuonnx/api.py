@@ -2,6 +2,7 @@
 
 from gpuonnx import testing
 from gpuonnx.analysis.parting import Parting
+from gpuonnx.causes import Cause
 from gpuonnx.checkup.examine import doctor
 from gpuonnx.comparing import compare
 from gpuonnx.errors import (
@@ -40,6 +41,7 @@ from gpuonnx.session import Session
 __all__ = [
     "Adapter",
     "AdapterError",
+    "Cause",
     "Comparison",
     "Context",
     "DeviceLost",

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.parting import Walk
+from gpuonnx.analysis.probing import shown_by_run
 from gpuonnx.analysis.side import Side
 from gpuonnx.errors import InputError
 from gpuonnx.graph.dumps import Dumped, Loaders, folder_loaders, mapping_loaders, model_names, restored
@@ -65,6 +67,9 @@ def compare(
     first, second = (
         side if isinstance(side, Side) else _dumped(name, side, template, notes) for name, side in opened.items()
     )
+    for side in (first, second):
+        if side.record.provider not in ("wgpu", "cpu") and not side.record.probed:
+            side.record = replace(side.record, probed=shown_by_run(side.record, cpu))
     outcome = Walk(first, second, cpu, tolerance).run()
     outcome.notes += notes
     return Comparison(first, second, outcome)

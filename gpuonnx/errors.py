@@ -2,11 +2,19 @@
 
 from typing import Any
 
-UNLOADABLE = "it cannot be loaded: "  # begins a ProviderError for a model that never got to run
+from gpuonnx.causes import Cause, Failure
 
 
 class Error(Exception):
     """The base of every gpuonnx exception."""
+
+    cause = Cause.PROVIDER_ERROR
+    """What kind of failure it is, where it stops a node."""
+
+    @property
+    def failure(self) -> Failure:
+        """The same as plain data."""
+        return Failure(self.cause, str(self) or type(self).__name__)
 
 
 class ModelError(Error):
@@ -35,6 +43,7 @@ class AdapterError(Error):
 class DeviceLost(AdapterError):
     """The driver took the device away during a run. The Session has opened it again."""
 
+    cause = Cause.DEVICE_LOST
     partial: Any = None
     """From `trace`, the Trace of the nodes that had run."""
 
@@ -55,6 +64,16 @@ class SpillError(Error):
 class ProviderError(Error):
     """An ONNX Runtime provider is missing, fails to start, or fails on a model."""
 
+    def __init__(self, failure: Failure | str) -> None:
+        super().__init__(failure)
+        self._failure = Failure(self.cause, failure) if isinstance(failure, str) else failure
+        self.cause = self._failure.cause
+
+    @property
+    def failure(self) -> Failure:
+        """The same as plain data."""
+        return self._failure
+
 
 class NodeError(Error):
     """A node could not be run. `node` is its name and `op_type` its operator."""
@@ -68,13 +87,25 @@ class NodeError(Error):
 class Unsupported(Error):
     """Raised by a kernel to decline a node, which then runs on the CPU with this reason."""
 
+    cause = Cause.UNSUPPORTED
+
+
+class HostOutOfMemory(Unsupported):
+    """The CPU reference cannot allocate what a node needs."""
+
+    cause = Cause.HOST_MEMORY
+
 
 class InvalidNode(Error):
     """An attribute or input breaks the operator's definition."""
 
+    cause = Cause.INVALID_MODEL
+
 
 class BeyondLimit(InvalidNode):
     """A node asks for a larger tensor or a longer loop than is allowed."""
+
+    cause = Cause.LIMIT
 
 
 class KernelError(Error):
@@ -83,3 +114,5 @@ class KernelError(Error):
 
 class OutOfMemory(KernelError):
     """The device has no room for another buffer."""
+
+    cause = Cause.OUT_OF_MEMORY

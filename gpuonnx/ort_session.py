@@ -1,7 +1,8 @@
 """What a Session does beyond the run loop when its provider is ONNX Runtime's."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +10,26 @@ import numpy as np
 import onnx
 from google.protobuf.message import EncodeError
 
-from gpuonnx.activity import Activity
 from gpuonnx.analysis.compare import Tolerance
+from gpuonnx.analysis.entitlement import allowed
 from gpuonnx.analysis.group_findings import LEVELS
-from gpuonnx.analysis.judge import CULPRITS, Judge, Judgement
+from gpuonnx.analysis.judge import Judge
+from gpuonnx.analysis.judgement import CULPRITS, Judgement
 from gpuonnx.analysis.measures import relative_error
-from gpuonnx.analysis.operator_classes import SUMS
+from gpuonnx.analysis.own_check import check_node
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import Compute
 from gpuonnx.analysis.second_opinion import add_second_opinions
 from gpuonnx.analysis.untouched import UntouchedCheck
+from gpuonnx.causes import Cause
 from gpuonnx.errors import Error, InputError, ModelError
 from gpuonnx.gpu.adapters import choose_adapter
 from gpuonnx.graph.load import ModelSource
-from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.ort.provider import OrtProvider
 from gpuonnx.providers.ort.runtime import OrtRuntime
-from gpuonnx.providers.protocol import Provider
+from gpuonnx.providers.protocol import compute_on
 from gpuonnx.providers.wgpu import WgpuProvider
 from gpuonnx.runtime.record import Record
 
@@ -74,40 +76,68 @@ def review(
     reference: Reference,
     tolerance: Tolerance,
     altered: Collection[str],
-) -> None:
-    """Complete a finished node-by-node run: repeats, the untouched model, and second opinions."""
-    with np.errstate(all="ignore"):
-        for judgement in judge.judgements:
-            if judgement.mismatches and not any(name in altered for name in judgement.step.node.outputs):
-                _repeat(provider, judgement, record)
-        if any(step.is_beyond_limit for step in record.steps):
-            record.notes.append("The untouched model was not run, since a node of it is beyond a limit.")
-        else:
-            UntouchedCheck(record, judge, reference, tolerance, provider, altered).run()
+    probe: Callable[[], None],
+) -> Mapping[str, Value]:
+    """Complete a finished node-by-node run: repeats, the untouched model, and second opinions.
+
+    Returns the untouched model's outputs, if they stand for the run's.
+    """
     # A patched node's own result was never at fault.
     own = [done for done in judge.judgements if not any(name in altered for name in done.step.node.outputs)]
+    shipped: Mapping[str, Value] = {}
+    with np.errstate(all="ignore"):
+        for judgement in (done for done in own if done.mismatches):
+            _repeat(
+                provider, judgement, record, reference, tolerance, provider.first_users.get(judgement.step.node.name)
+            )
+        if any(step.cause == Cause.LIMIT for step in record.steps):
+            record.notes.append("The untouched model was not run, since a node of it is beyond a limit.")
+        elif any(done.cause == Cause.HOST_MEMORY for done in judge.judgements):
+            record.notes.append("The untouched model was not run, since this machine is out of memory.")
+        else:
+            shipped = UntouchedCheck(record, judge, reference, tolerance, provider, altered, probe).run()
     if any(judgement.verdict in CULPRITS for judgement in own):
         add_second_opinions(own, record, reference, tolerance, lambda: _other_provider(provider))
-    if _may_be_tf32(provider, own):
-        record.notes.append('CUDA rounds float32 products to TF32 unless given provider_options={"use_tf32": 0}.')
     incidents, provider.runtime.incidents = provider.runtime.incidents, []
-    record.notes += [f"onnxruntime failed once, but not again in a new process: {cause}" for cause in incidents]
+    explained = {done.failure for done in own}
+    record.notes += [
+        f"onnxruntime failed once, but not again in a new process: {cause}"
+        for cause in incidents
+        if cause not in explained
+    ]
+    return shipped
 
 
-def _may_be_tf32(provider: OrtProvider, judgements: Sequence[Judgement]) -> bool:
-    name, options = provider.runtime.choice.providers[0]
-    is_on = name == "CUDAExecutionProvider" and options.get("use_tf32", "1") not in ("0", "False")
-    return is_on and any(done.mismatches and done.step.node.operator in SUMS for done in judgements)
-
-
-def _repeat(provider: OrtProvider, judgement: Judgement, record: Record) -> None:
+def _repeat(
+    provider: OrtProvider,
+    judgement: Judgement,
+    record: Record,
+    reference: Reference,
+    tolerance: Tolerance,
+    first_user: tuple[str, str] | None,
+) -> None:
+    """Run a wrong node again, in a new session. `first_user` is the run and the node that had its session before."""
     node = judgement.step.node
+    inputs = [record.value(name) for name in node.reads]
     try:
-        again = _compute(provider, record, node, [record.value(name) for name in node.reads])
+        with provider.in_new_sessions():
+            again = compute_on(provider, record.is_constant, node, inputs)
     except Error as error:
         judgement.message += f"\nA repeat on the same inputs fails: {error}"
         return
-    if gap := max(relative_error(value, record.value(name)) for name, value in zip(node.outputs, again, strict=True)):
+    gap = max(relative_error(value, record.value(name)) for name, value in zip(node.outputs, again, strict=True))
+    if not gap:
+        return
+    check = check_node(node, inputs, again, reference, tolerance, False, allowed(node, inputs, record.probed))
+    if first_user and check.comparison and not check.comparison.mismatches:
+        label, other = first_user
+        judgement.cause = Cause.EARLIER_RUN
+        judgement.earlier_feeds = [past.feeds for past in provider.history.runs if past.label == label]
+        judgement.message += (
+            "\nA new session gets it right, so an earlier run left this fault in the session that was kept. "
+            f"That was first used by {other!r} in {label}."
+        )
+    else:
         judgement.message += f"\nA repeat on the same inputs disagrees with this result, by up to {gap:.2g}."
 
 
@@ -116,14 +146,4 @@ def _other_provider(provider: OrtProvider) -> tuple[Compute, str]:
     adapter = twin or choose_adapter()
     other = WgpuProvider(adapter, Registry())
     where = f"the same device, {adapter}," if twin else f"{adapter}, which may be another device,"
-    return lambda node, inputs: _compute(other, None, node, inputs), where
-
-
-def _compute(provider: Provider, record: Record | None, node: Node, inputs: Sequence[Value]) -> list[Value]:
-    """With a record, its weights are passed as constants, as they were in the run."""
-    handles = [
-        provider.adopt(name, value, record is not None and record.is_constant(name)) if name else None
-        for name, value in zip(node.reads, inputs, strict=True)
-    ]
-    results = provider.execute(node, handles, Activity())
-    return [provider.fetch(handle) if name else None for name, handle in zip(node.outputs, results, strict=True)]
+    return partial(compute_on, other, lambda name: False), where

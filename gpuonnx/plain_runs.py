@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from gpuonnx.errors import UNLOADABLE, DeviceLost, NodeError, ProviderError, SpillError
+from gpuonnx.errors import DeviceLost, NodeError, ProviderError, SpillError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.values import Value
 from gpuonnx.kernels.registry import Registry
@@ -52,11 +52,11 @@ class PlainRuns:
         try:
             outputs = dict(zip(self._graph.outputs, ort.run_untouched(feeds), strict=True))
         except ProviderError as error:
-            if str(error).startswith(UNLOADABLE) and not ort.loads_on_cpu():  # as for too new an opset
+            if error.failure.while_loading and ort.cpu_rejection():  # as for too new an opset
                 results = self._by_node(names, feeds)
                 warnings.warn(f"The model was run node by node, since as a whole {error}", stacklevel=4)
                 return results
-            culprits = [finding for finding in diff(feeds).culprits if finding.verdict != "overflow"]
+            culprits = [finding for finding in diff(feeds).culprits if finding.verdict in ("mismatch", "error")]
             if not culprits:
                 raise
             first = next((finding for finding in culprits if finding.verdict == "error"), culprits[0])
@@ -81,7 +81,7 @@ class PlainRuns:
         except DeviceLost as error:
             error.partial = Trace(record)
             raise
-        require_visited(record, [] if until is None else [until])
+        require_visited([record], [] if until is None else [until])
 
     def _by_node(self, names: Sequence[str], feeds: Feeds) -> list[Value]:
         run = Run(self._graph, self._tasks, self._provider, self._cpu, feeds)

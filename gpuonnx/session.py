@@ -9,6 +9,9 @@ from typing import Any, Self
 from gpuonnx import ort_profile, ort_session
 from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.judge import Judge
+from gpuonnx.analysis.outputs import OutputError
+from gpuonnx.analysis.probing import Prober, is_weight
+from gpuonnx.branch_samples import add_branch_samples
 from gpuonnx.environment.libraries import loaded_libraries
 from gpuonnx.environment.snapshot import snapshot
 from gpuonnx.errors import InputError, ProviderError, SpillError
@@ -23,10 +26,10 @@ from gpuonnx.graph.values import Value
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.measurement import Measurement
-from gpuonnx.plain_runs import PlainRuns
+from gpuonnx.plain_runs import Feeds, PlainRuns
 from gpuonnx.providers.cpu.provider import CpuProvider
 from gpuonnx.providers.ort.choice import is_ort_name
-from gpuonnx.providers.protocol import Provider
+from gpuonnx.providers.protocol import Provider, compute_on
 from gpuonnx.providers.wgpu import WgpuProvider
 from gpuonnx.remedies.settings import check_settings, provider_settings, settings_of
 from gpuonnx.results.diff import Diff
@@ -36,6 +39,7 @@ from gpuonnx.results.profile import Profile
 from gpuonnx.results.samples import SampledDiff
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
+from gpuonnx.review import Review
 from gpuonnx.runtime.capture import Capture, Choice
 from gpuonnx.runtime.idle import idle_arguments
 from gpuonnx.runtime.lock import SessionLock
@@ -44,7 +48,7 @@ from gpuonnx.runtime.measure import Measurer
 from gpuonnx.runtime.patch import Patch, check_patch
 from gpuonnx.runtime.plan import plan_tasks
 from gpuonnx.runtime.progress import with_progress
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import Record, require_visited
 from gpuonnx.runtime.storage import Storage
 from gpuonnx.text import count, suggestion
 
@@ -105,6 +109,8 @@ class Session:
         self._progress = progress
         self._lock = SessionLock()
         self._is_ort, self._kernels = is_ort, Registry()
+        self._prober: Prober | None = None
+        self._calls = 0
         for kernel in kernels if isinstance(kernels, Iterable) else [kernels]:
             self.register(kernel)
 
@@ -124,6 +130,9 @@ class Session:
                 self._provider = WgpuProvider(self.adapter, self._kernels)
                 self._provider.stream.pool.idle_limit = pool_limit
         self._graph = loaded()
+        if self._ort:
+            self._ort.data_files = self._graph.data_files
+        self._prober = self._new_prober()
         self._tasks = plan_tasks(self._graph, on_cpu)
         self._lock.provider = self._provider
         self._steps = partial(with_progress, total=len(self._tasks), shown=progress)
@@ -137,6 +146,7 @@ class Session:
             )
         with self._lock:
             self._kernels.add(kernel)
+            self._prober = self._prober and self._new_prober()
 
     def close(self) -> None:
         """End an ONNX Runtime provider's process now, and not with the Session. Another call starts it again."""
@@ -158,6 +168,7 @@ class Session:
                 raise InputError(f"The model has no output {name!r}.{suggestion(name, self._graph.outputs)}")
         values = checked_feeds(self._graph, feeds)
         with self._lock:
+            self._begin("run")
             return self._plain.outputs(names, values, self.diff)
 
     def trace(
@@ -178,8 +189,12 @@ class Session:
         `shapes`.
         """
         with self._lock:
-            run, record = self._start(feeds, seed, dims, shapes, capture, is_diff=False)
+            self._begin("trace")
+            values = self._feeds(feeds, seed, dims, shapes)
+            run, record = self._start(values, seed if feeds is None else None, capture, is_diff=False)
             self._plain.trace(run, record, until)
+            if self._ort and self._prober:  # `compare` judges a trace when the provider is long gone
+                self._prober.cover_run(record)
             record.environment = self._environment()
             del run  # its finalizers would swallow an interrupt outside the lock
         trace = Trace(record)
@@ -207,23 +222,30 @@ class Session:
         `patch` maps tensor names to functions, whose results are judged as if the nodes had produced them.
         `rtol` and `atol` replace the automatic bounds of float tensors. `sanitize` also looks for unwritten
         elements, stray writes and results that differ between repeats. Every node is judged whatever `capture`
-        says, and the culprits' tensors are kept. The rest is as for `trace`.
+        says, and the culprits' tensors are kept. Generated inputs get more samples for the branches that they miss.
+        The rest is as for `trace`.
         """
-        start = partial(
-            self.step, patch=patch, rtol=rtol, atol=atol, sanitize=sanitize, capture=capture, dims=dims, shapes=shapes
-        )
-        if samples is None and not are_samples(self._graph, feeds):
-            with self._lock:  # the stepper's finalizers would swallow an interrupt outside it
-                return start(feeds, seed=seed).finish()
-        named = named_samples(self._graph, feeds, samples, seed)
+        check = partial(self._step, patch=patch, rtol=rtol, atol=atol, sanitize=sanitize, capture=capture)
+        is_single = samples is None and not are_samples(self._graph, feeds)
+        named = {f"seed {seed}": (feeds, seed)} if is_single else named_samples(self._graph, feeds, samples, seed)
         diffs: dict[int | str, Diff] = {}
+
+        def diff_of_branch(name: str, values: Feeds, parent: Record) -> Diff:
+            return check(values, parent.seed, f"sample {name!r}")._finished()
+
+        # The stepper's finalizers would swallow an interrupt outside the lock.
         with self._lock, self._storage.one_budget():
             try:
-                diffs.update((name, start(given, seed=own).finish()) for name, (given, own) in named.items())
+                for name, (given, own) in named.items():
+                    values, label = self._feeds(given, own, dims, shapes), "" if is_single else f"sample {name!r}"
+                    diffs[name] = check(values, own if given is None else None, label)._finished()
+                if all(given is None for given, _ in named.values()):
+                    add_branch_samples(diffs, self._cpu, diff_of_branch)
             except SpillError as error:
-                error.samples = diffs
+                error.samples = {} if is_single else diffs
                 raise
-        return SampledDiff(diffs)
+        require_visited([diff._record for diff in diffs.values()], patch or ())
+        return next(iter(diffs.values())) if is_single and len(diffs) == 1 else SampledDiff(diffs)
 
     def step(
         self,
@@ -239,20 +261,37 @@ class Session:
         shapes: Shapes | None = None,
     ) -> Stepper:
         """The same run as `diff`, paused before its first node."""
+        values = self._feeds(feeds, seed, dims, shapes)
+        return self._step(values, seed if feeds is None else None, "", patch, rtol, atol, sanitize, capture)
+
+    def _step(
+        self,
+        values: Feeds,
+        seed: int | None,
+        label: str,
+        patch: Patch | None,
+        rtol: float | None,
+        atol: float | None,
+        sanitize: bool,
+        capture: Choice,
+    ) -> Stepper:
+        """`seed` is that of generated values, and `label` what later runs call this one."""
         check_patch(self._graph, patch or {})
         if sanitize and self._ort:
             raise InputError("sanitize looks inside our own kernels' buffers, and needs the 'wgpu' provider.")
         tolerance = Tolerance(rtol, atol)
         with self._lock:
-            run, record = self._start(feeds, seed, dims, shapes, capture, is_diff=True)
+            self._begin("diff", label)
+            run, record = self._start(values, seed, capture, is_diff=True)
         run.sanitize, run.holds_all = sanitize, True
         record.settings |= check_settings(tolerance, sanitize)
         progress = partial(self._steps, label="diff")
         # The search for a failing fusion may need any tensor.
-        judge = Judge(record, self._cpu, tolerance, forgets=capture is not None and not self._ort)
-        return Stepper(
-            run, record, judge, patch or {}, self._lock, progress, partial(self._review, record, judge, tolerance)
-        )
+        judge = Judge(record, self._cpu, tolerance, capture is not None and not self._ort, self._prober)
+        ort = self._ort if self._provider.placement == "gpu" else None
+        new_run = partial(Run, self._graph, self._tasks, self._provider, self._cpu, values)
+        review = Review(record, judge, self._cpu, tolerance, self._prober, ort, new_run)
+        return Stepper(run, record, judge, patch or {}, self._lock, progress, partial(self._review, review))
 
     def profile(
         self, feeds: Any = None, *, seed: int = 0, dims: Dims | None = None, shapes: Shapes | None = None
@@ -274,7 +313,8 @@ class Session:
         It survives if the outputs' relative error stays within `tolerance`. The rest is as for `trace`.
         """
         with self._lock:
-            _, record = self._start(feeds, seed, dims, shapes, capture=None, is_diff=True)
+            values = self._feeds(feeds, seed, dims, shapes)
+            _, record = self._start(values, seed if feeds is None else None, capture=None, is_diff=True)
         return Float16Report(record, tolerance, partial(self._diff_of_other, record))
 
     def _diff_of_other(self, record: Record, model: ModelSource, feeds: Any) -> Diff:
@@ -307,11 +347,20 @@ class Session:
             progress = partial(self._steps, label="profile")
             return Measurer(self._graph, self._tasks, self._provider, self._cpu, progress).series(series)
 
-    def _review(self, record: Record, judge: Judge, tolerance: Tolerance, altered: Collection[str]) -> None:
-        record.environment = self._environment()
-        record.notes += idle_arguments(record, self._tasks, self._kernels)
-        if self._ort and self._ort.placement == "gpu":
-            ort_session.review(self._ort, record, judge, self._cpu, tolerance, altered)
+    def _review(self, review: Review, altered: Collection[str]) -> list[OutputError]:
+        review.record.environment = self._environment()
+        review.record.notes += idle_arguments(review.record, self._tasks, self._kernels)
+        return review.run(altered)
+
+    def _begin(self, kind: str, label: str = "") -> None:
+        self._calls += 1
+        if self._ort:
+            self._ort.begin(label or f"this Session's call number {self._calls}, a {kind}")
+
+    def _new_prober(self) -> Prober | None:
+        """WGSL has no float32 of lower precision, so on `wgpu` any such loss is a kernel's fault."""
+        compute = partial(compute_on, self._provider, is_weight if self._ort else lambda name: False)
+        return Prober(compute, self._cpu, may_lower_float32=self._is_ort) if self._provider.placement == "gpu" else None
 
     def _environment(self) -> dict[str, Any]:
         environment = snapshot()
@@ -325,11 +374,11 @@ class Session:
             raise InputError("dims and shapes are for generated inputs, and cannot be given together with feeds.")
         return generate_feeds(self._graph, seed, dims, shapes) if feeds is None else checked_feeds(self._graph, feeds)
 
-    def _start(
-        self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None, capture: Choice, is_diff: bool
-    ) -> tuple[Run, Record]:
-        graph, provider, values = self._graph, self._provider, self._feeds(feeds, seed, dims, shapes)
-        record = Record(graph, provider.name, provider.device, seed if feeds is None else None)
+    def _start(self, values: Feeds, seed: int | None, capture: Choice, is_diff: bool) -> tuple[Run, Record]:
+        graph, provider = self._graph, self._provider
+        record = Record(
+            graph, provider.name, provider.device, seed, probed=self._prober.results if self._prober else {}
+        )
         record.capture = None if capture is None else Capture(graph, capture)
         record.budget = self._storage.budget(is_diff)
         record.tensors = record.new_store()

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 import gpuonnx
 from tests.support.graphs import ints, model_of, op, rand
@@ -79,3 +80,52 @@ def test_an_input_with_no_shape_asks_for_one():
     with pytest.raises(gpuonnx.InputError, match="'x' declares no shape"):
         session.diff()
     assert session.diff(shapes={"x": (2, 2)}).ok
+
+
+def gather_within_a_branch():
+    body = helper.make_graph(
+        [op("Gather", "table ids", "rows")], "body", [], [helper.make_empty_tensor_value_info("rows")]
+    )
+    return [op("If", "yes", "y", then_branch=body, else_branch=body)], {"table": rand(0, 900, 2), "yes": np.array(True)}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "weights"),
+    [
+        ([op("Gather", "table ids", "y")], {"table": rand(0, 900, 2)}),
+        ([op("Transpose", "w", "table"), op("Gather", "table ids", "y")], {"w": rand(0, 2, 900)}),
+        ([op("OneHot", "ids depth ends", "y")], {"depth": np.array(900), "ends": np.float32([0, 1])}),
+        (
+            [op("GatherBlockQuantized", "table ids scales", "y", domain="com.microsoft", block_size=16)],
+            {"table": np.zeros((900, 8), np.uint8), "scales": rand(0, 900, 1)},
+        ),
+        gather_within_a_branch(),
+        (
+            [op("Add", "ids two", "later"), op("Gather", "table later", "y"), op("Gather", "table ids", "z")],
+            {"table": rand(0, 902, 2), "two": np.array(2)},
+        ),
+    ],
+    ids=["stored", "computed", "one-hot", "quantized", "in a branch", "shifted"],
+)
+def test_indices_reach_both_ends_of_their_table(nodes, weights):
+    ids = session_for(nodes, {"ids": (INT, [1, 16])}, weights).trace()["ids"]
+    assert (ids.min(), ids.max(), len(np.unique(ids)) > 12) == (0, 899, True)
+
+
+def test_each_column_of_nd_indices_covers_its_own_axis():
+    session = session_for([op("GatherND", "table ids", "y")], {"ids": (INT, [8, 2])}, {"table": rand(0, 3, 50, 2)})
+    assert session.trace()["ids"].max(0).tolist() == [2, 49]
+
+
+def test_lengths_cover_the_axis_that_they_measure():
+    inputs = {
+        "speaker": (FLOAT, ["batch", 5]),
+        "mel": (FLOAT, ["batch", 80, "frames"]),
+        "mel_lengths": (INT, ["batch"]),
+    }
+    lengths = session_for([op("Neg", "mel", "y")], inputs).trace(dims={"batch": 6, "frames": 40})["mel_lengths"]
+    assert (lengths.max(), 1 <= lengths.min() < 40) == (40, True)
+    inputs = {"x": (FLOAT, [25, 2, 3]), "valid": (np.int32([0]), [2])}
+    weights = {"w": rand(0, 1, 4, 3), "r": rand(1, 1, 4, 4)}
+    diff = session_for([op("RNN", "x w r - valid", "y", hidden_size=4)], inputs, weights).diff()
+    assert (diff.trace["valid"].max(), diff.ok) == (25, True)

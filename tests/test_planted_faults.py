@@ -85,11 +85,14 @@ def test_a_fault_is_blamed_on_its_node_alone(session, healthy, output_of, node, 
     assert blamed(diff) == [(node, "mismatch")]
     for row in diff.table[(diff.table.placement == "gpu") & (diff.table.node != node)].itertuples():
         if not row.total_error < 1e-4:
-            assert row.verdict == "inherited", row
+            is_all_nan = np.isnan(diff.trace[row.outputs[0]]).all()
+            assert row.verdict == ("unchecked" if is_all_nan else "inherited"), row
     assert "inherited" not in set(diff.table.verdict[: list(diff.table.node).index(node)])
     # A wrong element in a padded token changes nothing at the output.
     is_changed = not np.array_equal(diff.trace["last_hidden_state"], healthy.trace["last_hidden_state"])
-    assert diff.table.verdict.iloc[-1] == ("inherited" if is_changed else "ok")
+    if not np.isnan(diff.trace["last_hidden_state"]).all():
+        assert diff.table.verdict.iloc[-1] == ("inherited" if is_changed else "ok")
+    assert (diff.culprits[0].impact > 0) == is_changed
 
 
 @pytest.mark.filterwarnings("ignore:overflow")
@@ -114,9 +117,11 @@ def test_a_patch_that_changes_nothing_gives_no_culprit(session, output_of):
 def test_one_unit_in_the_last_place_gives_no_culprit(session, healthy, output_of, toward):
     table = healthy.table
     arithmetic = table.op_type.isin(table.op_type[table.node.isin(ARITHMETIC)]) & (table.placement == "gpu")
-    # The mask's own arithmetic gets a run of its own: a nudged 1 - mask, times -3.4e38, masks every token.
     of_mask = table.node.isin(["/Cast", "/Sub", "/Mul"])
-    for nodes in (table.node[arithmetic & ~of_mask], table.node[of_mask]):
-        patch = {output_of[node]: lambda x: np.nextafter(x, np.float32(toward)) for node in nodes}
-        diff = session.diff(FEEDS, patch=patch)
-        assert diff.ok, diff
+    plain, masked = (
+        session.diff(FEEDS, patch={output_of[node]: lambda x: np.nextafter(x, np.float32(toward)) for node in nodes})
+        for nodes in (table.node[arithmetic & ~of_mask], table.node[of_mask])
+    )
+    assert plain.ok, plain
+    # A nudged 1 - mask, times -3.4e38, masks every token. No kernel is wrong, but the output is.
+    assert blamed(masked) == [("/Mul", "unstable")], masked

@@ -8,7 +8,7 @@ import pytest
 
 import gpuonnx
 from tests.support.cases import CASES
-from tests.support.graphs import blamed, ints, model_of, one_node, op, rand, verdicts
+from tests.support.graphs import assert_passes, blamed, ints, model_of, one_node, op, rand, verdicts
 from tests.support.shaders import shader, unary
 
 RELU = "if i < n { y[i] = max(x[i], 0.0); }"
@@ -191,7 +191,7 @@ def test_a_correct_shader_passes_and_is_fully_checked(wgsl):
 def test_poison_may_be_a_right_value_and_padding_may_be_written(x):
     copy = unary(shader("if i < arrayLength(&y) { y[i] = x[i]; }", element="u32"), "Identity")
     model, feeds = one_node("Identity", x)
-    assert gpuonnx.Session(model, kernels=[copy]).diff(feeds, sanitize=True).ok
+    assert_passes(gpuonnx.Session(model, kernels=[copy]).diff(feeds, sanitize=True))
 
 
 def test_what_could_not_be_checked_is_told():

@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 
 import ml_dtypes
 import numpy as np
 
 from gpuonnx.analysis import operator_classes as classes
-from gpuonnx.analysis.half_accumulator import HalfSum
-from gpuonnx.analysis.measures import distance, is_finite, mask_values, sizes_of, typical_size, widened
+from gpuonnx.analysis.like_terms import bias_bound, sequential_biases
+from gpuonnx.analysis.measures import distance, mask_values, sizes_of, typical_size, widened
+from gpuonnx.analysis.operator_classes import Kind
 from gpuonnx.analysis.pieces import Piece
 from gpuonnx.analysis.reference import Reference
+from gpuonnx.analysis.sums import Sum
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import parameter_positions
 from gpuonnx.graph.schema import all_attributes
@@ -45,16 +46,17 @@ class Bounds:
     """The bounds of one node on one set of inputs. The costly parts are computed only when asked for."""
 
     def __init__(self, node: Node, inputs: Sequence[Value], reference: Reference) -> None:
-        self._node = node
-        self._inputs = inputs
+        self.node, self.inputs = node, inputs
+        self.kind = classes.kind_of(node, reference.declared_kind(node))
+        self.sum = Sum(node, inputs, reference)
         self._reference = reference
-        self._found_magnitudes: Array | None = None
         self._typical_sizes: dict[int, tuple[float, Array]] = {}  # by id, which the array is kept to hold
+        self._found_draws: dict[float, list[list[Value]]] = {}
 
     def basic(self, result: Array, dtype: DType, piece: Piece | None = None) -> Array:
         """For each element of `result`, or of a piece of it, a right value of an output whose own type is `dtype`."""
         piece = piece or Piece(result.shape)
-        if dtype not in FLOATS or classes.is_exact(self._node):
+        if dtype not in FLOATS or self.kind == Kind.EXACT:
             return np.zeros(piece.of(result).shape)
         size = widened(sizes_of(piece.of(result)))
         eps, tiny, _ = limits(dtype)
@@ -69,35 +71,28 @@ class Bounds:
 
     def _rounding(self, size: Array, result: Array, piece: Piece, dtype: DType) -> Array:
         """`size` holds the piece's magnitudes, and `result` is whole."""
-        node, inputs, step = self._node, self._inputs, unit(dtype)
-        if node.operator in classes.ROUNDED or node.operator in classes.SMOOTH:
+        node, inputs, step = self.node, self.inputs, unit(dtype)
+        if self.kind in (Kind.ROUNDED, Kind.SMOOTH):
             return np.asarray(step * size)
-        if node.operator in classes.NEAR_ONE:
+        if self.kind == Kind.NEAR_ONE:
             return np.asarray(step * size + _absolute(np.ones(()), self._typical(result), dtype))
-        if node.operator in classes.GATED:
-            gate, *factors = (widened(sizes_of(piece.of(value))) for value in inputs)
-            # Far from zero the function is exactly 0 or 1.
-            scale = math.prod(factors, start=np.minimum(gate, 8))
+        if self.kind == Kind.GATED:
+            gate, *others = (widened(sizes_of(piece.of(value))) for value in inputs if value is not None)
+            # A contrib operator's second input is a bias. Far from zero the function is exactly 0 or 1.
+            scale = np.minimum(sum(others, gate), 8) if node.domain else math.prod(others, start=np.minimum(gate, 8))
             return np.asarray(step * size + _absolute(scale, self._typical(result), dtype))
-        if node.operator in classes.SUMS:
-            terms = classes.SUMS[node.operator](node, inputs, result)
+        terms = self.terms(result)
+        if self.kind == Kind.SUM:
             lost = terms * limits(np.dtype(np.float32))[1]  # each product may be a flushed subnormal
-            # A sum whose terms overflow the accumulator in some order has no one right value.
-            magnitudes, most = widened(piece.of(self._magnitudes)), max(limits(dtype)[2], 3.4e38)
-            if not magnitudes.max(initial=0) <= most:
-                magnitudes = np.where(magnitudes > most, np.inf, magnitudes)
-            # Even with a wide accumulator, a partial sum may be stored once or twice, as before a bias is added.
-            cancelling = min(step, limits(dtype)[0] + 16 * _accumulator_eps(dtype)) * magnitudes
-            return np.asarray(np.maximum(cancelling, step * size) + _drift(terms, dtype) * size + lost)
-        if node.operator in ("Softmax", "LogSoftmax"):
-            axis = all_attributes(node)["axis"]
-            length = result.shape[axis] if node.opset >= 13 else math.prod(result.shape[axis:])
-            summing = 2 * step + _drift(length, dtype)
+            cancelling = self._cancellation(result, piece, dtype)
+            rounding = cancelling + step * size if dtype in HALF_FLOATS else np.maximum(cancelling, step * size)
+            return np.asarray(rounding + _drift(terms, dtype) * size + lost)
+        if self.kind == Kind.SOFTMAX:
+            summing = 2 * step + _drift(terms, dtype)
             if node.operator == "LogSoftmax":
                 return summing + step * size
             # exp magnifies the rounding of x - max, whose size is about -log(y).
             return np.asarray(size * (summing + step * np.abs(np.log(np.maximum(size, 1e-300))) / 4))
-        terms = max((value.size for value in inputs if is_float(value)), default=0) / max(result.size, 1)
         bound = (step + _drift(max(terms, 256), dtype)) * (size + self._typical(result))
         if node.operator in classes.SAMPLERS and all_attributes(node).get("mode") != "nearest":
             # A position's error moves the result by that share of the difference between two pixels.
@@ -105,39 +100,32 @@ class Bounds:
             bound += 2 * _accumulator_eps(dtype) * max(inputs[0].shape[2:], default=0) * self._typical(pixels)
         return np.asarray(bound)
 
-    @property
-    def _magnitudes(self) -> Array:
-        if self._found_magnitudes is None:  # in Python 3.11, a cached_property holds one lock for all threads
-            self._found_magnitudes = self._sum_of_sizes(1)
-        return self._found_magnitudes
+    def terms(self, result: Array) -> float:
+        """How many values are added up for each element."""
+        if self.kind == Kind.SUM:
+            return self.sum.terms(result)
+        if self.kind == Kind.SOFTMAX:
+            axis = all_attributes(self.node)["axis"]
+            return float(result.shape[axis] if self.node.opset >= 13 else math.prod(result.shape[axis:]))
+        terms = max((value.size for value in self.inputs if is_float(value)), default=0) / max(result.size, 1)
+        return max(terms, classes.longest_sum(self.node, self.inputs)) if self.kind == Kind.CONTAINS_PRODUCTS else terms
 
-    def _sum_of_sizes(self, power: int) -> Array:
-        """|A|·|B|: the same sum over the sizes of its terms, or over their squares."""
-        node = self._node
-        if node.operator == "Gemm":
-            factors = {name: abs(all_attributes(node)[name]) ** power for name in ("alpha", "beta")}
-            node = node.with_attributes(**factors)
-        sizes = [sizes_of(value) if is_float(value) else value for value in self._inputs]
-        if power > 1:
-            sizes = [value**power if is_float(value) else value for value in sizes]
-        found = self._reference.execute(node, sizes)[0]
-        return np.asarray(found if is_finite(found) else self._reference.referee(node, sizes)[0])
-
-    def half_room(self, expected: Array, got: Array | None = None) -> Array | float:
-        """What a sum gets beyond `basic` for a half-precision accumulator; nothing if `got` did not come from one."""
-        node = self._node
-        if expected.dtype not in HALF_FLOATS or node.operator not in classes.SUMS or not expected.size:
-            return 0.0
-        terms = max(classes.SUMS[node.operator](node, self._inputs, expected), 1)
-        is_product = node.operator in classes.PRODUCTS
-        norms = np.sqrt(self._sum_of_sizes(2)) if is_product else self._magnitudes / math.sqrt(terms)
-        half = HalfSum(expected, terms, self._magnitudes, np.asarray(np.fmin(norms, self._magnitudes)))
-        room = half.room()
-        return room if got is None or half.explains(got, self.basic(expected, expected.dtype) + room) else 0.0
+    def _cancellation(self, result: Array, piece: Piece, dtype: DType) -> Array:
+        """The part of a sum's error that goes with the size of its terms, and not with that of the result."""
+        if dtype in HALF_FLOATS:
+            # The accumulator is float32. Each product may be rounded, and a partial sum, as before a bias is added.
+            norms = widened(piece.of(self.sum.norms(result)))
+            magnitudes = math.sqrt(self.sum.terms(result)) * norms  # at most
+            bound = 2 * limits(dtype)[0] * norms + 16 * _accumulator_eps(dtype) * magnitudes
+        else:
+            magnitudes = widened(piece.of(self.sum.magnitudes()))
+            bound = unit(dtype) * magnitudes
+        # A sum whose terms overflow the accumulator in some order has no one right value.
+        most = max(limits(dtype)[2], 3.4e38)
+        return bound if magnitudes.max(initial=0) <= most else np.where(magnitudes > most, np.inf, bound)
 
     def allowance(self, output: int, truth: Array, dtype: DType) -> Array:
         """What a close call gets beyond `basic`. `truth` is the referee's result."""
-        node = self._node
         if dtype not in FLOATS:
             return self._integer_allowance(output, truth, dtype)
         spread = np.zeros(truth.shape)
@@ -145,40 +133,66 @@ class Bounds:
         for up, down in zip(nudged[::2], nudged[1::2], strict=True):
             # At a step, such as a rounding inside the operator, only one of the two moves.
             spread = np.maximum(spread, np.minimum(_spread(truth, [up]), _spread(truth, [down])))
-        if node.operator not in classes.ELEMENTWISE and truth.ndim:
+        if self.kind not in (Kind.SMOOTH, Kind.NEAR_ONE, Kind.GATED) and truth.ndim:
             # Among a million elements, some stay still in every draw by chance. Their row does not.
             spread = np.maximum(spread, np.median(spread, axis=-1, keepdims=True))
-        return np.asarray(2 * spread)
+        return np.asarray(2 * spread + self._bias(truth, dtype))
+
+    def _bias(self, truth: Array, dtype: DType) -> Array | float:
+        if self.kind not in (Kind.SUM, Kind.SOFTMAX, Kind.CONTAINS_PRODUCTS, Kind.GENERAL):
+            return 0.0
+        is_sum = self.kind == Kind.SUM
+        operands = self.sum.factors if is_sum else [value for value in self.inputs[:1] if is_float(value)]
+        share = bias_bound(self.terms(truth), operands, _accumulator_eps(dtype), are_factors=is_sum)
+        return share if self.node.operator == "LogSoftmax" else share * sizes_of(truth)
+
+    def sequential_sums(self, truth: Array, dtype: DType) -> Iterator[tuple[Array, Array]]:
+        """What plain loops make of a very long sum of like terms, each with a bound."""
+        if self.kind == Kind.SUM and dtype == np.float32:
+            for bias in sequential_biases(self.terms(truth), self.sum.factors):
+                yield truth * (1 + bias), abs(bias) / 16 * sizes_of(truth)
 
     def nudged(self, output: int, truth: Array) -> list[Array]:
         """The results for inputs a rounding away, in opposite pairs. Empty where that cannot matter."""
-        is_plain = self._node.operator in {*classes.ROUNDED, *classes.SUMS, "Softmax", "LogSoftmax"}
-        if is_plain or classes.is_exact(self._node) or not is_float(truth):
+        if self.kind in (Kind.EXACT, Kind.ROUNDED, Kind.SUM, Kind.SOFTMAX) or not is_float(truth):
             return []
-        return [found if (found := draw[output]).shape == truth.shape else truth for draw in self._draws]
+        return [found if (found := draw[output]).shape == truth.shape else truth for draw in self._draws(0)]
 
-    @cached_property
-    def _draws(self) -> list[list[Value]]:
-        results = []
-        for seed, sign in itertools.product(range(_DRAWS), (1, -1)):
-            random = np.random.default_rng(seed)
-            inputs = [self._nudged(at, random, sign) for at in range(len(self._inputs))]
-            results.append(self._reference.referee(self._node, inputs))
-        return results
+    def deviation(self, output: int, result: Array, noise: float) -> Array:
+        """The standard deviation of each element when the inputs have this relative noise; at least its row's."""
+        draws = [draw[output] for draw in self._draws(noise)]
+        variance = np.mean([_spread(up, [down]) ** 2 for up, down in zip(draws[::2], draws[1::2], strict=True)], 0) / 4
+        if variance.shape != result.shape or not variance.ndim:
+            return np.zeros(result.shape)
+        return np.asarray(np.sqrt(np.maximum(variance, variance.mean(-1, keepdims=True))))
 
-    def _nudged(self, at: int, random: np.random.Generator, sign: int) -> Value:
-        value = self._inputs[at]
-        if not is_float(value) or at in parameter_positions(self._node):
+    def _draws(self, noise: float) -> list[list[Value]]:
+        if noise not in self._found_draws:
+            results = []
+            for seed, sign in itertools.product(range(_DRAWS), (1, -1)):
+                random = np.random.default_rng(seed)
+                inputs = [self._nudged(at, random, sign, noise) for at in range(len(self.inputs))]
+                results.append(self._reference.referee(self.node, inputs))
+            self._found_draws[noise] = results
+        return self._found_draws[noise]
+
+    def _nudged(self, at: int, random: np.random.Generator, sign: int, noise: float) -> Value:
+        """By a rounding, or else by the noise."""
+        value = self.inputs[at]
+        if not is_float(value) or at in parameter_positions(self.node):
             return value
         exact = widened(value)
         fixed = mask_values(exact)
-        if self._node.operator == "Pow" and at == 1:  # a negative base has only whole powers
-            fixed = fixed | (self._inputs[0] < 0).any() & (exact == np.round(exact))
-        step = limits(value.dtype)[0] / 2 + 4 * _accumulator_eps(value.dtype)
-        return np.where(fixed, exact, exact * (1 + sign * step * random.choice([-1.0, 1.0], exact.shape)))
+        if self.node.operator == "Pow" and at == 1:  # a negative base has only whole powers
+            fixed = fixed | (self.inputs[0] < 0).any() & (exact == np.round(exact))
+        step = noise or limits(value.dtype)[0] / 2 + 4 * _accumulator_eps(value.dtype)
+        moves = random.choice([-1.0, 1.0], exact.shape)
+        if noise and exact.ndim > 1:  # a sum errs in proportion to itself too, as if a whole row were scaled
+            moves = (moves + random.choice([-1.0, 1.0], (*exact.shape[:-1], 1))) / 2
+        return np.where(fixed, exact, exact * (1 + sign * step * moves))
 
     def _integer_allowance(self, output: int, truth: Array, dtype: DType) -> Array:
-        node, inputs = self._node, self._inputs
+        node, inputs = self.node, self.inputs
         if node.operator in ("Cast", "CastLike") and is_float(inputs[0]) and "int" in dtype.name:
             # ONNX leaves the result undefined where the value does not fit.
             values, info = np.trunc(widened(inputs[0])), ml_dtypes.iinfo(dtype)

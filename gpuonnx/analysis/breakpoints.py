@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.analysis.judgement import CULPRITS, Judgement
 from gpuonnx.analysis.measures import is_numeric
 from gpuonnx.errors import InputError
 from gpuonnx.graph.node import Node

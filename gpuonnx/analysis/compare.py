@@ -1,19 +1,24 @@
-"""Holds a node's outputs against the reference's results on the same inputs."""
+"""Compares a node's outputs with the reference's results on the same inputs."""
 
+import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gpuonnx.analysis.arithmetic import STORED_IN, Lowering
 from gpuonnx.analysis.bounds import Bounds
+from gpuonnx.analysis.lower_precision import find_fit
 from gpuonnx.analysis.measures import distance, is_numeric, relative_error, typical_size, widened
+from gpuonnx.analysis.operator_classes import Kind, moves_values
 from gpuonnx.analysis.pieces import parts, pieces
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.errors import InputError, InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import FLOATS, Array, DType, Value, describe, is_float, limits, same
+from gpuonnx.graph.roles import parameter_positions
+from gpuonnx.graph.values import FLOATS, Array, DType, Value, describe, is_float, limits, same, saturated
 
 # The share of a float16 tensor's norm that flushing its subnormals may cost.
 _FLUSHABLE_SHARE = 0.05
@@ -54,12 +59,17 @@ class Mismatch:
     worst: tuple[int, ...] = ()
     bound: float = 0.0  # of the worst element
 
+    @property
+    def is_misshapen(self) -> bool:
+        return self.wrong is None and describe(self.got) != describe(self.expected)
+
 
 @dataclass(frozen=True)
 class Comparison:
     error: float
     bound_ratio: float
     mismatches: tuple[Mismatch, ...]
+    lowerings: tuple[Lowering, ...] = ()  # the lower precisions that the node was judged in
 
 
 def in_providers_order(node: Node, got: Sequence[Value], expected: Sequence[Value]) -> Sequence[Value]:
@@ -79,29 +89,89 @@ def compare(
     expected: Sequence[Value],
     reference: Reference,
     tolerance: Tolerance,
+    allowed: Collection[Lowering] = (),
 ) -> Comparison:
+    """`allowed` holds the lower precisions that the node may have been computed in."""
     bounds = Bounds(node, inputs, reference)
-    outputs = []
-    for output, (name, have, want) in enumerate(zip(node.outputs, got, expected, strict=True)):
+    found = _joined(_outputs(bounds, got, expected, reference, tolerance, allowed))
+    for lowering in (each for each in STORED_IN if each in allowed and not tolerance):
+        if any(wrong.wrong is not None for wrong in found.mismatches):
+            narrow = _stored_in(lowering, bounds, got, reference, allowed)
+            found = replace(narrow, error=found.error) if narrow and _wrong(narrow) < _wrong(found) / 2 else found
+    return found
+
+
+def _outputs(
+    bounds: Bounds,
+    got: Sequence[Value],
+    expected: Sequence[Value],
+    reference: Reference,
+    tolerance: Tolerance,
+    allowed: Collection[Lowering],
+) -> Iterator[Comparison]:
+    for output, (name, have, want) in enumerate(zip(bounds.node.outputs, got, expected, strict=True)):
         if not name or same(have, want):
             continue
         if not (is_numeric(have) and is_numeric(want) and have.shape == want.shape and have.dtype == want.dtype):
-            outputs.append(Comparison(relative_error(have, want), float("inf"), (Mismatch(name, have, want),)))
+            yield Comparison(relative_error(have, want), float("inf"), (Mismatch(name, have, want),))
         elif tolerance and is_float(want):
             bound = tolerance.bound(want)
-            outputs.append(_summed_up(name, have, want, _over(distance(have, want), bound), bound))
+            yield _summed_up(name, have, want, _over(distance(have, want), bound), bound)
         elif (ratio := _plain_ratio(have, want, bounds)) <= 1:
-            outputs.append(Comparison(relative_error(have, want), ratio, ()))
+            yield Comparison(relative_error(have, want), ratio, ())
         else:
-            opinions = _second_opinions(node, inputs, output, want, bounds, reference)
-            room = bounds.half_room(want, have)
-            opinions = ((truth, bound + room) for truth, bound in opinions)
-            outputs.append(_against_bounds(name, have, want, bounds.basic(want, want.dtype) + room, opinions))
+            with _CLOSE_LOOK if have.size > _LARGE else nullcontext():
+                found = _close_look(bounds, output, have, want, reference, allowed if is_float(want) else ())
+            yield found
+
+
+def _joined(outputs: Iterable[Comparison]) -> Comparison:
+    outputs = list(outputs)
     return Comparison(
         max((output.error for output in outputs), default=0.0),
         max((output.bound_ratio for output in outputs), default=0.0),
         tuple(mismatch for output in outputs for mismatch in output.mismatches),
+        tuple(dict.fromkeys(lowering for output in outputs for lowering in output.lowerings)),
     )
+
+
+def _wrong(found: Comparison) -> float:
+    """The number of wrong elements."""
+    return sum(math.inf if each.wrong is None else int(each.wrong.sum()) for each in found.mismatches)
+
+
+def _stored_in(
+    lowering: Lowering, bounds: Bounds, got: Sequence[Value], reference: Reference, allowed: Collection[Lowering]
+) -> Comparison | None:
+    """Judge a float32 node as one of a half-precision type. Its inputs may have been rounded, saturated or kept."""
+    node, dtype, kept = bounds.node, STORED_IN[lowering], parameter_positions(bounds.node)
+
+    def narrowed(value: Value, convert: Callable[[Array, DType], Array] = np.ndarray.astype) -> Value:
+        return convert(value, dtype) if is_float(value) and value.dtype == np.float32 else value
+
+    def restored(value: Value, like: Value) -> Value:
+        return value.astype(like.dtype) if is_float(like) else value
+
+    tried = []
+    for convert in (np.ndarray.astype, saturated, None):
+        narrow = [x if at in kept else narrowed(x, convert or saturated) for at, x in enumerate(bounds.inputs)]
+        try:
+            results = reference.execute(node, list(map(restored, narrow, bounds.inputs)) if convert else bounds.inputs)
+        except (InvalidNode, Unsupported):
+            return None
+        have, want = (list(map(narrowed, values)) for values in (got, in_providers_order(node, got, results)))
+        own = Bounds(node, narrow, reference)
+        if moves_values(node):  # but converts them too, and may round another way
+            own.kind = Kind.ROUNDED
+        tried.append(_joined(_outputs(own, have, want, reference, Tolerance(), allowed)))
+        if not tried[-1].mismatches:
+            break
+    found, originals = min(tried, key=_wrong), dict(zip(node.outputs, got, strict=True))
+    mismatches = tuple(
+        replace(each, got=originals[each.tensor], expected=restored(each.expected, originals[each.tensor]))
+        for each in found.mismatches
+    )
+    return replace(found, mismatches=mismatches, lowerings=(lowering, *found.lowerings))
 
 
 def _plain_ratio(got: Array, expected: Array, bounds: Bounds) -> float:
@@ -122,20 +192,23 @@ def _plain_ratio(got: Array, expected: Array, bounds: Bounds) -> float:
     return largest
 
 
-def _against_bounds(
-    name: str, got: Array, expected: Array, bound: Array, opinions: Iterator[tuple[Array, Array]]
+def _close_look(
+    bounds: Bounds, output: int, got: Array, want: Array, reference: Reference, allowed: Collection[Lowering]
 ) -> Comparison:
     """An element outside its bound is still right if it agrees with a second opinion, which then stands for it."""
-    with _CLOSE_LOOK if got.size > _LARGE else nullcontext():
-        ratio = _ratio(got, expected, bound)
-        for truth, wider in opinions if ratio.max() > 1 else ():
-            other = _ratio(got, truth, wider)
-            closer = (ratio > 1) & (other < ratio)
-            expected = np.where(closer & (other <= 1), truth.astype(expected.dtype), expected)
-            bound, ratio = np.where(closer, wider, bound), np.where(closer, other, ratio)
-            if ratio.max() <= 1:
-                break
-        return _summed_up(name, got, expected, ratio, bound)
+    fit = find_fit(bounds, output, got, want, allowed)
+    expected, bound = fit.expected, bounds.basic(want, want.dtype) + fit.room
+    ratio = _ratio(got, expected, bound)
+    for truth, wider in _second_opinions(bounds, output, want, reference) if ratio.max() > 1 else ():
+        other = _ratio(got, truth, wider + fit.room)
+        closer = (ratio > 1) & (other < ratio)
+        expected = np.where(closer & (other <= 1), truth.astype(expected.dtype), expected)
+        bound, ratio = np.where(closer, wider + fit.room, bound), np.where(closer, other, ratio)
+        if ratio.max() <= 1:
+            break
+    found = replace(_summed_up(bounds.node.outputs[output], got, expected, ratio, bound), lowerings=fit.lowerings)
+    # What an emulated precision loses is part of the node's own error.
+    return found if fit.expected is want else replace(found, error=relative_error(got, want))
 
 
 def _summed_up(name: str, got: Array, expected: Array, ratio: Array, bound: Array) -> Comparison:
@@ -150,9 +223,10 @@ def _summed_up(name: str, got: Array, expected: Array, ratio: Array, bound: Arra
 
 
 def _second_opinions(
-    node: Node, inputs: Sequence[Value], output: int, expected: Array, bounds: Bounds, reference: Reference
+    bounds: Bounds, output: int, expected: Array, reference: Reference
 ) -> Iterator[tuple[Array, Array]]:
     """Other right results with their bounds: the referee's, also on inputs that are flushed or a rounding away."""
+    node, inputs = bounds.node, bounds.inputs
     flushed = list(map(_flushed, inputs))
     for version in [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]:
         with suppress(InvalidNode, Unsupported):
@@ -160,6 +234,7 @@ def _second_opinions(
             if is_numeric(truth) and truth.shape == expected.shape:
                 yield truth, bounds.basic(truth, expected.dtype) + bounds.allowance(output, truth, expected.dtype)
                 yield from ((other, bounds.basic(other, expected.dtype)) for other in bounds.nudged(output, truth))
+                yield from bounds.sequential_sums(truth, expected.dtype)
 
 
 def _ratio(got: Array, want: Array, bound: Array) -> Array:

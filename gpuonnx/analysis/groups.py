@@ -14,8 +14,10 @@ from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.analysis.measures import distance, relative_error
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.rounding_noise import Jitter
+from gpuonnx.causes import Failure
 from gpuonnx.errors import ProviderError
 from gpuonnx.graph.extract import best_apart, embeddable, sub_model
+from gpuonnx.graph.history import History
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, is_float, type_key
 from gpuonnx.runtime.record import Record, Step
@@ -27,15 +29,27 @@ class Runner(Protocol):
     @property
     def optimization(self) -> str: ...
 
-    def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]: ...
+    @property
+    def history(self) -> History:
+        """What the kept session of the untouched model has run."""
+
+    @property
+    def incidents(self) -> Sequence[Failure]:
+        """The failures so far that a new process did not repeat."""
+
+    def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
+        """With a level, in a new session. Without one, in the session that is kept."""
+
+    def run_after(self, earlier: Sequence[Mapping[str, Value]], feeds: Mapping[str, Value]) -> list[Value]:
+        """The untouched model, in a new session that first runs the `earlier` feeds."""
 
     def run_model(
         self, model: bytes, feeds: Mapping[str, Value], optimization: str, weights: Mapping[str, Value]
     ) -> list[Value]:
         """`weights` holds the data of the initializers that the model marks as external."""
 
-    def loads_on_cpu(self, model: bytes | None = None) -> bool:
-        """Whether the same runtime's CPU provider takes the model; by default the untouched one."""
+    def cpu_rejection(self, model: bytes | None = None, feeds: Mapping[str, Value] | None = None) -> Failure | None:
+        """Why the same runtime's CPU provider will not load the model, by default the untouched one, or run it."""
 
     def optimized_operators(self, model: bytes) -> list[str] | None: ...
 
@@ -44,7 +58,7 @@ class Runner(Protocol):
 class Symptom:
     """A failure to run, or else a wrong tensor."""
 
-    failure: str = ""
+    failure: Failure | None = None
     tensor: str = ""
     got: Value = None
     error: float = 0.0
@@ -89,7 +103,7 @@ class Group:
         try:
             results = runner.run_model(self.model(apart), self.feeds, optimization or runner.optimization, apart)
         except ProviderError as error:
-            return Symptom(failure=str(error))
+            return Symptom(failure=error.failure)
         return self.wrong(dict(zip(self.outputs, results, strict=True)))
 
     def wrong(self, results: Mapping[str, Value]) -> Symptom | None:

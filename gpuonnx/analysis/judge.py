@@ -1,26 +1,33 @@
 """Gives each node its verdict, keeping a pure CPU run in step with the provider's."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from gpuonnx.analysis import pure_run
+from gpuonnx.analysis.arithmetic import number_format
 from gpuonnx.analysis.compare import Mismatch, Tolerance
+from gpuonnx.analysis.entitlement import allowed, permitted
+from gpuonnx.analysis.impact import measure_impacts, planted_faults, replay_faults
+from gpuonnx.analysis.judgement import CULPRITS, Judgement, mismatch_cause
 from gpuonnx.analysis.overflow import Overflow, at_limit, harmful
 from gpuonnx.analysis.own_check import OwnCheck, check_node
+from gpuonnx.analysis.probing import Prober
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.replay import changes
+from gpuonnx.analysis.replay import Edits
 from gpuonnx.analysis.spoilt import is_only_spoilt
 from gpuonnx.analysis.threads import Threads, cores, start
+from gpuonnx.analysis.wide_runs import Float32Run
 from gpuonnx.analysis.wording import overflow_message, sanitizer_message
+from gpuonnx.causes import Cause
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Value, describe, is_float, same
+from gpuonnx.graph.values import Value, describe, is_float, is_half, same
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import Record, Step
 
@@ -28,33 +35,6 @@ Evidence = TypeVar("Evidence", Mismatch, Overflow)
 
 _LEAST_FOR_A_THREAD = 128 << 10  # bytes that a node reads and writes
 _MOST_AHEAD = 192 << 20  # bytes of results that await their verdict; the work on them takes several times that
-
-Verdict = Literal["ok", "inherited", "mismatch", "overflow", "error", "unchecked"]
-CULPRITS = ("mismatch", "overflow", "error")
-
-
-@dataclass
-class Judgement:
-    step: Step
-    verdict: Verdict = "unchecked"
-    reason: str = ""  # why it did not run on the GPU, or was not checked
-    message: str = ""  # a culprit's
-    own_error: float = float("nan")
-    total_error: float = float("nan")
-    bound_ratio: float = float("nan")
-    mismatches: Sequence[Mismatch] = ()
-    cpu_rejects: bool = False  # an error that the CPU shares, so that the provider cannot be judged on it
-    group: tuple[str, ...] = ()  # the nodes that fail only together, of which this is the last
-    together: Mapping[str, Value] = field(default_factory=dict)  # the wrong tensor of that group, run as one
-    is_adopted: bool = False  # whether the pure run had to take the provider's result
-    is_spoilt: bool = False  # whether it differs from the CPU only where a culprit fed it NaN or Inf
-
-    @property
-    def is_repeatable(self) -> bool:
-        """Whether running the node again, beside others, should give the recorded result."""
-        step = self.step
-        is_wrong = self.is_spoilt or self.verdict in CULPRITS
-        return step.reached and not (step.failed or step.is_pinned or self.is_adopted or is_wrong)
 
 
 @dataclass(frozen=True)
@@ -64,32 +44,49 @@ class _Turn:
     judgement: Judgement
     own: Future[OwnCheck]
     pure: Future[tuple[bool, Future[float]]]  # whether the pure run computed the node, and the total error
+    wide: Future[None]  # the float32 run's step
+    recheck: Callable[[], OwnCheck | None] | None  # for a node that was checked before the provider had been probed
     nbytes: int
     last_uses: Sequence[str]
 
 
 class Judge:
-    def __init__(self, record: Record, reference: Reference, tolerance: Tolerance, forgets: bool = False) -> None:
+    def __init__(
+        self,
+        record: Record,
+        reference: Reference,
+        tolerance: Tolerance,
+        forgets: bool = False,
+        prober: Prober | None = None,
+    ) -> None:
         """`record` holds only the feeds so far. The run goes on to fill it.
 
         A judge that `forgets` drops what the record's `capture` leaves out, as soon as no verdict can need it.
+        With a `prober`, it finds out the provider's arithmetic as soon as a node is beyond that of its type.
         """
         self._record = record
         self._reference = reference
         self._tolerance = tolerance
         self._forgets = forgets
+        self._prober = prober
         self._overflows: list[Overflow] = []
         self._suspects: dict[str, str] = {}  # for each tensor downstream of a mismatch, that node's name
         self._unverified: dict[str, str] = {}  # the same for a kernel with no reference
-        self._replaced: dict[str, Value] = {}
+        self.replaced: dict[str, Value] = {}
+        # Never dropped: what another run would not give again, and the conditions that a Loop's last step reads.
+        self._held: set[str] = set()
         self._threads: Threads | None = None
         self._turns: deque[_Turn] = deque()
         self._bytes_ahead = 0
+        self._has_halves = False  # until it does, the float32 run has nothing to do
         self._evidence = record.new_store()
         self.pure = Record(record.graph, "cpu", reference.device, record.seed, budget=record.budget)
+        self.pure.probed = record.probed
         self.pure.tensors = record.new_store("pure")
         self.pure.tensors.update(record.tensors)
+        self.float32_run = Float32Run(record, reference)
         self.judgements: list[Judgement] = []
+        self.with_faults: dict[str, Value] = {}  # the pure run's outputs that the planted wrong elements change
 
     @contextmanager
     def overlapped(self) -> Iterator[None]:
@@ -110,6 +107,7 @@ class Judge:
         judgement = Judgement(step, reason=step.reason)
         self.judgements.append(judgement)
         node, record = step.node, self._record
+        self._held.update(node.outputs if patched else (), step.steering)
         made = _nbytes([record.tensors.get(name) for name in node.outputs])
         is_large = False
         if step.reached and all(map(record.has, node.reads + node.outputs)):
@@ -119,17 +117,36 @@ class Judge:
                 declared = [getattr(record.graph.declared.get(name), "dtype", None) for name in node.outputs]
                 actual = [getattr(value, "dtype", None) for value in got]
                 self._reference.expect(node, [b if a is None else a for a, b in zip(declared, actual, strict=True)])
-            check = partial(check_node, node, inputs, got, self._reference, self._tolerance, is_cpus)
+            check, recheck = self._checks(node, inputs, got, is_cpus)
         else:
-            check = partial(OwnCheck)
+            check, recheck = OwnCheck, None
         threads = self._threads if is_large else None
         own = start(threads.unordered if threads else None, check)
         in_order = self._threads if is_large or self._turns else None
         pure = start(in_order.ordered if in_order else None, self._advance_pure_run, step, own, threads)
-        self._turns.append(_Turn(judgement, own, pure, made, last_uses))
+        self._has_halves |= any(is_half(record.tensors.get(name)) for name in node.outputs)
+        wide = start(
+            in_order.wide if in_order and self._has_halves else None, self.float32_run.advance, step, last_uses
+        )
+        self._turns.append(_Turn(judgement, own, pure, wide, recheck, made, last_uses))
         self._bytes_ahead += made
         self.settle(min(_MOST_AHEAD, record.budget.limit * 0.4))
         return judgement
+
+    def _checks(
+        self, node: Node, inputs: Sequence[Value], got: Sequence[Value], is_cpus: bool
+    ) -> tuple[Callable[[], OwnCheck], Callable[[], OwnCheck | None] | None]:
+        """The check, and what to do if it fails. Probing waits for that, since most providers never need it."""
+        check, prober = partial(check_node, node, inputs, got, self._reference, self._tolerance, is_cpus), self._prober
+        if prober is None or self._tolerance or prober.covers(node, inputs):
+            return partial(check, allowed(node, inputs, self._record.probed)), None
+
+        def recheck() -> OwnCheck | None:
+            prober.cover(node, inputs)
+            lowerings = allowed(node, inputs, self._record.probed)
+            return check(lowerings) if lowerings != permitted(node) else None
+
+        return partial(check, permitted(node)), recheck
 
     def _advance_pure_run(
         self, step: Step, own: Future[OwnCheck], threads: Threads | None
@@ -145,10 +162,13 @@ class Judge:
         """Complete the judgements in order: those that are ready, and more until only so many bytes await theirs."""
         while self._turns:
             turn = self._turns[0]
-            is_ready = turn.own.done() and turn.pure.done() and turn.pure.result()[1].done()
+            is_ready = turn.own.done() and turn.wide.done() and turn.pure.done() and turn.pure.result()[1].done()
             if not is_ready and self._bytes_ahead <= most_ahead:
                 return
             own, (is_computed, total_error) = turn.own.result(), turn.pure.result()
+            turn.wide.result()
+            if turn.recheck and own.comparison and any(wrong.wrong is not None for wrong in own.comparison.mismatches):
+                own = start(None, turn.recheck).result() or own
             judgement = turn.judgement
             judgement.is_adopted, judgement.total_error = not is_computed, total_error.result()
             self._decide(judgement, own)
@@ -156,25 +176,35 @@ class Judge:
             self._bytes_ahead -= turn.nbytes
             # What comes before the first trouble cannot be changed by it, and so is never replayed.
             self._forgets &= judgement.verdict not in CULPRITS and not self._overflows
+            if judgement.is_adopted:
+                self._held.update(judgement.step.node.outputs)
             if self._forgets:
                 for record in (self._record, self.pure):
-                    record.forget(self._record.unwanted.intersection(turn.last_uses))
+                    record.forget(self._record.unwanted.intersection(turn.last_uses) - self._held)
 
     def _decide(self, judgement: Judgement, own: OwnCheck) -> None:
         step, node = judgement.step, judgement.step.node
         checked, made = self._take(judgement, own), [name for name in node.outputs if name]
         suspect = _origin(self._suspects, step.steering + node.reads)
-        if checked.failed and suspect and self._is_victim(judgement, checked):
+        if checked.cause == Cause.HOST_MEMORY:
+            judgement.cause, judgement.reason = checked.cause, str(checked.cpu_failure or checked.failure)
+        elif checked.failed and suspect and self._is_victim(judgement, checked):
             judgement.reason = f"its inputs were made invalid by the fault at {suspect!r}"
         elif checked.failed:
-            judgement.cpu_rejects = bool(checked.cpu_rejection) or not checked.failure
-            doubts = self._doubts(node) if checked.cpu_rejection else []
+            judgement.cpu_rejects = checked.cpu_rejects or not checked.failure
+            judgement.cause, judgement.failure = checked.cause, checked.failure
+            doubts = self._doubts(node) if checked.cpu_rejects else []
             judgement.verdict, judgement.message = "error", "\n".join([failure_message(checked), *doubts])
         elif step.activity.faults:
             judgement.verdict, judgement.message = "mismatch", sanitizer_message(step, judgement.message)
+            judgement.cause = Cause.SANITIZER
         elif suspect and judgement.mismatches:
             healthy = {name: self.pure.value(name) for name in node.reads if name and self.pure.has(name)}
+            wrong = judgement.mismatches
             self._excuse_if_spoilt(judgement, healthy, f"the fault at {suspect!r}")
+            if judgement.is_spoilt:
+                culprit = next(done for done in self.judgements if done.step.node.name == suspect)
+                culprit.fallout = (*culprit.fallout, *wrong)
         if spots := " ".join(step.activity.blind_spots):
             judgement.reason = ". ".join(filter(None, [judgement.reason, f"Sanitizer: {spots}"]))
         if suspect or judgement.mismatches:
@@ -187,15 +217,20 @@ class Judge:
         step, node, comparison = judgement.step, judgement.step.node, own.comparison
         if own.is_random:
             judgement.reason = "; ".join(filter(None, [step.reason, "random, so the reference adopts its draws"]))
-        elif own.lack is not None:
+        elif own.cpu_failure and own.cpu_failure.cause == Cause.UNSUPPORTED:
             self._unverified.update(dict.fromkeys(filter(None, node.outputs), node.name))
-            judgement.reason = f"no reference: {own.lack}. Give the kernel one with reference="
-        elif own.rejection is not None:
-            return replace(step, cpu_rejection=own.rejection, inputs=tuple(map(describe, self._values(node.reads))))
+            judgement.reason = f"no reference: {own.cpu_failure}. Give the kernel one with reference="
+        elif own.cpu_failure:
+            return replace(step, cpu_failure=own.cpu_failure, inputs=tuple(map(describe, self._values(node.reads))))
+        elif comparison and own.is_vacuous and _is_providers(step):
+            judgement.reason, judgement.is_vacuous = "it met only empty or all-NaN tensors, which prove nothing", True
         elif comparison and (comparison.mismatches or _is_providers(step)):
             judgement.verdict, judgement.message = "mismatch" if comparison.mismatches else "ok", own.message
+            judgement.cause = mismatch_cause(comparison.mismatches) if comparison.mismatches else None
             judgement.mismatches = tuple(map(self._offloaded, comparison.mismatches))
             judgement.own_error, judgement.bound_ratio = comparison.error, comparison.bound_ratio
+            judgement.lowerings = comparison.lowerings
+            judgement.computed_in = number_format(comparison.lowerings, self._values(node.outputs + node.inputs))
         self._overflows += map(self._offloaded, own.overflows)
         return step
 
@@ -213,15 +248,14 @@ class Judge:
             return False  # it cannot be computed from healthy inputs either
         reads = filter(pure.has, step.node.reads)
         is_misshapen = any(describe(self._record.value(name)) != describe(pure.value(name)) for name in reads)
-        return bool(checked.cpu_rejection) or is_misshapen
+        return checked.cpu_rejects or is_misshapen
 
     def _excuse_if_spoilt(self, judgement: Judgement, healthy: Mapping[str, Value], cause: str) -> None:
         """Shaders may make anything of a NaN or an infinity, and a healthy run would not have met these."""
         node = judgement.step.node
         if is_only_spoilt(node, self._values(node.reads), healthy, judgement.mismatches, self._reference):
-            judgement.verdict, judgement.message, judgement.mismatches, judgement.is_spoilt = "unchecked", "", (), True
-            judgement.own_error = judgement.bound_ratio = float("nan")
-            judgement.reason = f"it differs from the CPU only where {cause} fed it NaN or Inf"
+            judgement.excuse(f"it differs from the CPU only where {cause} fed it NaN or Inf")
+            judgement.is_spoilt = True
 
     def _doubts(self, node: Node) -> list[str]:
         """What else could have made a node's inputs invalid."""
@@ -234,7 +268,9 @@ class Judge:
 
     def replace(self, name: str, value: Value) -> None:
         """Give the pure run a tensor that the user has put into the provider's. No fault passes through it."""
-        self.pure.tensors[name] = self._replaced[name] = value
+        self.pure.tensors[name] = self.replaced[name] = value
+        self._held.add(name)
+        self.float32_run.tensors.pop(name, None)
         self._suspects.pop(name, None)
 
     def conclude(self) -> list[Judgement]:
@@ -248,20 +284,28 @@ class Judge:
             for harm in harmful(own, self._record, self._reference, rejected):
                 node = harm.overflow.node
                 if judgements[node].verdict not in CULPRITS:
-                    judgements[node].verdict = "overflow"
+                    judgements[node].verdict, judgements[node].cause = "overflow", Cause.OVERFLOW
+                    judgements[node].impacts = harm.impacts
                     judgements[node].message = overflow_message(harm, self._values(node.inputs))
-                for victim in (judgements[broken] for broken in harm.broken):
-                    victim.verdict, victim.message, victim.cpu_rejects = "unchecked", "", False
-                    victim.reason = f"its inputs were made invalid by the overflow at {node.name!r}"
+                for victim in harm.broken:
+                    judgements[victim].excuse(f"its inputs were made invalid by the overflow at {node.name!r}")
                 for done in (done for done in self.judgements if done.mismatches and not done.step.activity.faults):
                     self._excuse_if_spoilt(done, harm.healed(done.step.node.reads), f"the overflow at {node.name!r}")
         return self.judgements
 
+    def add_impacts(self) -> None:
+        """For a finished run: measure what each culprit that is new does to the outputs."""
+        with np.errstate(all="ignore"):
+            measure_impacts(self.judgements, self._record, self.pure, self._reference, self._fixed, self.with_faults)
+
+    @property
+    def _fixed(self) -> Edits:
+        return {name: partial(_fixed, value) for name, value in self.replaced.items()}
+
     def _mark_inherited(self) -> set[str]:
         """Plant the wrong elements in the pure run. A threshold could not tell their effect from rounding."""
-        edits = {wrong.tensor: partial(_planted, wrong) for done in self.judgements for wrong in done.mismatches}
-        edits |= {name: partial(_fixed, value) for name, value in self._replaced.items()}
-        affected = {name for name, _ in changes(self.pure, self._reference.execute, edits)}
+        edits = {**planted_faults(self.judgements, self._record), **self._fixed}
+        affected, self.with_faults = replay_faults(self.pure, self._reference, edits)
         for judgement in self.judgements:
             is_off = judgement.total_error > 0 and not affected.isdisjoint(judgement.step.node.outputs)
             if judgement.verdict == "ok" and is_off:
@@ -286,12 +330,6 @@ def _nbytes(values: Sequence[Value]) -> int:
 
 def _origin(origins: Mapping[str, str], names: Sequence[str]) -> str | None:
     return next((origins[name] for name in names if name in origins), None)
-
-
-def _planted(mismatch: Mismatch, value: Value) -> Value:
-    if mismatch.wrong is None or describe(value) != describe(mismatch.got):
-        return mismatch.got
-    return np.where(mismatch.wrong, mismatch.got, value)
 
 
 def _fixed(replacement: Value, value: Value) -> Value:

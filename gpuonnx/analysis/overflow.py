@@ -1,5 +1,6 @@
 """Finds results too large for their dtype, and whether that changes a model output."""
 
+import math
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ import numpy as np
 from gpuonnx.analysis.bounds import unit
 from gpuonnx.analysis.measures import relative_error, widened
 from gpuonnx.analysis.operator_classes import is_exact
+from gpuonnx.analysis.outputs import error_of
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import replay
 from gpuonnx.errors import InvalidNode, Unsupported
@@ -54,6 +56,7 @@ class Harm:
     broken: Sequence[Node]  # the nodes whose inputs it makes invalid
     changed: Collection[str]  # all tensors that it changes
     without: Record  # the run with no overflow
+    impacts: Mapping[str, float]  # each output's error from it alone
 
     def healed(self, names: Sequence[str]) -> dict[str, Value]:
         """Those of these tensors that it changes, as they would be without it."""
@@ -84,7 +87,18 @@ def harmful(
         if not outputs and _escapes(changed, record, reference):
             outputs = [name for name in record.graph.outputs if _is_spoilt(record.tensors.get(name))]
         if outputs or broken:
-            yield Harm(overflow, outputs, broken, set(changed), healed)
+            # Where it cannot be followed to an output, that is lost.
+            impacts = {
+                name: error_of(changed[name], healed.value(name)) if name in changed else math.inf for name in outputs
+            }
+            yield Harm(
+                overflow,
+                outputs,
+                broken,
+                set(changed),
+                healed,
+                impacts or dict.fromkeys(record.graph.outputs, math.inf),
+            )
 
 
 def _accepts(node: Node, record: Record, reference: Reference) -> bool:

@@ -12,8 +12,9 @@ import numpy as np
 
 from gpuonnx.analysis.bounds import unit
 from gpuonnx.analysis.compare import Tolerance
-from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.analysis.judgement import CULPRITS, Judgement
 from gpuonnx.analysis.measures import is_numeric, relative_error
+from gpuonnx.analysis.outputs import FAR, error_of
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.side import Side
 from gpuonnx.analysis.standing import Standing, Stretch, gap_text, over_tolerance
@@ -95,6 +96,8 @@ class Walk:
                 for name in second.node.outputs if second else ():
                     if name in self._common:
                         self._made(name)
+            for name in b.record.graph.outputs:
+                self._far_output(name)
         if self._shared:
             self._outcome.notes.append(f"Both runs have a fault at {listing(list(self._shared))}.")
         return self._outcome
@@ -188,6 +191,25 @@ class Walk:
             self._part(row, nodes, None, message)
         else:
             row.reason, self._origins[name] = doubt.text, name
+
+    def _far_output(self, name: str) -> None:
+        """Runs do not agree to rounding where the model magnifies it until an output is far from a float64 run."""
+        row, sides = self._outcome.rows.get(name), (self._a, self._b)
+        if row is None or row.verdict != "rounding" or not all(name in side.producers for side in sides):
+            return
+        first, second = (side.record.value(name) for side in sides)
+        if max(error_of(first, second), error_of(second, first)) <= FAR or self._is_close(first, second, row.error):
+            return
+        far = {
+            side.name: found for side in sides if (found := side.instability(name, self._reference, self._tolerance))
+        }
+        if far:
+            tensor, nodes, message = far.get("b") or far["a"]
+            wrong: Literal["a", "b", "both"] = "both" if len(far) == 2 else "b" if "b" in far else "a"
+            row.verdict, row.reason = "inherited", f"from {tensor!r}"
+            subject = "Both runs are" if wrong == "both" else f"Run {wrong} is"
+            if nodes[-1] not in self._reported:
+                self._part(self._outcome.rows.get(tensor, row), nodes, wrong, f"{subject} unstable. {message}")
 
     def _standing(self, side: Side, stretch: Stretch | None, name: str) -> Standing:
         """The worst within the stretch, where one run may hold many more tensors than the other."""

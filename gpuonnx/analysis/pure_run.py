@@ -18,7 +18,7 @@ def advance(pure: Record, record: Record, step: Step, reference: Reference, own:
     pure_step = Step(node, "host" if step.placement == "host" else "cpu", reached=all(map(pure.has, node.reads)))
     pure.steps.append(pure_step)
     results = None
-    if step.cpu_rejection and step.placement == "host" and node.bodies:
+    if step.cpu_rejects and step.placement == "host" and node.bodies:
         return True  # a loop that would not end is not tried again, and gets the benefit of the doubt
     if pure_step.reached and not is_random(node, inputs := [pure.value(name) for name in node.reads]):
         if all(map(record.has, node.reads)) and all(map(same, inputs, map(record.value, node.reads))):

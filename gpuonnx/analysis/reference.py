@@ -20,8 +20,14 @@ class Reference(Protocol):
     def expect(self, node: Node, dtypes: Sequence[DType | None]) -> None:
         """Tell the dtypes of the node's outputs, which a user's numpy function leaves open."""
 
+    def declared_kind(self, node: Node) -> str | None:
+        """The kind of arithmetic that the user's kernel for this node says it does."""
+
     def execute(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """The node's outputs in their own dtypes."""
+
+    def in_float32(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+        """The node's outputs with nothing rounded to half precision."""
 
     def referee(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """The node's outputs as exactly as they can be had, floats in float64."""

@@ -1,26 +1,31 @@
 """How far rounding alone can move the results of many nodes run together."""
 
 import itertools
-from collections import deque
-from collections.abc import Sequence
+from collections import ChainMap, deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from gpuonnx.analysis import operator_classes as classes
-from gpuonnx.analysis.bounds import unit
-from gpuonnx.analysis.compare import Tolerance, compare
+from gpuonnx.analysis.arithmetic import STORED_IN
+from gpuonnx.analysis.bounds import Bounds, unit
+from gpuonnx.analysis.entitlement import allowed
+from gpuonnx.analysis.lower_precision import relative_noise
 from gpuonnx.analysis.measures import distance, mask_values, relative_error, typical_size, widened
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.replay import changes
+from gpuonnx.analysis.replay import Edits, changes, replay
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import HALF_FLOATS, Array, Value, describe, is_float
+from gpuonnx.graph.values import Array, Value, describe, is_float
 from gpuonnx.runtime.record import Record
 
-_SEEDS = 2
+_SEEDS, _LARGE_SEEDS = 2, 6
+_DRAWS = tuple(itertools.product(range(_SEEDS), (1, -1)))
 _MARGIN = 4
+_MIN_FREE = 8
 # These give small whole numbers exactly. A mask's 1 must stay 1, since `(1 - mask) * -3.4e38` follows.
 _EXACT_ON_WHOLE = {"Abs", "Add", "Cast", "CastLike", "Clip", "Max", "Min", "Mul", "Neg", "Relu", "Sub"}
 
@@ -36,7 +41,9 @@ class Jitter:
         self._record = record
         self._reference = reference
         self._results: dict[str, list[Value]] = {name: [] for name in names}
-        self._pending = deque(itertools.product(range(_SEEDS), (1, -1)))
+        self._norms = record.new_store("jitter")  # of the terms of sums that may be computed in lower precision
+        self._pending = deque(_DRAWS)
+        self._large: list[dict[str, Value]] = []
 
     def results(self, name: str) -> list[Value]:
         while self._pending:
@@ -47,35 +54,86 @@ class Jitter:
         """As `excess` of all runs if that is above 1. Each run only adds room, so one that fits needs no more."""
         while (ratio := excess(got, want, self._results[name])) > 1 and self._pending:
             self._run_next()
+        if ratio > 1 and _fits_noisiest_row(got, want, results := self._results[name]):
+            # Among thousands of rows, some get only small draws, or none that tips a Relu.
+            for run in self._large_runs():
+                if name in run and describe(run[name]) == describe(want):
+                    results = [*results, (want + (widened(run[name]) - want) / _MARGIN).astype(want.dtype)]
+                if (ratio := excess(got, want, results)) <= 1:
+                    break
         return ratio
 
-    @cached_property
-    def _shown_errors(self) -> dict[Node, float]:
-        nodes = (step.node for step in self._record.steps if step.placement != "host")
-        return {node: _shown_error(node, self._record, self._reference) for node in nodes if not classes.is_exact(node)}
+    def _large_runs(self) -> Iterator[dict[str, Value]]:
+        """More runs, whose draws have the margin in them."""
+        for at, draw in enumerate(itertools.product(range(_SEEDS, _SEEDS + _LARGE_SEEDS), (_MARGIN, -_MARGIN))):
+            if at == len(self._large):
+                self._large.append(self._run(*draw))
+            yield self._large[at]
 
-    def _run_next(self) -> None:
-        seed, sign = self._pending[0]
+    def records(self) -> Iterator[Record]:
+        """The runs with all their tensors."""
+        for draw in _DRAWS:
+            changed = replay(self._record, self._reference.execute, self._edits(*draw))
+            yield replace(self._record, tensors=ChainMap(changed, self._record.tensors))
+
+    @cached_property
+    def _noise(self) -> dict[Node, float]:
+        record = self._record
+        nodes = (step.node for step in record.steps if step.placement != "host" and not classes.is_exact(step.node))
+        return {node: self._lower_precision_noise(node) for node in nodes}
+
+    def _lower_precision_noise(self, node: Node) -> float:
+        """What the provider's arithmetic may add to a node's rounding. When fused, it is other errors of that size."""
+        record = self._record
+        if not all(map(record.has, node.reads + node.outputs)):
+            return 0.0
+        got, inputs = record.value(node.outputs[0]), [record.value(name) for name in node.reads]
+        if not is_float(got) or not got.size or not (lowerings := allowed(node, inputs, record.probed)):
+            return 0.0
+        noises = [unit(dtype) / 2 for each, dtype in STORED_IN.items() if each in lowerings and got.dtype == np.float32]
+        bounds = Bounds(node, inputs, self._reference)
+        if bounds.kind in (classes.Kind.SUM, classes.Kind.CONTAINS_PRODUCTS):
+            noises += [relative_noise(lowering, got.dtype, bounds.terms(got)) for lowering in lowerings]
+        if bounds.kind == classes.Kind.SUM and any(noises):
+            with suppress(InvalidNode, Unsupported):
+                self._norms[node.outputs[0]] = bounds.sum.norms(got)
+        return max(noises, default=0.0)
+
+    def _edits(self, seed: int, factor: int) -> Edits:
         random = np.random.default_rng(seed)
-        edits = {
-            name: partial(_jittered, node, shown, random, sign)
-            for node, shown in self._shown_errors.items()
+        return {
+            name: partial(_jittered, node, noise, self._norms.get(name), random, factor)
+            for node, noise in self._noise.items()
             for name in node.outputs
         }
-        for name, value in changes(self._record, self._reference.execute, edits):
-            if name in self._results:
-                self._results[name].append(value)
+
+    def _run_next(self) -> None:
+        for name, value in self._run(*self._pending[0]).items():
+            self._results[name].append(value)
         self._pending.popleft()
+
+    def _run(self, seed: int, factor: int) -> dict[str, Value]:
+        changed = changes(self._record, self._reference.execute, self._edits(seed, factor))
+        return {name: value for name, value in changed if name in self._results}
 
 
 def excess(got: Value, want: Value, jittered: Sequence[Value]) -> float:
     """The largest error over what the jittered results allow. Above 1, rounding does not explain it."""
-    if not (is_float(want) and all(describe(other) == describe(want) for other in (got, *jittered))):
-        allowed = _MARGIN * max((relative_error(other, want) for other in jittered), default=0.0)
+    if not _are_like_floats(want, got, *jittered):
+        room = _MARGIN * max((relative_error(other, want) for other in jittered), default=0.0)
         error = relative_error(got, want)
-        return 0.0 if error <= allowed else error / allowed if allowed else float("inf")
+        return 0.0 if error <= room else error / room if room else float("inf")
     allowed_each, gap = allowed_errors(want, jittered), distance(got, want)
     return float(np.max(np.where((gap == 0) | np.isinf(allowed_each), 0, gap / allowed_each), initial=0))
+
+
+def _are_like_floats(want: Value, *others: Value) -> bool:
+    return is_float(want) and all(describe(other) == describe(want) for other in others)
+
+
+def _fits_noisiest_row(got: Value, want: Value, jittered: Sequence[Value]) -> bool:
+    is_alike = _are_like_floats(want, got, *jittered)
+    return is_alike and excess(got.ravel(), want.ravel(), [other.ravel() for other in jittered]) <= 1
 
 
 def allowed_errors(want: Array, jittered: Sequence[Array]) -> Array:
@@ -83,7 +141,12 @@ def allowed_errors(want: Array, jittered: Sequence[Array]) -> Array:
     spread = np.max([np.zeros(want.shape), *(distance(other, want) for other in jittered)], axis=0)
     if want.ndim and want.size:
         # By row, so that one ill-conditioned row does not excuse the others.
-        spread = np.maximum(spread.max(-1, keepdims=True), np.median(spread))
+        by_row = np.maximum(spread.max(-1, keepdims=True), np.median(spread))
+        # A row with few elements that a Relu or a Clip lets move has too few draws to go by.
+        is_free = (spread > 0) | ((want != want.min()) & (want != want.max()))
+        is_sparse = (is_free.sum(-1, keepdims=True) < _MIN_FREE) & ~is_free.all(-1, keepdims=True)
+        others = spread[is_free & np.isfinite(spread)]
+        spread = np.where(is_sparse, np.maximum(by_row, np.quantile(others, 0.99) if others.size else 0), by_row)
     return np.asarray(least_bound(want) + _MARGIN * spread)
 
 
@@ -92,20 +155,9 @@ def least_bound(want: Array) -> Array:
     return np.asarray(unit(want.dtype) * (np.where(np.isfinite(exact), np.abs(exact), 0) + typical_size(exact)))
 
 
-def _shown_error(node: Node, record: Record, reference: Reference) -> float:
-    """The own error of a half-precision sum. With such an accumulator it is many roundings, and others when fused."""
-    if node.operator not in classes.SUMS or not all(map(record.has, node.reads + node.outputs)):
-        return 0.0
-    got, inputs = record.value(node.outputs[0]), [record.value(name) for name in node.reads]
-    if got.dtype in HALF_FLOATS:
-        with suppress(InvalidNode, Unsupported):
-            expected = reference.execute(node, inputs)
-            own = compare(node, inputs, [got], expected, reference, Tolerance())
-            return 0.0 if own.mismatches or not np.isfinite(own.error) else own.error
-    return 0.0
-
-
-def _jittered(node: Node, least: float, random: np.random.Generator, sign: int, value: Value) -> Value:
+def _jittered(
+    node: Node, least: float, norms: Array | None, random: np.random.Generator, factor: int, value: Value
+) -> Value:
     if not is_float(value):
         return value
     exact = widened(value)
@@ -113,6 +165,8 @@ def _jittered(node: Node, least: float, random: np.random.Generator, sign: int, 
         return value
     is_pointwise = node.operator in classes.ROUNDED or node.operator in classes.SMOOTH or node.operator == "Softmax"
     size = np.abs(exact) + (0 if is_pointwise else typical_size(exact))
+    if norms is not None and norms.shape == exact.shape:
+        size = size + norms
     step = max(unit(value.dtype) / 2, least)
-    moved = (exact + sign * random.uniform(-1, 1, exact.shape) * step * size).astype(value.dtype)
+    moved = (exact + factor * random.uniform(-1, 1, exact.shape) * step * size).astype(value.dtype)
     return np.where(np.isfinite(moved) & ~mask_values(exact), moved, value)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gpuonnx.analysis.compare import Tolerance, compare
-from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.analysis.judgement import CULPRITS, Judgement
 from gpuonnx.analysis.overflow import find_overflows
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import Compute
+from gpuonnx.causes import Cause
 from gpuonnx.errors import Error, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.runtime.record import Record
@@ -22,7 +23,7 @@ def add_second_opinions(
 ) -> None:
     nodes = {judgement.step.node.name: judgement.step.node for judgement in judgements}
     for judgement in judgements:
-        if judgement.verdict in CULPRITS and not judgement.cpu_rejects:
+        if judgement.verdict in CULPRITS and not judgement.cpu_rejects and judgement.cause != Cause.EARLIER_RUN:
             members = [nodes[name] for name in judgement.group] or [judgement.step.node]
             try:
                 compute, where = opener()

@@ -8,12 +8,16 @@ from typing import Literal
 import numpy as np
 
 from gpuonnx.analysis.compare import Tolerance
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.instability import InstabilityFinder
+from gpuonnx.analysis.judgement import Judgement
+from gpuonnx.analysis.outputs import measure
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.standing import Standing, Stretch, computed_standing, is_half
+from gpuonnx.analysis.standing import Standing, Stretch, computed_standing
+from gpuonnx.analysis.unstable_wording import distance_text, unstable_message
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Value, is_float
+from gpuonnx.graph.values import Value, is_float, is_half
 from gpuonnx.runtime.record import Record, Step
+from gpuonnx.text import count, listing
 
 
 @dataclass(eq=False)
@@ -28,6 +32,7 @@ class Side:
     is_dump: bool = False
     assumed: frozenset[str] = frozenset()  # the borrowed inputs
     _standings: dict[object, Standing] = field(default_factory=dict)
+    _finder: InstabilityFinder | None = None  # with its float64 run, once that is needed
 
     def holds(self, name: str) -> bool:
         return name in self.record.tensors and name not in self.assumed
@@ -75,6 +80,19 @@ class Side:
                 found = Standing("unknown", f"{overflowed!r} has overflowed, and the run may have kept a wider copy")
             self._standings[key] = replace(found, nodes=found.nodes or stretch.suspects, sources=stretch.sources)
         return self._standings[key]
+
+    def instability(self, output: str, reference: Reference, tolerance: Tolerance) -> tuple[str, list[str], str] | None:
+        """If the output is far from a float64 run: the tensor at which rounding grew, the suspects, and a message."""
+        self._finder = finder = self._finder or InstabilityFinder(self.record, reference, tolerance, self.replaced)
+        got = self.record.value(output)
+        if not finder.is_far(output, got):
+            return None
+        found, row = finder.find(output), measure(output, got, finder.truth.value(output))
+        suspects = [node.name for node in self.stretch(found.tensor, self.record.tensors).suspects]
+        if len(suspects) == 1:
+            return found.tensor, suspects, unstable_message(found, row, self.record, finder.truth)
+        where = f"Rounding grows among {count(len(suspects), 'node')}, {listing(suspects)}"
+        return found.tensor, suspects, f"{where}, and so the output {output!r} {distance_text(row, 'a float64 run')}."
 
     def _overflowed(self, stretch: Stretch, name: str) -> str | None:
         """Another program may write a tensor in float16, and itself go on from the float32 that it came from."""

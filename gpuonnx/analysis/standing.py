@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuonnx.analysis.bounds import unit
 from gpuonnx.analysis.compare import Mismatch, Tolerance, compare, in_providers_order
+from gpuonnx.analysis.entitlement import allowed
 from gpuonnx.analysis.measures import distance, is_numeric, relative_error
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.rounding_noise import Jitter, excess
@@ -15,7 +16,7 @@ from gpuonnx.analysis.wording import mismatch_message, number
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import is_random
-from gpuonnx.graph.values import HALF_FLOATS, Value, describe, is_float
+from gpuonnx.graph.values import Value, describe, is_float, is_half
 from gpuonnx.runtime.record import Record, Step
 from gpuonnx.runtime.storage import Storage
 from gpuonnx.text import count, listing, shape_text
@@ -53,6 +54,7 @@ def computed_standing(
         return Standing("unknown", f"the run lacks the tensor {lacking[0]!r}")
     held = {source: record.tensors[source] for source in stretch.sources if source in record.tensors}
     cpu = Record(record.graph, "cpu", "", steps=list(stretch.steps), budget=Storage(None, None).budget(is_diff=True))
+    cpu.probed = record.probed
     cpu.tensors = held.copy() if is_alone else cpu.new_store()
     cpu.tensors.update(held)
     for step in stretch.steps:
@@ -68,7 +70,8 @@ def computed_standing(
         cpu.tensors.update({made: value for made, value in zip(node.outputs, results, strict=True) if made not in held})
     if is_alone:
         got = [record.value(made) for made in node.outputs]
-        found = compare(node, inputs, got, in_providers_order(node, got, results), reference, tolerance)
+        expected = in_providers_order(node, got, results)
+        found = compare(node, inputs, got, expected, reference, tolerance, allowed(node, inputs, record.probed))
         text = mismatch_message(node, inputs, found.mismatches) if found.mismatches else ""
         return Standing("wrong" if text else "right", text, (), (), found.error, found.bound_ratio, found.mismatches)
     return _of_many(cpu, stretch, name, record.value(name), reference, tolerance)
@@ -83,7 +86,9 @@ def _of_many(
         ratio = over_tolerance(got, want, tolerance)
     elif (ratio := excess(got, want, [])) > 1:  # the common case is spared the jittered runs
         # All of them, since the ratio of a pass tells how large a fault could hide.
-        ratio = excess(got, want, Jitter(cpu, reference, [name]).results(name))
+        jitter = Jitter(cpu, reference, [name])
+        if (ratio := excess(got, want, jitter.results(name))) > 1:
+            ratio = jitter.excess(name, got, want)
     if ratio <= 1:
         return Standing("right", error=error, bound_ratio=ratio)
     if wider := _in_wider_type(cpu, stretch, name, got, reference):
@@ -127,10 +132,6 @@ def _in_wider_type(cpu: Record, stretch: Stretch, name: str, got: Value, referen
     if error > _ROUNDINGS * unit(dtype):
         return Standing("unknown", text)
     return Standing("wider", text, [first] if first else (), error=error)
-
-
-def is_half(value: Value) -> bool:
-    return is_float(value) and value.dtype in HALF_FLOATS
 
 
 def over_tolerance(got: Value, want: Value, tolerance: Tolerance) -> float:

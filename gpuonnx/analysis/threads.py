@@ -13,15 +13,16 @@ _MOST_THREADS = 6  # more would only wait for the pure run, which is one chain, 
 
 
 class Threads:
-    """One pool that keeps its order, and one that does not. Their threads start when first needed."""
+    """A pool that keeps its order for each CPU run, and one that does not. Their threads start when first needed."""
 
     def __init__(self) -> None:
         self.ordered = ThreadPoolExecutor(1, "gpuonnx-pure")
+        self.wide = ThreadPoolExecutor(1, "gpuonnx-float32")
         self.unordered = ThreadPoolExecutor(min(cores(), _MOST_THREADS), "gpuonnx-check")
 
     def close(self) -> None:
         """Drop what has not started, and wait for the rest."""
-        for pool in (self.ordered, self.unordered):  # in this order, since the first gives work to the second
+        for pool in (self.ordered, self.wide, self.unordered):  # in this order: the first gives work to the last
             pool.shutdown(cancel_futures=True)
 
 

@@ -1,6 +1,7 @@
 """The messages of mismatches and overflows."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from gpuonnx.analysis.compare import Mismatch
 from gpuonnx.analysis.measures import distance, widened
 from gpuonnx.analysis.overflow import Harm
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value, describe, limits
+from gpuonnx.graph.values import Array, Value, describe, limits, same
 from gpuonnx.runtime.messages import node_details, node_title
 from gpuonnx.runtime.record import Step
 from gpuonnx.text import count, listing, shape_text
@@ -17,8 +18,18 @@ from gpuonnx.text import count, listing, shape_text
 
 def mismatch_message(node: Node, inputs: Sequence[Value], mismatches: Sequence[Mismatch]) -> str:
     first, *more = (line for mismatch in mismatches for line in _mismatch_lines(mismatch))
+    if node.operator == "TopK" and [wrong.tensor for wrong in mismatches] == list(node.outputs[1:]):
+        more += _tie_lines(node, inputs[0], mismatches[0])
     details = node_details(node, [describe(value) for value in inputs])
     return "\n".join([f"{node_title(node)} differs from the CPU on the same inputs: {first}", *more, *details])
+
+
+def _tie_lines(node: Node, x: Array, indices: Mismatch) -> list[str]:
+    axis = node.attributes.get("axis", -1)
+    if indices.wrong is None or not ((indices.got >= 0) & (indices.got < x.shape[axis])).all():
+        return []
+    is_tie = same(*(np.take_along_axis(x, each, axis) for each in (indices.got, indices.expected)))
+    return ["Ties were reordered: these indices point to equal values, and ONNX puts the lower index first."] * is_tie
 
 
 def _mismatch_lines(mismatch: Mismatch) -> list[str]:
@@ -67,6 +78,15 @@ def overflow_message(harm: Harm, inputs: Sequence[Value]) -> str:
             "The model's range is at fault, not the kernel. Compute this part in a wider type, or rescale it.",
         ]
     )
+
+
+def impact_line(impacts: Mapping[str, float]) -> str:
+    worst = max(impacts, key=impacts.__getitem__, default="")
+    if not impacts.get(worst):
+        return "It changes no output of the model on these inputs."
+    if math.isinf(impacts[worst]):
+        return f"Impact: alone, it leaves the output {worst!r} not finite, misshapen or uncomputed."
+    return f"Impact: alone, it puts the output {worst!r} off by {impacts[worst]:.2g}."
 
 
 def number(value: Any) -> str:

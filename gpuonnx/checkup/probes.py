@@ -15,7 +15,7 @@ from gpuonnx.checkup.child import Facts
 from gpuonnx.errors import AdapterError, Error
 from gpuonnx.gpu.adapters import choose_adapter, native_adapters
 from gpuonnx.gpu.device import open_device
-from gpuonnx.providers.cpu.engines import ort_message
+from gpuonnx.providers.cpu.engines import ort_failure
 from gpuonnx.session import Session
 
 _MODEL = """<ir_version: 8, opset_import: ["": 13]>
@@ -87,7 +87,7 @@ def try_provider(name: str, plugin: str | None, helped: bool) -> Iterator[Facts]
     try:
         session = ort.InferenceSession(model, options, providers=None if plugin else [name], enable_fallback=False)
     except Exception as error:
-        raise Error(_ON_CPU if "fallback to CPU EP" in str(error) else ort_message(error)) from None
+        raise Error(_ON_CPU if "fallback to CPU EP" in str(error) else ort_failure(str(error)).detail) from None
     if name not in session.get_providers():
         raise Error(_ON_CPU)
     yield {}

@@ -18,8 +18,8 @@ SMALLEST_MAPPED = 64 << 20
 _MOST_MAPPED = os.sysconf("SC_OPEN_MAX") // 4 if hasattr(os, "sysconf") else 4096
 
 
-def attach_external_data(model: ir.Model, path: Path | None) -> None:
-    """Replace each reference to a file, wherever in the model it stands, by the data."""
+def attach_external_data(model: ir.Model, path: Path | None) -> "list[DataFile]":
+    """Replace each reference to a file, wherever in the model it stands, by the data. Returns the files."""
     files = _Files(path)
     graphs = [*model.graphs(), *(g for f in model.functions.values() for g in (f.graph, *f.subgraphs()))]
     for graph in graphs:
@@ -33,9 +33,10 @@ def attach_external_data(model: ir.Model, path: Path | None) -> None:
                 elif attribute.type == ir.AttributeType.TENSORS and attribute.value:
                     tensors = [files.tensor(t) if isinstance(t, ir.ExternalTensor) else t for t in attribute.value]
                     node.attributes[name] = ir.AttrTensors(name, tensors)
+    return list(files.by_location.values())
 
 
-class _File:
+class DataFile:
     def __init__(self, path: Path, may_map: bool) -> None:
         self.path = path
         with path.open("rb") as file:
@@ -50,21 +51,46 @@ class _File:
         except OSError:
             return  # a mapping outlives its file's name
         if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
-            raise ModelError(f"The file {self.path} has changed since the Session read it. Make a new Session.")
+            raise changed_file(self.path)
+
+    def require_same_on_disk(self) -> None:
+        """For a runtime that opens the file by its name, and so would get whatever stands there now."""
+        try:
+            now = self.path.stat()
+            if _stamp(now) != _stamp(self._status) and not self._has_same_content(now):
+                raise changed_file(self.path)
+        except OSError as error:
+            raise changed_file(self.path) from error
+
+    def _has_same_content(self, now: os.stat_result) -> bool:
+        if self.is_mapped:  # a mapping follows its file, so it cannot tell what that held
+            return _stamp(now)[:-1] == _stamp(self._status)[:-1]
+        is_same = self.path.read_bytes() == self.content
+        self._status = now if is_same else self._status
+        return is_same
+
+
+def changed_file(path: str | Path) -> ModelError:
+    return ModelError(f"The file {path} has changed since the Session read it. Make a new Session.")
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    """A copy may keep the time of modification, but not the last of these."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class _Files:
     def __init__(self, model: Path | None) -> None:
         self._model = model
-        self._by_location: dict[str, _File] = {}
+        self.by_location: dict[str, DataFile] = {}
         self._mapped = 0
 
     def tensor(self, stored: ir.ExternalTensor) -> ir.TensorProtocol:
         location, start = str(stored.location), stored.offset or 0
         subject = f"The weight {stored.name!r} is stored in {location!r}"
-        if location not in self._by_location:
-            self._by_location[location] = self._open(location, subject)
-        file = self._by_location[location]
+        if location not in self.by_location:
+            self.by_location[location] = self._open(location, subject)
+        file = self.by_location[location]
         if min(stored.shape.numpy(), default=0) < 0 or stored.length not in (None, 0, stored.nbytes):
             given = f"{stored.dtype.name.lower()}{stored.shape}"
             raise ModelError(f"{subject} with a length of {stored.length} bytes, which does not fit {given}.")
@@ -84,7 +110,7 @@ class _Files:
 
         return ir.LazyTensor(read, stored.dtype, stored.shape, name=stored.name)
 
-    def _open(self, location: str, subject: str) -> _File:
+    def _open(self, location: str, subject: str) -> DataFile:
         if self._model is None:
             raise ModelError(f"{subject}. Pass the model's path, so that the file can be found.")
         folder, written = self._model.parent, PureWindowsPath(location)  # which knows both separators
@@ -94,7 +120,7 @@ class _Files:
                 raise ModelError(f"{subject}, which leads outside the model's folder. Such a file is never read.")
             if not path.is_file():
                 raise ModelError(f"{subject}, but there is no such file in {folder}. It must travel with the model.")
-            file = _File(path, may_map=self._mapped < _MOST_MAPPED)
+            file = DataFile(path, may_map=self._mapped < _MOST_MAPPED)
         except OSError as error:
             raise ModelError(f"{subject}, which cannot be read: {error.strerror}.") from error
         self._mapped += file.is_mapped

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -9,6 +10,15 @@ import onnx_ir as ir
 from gpuonnx.errors import InputError
 from gpuonnx.graph.feeds import require_shape
 from gpuonnx.graph.graph import Declared, Graph
+from gpuonnx.graph.index_inputs import (
+    KnownShapes,
+    added_constant,
+    covering_indices,
+    covering_lengths,
+    index_limits,
+    length_limit,
+    stored_source,
+)
 from gpuonnx.graph.limits import excess
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array
@@ -37,10 +47,10 @@ def generate_feeds(
     for name, shape in chosen.items():
         if found := excess(shape, np.dtype(np.float64)):  # the type that values are drawn in
             raise InputError(f"The input {name!r} cannot be generated: {found}.")
-    random = np.random.default_rng(seed)
+    random, known = np.random.default_rng(seed), KnownShapes(graph, chosen)
     try:
         return {
-            declared.name: np.asarray(_values(graph, declared, chosen, random)).astype(declared.dtype)
+            declared.name: np.asarray(_values(graph, declared, known, random)).astype(declared.dtype)
             for declared in graph.required_inputs
         }
     except (MemoryError, ValueError) as error:
@@ -127,10 +137,32 @@ def _uses(graph: Graph, name: str, through: frozenset[str]) -> Iterator[tuple[No
     while pending:
         name = pending.pop()
         for node in graph.consumers.get(name, ()):
+            for body in node.bodies.values():
+                for label in _labels_within(node, body, name):
+                    yield from (
+                        (replace(inner, inputs=_outer_names(node, body, inner)), at)
+                        for inner, at in _uses(body, label, through)
+                    )
             yield from ((node, at) for at, read in enumerate(node.inputs) if read == name)
             if node.operator in through and (node.inputs[0] == name or node.operator == "Concat"):
                 pending += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
+
+
+def _labels_within(node: Node, body: Graph, name: str) -> list[str]:
+    """What a body calls a tensor of the graph around it."""
+    return [label for label, outer in _outer_tensors(node, body).items() if outer == name]
+
+
+def _outer_tensors(node: Node, body: Graph) -> dict[str, str]:
+    passed = zip((declared.name for declared in body.inputs), node.inputs if node.function else (), strict=False)
+    return {**dict(zip(node.capture_labels, node.captures, strict=True)), **dict(passed), **body.hoisted}
+
+
+def _outer_names(node: Node, body: Graph, inner: Node) -> tuple[str, ...]:
+    """An inner node's inputs as the graph around it knows them. A converted weight stands for its source."""
+    outer = _outer_tensors(node, body)
+    return tuple(outer.get(stored_source(body, name), name) for name in inner.inputs)
 
 
 def _demanded_size(graph: Graph, declared: Declared, axis: int) -> int | None:
@@ -148,11 +180,9 @@ def _demanded_size(graph: Graph, declared: Declared, axis: int) -> int | None:
     return None
 
 
-def _values(
-    graph: Graph, declared: Declared, shapes: Mapping[str, tuple[int, ...]], random: np.random.Generator
-) -> Array:
+def _values(graph: Graph, declared: Declared, known: KnownShapes, random: np.random.Generator) -> Array:
     assert declared.dtype is not None
-    name, shape, kind = declared.name.lower(), shapes[declared.name], declared.dtype.kind
+    name, shape, kind = declared.name.lower(), known.inputs[declared.name], declared.dtype.kind
     uses = list(_uses(graph, declared.name, _KEEP_VALUES))
     if kind == "O":
         return np.asarray(random.choice(["alpha", "beta", "gamma"], shape))
@@ -166,13 +196,18 @@ def _values(
             return random.uniform(0.5, 1.5, shape)
         return random.standard_normal(shape)
 
-    limit = _index_limit(graph, uses, shapes)
+    shifted = [
+        (shift, list(_uses(graph, node.outputs[0], _KEEP_VALUES)))
+        for node, at in uses
+        if (shift := added_constant(node, at, graph))
+    ]
+    limits = index_limits([(0, uses), *shifted], shape, known)
     if "position" in name and shape:
-        return np.broadcast_to(np.arange(shape[-1]) % (limit or shape[-1] or 1), shape)
-    if limit:
-        return random.integers(0, min(limit, np.iinfo(declared.dtype).max), shape)
-    if re.search("len(gth)?s?($|_)", name):
-        return np.full(shape, next((other[1] for other in shapes.values() if len(other) > 1), 1))
+        return np.broadcast_to(np.arange(shape[-1]) % (min(limits, default=0) or shape[-1] or 1), shape)
+    if limits:
+        return covering_indices(np.minimum(limits, np.iinfo(declared.dtype).max), shape, random)
+    if (length := length_limit(declared, uses, known)) is not None:
+        return covering_lengths(min(length, np.iinfo(declared.dtype).max), shape, random)
     if declared.dtype.itemsize == 1:
         return random.integers(np.iinfo(declared.dtype).min, np.iinfo(declared.dtype).max, shape, endpoint=True)
     return random.integers(1, 4, shape)  # safe as a divisor, a count or a size
@@ -184,24 +219,3 @@ def _padding_mask(shape: tuple[int, ...]) -> Array:
     if shape:
         mask[..., shape[-1] - shape[-1] // 4 :] = 0
     return mask
-
-
-def _index_limit(graph: Graph, uses: Sequence[tuple[Node, int]], shapes: Mapping[str, tuple[int, ...]]) -> int:
-    """The size of the smallest axis that the tensor indexes; 0 if it indexes none."""
-    sizes = [2 for node, at in uses if at == 1 and node.operator.endswith("Loss")]  # labels, of two classes or more
-    for node, at in uses:
-        if at == 1 and node.operator.startswith(("Gather", "Scatter")):
-            table = graph.constant_shape(_unquantized(graph, node.inputs[0])) or shapes.get(node.inputs[0])
-            axis = node.attributes.get("axis", 0)
-            if not table or not -len(table) <= axis < len(table):
-                sizes.append(1)  # only index 0 is sure to exist
-            else:
-                sizes.append(min(table) if node.operator.endswith("ND") else table[axis])
-    return min(sizes, default=0)
-
-
-def _unquantized(graph: Graph, name: str) -> str:
-    """The stored weight behind a table that is converted as the model runs."""
-    while (node := graph.producers.get(name)) and node.operator in ("Cast", "DequantizeLinear", "Identity"):
-        name = node.inputs[0]
-    return name

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from gpuonnx.errors import InputError, ModelError
+from gpuonnx.graph.external_data import DataFile
 from gpuonnx.graph.node import Node, array_of
 from gpuonnx.graph.values import Array, DType, Value
 from gpuonnx.text import suggestion
@@ -74,6 +75,7 @@ class Graph:
     # A body's weights also stand among the model's, under these names.
     hoisted: Mapping[str, str] = field(default_factory=dict)
     model: ir.Model | None = None  # what a main graph was built from, node for node
+    data_files: Sequence[DataFile] = ()  # those that hold its external weights
 
     @cached_property
     def outputs(self) -> Sequence[str]:
@@ -129,3 +131,13 @@ class Graph:
         if isinstance(value, list | tuple):
             return (len(value),)
         return tuple(getattr(value, "shape", ()))
+
+
+def leading_to(nodes: Sequence[Node], tensors: Collection[str]) -> list[Node]:
+    """Those of the nodes that the tensors depend on, in running order."""
+    needed, found = set(tensors), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            found.append(node)
+            needed.update(filter(None, node.reads))
+    return found[::-1]

@@ -49,13 +49,13 @@ def load_graph(source: ModelSource) -> Graph:
     label = str(path or "The model")
     with _refusals(label):
         model = _model_of(*_without_weights(*_proto_of(path or source, label)), label)
-        attach_external_data(model, path and path.absolute())
+        data_files = attach_external_data(model, path and path.absolute())
         require_bearable_calls(model)
         graph = build_graph(model.graph, Imports(dict(model.opset_imports), dict(model.functions)))
         for node in graph.all_nodes():
             require_attribute_types(node)
     _check_opset(graph, label)
-    return replace(graph, model=model)
+    return replace(graph, model=model, data_files=data_files)
 
 
 @contextmanager

@@ -25,6 +25,10 @@ def is_float(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype in FLOATS
 
 
+def is_half(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype in HALF_FLOATS
+
+
 def is_beyond_numpy(dtype: Any) -> bool:
     """Whether it is a type that numpy itself lacks, such as bfloat16. onnxruntime's Python API cannot pass those."""
     return isinstance(dtype, np.dtype) and dtype.isbuiltin == 2
@@ -34,6 +38,15 @@ def limits(dtype: DType) -> tuple[float, float, float]:
     """A float type's epsilon, smallest normal value and largest value."""
     info = ml_dtypes.finfo(dtype)
     return float(info.eps), float(info.tiny), float(info.max)
+
+
+def saturated(values: Array, dtype: DType) -> Array:
+    """A finite value stays finite, as converters have it: a mask of -3.4e38 times zero must still be zero."""
+    with np.errstate(all="ignore"):
+        converted = values.astype(dtype)
+    if (lost := np.isinf(converted) & np.isfinite(values)).any():
+        return np.where(lost, np.copysign(limits(dtype)[2], values), converted).astype(dtype)
+    return converted
 
 
 def dtype_of(element_type: int) -> DType:

@@ -10,6 +10,8 @@ from gpuonnx.errors import KernelError
 from gpuonnx.graph.build import standard_domain
 from gpuonnx.graph.schema import default_attributes
 
+KINDS = ("exact", "elementwise", "activation", "sum_of_products")
+
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
@@ -22,10 +24,13 @@ class Kernel:
     reference: Callable[..., Any] | None = None
     until: int | None = None
     cpu_only: bool = False  # its nodes run on the CPU by its author's wish, which is no fallback to warn of
+    kind: str | None = None  # of arithmetic, which decides the bounds of its nodes
 
     def __post_init__(self) -> None:
         if not callable(self.function) or not (self.reference is None or callable(self.reference)):
             raise KernelError("A kernel and its reference must be functions.")
+        if self.kind is not None and self.kind not in KINDS:
+            raise KernelError(f"kind is {self.kind!r}, but must be one of {', '.join(map(repr, KINDS))}.")
 
     def serves(self, opset: int) -> bool:
         """Whether the opset is in the kernel's range."""
@@ -64,12 +69,19 @@ class Kernel:
 
 
 def kernel(
-    domain: str, op_type: str, since: int = 1, reference: Callable[..., Any] | None = None, *, until: int | None = None
+    domain: str,
+    op_type: str,
+    since: int = 1,
+    reference: Callable[..., Any] | None = None,
+    *,
+    until: int | None = None,
+    kind: str | None = None,
 ) -> Callable[[Callable[..., Any]], Kernel]:
     """Make a Kernel of `function(ctx, *inputs, **attributes)`, which returns its output tensors.
 
     It serves the opsets of `domain` from `since` on, up to and including `until`; the standard domain is "".
     `reference` computes the same operator on numpy arrays. Nothing is registered until a Session is given the Kernel.
+    `kind` chooses the bounds of an operator of your own: "exact", "elementwise", "activation" or "sum_of_products".
     """
     if not isinstance(domain, str) or not isinstance(op_type, str) or not isinstance(since, int):
         raise KernelError('Write @gpuonnx.kernel(domain, op_type, since=1), with "" as the standard domain.')
@@ -77,6 +89,6 @@ def kernel(
         raise KernelError(f"until is {until!r}, but must be an opset of at least since, {since}.")
 
     def decorate(function: Callable[..., Any]) -> Kernel:
-        return Kernel(standard_domain(domain), op_type, since, function, reference, until)
+        return Kernel(standard_domain(domain), op_type, since, function, reference, until, kind=kind)
 
     return decorate

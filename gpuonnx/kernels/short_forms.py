@@ -31,11 +31,13 @@ def elementwise_kernel(
     since: int = 1,
     until: int | None = None,
     reference: Callable[..., Any] | None = None,
+    kind: str | None = None,
 ) -> Kernel:
     """Make a Kernel that computes one WGSL expression for each element of its broadcast inputs.
 
     The expression reads `inputs` and `attributes` by name. `attributes` holds their defaults, which also give
     their types: f32 for a float, i32 for an int. The result has the first input's dtype unless one is given.
+    `kind` is as for `kernel`.
     """
     names, defaults = inputs.split() if isinstance(inputs, str) else list(inputs), dict(attributes or {})
     every = [*names, *defaults]
@@ -61,7 +63,7 @@ def elementwise_kernel(
         + [parameter(name, parameter.KEYWORD_ONLY, default=value) for name, value in defaults.items()]
     )
     with_defaults = partial(reference, **defaults) if reference and defaults else reference
-    return kernel(domain, op_type, since, with_defaults, until=until)(function)
+    return kernel(domain, op_type, since, with_defaults, until=until, kind=kind)(function)
 
 
 def cpu_kernel(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.analysis.judgement import CULPRITS, Judgement
 from gpuonnx.text import printable
 
 _LOWEST, _HIGHEST = -9, 12  # powers of ten

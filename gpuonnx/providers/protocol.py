@@ -1,6 +1,6 @@
 """What the run loop needs of a provider."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 from gpuonnx.activity import Activity
@@ -43,3 +43,13 @@ class Provider(Protocol):
 
     def fetch(self, handle: Handle) -> Value:
         """The value on the host."""
+
+
+def compute_on(
+    provider: Provider, is_constant: Callable[[str], bool], node: Node, inputs: Sequence[Value]
+) -> list[Value]:
+    """Run one node outside any run, from host values to host values."""
+    named = zip(node.reads, inputs, strict=True)
+    handles = [provider.adopt(name, value, is_constant(name)) if name else None for name, value in named]
+    results = provider.execute(node, handles, Activity())
+    return [provider.fetch(handle) if name else None for name, handle in zip(node.outputs, results, strict=True)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from gpuonnx.causes import Failure
 from gpuonnx.errors import ProviderError
 from gpuonnx.gpu.adapters import choose_adapter
 from gpuonnx.graph.graph import Graph
@@ -29,7 +30,7 @@ class Outcome:
     """A model's outputs, or why there are none."""
 
     outputs: Mapping[str, Value] = field(default_factory=dict)
-    failure: str = ""
+    failure: Failure | None = None
     is_flagged: bool = False  # by the sanitizer
 
 
@@ -39,6 +40,7 @@ class Bench:
     def __init__(self, record: Record) -> None:
         self.settings = settings_of(record)
         self._provider, self._budget = record.provider, record.budget
+        self._probed = record.probed
         # A file from someone else must not choose the libraries that this process loads.
         self.may_run = record.kernels is not None or not self.settings.loads_code
         self._kernels = Registry(record.kernels or ())
@@ -71,7 +73,7 @@ class Bench:
             try:
                 outputs = self._runtime.run(None, lambda: path, feeds, optimization or settings.optimization, False)[0]
             except ProviderError as error:
-                return Outcome(failure=str(error))
+                return Outcome(failure=error.failure)
         return Outcome(dict(zip(graph.outputs, outputs, strict=True)))
 
     def run_on_cpu(self, graph: Graph, feeds: Mapping[str, Value]) -> Outcome:
@@ -87,7 +89,7 @@ class Bench:
 
     def recording(self, graph: Graph, feeds: Mapping[str, Value]) -> tuple[Run, Record]:
         """A run on the CPU that has yet to start, and the record that it fills."""
-        record = Record(graph, "cpu", self.reference.device, budget=self._budget)
+        record = Record(graph, "cpu", self.reference.device, budget=self._budget, probed=self._probed)
         record.tensors = record.new_store()
         return Run(graph, plan_tasks(graph, ()), self.reference, self.reference, feeds, record), record
 
@@ -98,13 +100,9 @@ class Bench:
         run.sanitize, is_flagged = self.settings.sanitize, False
         for step in run:
             if step.failed:
-                return Outcome(failure=step.failure or step.cpu_rejection or step.cpu_lack)
+                return Outcome(failure=step.failure or step.cpu_failure)
             is_flagged |= bool(step.activity.faults)
         return Outcome({name: run.take(name) for name in graph.outputs}, is_flagged=is_flagged)
-
-
-def feeds_of(record: Record) -> dict[str, Value]:
-    return {given.name: record.tensors[given.name] for given in record.graph.inputs if given.name in record.tensors}
 
 
 def unrepeatable(record: Record) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.judgement import Judgement
 from gpuonnx.environment.snapshot import snapshot
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.remedies.case import Case
@@ -17,6 +17,7 @@ from gpuonnx.text import count
 
 _MOST_NODES = 40
 _MOST_VALUES = 16
+_VERBS = {"error": "fails", "overflow": "overflows", "unstable": "magnifies rounding"}
 
 
 def bug_report(
@@ -35,6 +36,8 @@ def bug_report(
     expected = ", and the outputs of a CPU reference" if results else "; the CPU gives no outputs either"
     if judgement.verdict == "overflow":
         expected = ", and the true outputs, in a type wide enough to hold them"
+    elif judgement.verdict == "unstable":
+        expected = ", and the outputs of a float64 run"
     packages = f"numpy onnx {_runtime_packages(record, settings)}" if settings.providers else "gpuonnx"
     return render(
         "report.md",
@@ -45,6 +48,7 @@ def bug_report(
         optimization=settings.providers and case.optimization,
         expected=expected,
         has_bounds=has_bounds,
+        has_earlier_runs=bool(case.earlier),
         model="\n".join(_model_lines(case, results)),
         finding="" if is_anonymized else judgement.message,
         environment="\n".join(_environment_lines(record, settings)),
@@ -55,8 +59,7 @@ def _title(record: Record, judgement: Judgement, case: Case) -> str:
     subject = _word(judgement.step.node.op_type)
     if case.is_group:
         subject = "A model" if case.whole else f"A group of {count(len(case.nodes), 'node')} that ends in {subject}"
-    what = {"error": "fails", "overflow": "overflows"}.get(judgement.verdict, "gives a wrong result")
-    return f"{subject} {what} on {_word(record.provider)}"
+    return f"{subject} {_VERBS.get(judgement.verdict, 'gives a wrong result')} on {_word(record.provider)}"
 
 
 def _word(text: str) -> str:
@@ -66,6 +69,8 @@ def _word(text: str) -> str:
 def _blame(judgement: Judgement) -> list[str]:
     if judgement.verdict == "overflow":
         return ["The true result does not fit the tensor's type. That is the model's range, and no provider's bug."]
+    if judgement.verdict == "unstable":
+        return ["Each node is within its bound, and the model magnifies their rounding. That is no provider's bug."]
     if judgement.cpu_rejects:
         return ["The CPU cannot run this either, so the model or its inputs are at fault, and not the provider."]
     return []

@@ -10,7 +10,8 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.groups import owned_steps
+from gpuonnx.analysis.judgement import Judgement
 from gpuonnx.errors import InputError
 from gpuonnx.graph.extract import sub_model
 from gpuonnx.graph.graph import Declared, Graph
@@ -18,10 +19,9 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import host_nodes, parameter_positions
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, type_key, type_proto
-from gpuonnx.remedies.bench import feeds_of
 from gpuonnx.remedies.model_files import editable
 from gpuonnx.remedies.settings import Settings
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import Record, Step
 
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
@@ -37,6 +37,8 @@ class Case:
     opsets: Mapping[str, int] = field(default_factory=dict)  # in place of the model's own
     is_group: bool = False
     whole: Graph | None = None  # set if the case is the untouched model
+    is_unstable: bool = False  # whether its fault is to be far from a float64 run
+    earlier: Sequence[Mapping[str, Value]] = ()  # the feeds that its session must run first
 
     @property
     def feeds(self) -> dict[str, Value]:
@@ -72,10 +74,25 @@ def _bytes(value: Value) -> int:
 
 def cases(record: Record, judgement: Judgement, settings: Settings) -> Iterator[Case]:
     """The models that may show the fault, smallest first."""
+    graph = record.graph
+    if judgement.earlier_feeds:
+        whole = Case(
+            graph.nodes, record.feeds, frozenset(), graph.outputs, settings.optimization, graph.declared, is_group=True
+        )
+        weights = {name: graph.weights[name] for node in graph.nodes for name in node.reads if name in graph.weights}
+        constants = frozenset(weights.keys() - whole.given.keys())
+        yield replace(whole, given=weights | record.feeds, constants=constants, earlier=judgement.earlier_feeds)
+        return
+    if judgement.verdict == "unstable":
+        owners = {step.node: owner for owner, step in owned_steps(record)}
+        regions = (dict.fromkeys(owners[step.node] for step in steps) for steps in unstable_regions(record, judgement))
+        for region in dict.fromkeys(map(tuple, regions)):
+            if all(map(record.has, _outside(region))):
+                yield replace(_together(record, set(region), settings), optimization="none", is_unstable=True)
+        return
     if not judgement.group:
         yield _alone(record, judgement.step.node, settings)
         return
-    graph = record.graph
     members = {graph.nodes_by_name[name] for name in judgement.group}
     yield _together(record, members, settings)
     # A finding names only data nodes, but a fusion may need the shape arithmetic around them.
@@ -83,7 +100,7 @@ def cases(record: Record, judgement: Judgement, settings: Settings) -> Iterator[
     if wider != members and all(record.has(name) for node in wider for name in node.reads):
         yield _together(record, wider, settings)
     if record.kernels is not None:
-        feeds = feeds_of(record)
+        feeds = record.feeds
         yield Case(graph.nodes, feeds, frozenset(), graph.outputs, settings.optimization, is_group=True, whole=graph)
 
 
@@ -106,13 +123,24 @@ def _together(record: Record, members: set[Node], settings: Settings) -> Case:
     graph = record.graph
     nodes = [node for node in graph.nodes if node in members]
     made = [name for node in nodes for name in node.outputs if name]
-    outside = dict.fromkeys(name for node in nodes for name in node.reads if name and name not in made)
+    outside = _outside(nodes)
     # Only what no member reads, or what the rest of the model needs: another output could prevent the fusion.
     readers = {name: set(graph.consumers.get(name, ())) for name in made}
     outputs = [name for name in made if name in graph.outputs or readers[name] - members]
     given = {name: _read(record, name) for name in outside}
     constants = frozenset(filter(record.is_constant, outside))
     return Case(nodes, given, constants, outputs or made[-1:], settings.optimization, graph.declared, is_group=True)
+
+
+def _outside(nodes: Sequence[Node]) -> list[str]:
+    made = {"", *(name for node in nodes for name in node.outputs)}
+    return list(dict.fromkeys(name for node in nodes for name in node.reads if name not in made))
+
+
+def unstable_regions(record: Record, judgement: Judgement) -> list[list[Step]]:
+    """The steps from the rounding to the unstable node, all before that node, and all before its far outputs."""
+    path = [step for step in record.steps if step.node.name in judgement.path]
+    return [path, record.leading_to(judgement.step.node.outputs), record.leading_to(judgement.impacts)]
 
 
 def _with_shape_arithmetic(graph: Graph, members: set[Node]) -> set[Node]:

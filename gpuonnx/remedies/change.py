@@ -9,10 +9,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from gpuonnx.causes import Cause, Failure
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value
-from gpuonnx.providers.cpu.engines import ort_message
 from gpuonnx.remedies.bench import Bench, Outcome
 from gpuonnx.remedies.model_files import editable, graph_of, write_model
 from gpuonnx.remedies.precision import Converter
@@ -88,20 +88,11 @@ class Changed:
             script = render("ort_confirm.py", code=code, settings=settings, runs=len(samples) + 1)
             (folder / "confirm.py").write_text(script, encoding="utf-8")
             finished = run_script(folder / "confirm.py", settings, len(samples))
-            if not (folder / "outputs").exists():
-                return [Outcome(failure=_cause(finished.output, finished.code))] * len(samples)
+            if finished.status.state != "right":
+                failure = finished.failure or Failure(Cause.PROVIDER_ERROR, finished.output[-300:])
+                return [Outcome(failure=failure)] * len(samples)
             results = pickle.loads((folder / "outputs").read_bytes())
         return [Outcome(dict(zip(self._record.graph.outputs, outputs, strict=True))) for outputs in results]
-
-
-def _cause(output: str, code: int) -> str:
-    if told := re.search("^FAILED: (.*)", output, re.MULTILINE | re.DOTALL):
-        return ort_message(Exception(told[1])).rstrip(".")
-    if crash := re.search("^(?:Fatal Python error|Windows fatal exception): (.*)", output, re.MULTILINE):
-        return f"onnxruntime's process crashed ({crash[1]})"
-    if re.search("^Timeout ", output, re.MULTILINE):
-        return "it hung"
-    return f"its process ended with exit code {code}: {output[-300:]}"
 
 
 def _counterparts(graph: Graph, copy: ir.Graph, model: ir.Model) -> Iterator[tuple[Node, ir.Node]]:

@@ -10,10 +10,14 @@ import numpy as np
 
 from gpuonnx.analysis.bounds import Bounds
 from gpuonnx.analysis.compare import Comparison, Tolerance, compare, in_providers_order
-from gpuonnx.analysis.measures import distance, is_numeric, widened
+from gpuonnx.analysis.entitlement import allowed as allowed_lowerings
+from gpuonnx.analysis.instability import InstabilityFinder
+from gpuonnx.analysis.measures import distance, is_numeric, typical_size, widened
+from gpuonnx.analysis.outputs import FAR
 from gpuonnx.analysis.overflow import Overflow, find_overflows
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.rounding_noise import Jitter, allowed_errors
+from gpuonnx.causes import Cause, Failure
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.roles import is_random
 from gpuonnx.graph.values import Array, Value, describe, is_float
@@ -26,16 +30,24 @@ _SHARED_WORDS = 0.7
 
 @dataclass(frozen=True)
 class Fault:
-    kind: str  # "error", "sanitizer", "form" (a wrong shape or type), "values" or "overflow"
-    failure: str = ""
+    cause: Cause
+    failure: Failure | None = None
     bound_ratio: float = float("inf")
 
 
-def is_same_failure(failure: str, text: str) -> bool:
-    """Whether the text tells of that failure, though with other sizes, names and places in onnxruntime's source."""
-    plain = re.sub(r"^it cannot be loaded|'[^']*'|gpuonnx_\w+", "", failure.partition("\n")[0])
+def is_same_failure(first: Failure | None, second: Failure | None) -> bool:
+    """Whether they are one failure, though with other sizes, names and places in onnxruntime's source."""
+    if first is None or second is None:
+        return first is second
+    if {first.cause, second.cause} & {Cause.CRASH, Cause.HANG}:
+        return first.cause == second.cause
+    plain = re.sub(r"'[^']*'|gpuonnx_\w+", "", first.detail.partition("\n")[0])
     words = set(re.findall(r"[A-Za-z]{3,}", plain))
-    return len(words & set(re.findall(r"[A-Za-z]{3,}", text))) >= _SHARED_WORDS * len(words)
+    return len(words & set(re.findall(r"[A-Za-z]{3,}", second.detail))) >= _SHARED_WORDS * len(words)
+
+
+def _in_type_of(own: Value, truth: Value) -> Value:
+    return truth.astype(own.dtype) if is_float(own) and is_float(truth) else truth
 
 
 class Expectation:
@@ -45,8 +57,10 @@ class Expectation:
         self.case = case
         self._reference = reference
         self._tolerance = tolerance
-        self._record = record = Record(origin.graph, "cpu", reference.device, tensors=dict(case.given))
-        self.rejection = ""
+        self._record = record = Record(
+            origin.graph, "cpu", reference.device, tensors=dict(case.given), probed=origin.probed
+        )
+        self.rejection: Failure | None = None
         self._is_random = False
         for node in case.nodes:
             inputs = [record.value(name) for name in node.reads]
@@ -54,28 +68,35 @@ class Expectation:
             try:
                 results = reference.execute(node, inputs)
             except (InvalidNode, Unsupported) as error:
-                self.rejection = str(error)
+                self.rejection = error.failure
                 break
             record.tensors.update({name: value for name, value in zip(node.outputs, results, strict=True) if name})
             record.steps.append(Step(node, "cpu" if node.reads else "host"))
         self.results = {name: record.tensors[name] for name in case.outputs if not self.rejection}
+        if case.is_unstable:
+            self._finder = InstabilityFinder(record, reference, tolerance)
+            self.results = {
+                name: _in_type_of(own, self._finder.truth.value(name)) for name, own in self.results.items()
+            }
 
     def fault(self, outcome: Outcome) -> Fault | None:
         """By the diff's own rules."""
         if outcome.failure or outcome.is_flagged:
-            return Fault("error", outcome.failure) if outcome.failure else Fault("sanitizer")
+            return Fault(outcome.failure.cause, outcome.failure) if outcome.failure else Fault(Cause.SANITIZER)
         got = outcome.outputs
         if self.rejection or self._is_random:
             return None
+        if self.case.is_unstable:
+            return Fault(Cause.ROUNDING) if any(self._finder.is_far(name, got[name]) for name in self.results) else None
         if any(describe(got[name]) != describe(want) for name, want in self.results.items()):
-            return Fault("form")
+            return Fault(Cause.SHAPE)
         if self.case.is_group:
             ratio = max(self._excess(name, got[name]) for name in self.results)
         else:
             ratio = self._comparison(got).bound_ratio
         if ratio > 1:
-            return Fault("values", bound_ratio=ratio)
-        return Fault("overflow") if self.overflows(got) else None
+            return Fault(Cause.VALUES, bound_ratio=ratio)
+        return Fault(Cause.OVERFLOW) if self.overflows(got) else None
 
     def overflows(self, got: Mapping[str, Value]) -> list[Overflow]:
         if self.case.is_group or self.rejection:
@@ -100,6 +121,8 @@ class Expectation:
     def _allowed(self, name: str, want: Array) -> Array:
         if self._tolerance and is_float(want):
             return self._tolerance.bound(want)
+        if self.case.is_unstable:  # an output that is far in its norm has an element beyond this
+            return np.full(want.shape, FAR * typical_size(want) if is_float(want) else 0.0)
         if self.case.is_group:
             return allowed_errors(want, self._jitter.results(name)) if is_float(want) else np.zeros(want.shape)
         node = self.case.nodes[0]
@@ -123,7 +146,11 @@ class Expectation:
     def _comparison(self, got: Mapping[str, Value]) -> Comparison:
         node = self.case.nodes[0]
         have, want = ([values.get(name) for name in node.outputs] for values in (got, self.results))
-        return compare(node, self._inputs, have, in_providers_order(node, have, want), self._reference, self._tolerance)
+        expected, lowerings = (
+            in_providers_order(node, have, want),
+            allowed_lowerings(node, self._inputs, self._record.probed),
+        )
+        return compare(node, self._inputs, have, expected, self._reference, self._tolerance, lowerings)
 
     @property
     def _inputs(self) -> list[Value]:

@@ -11,7 +11,7 @@ from gpuonnx.analysis.measures import relative_error
 from gpuonnx.errors import InputError
 from gpuonnx.graph.roles import host_nodes
 from gpuonnx.graph.values import Value, is_float, same
-from gpuonnx.remedies.bench import Bench, Outcome, feeds_of, unrepeatable
+from gpuonnx.remedies.bench import Bench, Outcome, unrepeatable
 from gpuonnx.remedies.model_files import editable, graph_of
 from gpuonnx.remedies.precision import Converter
 from gpuonnx.remedies.ranges import Range, ranges
@@ -56,7 +56,7 @@ class Surveyor:
         if not (isinstance(tolerance, int | float | np.number) and 0 < tolerance < math.inf):
             raise InputError(f"tolerance is {tolerance!r}, but must be a number above 0.")
         self._bench, self._tolerance = bench, float(tolerance)
-        self._graph, self._feeds = origin.graph, feeds_of(origin)
+        self._graph, self._feeds = origin.graph, origin.feeds
         self._record = bench.record(self._graph, self._feeds)
         if failed := next((step for step in self._record.steps if step.failed), None):
             raise node_error(failed)
@@ -122,7 +122,7 @@ class Surveyor:
                 outcome = bench.run(graph, self._feeds, on_cpu=bench.settings.on_cpu)
             else:
                 outcome = bench.run_on_cpu(graph, self._feeds)
-            self._errors[key] = self._measured(outcome), outcome.failure
+            self._errors[key] = self._measured(outcome), str(outcome.failure or "")
         return self._errors[key]
 
     def _measured(self, outcome: Outcome) -> float:

@@ -19,7 +19,7 @@ from gpuonnx.graph.build import unused_name
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import MEASURES, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema
-from gpuonnx.graph.values import Array, DType, limits, type_key
+from gpuonnx.graph.values import Array, DType, saturated, type_key
 from gpuonnx.runtime.record import Record
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
@@ -157,15 +157,6 @@ class Converter:
         schema = find_schema(node.domain, node.op_type, node.opset)
         wanted = f"tensor({onnx.TensorProto.DataType.Name(int(_element(self._new))).lower()})"
         return not (schema and schema.inputs) or wanted in schema.inputs[min(at, len(schema.inputs) - 1)].types
-
-
-def saturated(values: Array, dtype: DType) -> Array:
-    """A finite value stays finite, as converters have it: a mask of -3.4e38 times zero must still be zero."""
-    with np.errstate(all="ignore"):
-        converted = values.astype(dtype)
-    if (lost := np.isinf(converted) & np.isfinite(values)).any():
-        return np.where(lost, np.copysign(limits(dtype)[2], values), converted).astype(dtype)
-    return converted
 
 
 def _is(value: object, dtype: DType) -> bool:

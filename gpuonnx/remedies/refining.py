@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from gpuonnx.causes import Failure
 from gpuonnx.graph.load import load_graph
 from gpuonnx.graph.values import Value
 from gpuonnx.remedies.anonymizing import randomized, renamed
@@ -51,7 +52,7 @@ class _Trials:
         self._record = record
         self._bench = bench
         self._first: Fault | None = None
-        self._rejection = ""  # the CPU's, of the first case
+        self._rejection: Failure | None = None  # the CPU's, of the first case
         self.runs = 0
         self.got: Mapping[str, Value] = {}  # for the latest case in which the fault persisted
 
@@ -60,7 +61,7 @@ class _Trials:
         bench, first = self._bench, self._first
         expectation = Expectation(case, self._record, bench.reference, bench.settings.tolerance)
         rejection = expectation.rejection
-        if first and not (bool(rejection) == bool(self._rejection) and is_same_failure(self._rejection, rejection)):
+        if first and not is_same_failure(self._rejection, rejection):
             return False
         self.runs += 1
         outcome = bench.run(load_graph(case.model(expectation.results)), case.feeds, case.optimization)
@@ -73,4 +74,4 @@ class _Trials:
 
 def _is_like(first: Fault, fault: Fault) -> bool:
     is_clear = fault.bound_ratio >= min(first.bound_ratio, _CLEAR_RATIO)
-    return fault.kind == first.kind and is_clear and is_same_failure(first.failure, fault.failure)
+    return fault.cause == first.cause and is_clear and is_same_failure(first.failure, fault.failure)

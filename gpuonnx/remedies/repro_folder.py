@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gpuonnx.errors import FileError
 
-_OURS = ("model.onnx", "repro.py", "report.md", "test_data_set_0/*", "bounds/*")
+_OURS = ("model.onnx", "repro.py", "report.md", "test_data_set_0/*", "earlier_run_*/*", "bounds/*")
 _CHECKSUMS = "checksums.json"
 
 

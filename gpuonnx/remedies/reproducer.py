@@ -10,18 +10,25 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.judgement import Judgement
 from gpuonnx.errors import InputError
 from gpuonnx.graph.values import Array, Value
 from gpuonnx.kernels.kernel import Kernel
-from gpuonnx.providers.cpu.engines import ort_message
 from gpuonnx.remedies.bench import Bench
 from gpuonnx.remedies.bug_report import bug_report
 from gpuonnx.remedies.case import cases
 from gpuonnx.remedies.expectation import Expectation, is_same_failure
 from gpuonnx.remedies.refining import Refined, refined
 from gpuonnx.remedies.repro_folder import checked_folder, move_into, writing
-from gpuonnx.remedies.scripts import Finished, adapter_argument, kernel_imports, render, run_script, write_values
+from gpuonnx.remedies.scripts import (
+    Finished,
+    Status,
+    adapter_argument,
+    kernel_imports,
+    render,
+    run_script,
+    write_values,
+)
 from gpuonnx.runtime.record import Record
 from gpuonnx.text import count, listing, printable
 
@@ -75,6 +82,10 @@ def write_reproducer(
 def _choices(record: Record, judgement: Judgement, bench: Bench, shrink: bool, anonymize: bool) -> list[Refined]:
     step, candidates = judgement.step, list(cases(record, judgement, bench.settings))
     got = {name: record.tensors[name] for name in step.node.outputs if name in record.tensors}
+    if (shrink or anonymize) and judgement.earlier_feeds:
+        raise InputError(
+            "A fault that an earlier run sets up needs the whole model, and cannot be shrunk or anonymized."
+        )
     if shrink or anonymize:
         if record.kernels is None and (not bench.may_run or step.node.op_type in bench.settings.kernels):
             raise InputError("To shrink or anonymize, diff the model again: a saved run holds no code to run.")
@@ -100,25 +111,27 @@ class _Draft:
         folder.mkdir()
         (folder / "model.onnx").write_bytes(case.model(expectation.results).SerializeToString())
         write_values(folder / "test_data_set_0", "input", list(case.feeds), case.feeds)
+        for number, feeds in enumerate(case.earlier):
+            write_values(folder / f"earlier_run_{number}", "input", list(case.feeds), feeds)
         write_values(folder / "test_data_set_0", "output", case.outputs, expected)
         bounds = {name: _rounded_up(bound) for name, bound in allowed.items() if settings.providers}
         write_values(folder / "bounds", "bound", case.outputs, bounds)
         (folder / "repro.py").write_text(self._script(expected), encoding="utf-8")
 
-        reproduced, verdict, output = self._run()
+        reproduced, verdict, finished = self._run()
         lines = [verdict, *self._remarks()]
         is_anonymized = self.choice.private is not None
         report = bug_report(
             *(self.record, self.judgement, settings, case, expectation.results),
             lines=lines,
-            output=output,
+            output=finished.output,
             has_bounds=bool(bounds),
             is_anonymized=is_anonymized,
         )
         (folder / "report.md").write_text(report, encoding="utf-8")
-        seen = re.search(r"^(?:REPRODUCED: |CANNOT RUN:? ?|(?=Fatal Python|Windows fatal|Timeout ))(.*)", output, re.M)
-        message = "\n".join([verdict, *([f"  {ort_message(Exception(seen[1]))[:300]}"] if seen else []), *lines[1:]])
-        return Reproducer(folder, reproduced, self.choice.private == [], output, message)
+        seen = f"it fails: {finished.failure}" if finished.failure else finished.status.detail
+        message = "\n".join([verdict, *(f"  {line[:300]}" for line in seen.splitlines()[:1]), *lines[1:]])
+        return Reproducer(folder, reproduced, self.choice.private == [], finished.output, message)
 
     @property
     def _kernels(self) -> list[Kernel]:
@@ -142,7 +155,7 @@ class _Draft:
         if settings.providers:
             is_overflow = self.judgement.verdict == "overflow"
             facts = {"optimization": case.optimization, "is_overflow": is_overflow, "sequences": sequences}
-            return render("ort_repro.py", settings=settings, **facts)
+            return render("ort_repro.py", settings=settings, earlier_runs=len(case.earlier), **facts)
         is_live = self.record.kernels is not None
         checks = {"rtol": settings.rtol, "atol": settings.atol, "sanitize": settings.sanitize or None}
         return render(
@@ -154,39 +167,36 @@ class _Draft:
             diff_arguments="".join(f", {name}={_number(value)}" for name, value in checks.items() if value is not None),
         )
 
-    def _run(self) -> tuple[bool, str, str]:
-        """Whether it shows the fault, that in a sentence, and what the script printed."""
+    def _run(self) -> tuple[bool, str, Finished]:
+        """Whether it shows the fault, that in a sentence, and what the script told."""
         script, where = self.folder / "repro.py", "in a fresh process"
         if not self.bench.may_run:
-            return False, "Not run: the saved run names provider options or libraries. Read repro.py, then run it.", ""
+            verdict = "Not run: the saved run names provider options or libraries. Read repro.py, then run it."
+            return False, verdict, Finished("", Status())
         if kernel_imports(self._kernels) is None:
-            printed: list[str] = []
-            code = runpy.run_path(str(script))["main"](self._kernels, printed.append)
-            finished, where = Finished("\n".join(printed), code), "with your kernel, which repro.py has yet to be given"
+            finished, where = self._run_here(script), "with your kernel, which repro.py has yet to be given"
         else:
             finished = run_script(script, self.bench.settings)
         size = "the whole model" if self.choice.case.whole else count(len(self.choice.case.nodes), "node")
-        _, started, rest = finished.output.partition("Running on ")
-        if not started or re.search("^CANNOT RUN", rest, re.M):
-            return False, "Not reproduced: the script cannot be run on this machine.", finished.output
-        if re.search("^NOT REPRODUCED", rest, re.M):
-            return False, f"Not reproduced: the fault does not show in {size} alone, {where}.", finished.output
-        if not self._is_same_fault(rest):
-            return False, f"Not reproduced: {size} alone goes wrong in another way, {where}.", finished.output
-        return True, f"Reproduced with {size}, {where}.", finished.output
+        if finished.status.state == "unavailable":
+            return False, "Not reproduced: the script cannot be run on this machine.", finished
+        if finished.status.state == "right":
+            return False, f"Not reproduced: the fault does not show in {size} alone, {where}.", finished
+        if not self._is_same_fault(finished):
+            return False, f"Not reproduced: {size} alone goes wrong in another way, {where}.", finished
+        return True, f"Reproduced with {size}, {where}.", finished
 
-    def _is_same_fault(self, output: str) -> bool:
-        judgement, step = self.judgement, self.judgement.step
-        seen = re.search("^REPRODUCED: (.*)", output, re.M | re.S)
-        if not self.bench.settings.providers:
-            return bool(seen and seen[1].startswith(judgement.verdict))
-        if judgement.verdict != "error":
-            return bool(seen and not seen[1].startswith("it fails"))
-        told = re.search("fails: (.*)", judgement.message) if judgement.group else None
-        failure = told[1] if told else step.failure
-        if not seen:
-            return ("it hung" if re.search("^Timeout ", output, re.M) else "process crashed") in failure
-        return seen[1].startswith("it fails") and is_same_failure(failure, seen[1])
+    def _run_here(self, script: Path) -> Finished:
+        printed: list[str] = []
+        told = [Status()]
+        main = runpy.run_path(str(script))["main"]
+        main(self._kernels, printed.append, lambda *facts, **more: told.append(Status(*facts, **more)))
+        return Finished("\n".join(printed), told[-1])
+
+    def _is_same_fault(self, finished: Finished) -> bool:
+        if self.bench.settings.providers:
+            return is_same_failure(self.judgement.failure, finished.failure)
+        return finished.status.verdict == self.judgement.verdict
 
     def _remarks(self) -> Iterator[str]:
         private = self.choice.private

@@ -1,22 +1,29 @@
 """Writes Python for the user to run, and runs it in a fresh process."""
 
+import math
 import os
 import re
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
+import msgspec
 from onnx import numpy_helper
 
+from gpuonnx.causes import Cause, Failure
 from gpuonnx.errors import InputError
 from gpuonnx.gpu.adapters import choose_adapter
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.kernels.kernel import Kernel
+from gpuonnx.providers.cpu.engines import ort_failure
+from gpuonnx.providers.ort.process import crash
 from gpuonnx.remedies.settings import Settings
 from gpuonnx.text import printable
 
@@ -80,27 +87,49 @@ def write_values(folder: Path, prefix: str, names: Sequence[str], values: Mappin
         (folder / f"{prefix}_{at}.pb").write_bytes(proto.SerializeToString())
 
 
+class Status(msgspec.Struct):
+    """What a script writes, as JSON, to the file that REPRO_STATUS_FILE names."""
+
+    state: Literal["unavailable", "running", "right", "wrong", "fails"] = "unavailable"
+    detail: str = ""
+    verdict: str = ""  # from a script that runs a diff
+
+
 @dataclass(frozen=True)
 class Finished:
     output: str
-    code: int
+    status: Status
+    failure: Failure | None = None  # why the provider gave no result
 
 
 def run_script(script: Path, settings: Settings, runs: int = 1) -> Finished:
     """The script ends itself if the provider hangs; the limit here is for all else."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONIOENCODING": "utf-8"}
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-u", str(script)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=environment,
-            timeout=settings.timeout and min(_START_SECONDS + (runs + 1) * settings.timeout, 1e6),
-        )
-        output, code = done.stdout, done.returncode
-    except subprocess.TimeoutExpired as expired:
-        output, code = (expired.stdout or b"") + b"\nIt gave no answer, and was ended.", 1
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path, start = Path(folder, "status.json"), time.monotonic()
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-u", str(script)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=environment | {"REPRO_STATUS_FILE": str(path)},
+                timeout=settings.timeout and min(_START_SECONDS + (runs + 1) * settings.timeout, 1e6),
+            )
+            output, code = done.stdout, done.returncode
+        except subprocess.TimeoutExpired as expired:
+            output, code = (expired.stdout or b"") + b"\nIt gave no answer, and was ended.", 1
+        status = msgspec.json.decode(path.read_bytes(), type=Status) if path.exists() else Status()
+    # faulthandler ends a script that hangs with the code 1.
+    has_hung = code == 1 and time.monotonic() - start >= (settings.timeout or math.inf)
     text = _COLOUR.sub("", output.decode(errors="replace").replace("\0", "").replace("\r\n", "\n"))
     # Paths hold users' names, and this goes into a bug report.
-    return Finished(_TRACEBACK_FOLDER.sub("", text.replace(f"{script.parent}{os.sep}", "")).strip(), code)
+    text = _TRACEBACK_FOLDER.sub("", text.replace(f"{script.parent}{os.sep}", "")).strip()
+    status.detail = status.detail.replace(f"{script.parent}{os.sep}", "")
+    return Finished(text, status, _failure(status, code, has_hung))
+
+
+def _failure(status: Status, code: int, has_hung: bool) -> Failure | None:
+    if status.state == "running":
+        return Failure(Cause.HANG, "it hung") if has_hung else crash(code)
+    return ort_failure(status.detail) if status.state == "fails" else None

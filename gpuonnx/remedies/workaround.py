@@ -12,12 +12,14 @@ import numpy as np
 
 from gpuonnx.analysis.group_findings import LEVELS
 from gpuonnx.analysis.groups import Group, owned_steps
-from gpuonnx.analysis.judge import CULPRITS, Judgement
-from gpuonnx.analysis.measures import relative_error
+from gpuonnx.analysis.judgement import CULPRITS, Judgement
+from gpuonnx.causes import Cause
 from gpuonnx.errors import InputError
 from gpuonnx.graph.node import Node
-from gpuonnx.remedies.bench import Bench, feeds_of, unrepeatable
+from gpuonnx.remedies.bench import Bench, unrepeatable
+from gpuonnx.remedies.case import unstable_regions
 from gpuonnx.remedies.change import Change, Changed
+from gpuonnx.remedies.confirmation import Attempt, RightOutputs
 from gpuonnx.remedies.model_files import editable, graph_of, publish_model
 from gpuonnx.remedies.precision import Converter
 from gpuonnx.remedies.search import fewest
@@ -64,18 +66,6 @@ class _Piece:
     float32: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class _Result:
-    is_right: bool
-    error: float
-    failure: str = ""
-
-    def __str__(self) -> str:
-        if self.failure or math.isnan(self.error):
-            return f"it fails: {self.failure}" if self.failure else "it runs"
-        return f"the outputs are off by {self.error:.2g}{', which rounding explains' if self.is_right else ''}"
-
-
 def find_workaround(
     runs: Sequence[tuple[Record, Sequence[Judgement]]], path: str | os.PathLike[str] | None
 ) -> Workaround:
@@ -98,9 +88,13 @@ class _Search:
         self._record, self._bench = runs[0][0], bench
         self._graph = self._record.graph
         self._records = [record for record, _ in runs]
-        self._samples = [feeds_of(record) for record in self._records]
+        self._samples = [record.feeds for record in self._records]
         self._culprits = [done for _, judgements in runs for done in judgements if done.verdict in CULPRITS]
-        self._results: dict[Change, _Result] = {}
+        self._unstable = [
+            (record, done) for record, judgements in runs for done in judgements if done.verdict == "unstable"
+        ]
+        self._needs_new_sessions = any(done.cause == Cause.EARLIER_RUN for done in self._culprits)
+        self._results: dict[Change, Attempt] = {}
 
     def workaround(self, path: str | os.PathLike[str] | None) -> Workaround:
         if not self._culprits and not self._pinned:
@@ -108,6 +102,8 @@ class _Search:
         if rejected := next((done for done in self._culprits if done.cpu_rejects), None):
             raise Unmendable(f"the CPU cannot run {rejected.step.node.name!r} either, so the model must be mended")
         before = self._result(Change(self._bench.settings.optimization))
+        if before.is_right and self._needs_new_sessions:
+            return self._found(Change(self._bench.settings.optimization), before, path)
         if before.is_right:
             message = f"No workaround is needed for these inputs: as the model is shipped, {before}."
             return Workaround(False, message, error_before=before.error)
@@ -121,19 +117,34 @@ class _Search:
     def _candidates(self) -> Iterator[tuple[str, list[_Piece]]]:
         """Float32 keeps a node on the GPU, and so comes before the CPU. A lower level slows the whole model."""
         settings = self._bench.settings
-        alone = [done for done in self._culprits if not done.group and done.verdict != "overflow"]
+        alone = [done for done in self._culprits if not done.group and done.verdict in ("mismatch", "error")]
         base = [_Piece(float32=tuple(self._region))] * bool(self._region) + [_Piece((name,)) for name in self._pinned]
         on_cpu = [_Piece((self._own_name(done.step.node),)) for done in alone]
         wider = [
             _Piece(float32=piece.on_cpu) if done.mismatches and self._converter.can_convert(done.step.node) else piece
             for done, piece in zip(alone, on_cpu, strict=True)
         ]
-        groups = [_Piece(done.group) for done in self._culprits if done.group]
+        groups = [_Piece(done.group) for done in self._culprits if done.group and done.cause != Cause.EARLIER_RUN]
         lower = LEVELS[: LEVELS.index(settings.optimization)][::-1] if settings.providers else ()
         for level in lower if groups else (settings.optimization, *lower):
-            yield from ((level, list(dict.fromkeys(base + pieces))) for pieces in (wider, on_cpu))
+            for steadying, pieces in itertools.product(self._steadying(), (wider, on_cpu)):
+                yield level, list(dict.fromkeys(base + steadying + pieces))
         if groups and any(len(piece.on_cpu) < len(self._graph.nodes) for piece in groups):
-            yield settings.optimization, list(dict.fromkeys(base + on_cpu + groups))
+            yield from (
+                (settings.optimization, list(dict.fromkeys(base + each + on_cpu + groups)))
+                for each in self._steadying()
+            )
+
+    def _steadying(self) -> Iterator[list[_Piece]]:
+        """For the unstable nodes: float32 and then the CPU, from where each one's error began, or from the start."""
+        regions = [unstable_regions(record, done) for record, done in self._unstable]
+        for is_wider, reach in itertools.product((True, False), (0, -1)) if regions else ():
+            nodes = [step.node for each in regions for step in each[reach] if step.placement != "host"]
+            if not is_wider:
+                yield [_Piece((self._own_name(node),)) for node in nodes]
+            elif wider := [_Piece(float32=(node.name,)) for node in nodes if self._converter.can_convert(node)]:
+                yield wider
+        yield from [] if regions else [[]]
 
     def _reduced(self, level: str, pieces: Sequence[_Piece]) -> Change:
         def suffices(some: Sequence[_Piece]) -> bool:
@@ -146,24 +157,25 @@ class _Search:
         on_cpu = dict.fromkeys(name for piece in pieces for name in piece.on_cpu)
         return Change(level, tuple(on_cpu), tuple(dict.fromkeys(name for piece in pieces for name in piece.float32)))
 
-    def _result(self, change: Change) -> _Result:
+    def _result(self, change: Change) -> Attempt:
         if change not in self._results:
-            truths, outcomes = self._truths, self._changed(change).run(self._samples)
-            if failure := next(filter(None, (outcome.failure for outcome in outcomes)), ""):
-                self._results[change] = _Result(False, math.inf, failure)
+            truths, changed = self._truths, self._changed(change)
+            sessions = [[feeds] for feeds in self._samples] if self._needs_new_sessions else [self._samples]
+            outcomes = [outcome for samples in sessions for outcome in changed.run(samples)]
+            if failure := next(filter(None, (outcome.failure for outcome in outcomes)), None):
+                self._results[change] = Attempt(False, math.inf, failure)
             elif not truths:
-                self._results[change] = _Result(True, math.nan)
+                self._results[change] = Attempt(True, math.nan)
             else:
-                pairs = list(zip(truths, (outcome.outputs for outcome in outcomes), strict=True))
-                errors = (relative_error(got[name], truth.record.value(name)) for truth, got in pairs for name in got)
-                self._results[change] = _Result(not any(truth.wrong(got) for truth, got in pairs), max(errors))
+                each = [truth.result(outcome.outputs) for truth, outcome in zip(truths, outcomes, strict=True)]
+                self._results[change] = Attempt(all(one.is_right for one in each), max(one.error for one in each))
         return self._results[change]
 
     def _changed(self, change: Change) -> Changed:
         return Changed(change, self._record, self._converter, self._bench)
 
     @cached_property
-    def _truths(self) -> list[Group]:
+    def _truths(self) -> list[RightOutputs]:
         """For each sample, a CPU run in which nothing overflows. Empty if all that can be asked is that it runs."""
         graph, bench = self._graph, self._bench
         if self._region:
@@ -173,7 +185,11 @@ class _Search:
             if all(done.verdict == "error" for done in self._culprits):
                 return []
             raise Unmendable(f"none could be confirmed, since {reason}")
-        return [Group(graph.nodes, record, bench.reference, bench.settings.tolerance) for record in records]
+        unstable = {output for _, done in self._unstable for output in done.impacts}
+        return [
+            RightOutputs(Group(graph.nodes, record, bench.reference, bench.settings.tolerance), unstable)
+            for record in records
+        ]
 
     @cached_property
     def _converter(self) -> Converter:
@@ -203,7 +219,7 @@ class _Search:
         return (original or next(owners)).name
 
     def _words(self, change: Change) -> str:
-        parts = []
+        parts = ["open a new session for each run"] * self._needs_new_sessions
         if change.on_cpu:
             parts.append(f"keep {count(len(change.on_cpu), 'node')} on the CPU ({listing(change.on_cpu)})")
         if change.float32:
@@ -212,8 +228,10 @@ class _Search:
             parts.append(f"lower the optimization level to {change.optimization!r}")
         return ", and ".join(parts)
 
-    def _found(self, change: Change, before: _Result, path: str | os.PathLike[str] | None) -> Workaround:
+    def _found(self, change: Change, before: Attempt, path: str | os.PathLike[str] | None) -> Workaround:
         settings, changed, after = self._bench.settings, self._changed(change), self._result(change)
+        if self._needs_new_sessions and before.is_right:  # that was measured with new sessions too
+            before = Attempt(False, max(done.impact for done in self._culprits), self._culprits[0].failure)
         lines = [f"Workaround: {self._words(change)}.", f"Before, {before}.", f"After, {after}."]
         if not self._truths:
             lines.append("The outputs cannot be compared with the CPU's, so only the failure is known to be gone.")
@@ -236,7 +254,11 @@ class _Search:
         )
 
     def _unmended(self, change: Change) -> list[str]:
-        names = dict.fromkeys(self._own_name(done.step.node) for done in self._culprits)
+        names = dict.fromkeys(
+            self._own_name(done.step.node)
+            for done in self._culprits
+            if done.cause not in (Cause.ROUNDING, Cause.EARLIER_RUN)
+        )
         return [name for name in names if name not in change.on_cpu + change.float32]
 
 

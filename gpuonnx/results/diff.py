@@ -6,15 +6,25 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.judgement import Judgement
+from gpuonnx.analysis.outputs import OutputError, output_errors
 from gpuonnx.graph.values import describe
 from gpuonnx.remedies.workaround import Workaround, find_workaround
 from gpuonnx.results.finding import Finding, findings
-from gpuonnx.results.summary import checked_counts, context_lines, diff_summary, headline, replaced_lines
+from gpuonnx.results.summary import (
+    checked_counts,
+    context_lines,
+    diff_summary,
+    headline,
+    is_short_of_memory,
+    outputs_line,
+    replaced_lines,
+)
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.record import Record
 from gpuonnx.storage.sample import Sample, SampleName
@@ -26,15 +36,22 @@ if TYPE_CHECKING:
 
     from gpuonnx.widgets.explorer import Explorer
 
-_COLUMNS = "node op_type placement reason verdict own_error total_error bound_ratio outputs message"
+_COLUMNS = "node op_type placement reason verdict own_error total_error bound_ratio computed_in outputs message"
+_OUTPUT_COLUMNS = ["output", "error", "cosine", "nonfinite"]
 
 
 class Diff:
     """The verdict on every node, and the tensors of both runs."""
 
     def __init__(
-        self, record: Record, pure: Record, judgements: Sequence[Judgement], replaced: frozenset[str] = frozenset()
+        self,
+        record: Record,
+        pure: Record,
+        judgements: Sequence[Judgement],
+        replaced: frozenset[str] = frozenset(),
+        outputs: Sequence[OutputError] = (),
     ) -> None:
+        self._measured_outputs = outputs
         self._record = record
         self._pure = pure
         self._judgements = judgements
@@ -64,8 +81,8 @@ class Diff:
 
     @property
     def ok(self) -> bool:
-        """Whether there is no culprit, and at least one node was checked."""
-        return not self.culprits and self.coverage > 0
+        """Whether there is no culprit, at least one node was checked, and memory did not run out."""
+        return not self.culprits and self.coverage > 0 and not is_short_of_memory(self._judgements)
 
     @property
     def provider(self) -> str:
@@ -93,6 +110,24 @@ class Diff:
         import pandas as pd
 
         return pd.DataFrame(self._rows(), columns=_COLUMNS.split() + ["sample"] * bool(self.samples))
+
+    @cached_property
+    def outputs(self) -> pd.DataFrame:
+        """A row for each model output, with how far it is from the CPU's: output, error, cosine and nonfinite.
+
+        `error` is the norm of the difference over the norm of the right result; for integers, the share that differs.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self._output_rows(), columns=_OUTPUT_COLUMNS + ["sample"] * bool(self.samples))
+
+    @cached_property
+    def _output_errors(self) -> Sequence[OutputError]:
+        """A file of format 1 holds only the tensors."""
+        return self._measured_outputs or output_errors(self._record, self._pure)
+
+    def _output_rows(self) -> list[dict[str, Any]]:
+        return [{column: getattr(row, column) for column in _OUTPUT_COLUMNS} for row in self._output_errors]
 
     def plot(self) -> Figure:
         """Own and total error along the graph, with the culprits marked."""
@@ -127,7 +162,7 @@ class Diff:
         write_samples(path, self._saved())
 
     def _saved(self) -> list[Sample]:
-        return [Sample(self._record, self._pure, self._judgements, self._replaced, self.sample)]
+        return [Sample(self._record, self._pure, self._judgements, self._replaced, self.sample, self._output_errors)]
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An error that was not measured is None, an infinite one "inf"."""
@@ -142,7 +177,8 @@ class Diff:
             "environment": self.environment,
             "sample": self.sample,
             "inputs": {"generated": self.generated, "seed": self._record.seed, "tensors": feeds},
-            "culprits": [{"node": finding.node, **asdict(finding, dict_factory=_public)} for finding in self.culprits],
+            "outputs": [{column: plain(cell) for column, cell in row.items()} for row in self._output_rows()],
+            "culprits": [asdict(finding, dict_factory=_public) for finding in self.culprits],
             "nodes": [{column: plain(cell) for column, cell in row.items()} for row in self._rows()],
         }
 
@@ -157,6 +193,7 @@ class Diff:
                 "own_error": done.own_error,
                 "total_error": done.total_error,
                 "bound_ratio": done.bound_ratio,
+                "computed_in": done.computed_in,
                 "outputs": done.step.node.outputs,
                 "message": done.message,
             }
@@ -167,7 +204,8 @@ class Diff:
     def _subject(self) -> Subject:
         record, judgements = self._record, self._judgements
         notes = context_lines(record, self._pure.device, judgements) + replaced_lines(self._replaced)
-        return Subject(record, judgements, headline(judgements), notes, self._pure, self._replaced)
+        outputs = outputs_line([self._output_errors], judgements)
+        return Subject(record, judgements, headline(judgements), notes, self._pure, self._replaced, outputs=outputs)
 
     def _ipython_display_(self) -> None:
         from gpuonnx.widgets.display import display_result
@@ -176,14 +214,16 @@ class Diff:
         display_result(repr(self), lambda: Explorer(self._subject, weak_when_hidden=True), self._judgements)
 
     def __repr__(self) -> str:
-        return diff_summary(self._record, self._pure.device, self._judgements, self._replaced)
+        return diff_summary(self._record, self._pure.device, self._judgements, self._replaced, self._output_errors)
 
 
 def _public(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: value for name, value in fields if not name.startswith("_")}
+    return {name: plain(value) for name, value in fields if not name.startswith("_")}
 
 
 def plain(cell: Any) -> Any:
     if isinstance(cell, float) and not math.isfinite(cell):
         return None if math.isnan(cell) else "inf"
+    if isinstance(cell, Enum):
+        return cell.value
     return list(cell) if isinstance(cell, tuple) else cell

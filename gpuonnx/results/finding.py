@@ -1,11 +1,13 @@
 """One culprit."""
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.analysis.judgement import CULPRITS, Judgement
+from gpuonnx.causes import Cause
 from gpuonnx.errors import InputError
 from gpuonnx.remedies.reproducer import Reproducer, write_reproducer
 from gpuonnx.runtime.record import Record
@@ -30,19 +32,21 @@ class Finding:
     """The model's own node names: one, or several that fail only together."""
     op_type: str
     verdict: str
-    """One of "mismatch", "overflow" and "error"."""
+    """One of "mismatch", "overflow", "unstable" and "error"."""
     message: str
     cpu_rejects: bool = False
     """Whether the CPU cannot run the node either, so that the provider is not to blame."""
     sample: int | str | None = None
     """The name of the sample that showed it, in a diff that was given samples."""
 
-    _source: _Source | None = field(default=None, compare=False, kw_only=True)
+    node: str = field(kw_only=True)
+    """The node's name. Of several, the one that the provider's error names, or else the last."""
+    cause: Cause = field(kw_only=True)
+    """What kind of fault it is: a string enum, such as "values", "fusion" or "crash"."""
+    impact: float = field(default=math.nan, compare=False, kw_only=True)
+    """The outputs' error from this culprit alone: 0 if it changes none, infinite if one is lost, NaN if unmeasured."""
 
-    @property
-    def node(self) -> str:
-        """The node's name; the last one's, if there are several."""
-        return self.nodes[-1]
+    _source: _Source | None = field(default=None, compare=False, kw_only=True)
 
     def repro(self, folder: str | os.PathLike[str], *, shrink: bool = False, anonymize: bool = False) -> Reproducer:
         """Write the smallest model that shows this fault, with its test data, a script and a bug report, and run it.
@@ -69,8 +73,11 @@ def findings(judgements: Iterable[Judgement], record: Record) -> list[Finding]:
             done.verdict,
             done.message,
             done.cpu_rejects,
+            node=done.step.node.name,
+            cause=done.cause,
+            impact=done.impact,
             _source=_Source(record, done),
         )
         for done in judgements
-        if done.verdict in CULPRITS
+        if done.verdict in CULPRITS and done.cause
     ]

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuonnx.errors import InputError
-from gpuonnx.remedies.bench import Bench, feeds_of
+from gpuonnx.remedies.bench import Bench
 from gpuonnx.remedies.float16 import Survey, Surveyor, Trial
 from gpuonnx.remedies.model_files import publish_model, write_model
 from gpuonnx.remedies.ranges import Range
@@ -48,7 +48,7 @@ class Float16Report:
             model = path if len(list(path.parent.iterdir())) > 1 else path.read_bytes()
             if model is not path:
                 self._folder.cleanup()
-            self.diff = diff(model, feeds_of(origin))
+            self.diff = diff(model, origin.feeds)
             """The model with every node in float16, judged on the Session's provider."""
             self._survey: Survey = surveyor.survey([name for found in self.diff.culprits for name in found.nodes])
 

@@ -18,7 +18,7 @@ def load(path: str | os.PathLike[str]) -> Diff | Trace:
     for sample in read_samples(path):
         if sample.pure is None:
             return Trace(sample.record)
-        diff = Diff(sample.record, sample.pure, sample.judgements, sample.replaced)
+        diff = Diff(sample.record, sample.pure, sample.judgements, sample.replaced, sample.outputs)
         if sample.name is None:
             return diff
         diffs[sample.name] = diff

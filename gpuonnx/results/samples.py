@@ -7,10 +7,19 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from gpuonnx.analysis.judgement import CULPRITS, Judgement
 from gpuonnx.errors import InputError
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding
-from gpuonnx.results.summary import checked_counts, context_lines, listed, verdict_sentences
+from gpuonnx.results.summary import (
+    checked_counts,
+    context_lines,
+    culprit_lines,
+    is_short_of_memory,
+    outputs_line,
+    replaced_lines,
+    verdict_sentences,
+)
 from gpuonnx.storage.sample import Sample, SampleName
 from gpuonnx.text import count, listing, printable
 from gpuonnx.widgets.subject import Subject
@@ -23,11 +32,10 @@ class SampledDiff(Diff):
         self._diffs = dict(diffs)
         for name, diff in diffs.items():
             diff.sample = name
-        failing = [diff for diff in diffs.values() if diff.culprits] or [d for d in diffs.values() if not d.ok]
-        self._shown = next(iter(failing or diffs.values()))
-        shown = self._shown._saved()[0]
-        super().__init__(shown.record, self._shown._pure, shown.judgements, shown.replaced)
-        self.sample = shown.name
+        failing = [diff for diff in diffs.values() if diff.culprits] or [d for d in diffs.values() if not _is_clean(d)]
+        self._shown = shown = next(iter(failing or [d for d in diffs.values() if d.ok] or diffs.values()))
+        super().__init__(shown._record, shown._pure, shown._judgements, shown._replaced, shown._measured_outputs)
+        self.sample = shown.sample
 
     @property
     def samples(self) -> dict[SampleName, Diff]:
@@ -43,13 +51,13 @@ class SampledDiff(Diff):
     @property
     def coverage(self) -> float:
         """The share of data nodes that were checked, over all samples."""
-        checked, total = self._counts()
+        checked, total = checked_counts(self._all_judgements)
         return checked / total if total else 0.0
 
     @property
     def ok(self) -> bool:
-        """Whether every sample is."""
-        return all(diff.ok for diff in self._diffs.values())
+        """Whether every sample is. One with only empty tensors proves nothing, and does not count against the rest."""
+        return all(map(_is_clean, self._diffs.values())) and self.coverage > 0
 
     def to_dict(self) -> dict[str, Any]:
         """As for one sample. `inputs` and `notes` are those of `sample`, and `samples` has them for each."""
@@ -60,12 +68,15 @@ class SampledDiff(Diff):
     def _rows(self) -> list[dict[str, Any]]:
         return [{**row, "sample": name} for name, diff in self._diffs.items() for row in diff._rows()]
 
+    def _output_rows(self) -> list[dict[str, Any]]:
+        return [{**row, "sample": name} for name, diff in self._diffs.items() for row in diff._output_rows()]
+
+    @property
+    def _all_judgements(self) -> list[Judgement]:
+        return [done for diff in self._diffs.values() for done in diff._judgements]
+
     def _saved(self) -> list[Sample]:
         return [sample for diff in self._diffs.values() for sample in diff._saved()]
-
-    def _counts(self) -> tuple[int, int]:
-        counts = [checked_counts(diff._judgements) for diff in self._diffs.values()]
-        return sum(checked for checked, _ in counts), sum(total for _, total in counts)
 
     def _by_node(self) -> dict[str, list[Finding]]:
         found: dict[str, list[Finding]] = {}
@@ -75,7 +86,7 @@ class SampledDiff(Diff):
 
     def _overall(self) -> list[str]:
         """The headline, and how each sample fared."""
-        verdict = verdict_sentences(*self._counts(), len(self._by_node()))
+        verdict = verdict_sentences(self._all_judgements, len(self._by_node()))
         fates: dict[str, list[SampleName]] = {"With a culprit": [], "With nothing checked": [], "Clean": []}
         for name, diff in self._diffs.items():
             fates["Clean" if diff.ok else "With a culprit" if diff.culprits else "With nothing checked"].append(name)
@@ -93,21 +104,36 @@ class SampledDiff(Diff):
             note += f" At fault only in other samples: {listing(elsewhere)}." if elsewhere else ""
             headline = printable(f"Sample {name!r}: {subject.headline}")
             label = printable(f"{'✓' if diff.ok else '✕' if own else '?'} {name}")
-            samples.append((label, replace(subject, headline=headline, notes=[note, *subject.notes])))
+            notes = [note, *self._context(diff), *replaced_lines(diff._replaced)]
+            samples.append((label, replace(subject, headline=headline, notes=notes)))
         return replace(samples[0][1], samples=samples).of_sample(list(self._diffs.values()).index(self._shown))
 
+    def _context(self, diff: Diff) -> list[str]:
+        records = [each._record for each in self._diffs.values()]
+        return context_lines(diff._record, diff._pure.device, diff._judgements, records)
+
     def __repr__(self) -> str:
-        context = {name: context_lines(d._record, d._pure.device, d._judgements) for name, d in self._diffs.items()}
+        context = {name: self._context(diff) for name, diff in self._diffs.items()}
         shown = context[self._shown.sample]  # type: ignore[index]
         # A line of one sample's only is labelled; the others' are told by their own diffs.
         lines = [
             line if all(line in other for other in context.values()) else f"Sample {self.sample!r}: {line}"
             for line in shown
         ]
-        messages = [
-            f"{first.verdict} in {_named([first, *more])}: {first.message}" for first, *more in self._by_node().values()
-        ]
-        return printable("\n".join([*self._overall(), *lines, *listed(messages)]))
+        by_node = self._by_node()
+        firsts = {done.step.node.name: done for done in reversed(self._all_judgements) if done.verdict in CULPRITS}
+        culprits = culprit_lines(
+            map(firsts.__getitem__, by_node), lambda done: f" in {_named(by_node[done.step.node.name])}"
+        )
+        outputs = outputs_line([diff._output_errors for diff in self._diffs.values()], self._all_judgements)
+        return printable("\n".join([*self._overall(), *filter(None, [outputs]), *lines, *culprits]))
+
+
+def _is_clean(diff: Diff) -> bool:
+    """Whether it is ok, or had nothing but empty tensors to check."""
+    judgements = diff._judgements
+    is_vacuous = any(done.is_vacuous for done in judgements) and not is_short_of_memory(judgements)
+    return diff.ok or (is_vacuous and not diff.culprits)
 
 
 def _named(findings: Sequence[Finding]) -> str:

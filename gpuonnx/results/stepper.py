@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.breakpoints import Breakpoints
-from gpuonnx.analysis.judge import CULPRITS, Judge, Judgement
+from gpuonnx.analysis.judge import Judge
+from gpuonnx.analysis.judgement import CULPRITS, Judgement
+from gpuonnx.analysis.outputs import OutputError
 from gpuonnx.errors import InputError, SpillError, UnknownTensorError
 from gpuonnx.graph.values import Value
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding, findings
 from gpuonnx.results.replacement import replacement
-from gpuonnx.results.summary import context_lines, headline, replaced_lines
+from gpuonnx.results.summary import context_lines, headline, outputs_line, replaced_lines
 from gpuonnx.runtime.loop import Run
 from gpuonnx.runtime.patch import Patch, apply_patch
 from gpuonnx.runtime.record import Record, Step, require_visited
@@ -39,10 +41,11 @@ class Stepper:
         patch: Patch,
         lock: AbstractContextManager[Any],
         progress: Callable[[Iterable[Step]], Iterator[Step]],
-        review: Callable[[Collection[str]], None],
+        review: Callable[[Collection[str]], Sequence[OutputError]],
     ) -> None:
         """`review` completes a finished run, given the names of the tensors that were patched or replaced."""
         self._review = review
+        self._outputs: Sequence[OutputError] = ()
         self._run = run
         self._record = record
         self._judge = judge
@@ -79,14 +82,18 @@ class Stepper:
         stop = None if breakpoints == Breakpoints() else lambda done: breakpoints.hit(done, self._record)
         self._advance(self._progress(self._steps), stop)
         if self.done and until is not None:
-            require_visited(self._record, [until])
+            require_visited([self._record], [until])
         return self
 
     def finish(self) -> Diff:
         """Run to the end, and return the result."""
+        diff = self._finished()
+        require_visited([self._record], self._patched)
+        return diff
+
+    def _finished(self) -> Diff:
         self.run()
-        require_visited(self._record, self._patched)
-        return Diff(self._record, self._judge.pure, self._judgements(), frozenset(self._replaced))
+        return Diff(self._record, self._judge.pure, self._judgements(), frozenset(self._replaced), self._outputs)
 
     @property
     def done(self) -> bool:
@@ -100,7 +107,7 @@ class Stepper:
 
     @property
     def verdict(self) -> str | None:
-        """That node's verdict. An overflow is known only once it has reached a model output."""
+        """That node's verdict. `overflow` and `unstable` are known only once they have reached a model output."""
         return self._judgements()[-1].verdict if self.node else None
 
     @property
@@ -181,7 +188,7 @@ class Stepper:
             with self._lock:
                 self._judge.conclude()
                 if self._ended == "finished":
-                    self._review({*self._patched, *self._replaced})
+                    self._outputs = self._review({*self._patched, *self._replaced})
                     self._forget_unwanted()
             self._is_concluded = True
         return self._judge.judgements
@@ -190,7 +197,10 @@ class Stepper:
         """What a culprit read and made is the evidence, and stays whatever `capture` says."""
         judgements = self._judge.judgements
         blamed = {
-            name for done in judgements if done.verdict in CULPRITS for name in (done.step.node.name, *done.group)
+            name
+            for done in judgements
+            if done.verdict in CULPRITS
+            for name in (done.step.node.name, *done.group, *done.path)
         }
         nodes = (done.step.node for done in judgements if done.step.node.name in blamed)
         unwanted = self._record.unwanted - {name for node in nodes for name in node.reads + node.outputs}
@@ -215,7 +225,8 @@ class Stepper:
     def _subject(self) -> Subject:
         pure, judgements, replaced = self._judge.pure, list(self._judgements()), frozenset(self._replaced)
         notes = context_lines(self._record, pure.device, judgements) + replaced_lines(replaced)
-        return Subject(self._record, judgements, self._status(), notes, pure, replaced)
+        outputs = outputs_line([self._outputs], judgements) if self._outputs else ""
+        return Subject(self._record, judgements, self._status(), notes, pure, replaced, outputs=outputs)
 
     def _ipython_display_(self) -> None:
         from gpuonnx.widgets.display import display_result

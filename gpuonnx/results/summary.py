@@ -1,16 +1,22 @@
 """Results in a few lines of text."""
 
+import math
 import textwrap
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.analysis.branches import unvisited
+from gpuonnx.analysis.judgement import CULPRITS, Judgement, ranked
+from gpuonnx.analysis.outputs import OutputError
+from gpuonnx.analysis.unstable_wording import distance_text
+from gpuonnx.causes import Cause
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import Record
 from gpuonnx.text import count, listing, printable
 
 _MOST_FINDINGS = 5
 _MOST_REASONS = 5
+_MOST_BRANCHES = 50
 LITTLE = 0.5
 
 
@@ -22,32 +28,93 @@ def checked_counts(judgements: Sequence[Judgement]) -> tuple[int, int]:
 
 def headline(judgements: Sequence[Judgement]) -> str:
     """The verdict in a sentence or two. A diff that checked little says so first."""
-    return verdict_sentences(*checked_counts(judgements), sum(done.verdict in CULPRITS for done in judgements))
+    return verdict_sentences(judgements, sum(done.verdict in CULPRITS for done in judgements))
 
 
-def verdict_sentences(checked: int, total: int, culprits: int) -> str:
+def verdict_sentences(judgements: Sequence[Judgement], culprits: int) -> str:
+    checked, total = checked_counts(judgements)
     found = f"Found {count(culprits, 'culprit')}." if culprits else "Found no culprit."
     share = f"{checked:,} of {count(total, 'data node')}"
+    if is_short_of_memory(judgements):
+        return (
+            f"This machine ran out of memory{f'. {found}' if culprits else ', so this is not a pass.'} Checked {share}."
+        )
     if not checked:
         return f"Nothing was checked: {share}. {found if culprits else 'This is not a pass.'}"
     return f"Checked only {share}. {found}" if checked < LITTLE * total else f"{found} Checked {share}."
 
 
-def context_lines(record: Record, reference: str, judgements: Sequence[Judgement]) -> list[str]:
-    """What ran on what, and what was not checked."""
+def is_short_of_memory(judgements: Iterable[Judgement]) -> bool:
+    return any(done.cause == Cause.HOST_MEMORY for done in judgements)
+
+
+def outputs_line(samples: Sequence[Sequence[OutputError]], judgements: Sequence[Judgement]) -> str:
+    """How far the furthest output of any sample is from the right one."""
+    rows = [row for sample in samples for row in sample]
+    measured = [row for row in rows if not math.isnan(row.error)]
+    sentences = []
+    if worst := max(measured, key=lambda row: (row.error, row.nonfinite), default=None):
+        names, right = {row.output for row in rows}, "a float64 run" if worst.is_against_float64 else "the CPU"
+        subject = f"The output {worst.output!r}"
+        if len(names) > 1:
+            subject = f"Of {len(names):,} outputs the furthest, {worst.output!r}," if worst.error else "Every output"
+        if len(samples) > 1 and worst.error:
+            subject = f"In the worst sample, {subject[0].lower()}{subject[1:]}"
+        sentences.append(f"{subject} {distance_text(worst, right)}.")
+        sentences += [f"That is no fault: {worst.excuse}."] * bool(worst.excuse)
+        if any(done.group and done.failure for done in judgements):
+            sentences.append("That is node by node, since the model fails as a whole.")
+        elif any(done.step.failure and not done.step.cpu_failure for done in judgements):
+            sentences.append("That is with the CPU's result in place of each node that failed.")
+    if lacking := list(dict.fromkeys(row.output for row in rows if math.isnan(row.error))):
+        sentences.append(f"Not computed: the output {listing(lacking)}.")
+    return printable(" ".join(sentences))
+
+
+def context_lines(
+    record: Record, reference: str, judgements: Sequence[Judgement], samples: Sequence[Record] = ()
+) -> list[str]:
+    """What ran on what, and what was not checked. A branch has run if it did in any of the `samples`."""
     unchecked = (
         done.reason if done.step.reached else "never reached"
         for done in judgements
-        if done.verdict == "unchecked" and done.step.placement != "host"
+        if done.verdict == "unchecked" and (done.step.placement != "host" or done.cause)
     )
     lines = [f"{_provider_line(record)} Reference: {reference}.", *_inputs_lines(record)]
+    lines += reason_lines("Not checked", unchecked)
+    if branches := unvisited(samples or [record]):
+        more = f" and {len(branches) - _MOST_BRANCHES:,} more" if len(branches) > _MOST_BRANCHES else ""
+        lines.append(f"Never ran, and so not checked: {', '.join(map(str, branches[:_MOST_BRANCHES]))}{more}.")
     overlooked = (spot for done in judgements for spot in done.step.activity.blind_spots)
-    return lines + reason_lines("Not checked", unchecked) + reason_lines("Sanitizer", overlooked) + record.notes
+    return lines + reason_lines("Sanitizer", overlooked) + record.notes
 
 
-def diff_summary(record: Record, reference: str, judgements: Sequence[Judgement], replaced: Collection[str]) -> str:
-    lines = [headline(judgements), *context_lines(record, reference, judgements), *replaced_lines(replaced)]
-    lines += listed([f"{done.verdict}: {done.message}" for done in judgements if done.verdict in CULPRITS])
+def culprit_lines(judgements: Iterable[Judgement], label: Callable[[Judgement], str] = lambda done: "") -> list[str]:
+    """The most harmful of each group of like culprits in full, and the others by name. `label` follows a verdict."""
+    messages = []
+    for first, *others in ranked(judgements):
+        messages.append(f"{first.verdict}{label(first)}: {first.message}")
+        if others:
+            impacts = [done.impact for done in others if not math.isnan(done.impact)]
+            harm = (
+                f", with an impact of at most {max(impacts):.2g}"
+                if len(impacts) == len(others) and max(impacts) < math.inf
+                else ""
+            )
+            names = listing([done.step.node.name for done in others])
+            messages[-1] += f"\nLike it{harm}, {count(len(others), f'more {first.step.node.op_type} node')}: {names}."
+    return listed(messages)
+
+
+def diff_summary(
+    record: Record,
+    reference: str,
+    judgements: Sequence[Judgement],
+    replaced: Collection[str],
+    outputs: Sequence[OutputError],
+) -> str:
+    lines = [headline(judgements), *filter(None, [outputs_line([outputs], judgements)])]
+    lines += [*context_lines(record, reference, judgements), *replaced_lines(replaced), *culprit_lines(judgements)]
     if inherited := sum(judgement.verdict == "inherited" for judgement in judgements):
         lines += [
             "",

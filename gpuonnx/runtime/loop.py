@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpuonnx.activity import Activity
-from gpuonnx.errors import BeyondLimit, DeviceLost, InvalidNode, ModelError, NodeError, OutOfMemory, Unsupported
+from gpuonnx.causes import Cause, Failure
+from gpuonnx.errors import DeviceLost, InvalidNode, ModelError, NodeError, OutOfMemory, Unsupported
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.limits import output_excess
 from gpuonnx.graph.node import Node
@@ -16,7 +17,7 @@ from gpuonnx.graph.roles import MEASURES
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.providers.protocol import Handle, Provider
 from gpuonnx.runtime.interrupts import checkpoint
-from gpuonnx.runtime.messages import LOSS_CAUSES, cause_of_failure, node_title
+from gpuonnx.runtime.messages import LOSS_CAUSES, failure_of, node_title
 from gpuonnx.runtime.plan import Task
 from gpuonnx.runtime.record import Record, Step
 from gpuonnx.runtime.unroll import unrolled
@@ -162,7 +163,7 @@ class Run:
         elif missing:
             return step
         elif task.invalid:
-            step.cpu_rejection, step.is_beyond_limit = str(task.invalid), isinstance(task.invalid, BeyondLimit)
+            step.cpu_failure = task.invalid.failure
         elif not (step.placement == "gpu" and self._is_bearable(node) and self._run_on_provider(step)):
             self._run_on_cpu(step, task.constant)
         if step.failed:
@@ -186,7 +187,7 @@ class Run:
         except ModelError:
             raise
         except Exception as error:  # a kernel is the user's code, and may raise anything
-            step.failure = cause_of_failure(error)
+            step.failure = failure_of(error)
             for name in node.outputs:
                 self._slots.pop(name, None)
             if self._provider.recover() != self._losses:
@@ -201,10 +202,10 @@ class Run:
             raise DeviceLost(f"{where}. {LOSS_CAUSES} The Session has opened it again; `diff` goes on past a loss.")
         self._slots = {name: replace(slot, handle=_ABSENT) for name, slot in self._slots.items()}
         if is_repeat:
-            step.failure = f"the device was lost, and so was a new one. {LOSS_CAUSES}"
+            step.failure = Failure(Cause.DEVICE_LOST, f"the device was lost, and so was a new one. {LOSS_CAUSES}")
             return False
         self._record.notes.append(f"{where}, which was run again on a new one.")
-        step.failure = ""
+        step.failure = None
         return self._run_on_provider(step, is_repeat=True)
 
     def _handle(self, name: str) -> Handle:
@@ -218,12 +219,11 @@ class Run:
         read = self.outline if node.operator in MEASURES else self.value
         try:
             results = self._cpu.execute(node, [read(name) for name in node.reads], Activity())
-        except InvalidNode as error:
-            step.cpu_rejection, step.is_beyond_limit = str(error), isinstance(error, BeyondLimit)
-        except Unsupported as error:
-            step.cpu_lack = str(error)
+        except (InvalidNode, Unsupported, MemoryError) as error:
+            step.cpu_failure = failure_of(error)
         except OutOfMemory as error:
-            step.failure, step.cpu_lack = step.failure or str(error), "there is no room to read its inputs back"
+            step.failure = step.failure or error.failure
+            step.cpu_failure = Failure(error.cause, "there is no room to read its inputs back")
         else:
             for name, value in zip(node.outputs, results, strict=True):
                 self._store(name, _Slot(host=value, constant=constant))

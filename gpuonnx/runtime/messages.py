@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from gpuonnx.causes import Cause, Failure
 from gpuonnx.errors import Error, NodeError
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import describe
@@ -47,31 +48,33 @@ def attribute_text(value: Any) -> str:
 
 
 def failure_message(step: Step) -> str:
-    title, at_fault = node_title(step.node), "so the model or its inputs are at fault"
-    is_broken = step.cpu_rejection.startswith("the kernel's reference function")
-    if step.failure:
-        headline = f"{title} failed on the GPU: {step.failure}"
-        if is_broken:
-            opinion = f"Whether the CPU accepts this node is unknown: {step.cpu_rejection}"
-        elif step.cpu_rejection:
-            opinion = f"The CPU rejects this node too, {at_fault}: {step.cpu_rejection}"
-        elif step.cpu_lack:
-            opinion = f"Whether the CPU accepts this node is unknown: {step.cpu_lack}."
-        else:
-            opinion = "The CPU accepts this node with the same inputs."
-    elif is_broken:
-        headline = f"{title} cannot be computed on the CPU: {step.cpu_rejection}"
+    title, cpu = node_title(step.node), step.cpu_failure
+    if step.cause == Cause.HOST_MEMORY:
+        headline = f"{title} could not be run: {cpu or step.failure}"
+        opinion = "That says nothing against the model or the provider. Free some memory, or use smaller inputs."
+    elif step.failure:
+        headline, opinion = f"{title} failed on the GPU: {step.failure}", _cpu_opinion(cpu)
+    elif step.cause == Cause.BROKEN_REFERENCE:
+        headline = f"{title} cannot be computed on the CPU: {cpu}"
         opinion = "Mend that function, or have it raise gpuonnx.Unsupported for the cases that it does not cover."
-    elif step.is_beyond_limit:
-        headline = f"{title} is refused: {step.cpu_rejection}"
+    elif step.cause == Cause.LIMIT:
+        headline = f"{title} is refused: {cpu}"
         opinion = "Unless the model is meant to ask for that much, it or its inputs are at fault."
-    elif step.cpu_rejection:
-        headline = f"{title} is invalid: {step.cpu_rejection}"
-        opinion = f"The CPU rejects this node, {at_fault}."
+    elif step.cause == Cause.INVALID_MODEL:
+        headline = f"{title} is invalid: {cpu}"
+        opinion = "The CPU rejects this node, so the model or its inputs are at fault."
     else:
-        headline = f"{title} cannot be run: {step.reason}, and {step.cpu_lack}"
+        headline = f"{title} cannot be run: {step.reason}, and {cpu}"
         opinion = f"The CPU does not accept this node either. {_remedy(step)}"
     return "\n".join([headline, *node_details(step.node, step.inputs), opinion])
+
+
+def _cpu_opinion(cpu: Failure | None) -> str:
+    if cpu is None:
+        return "The CPU accepts this node with the same inputs."
+    if cpu.cause in (Cause.INVALID_MODEL, Cause.LIMIT):
+        return f"The CPU rejects this node too, so the model or its inputs are at fault: {cpu}"
+    return f"Whether the CPU accepts this node is unknown: {cpu.detail.removesuffix('.')}."
 
 
 def _remedy(step: Step) -> str:
@@ -105,14 +108,16 @@ def _is_free(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
-def cause_of_failure(error: Exception) -> str:
+def failure_of(error: Exception) -> Failure:
     """Our own errors are worded for the user. Any other needs its type, and the line of theirs that raised it."""
     if isinstance(error, Error):
-        return str(error) or type(error).__name__
+        return error.failure
+    if isinstance(error, MemoryError):
+        return Failure(Cause.HOST_MEMORY, f"this machine ran out of memory ({str(error) or 'MemoryError'})")
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((frame for frame in frames if not frame.filename.startswith(_PACKAGE)), frames[-1])
     place = f"{frame.name}, {Path(frame.filename).name} line {frame.lineno}"
-    return f"{type(error).__name__}: {error} (in {place})"
+    return Failure(Cause.PROVIDER_ERROR, f"{type(error).__name__}: {error} (in {place})")
 
 
 def node_error(step: Step) -> NodeError:

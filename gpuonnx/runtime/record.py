@@ -1,12 +1,13 @@
 """What happened in a run, as plain data."""
 
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Collection, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gpuonnx.activity import Activity
+from gpuonnx.causes import Cause, Failure
 from gpuonnx.errors import InputError
-from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.graph import Graph, leading_to
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.kernels.kernel import Kernel
@@ -28,10 +29,8 @@ class Step:
     reached: bool = True  # False if one of its inputs was never computed
     steering: tuple[str, ...] = ()  # the conditions that led the run into its body
     inputs: tuple[str, ...] = ()  # the dtype and shape of each, kept only on failure
-    failure: str = ""  # the provider's
-    cpu_rejection: str = ""
-    is_beyond_limit: bool = False  # whether that rejection is for a tensor too large or a loop too long
-    cpu_lack: str = ""  # why the CPU can neither compute nor reject it
+    failure: Failure | None = None  # the provider's
+    cpu_failure: Failure | None = None
     activity: Activity = field(default_factory=Activity)
 
     @property
@@ -41,7 +40,21 @@ class Step:
 
     @property
     def failed(self) -> bool:
-        return bool(self.failure or self.cpu_rejection or self.cpu_lack)
+        return bool(self.failure or self.cpu_failure)
+
+    @property
+    def cpu_rejects(self) -> bool:
+        return self.cpu_failure is not None and self.cpu_failure.is_rejection
+
+    @property
+    def cause(self) -> Cause | None:
+        """Why it failed. The provider cannot be blamed for a node that the CPU rejects, or has no memory for."""
+        provider, cpu = self.failure, self.cpu_failure
+        if cpu and (not provider or cpu.cause in (Cause.INVALID_MODEL, Cause.LIMIT)):
+            return cpu.cause
+        if cpu and provider and (provider.cause, cpu.cause) == (Cause.OUT_OF_MEMORY, Cause.HOST_MEMORY):
+            return cpu.cause
+        return provider.cause if provider else None
 
 
 @dataclass
@@ -57,11 +70,21 @@ class Record:
     notes: list[str] = field(default_factory=list)  # what holds of the run as a whole
     environment: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # the Session's and the diff's arguments, as JSON types
+    probed: dict[str, list[str]] = field(default_factory=dict)  # the lower precisions that each probe has shown
     kernels: tuple[Kernel, ...] | None = None  # the user's own; None for a run that was read from a file
     budget: Budget = field(default_factory=Budget)  # for its tensors, and for all that is derived from them
     capture: Capture | None = None  # None keeps every tensor
     unwanted: set[str] = field(default_factory=set)  # what `capture` leaves out, but a diff holds for now
     uncaptured: set[str] = field(default_factory=set)  # computed, and not kept
+
+    @property
+    def feeds(self) -> dict[str, Value]:
+        return {given.name: self.tensors[given.name] for given in self.graph.inputs if given.name in self.tensors}
+
+    def leading_to(self, tensors: Collection[str]) -> list[Step]:
+        """The steps that the tensors depend on, in running order."""
+        nodes = set(leading_to([step.node for step in self.steps], tensors))
+        return [step for step in self.steps if step.node in nodes]
 
     def new_store(self, purpose: str = "") -> Store:
         """For more tensors, within the same budget."""
@@ -92,9 +115,10 @@ class Record:
         return self.graph.weights[name] if name else None
 
 
-def require_visited(record: Record, names: Iterable[str]) -> None:
-    """A path into a body can be checked only after the run."""
-    for name in filter(record.graph.is_inner, names):
-        visited = {part for step in record.steps for part in (step.node.name, *step.node.outputs)}
+def require_visited(records: Sequence[Record], names: Iterable[str]) -> None:
+    """A path into a body can be checked only after the runs, one of which must have met it."""
+    for name in filter(records[0].graph.is_inner, names):
+        steps = (step for record in records for step in record.steps)
+        visited = {part for step in steps for part in (step.node.name, *step.node.outputs)}
         if name not in visited:
             raise InputError(f"The run met no node or tensor {name!r}.{suggestion(name, visited)}")

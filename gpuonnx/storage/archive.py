@@ -18,7 +18,7 @@ from gpuonnx.errors import FileError
 from gpuonnx.graph.file_kinds import HEAD, foreign_kind
 from gpuonnx.graph.values import Array
 
-FORMAT = 1
+FORMAT = 2
 HEADER, INDEX = "gpuonnx.json", "index.json"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of the name and of the extra field
@@ -71,6 +71,7 @@ class Reader:
                 f"{path} has format {version}, from gpuonnx {header.get('gpuonnx')!r}, and this release reads up to "
                 f"format {FORMAT}. Upgrade gpuonnx to open it."
             )
+        self.format = version
 
     def damaged(self, cause: str) -> FileError:
         return FileError(f"{self._label} is damaged: {cause}.")

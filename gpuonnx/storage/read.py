@@ -8,9 +8,11 @@ import msgspec
 
 from gpuonnx.activity import Activity, Pass, Scratch
 from gpuonnx.analysis.compare import Mismatch
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.judgement import CULPRITS, Judgement
+from gpuonnx.analysis.outputs import OutputError
+from gpuonnx.causes import Failure
 from gpuonnx.runtime.record import Record, Step
-from gpuonnx.storage import schema
+from gpuonnx.storage import format_1, schema
 from gpuonnx.storage.archive import INDEX, Reader
 from gpuonnx.storage.model import pick, read_model
 from gpuonnx.storage.sample import Sample
@@ -27,6 +29,8 @@ def read_samples(path: str | os.PathLike[str]) -> list[Sample]:
     named = {entry.name for entry in index.samples if entry.check and entry.name is not None}
     if len(named) != len(index.samples) and [entry.name for entry in index.samples] != [None]:
         raise reader.damaged("its samples are not diffs with a name each")
+    if reader.format == 1:
+        format_1.migrate(index)
     loader = _Loader(reader, index)
     return [loader.sample(entry) for entry in index.samples]
 
@@ -51,7 +55,13 @@ class _Loader:
         references.borrow(tensors, check.shared)
         judgements = list(map(self._judgement, record.steps, check.judgements))
         pure = self._record(check.reference, references)
-        return Sample(record, pure, judgements, frozenset(check.replaced), entry.name)
+        outputs = [
+            OutputError(
+                row.output, _number(row.error), _number(row.cosine), row.nonfinite, row.against_float64, row.excuse
+            )
+            for row in check.outputs
+        ]
+        return Sample(record, pure, judgements, frozenset(check.replaced), entry.name, outputs)
 
     def _record(self, run: schema.Run, tensors: Any) -> Record:
         steps = [self._step(step) for step in run.steps]
@@ -71,6 +81,7 @@ class _Loader:
             notes=run.notes,
             environment=run.environment,
             settings=run.settings,
+            probed={name: list(shown) for name, shown in run.probed.items()},
         )
 
     def _step(self, entry: schema.Step) -> Step:
@@ -95,19 +106,21 @@ class _Loader:
             reached=not entry.unreached,
             steering=tuple(entry.steering),
             inputs=tuple(entry.inputs),
-            failure=entry.failure,
-            cpu_rejection=entry.cpu_rejection,
-            cpu_lack=entry.cpu_lack,
-            is_beyond_limit=entry.beyond_limit,
+            failure=_failure(entry.provider_failure),
+            cpu_failure=_failure(entry.cpu_failure),
             activity=activity,
         )
 
     def _judgement(self, step: Step, entry: schema.Judgement) -> Judgement:
+        if entry.verdict in CULPRITS and entry.cause is None:
+            raise self._reader.damaged(f"the verdict on {step.node.name!r} has no cause")
         return Judgement(
             step=step,
             verdict=entry.verdict,
             reason=entry.reason,
             message=entry.message,
+            cause=entry.cause,
+            failure=_failure(entry.failure),
             own_error=_number(entry.own_error),
             total_error=_number(entry.total_error),
             bound_ratio=_number(entry.bound_ratio),
@@ -116,6 +129,12 @@ class _Loader:
             group=tuple(entry.group),
             together=SavedValues(self._reader, entry.together) if entry.together else {},
             is_adopted=entry.adopted,
+            is_vacuous=entry.vacuous,
+            computed_in=entry.computed_in,
+            lowerings=tuple(entry.lowerings),
+            impacts={name: _number(impact) for name, impact in entry.impacts.items()},
+            path=tuple(entry.path),
+            earlier_feeds=[SavedValues(self._reader, feeds) for feeds in entry.earlier_feeds],
         )
 
 
@@ -137,6 +156,10 @@ class _SavedMismatch(Mismatch):
 def _fit(shape: Sequence[int], index: Sequence[int], values: Sequence[schema.Value]) -> bool:
     is_within = len(index) == len(shape) and all(at < size for at, size in zip(index, shape, strict=True))
     return is_within and all(isinstance(value, schema.Tensor) and value.shape == shape for value in values)
+
+
+def _failure(entry: schema.Failure | None) -> Failure | None:
+    return None if entry is None else Failure(entry.cause, entry.detail, entry.while_loading, entry.node)
 
 
 def _number(measure: schema.Measure) -> float:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.judgement import Judgement
+from gpuonnx.analysis.outputs import OutputError
 from gpuonnx.runtime.record import Record
 
 SampleName: TypeAlias = int | str
@@ -17,3 +18,4 @@ class Sample:
     judgements: Sequence[Judgement] = ()
     replaced: frozenset[str] = frozenset()
     name: SampleName | None = None
+    outputs: Sequence[OutputError] = ()

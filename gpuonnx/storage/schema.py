@@ -1,4 +1,4 @@
-"""The index of format 1, which every later release must open.
+"""The index of formats 1 and 2, which every later release must open.
 
 A field may be added, with a default. None may be renamed or removed, or change its meaning or its default.
 """
@@ -8,6 +8,9 @@ from __future__ import annotations
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
+
+from gpuonnx.analysis.arithmetic import Lowering
+from gpuonnx.causes import Cause
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
 Blob: TypeAlias = str  # the name of a member of the archive
@@ -96,6 +99,13 @@ class Scratch(_Entry):
     nbytes: Count
 
 
+class Failure(_Entry):
+    cause: Cause
+    detail: str
+    while_loading: bool = False
+    node: str = ""
+
+
 class Step(_Entry):
     node: Count  # a position in Model.nodes
     placement: Literal["gpu", "cpu", "host"]
@@ -104,6 +114,9 @@ class Step(_Entry):
     unreached: bool = False
     steering: list[str] = []
     inputs: list[str] = []
+    provider_failure: Failure | None = None
+    cpu_failure: Failure | None = None
+    # Format 1 has these four in place of the two above.
     failure: str = ""
     cpu_rejection: str = ""
     cpu_lack: str = ""
@@ -126,6 +139,7 @@ class Run(_Entry):
     notes: list[str] = []
     environment: dict[str, Any] = {}
     settings: dict[str, Any] = {}
+    probed: dict[str, list[Lowering]] = {}
 
 
 class Mismatch(_Entry):
@@ -138,9 +152,11 @@ class Mismatch(_Entry):
 
 
 class Judgement(_Entry):
-    verdict: Literal["ok", "inherited", "mismatch", "overflow", "error", "unchecked"]
+    verdict: Literal["ok", "inherited", "mismatch", "overflow", "unstable", "error", "unchecked"]
     reason: str = ""
     message: str = ""
+    cause: Cause | None = None
+    failure: Failure | None = None
     own_error: Measure = None
     total_error: Measure = None
     bound_ratio: Measure = None
@@ -149,6 +165,21 @@ class Judgement(_Entry):
     group: list[str] = []
     together: dict[str, Value] = {}
     adopted: bool = False
+    vacuous: bool = False
+    computed_in: str = ""
+    lowerings: list[Lowering] = []
+    impacts: dict[str, Measure] = {}
+    path: list[str] = []
+    earlier_feeds: list[dict[str, Value]] = []
+
+
+class Output(_Entry):
+    output: str
+    error: Measure = None
+    cosine: Annotated[float, msgspec.Meta(ge=-1, le=1)] | None = None
+    nonfinite: Count = 0
+    against_float64: bool = False
+    excuse: str = ""
 
 
 class Check(_Entry):
@@ -158,6 +189,7 @@ class Check(_Entry):
     judgements: list[Judgement]  # one for each step of the provider's run
     shared: list[str] = []  # the reference's tensors that it took from the provider's run, and did not compute
     replaced: list[str] = []
+    outputs: list[Output] = []
 
 
 class Sample(_Entry):

@@ -6,9 +6,13 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from gpuonnx.analysis.arithmetic import Lowering
 from gpuonnx.analysis.compare import Mismatch
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.judgement import Judgement
+from gpuonnx.analysis.outputs import OutputError
+from gpuonnx.causes import Failure
 from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.values import Value
 from gpuonnx.runtime.record import Record, Step
 from gpuonnx.storage import schema
 from gpuonnx.storage.archive import INDEX, Writer, writing
@@ -38,7 +42,13 @@ class _Saver:
             return schema.Sample(run)
         shared = {name: run.tensors[name] for name in pure.tensors if _is_shared(name, record, pure)}
         judgements = [self._judgement(judgement) for judgement in sample.judgements]
-        check = schema.Check(self._run(pure, shared), judgements, list(shared), sorted(sample.replaced))
+        check = schema.Check(
+            self._run(pure, shared),
+            judgements,
+            list(shared),
+            sorted(sample.replaced),
+            list(map(_output, sample.outputs)),
+        )
         return schema.Sample(run, check, sample.name)
 
     def _run(self, record: Record, written: Mapping[str, schema.Value]) -> schema.Run:
@@ -55,6 +65,7 @@ class _Saver:
             notes=list(record.notes),
             environment=record.environment,
             settings=record.settings,
+            probed={name: list(map(Lowering, shown)) for name, shown in record.probed.items()},
         )
 
     def _step(self, step: Step) -> schema.Step:
@@ -67,10 +78,8 @@ class _Saver:
             unreached=not step.reached,
             steering=list(step.steering),
             inputs=list(step.inputs),
-            failure=step.failure,
-            cpu_rejection=step.cpu_rejection,
-            cpu_lack=step.cpu_lack,
-            beyond_limit=bool(step.is_beyond_limit),
+            provider_failure=_failure(step.failure),
+            cpu_failure=_failure(step.cpu_failure),
             sanitized=bool(activity.sanitize),
             shaders=[self.shaders.setdefault(source, len(self.shaders)) for source in activity.shaders],
             passes=[
@@ -90,15 +99,26 @@ class _Saver:
             verdict=judgement.verdict,
             reason=judgement.reason,
             message=judgement.message,
+            cause=judgement.cause,
+            failure=_failure(judgement.failure),
             own_error=_measure(judgement.own_error),
             total_error=_measure(judgement.total_error),
             bound_ratio=_measure(judgement.bound_ratio),
             mismatches=[self._mismatch(mismatch) for mismatch in judgement.mismatches],
             cpu_rejects=bool(judgement.cpu_rejects),
             group=list(judgement.group),
-            together={name: write_value(self._writer, value) for name, value in judgement.together.items()},
+            together=self._values(judgement.together),
             adopted=bool(judgement.is_adopted),
+            vacuous=judgement.is_vacuous,
+            computed_in=judgement.computed_in,
+            lowerings=list(judgement.lowerings),
+            impacts={name: _measure(impact) for name, impact in judgement.impacts.items()},
+            path=list(judgement.path),
+            earlier_feeds=list(map(self._values, judgement.earlier_feeds)),
         )
+
+    def _values(self, values: Mapping[str, Value]) -> dict[str, schema.Value]:
+        return {name: write_value(self._writer, value) for name, value in values.items()}
 
     def _mismatch(self, mismatch: Mismatch) -> schema.Mismatch:
         wrong = mismatch.wrong
@@ -114,6 +134,15 @@ class _Saver:
 
 def _is_shared(name: str, record: Record, pure: Record) -> bool:
     return name in record.tensors and pure.tensors[name] is record.tensors[name]
+
+
+def _output(row: OutputError) -> schema.Output:
+    cosine = None if math.isnan(row.cosine) else row.cosine
+    return schema.Output(row.output, _measure(row.error), cosine, row.nonfinite, row.is_against_float64, row.excuse)
+
+
+def _failure(failure: Failure | None) -> schema.Failure | None:
+    return None if failure is None else schema.Failure(**vars(failure))
 
 
 def _whole(numbers: Sequence[int]) -> list[int]:

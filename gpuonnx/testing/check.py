@@ -138,7 +138,7 @@ def _model(
 def _skip_reason(diff: Diff) -> str:
     """A case that the reference cannot compute may be no valid case at all, so it is held against nothing."""
     (node,) = diff.to_dict()["nodes"]
-    if node["verdict"] == "unchecked":
+    if node["verdict"] == "unchecked" and not diff._judgements[0].is_vacuous:  # an empty case tests the shapes
         return str(node["reason"])
     if node["verdict"] == "error" and (diff.culprits[0].cpu_rejects or node["outputs"][0] not in diff.trace):
         return str(node["message"].splitlines()[-1])
@@ -146,7 +146,7 @@ def _skip_reason(diff: Diff) -> str:
 
 
 def _fails(diff: Diff) -> bool:
-    return not _skip_reason(diff) and any(finding.verdict != "overflow" for finding in diff.culprits)
+    return not _skip_reason(diff) and any(finding.verdict in ("mismatch", "error") for finding in diff.culprits)
 
 
 def _shrunk(space: Space, run: Callable[[Case], Diff], case: Case, diff: Diff) -> tuple[Case, Diff]:

@@ -8,7 +8,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.judgement import Judgement
 
 _display: Callable[..., object] = display
 

@@ -4,6 +4,8 @@ import re
 
 from gpuonnx.activity import Pass, Scratch
 from gpuonnx.analysis.hints import hints
+from gpuonnx.analysis.outputs import error_of
+from gpuonnx.graph.values import is_float
 from gpuonnx.runtime.messages import attribute_text
 from gpuonnx.text import count, shape_text
 from gpuonnx.widgets.overview import Json
@@ -16,7 +18,7 @@ def node_facts(subject: Subject, position: int) -> Json:
     judgement = subject.judgements[position]
     node, activity = judgement.step.node, judgement.step.activity
     inputs, outputs = ([_tensor(subject, name) for name in names if name] for names in (node.reads, node.outputs))
-    shown = [*judgement.together, *(wrong.tensor for wrong in judgement.mismatches)] + [
+    shown = [*judgement.together, *(wrong.tensor for wrong in judgement.mismatches), *_magnified(subject, position)] + [
         tensor["name"] for tensor in outputs + inputs if tensor["held"]
     ]
     return {
@@ -37,6 +39,15 @@ def node_facts(subject: Subject, position: int) -> Json:
         "scratch": _listed([_scratch(each) for each in activity.scratch]),
         "opening": shown[0] if shown else None,
     }
+
+
+def _magnified(subject: Subject, position: int) -> list[str]:
+    """The outputs of an unstable node, the furthest from the CPU's first. Indices win a tie."""
+    done, record, pure = subject.judgements[position], subject.record, subject.pure
+    if done.verdict != "unstable" or pure is None:
+        return []
+    held = (name for name in done.step.node.outputs if name in record.tensors and name in pure.tensors)
+    return sorted(held, key=lambda name: (-error_of(record.value(name), pure.value(name)), is_float(pure.value(name))))
 
 
 def _listed(rows: list[tuple[str, str]]) -> list[tuple[str, str]]:

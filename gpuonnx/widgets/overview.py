@@ -26,6 +26,8 @@ def overview(subject: Subject) -> Json:
 
     return {
         "headline": subject.headline,
+        "outputsLine": subject.outputs,
+        "likeCulprits": subject.like_culprits,
         "notes": [printable(note) for note in subject.notes],
         "compared": subject.pure is not None,
         "twoRuns": subject.is_two_runs,
@@ -42,6 +44,8 @@ def overview(subject: Subject) -> Json:
             "placement": [_placement(done.step, record) for done in judgements],
             "verdict": [done.verdict for done in judgements],
             "reason": [reasons[done.reason] for done in judgements],
+            "computedIn": [done.computed_in if done.lowerings else "" for done in judgements],
+            "impact": [number(done.impact, 4) for done in judgements],
             "own": [number(done.own_error, 4) for done in judgements],
             "total": [number(done.total_error, 4) for done in judgements],
             "ratio": [number(done.bound_ratio, 4) for done in judgements],

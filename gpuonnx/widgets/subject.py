@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gpuonnx.analysis.compare import Mismatch
-from gpuonnx.analysis.judge import CULPRITS, Judgement
+from gpuonnx.analysis.judgement import Judgement, ranked
 from gpuonnx.graph.values import Value
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import Record
@@ -22,6 +22,7 @@ class Subject:
     is_two_runs: bool = False  # whether this is run b of a comparison, and `pure` is run a
     samples: Sequence[tuple[str, "Subject"]] = ()  # of a diff that has several, each with its label
     sample: int = 0  # which of them this is
+    outputs: str = ""  # how far they are from the right ones, in a sentence
 
     def of_sample(self, position: int | None) -> "Subject":
         return self if position is None else replace(self.samples[position][1], samples=self.samples, sample=position)
@@ -37,8 +38,15 @@ class Subject:
         return cls(record, judgements, headline, notes)
 
     @cached_property
+    def like_culprits(self) -> list[list[int]]:
+        """The culprits' positions, in groups of like ones. The most harmful lead; of two runs, the first."""
+        positions = {id(done): at for at, done in enumerate(self.judgements)}
+        groups = [[positions[id(done)] for done in group] for group in ranked(self.judgements)]
+        return sorted([at] for group in groups for at in group) if self.is_two_runs else groups
+
+    @cached_property
     def culprits(self) -> list[int]:
-        return [at for at, done in enumerate(self.judgements) if done.verdict in CULPRITS]
+        return [at for group in self.like_culprits for at in group]
 
     @cached_property
     def producers(self) -> dict[str, int]:
@@ -56,6 +64,6 @@ class Subject:
 
     @cached_property
     def opening(self) -> int | None:
-        """The first culprit, or else the last data node."""
+        """The most harmful culprit, or else the last data node."""
         data = [at for at, done in enumerate(self.judgements) if done.step.placement != "host"]
         return next(iter(self.culprits or data[::-1] or range(len(self.judgements))), None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.judgement import Judgement
 from gpuonnx.analysis.parting import Outcome, Row
 from gpuonnx.analysis.side import Side
 from gpuonnx.errors import InputError

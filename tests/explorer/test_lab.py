@@ -139,7 +139,8 @@ def test_the_stepper_steps_breaks_replaces_and_goes_on(run):
 def test_names_stay_text(page, run):
     run("from tests.explorer.models import hostile_session\nhostile, feeds, patch = hostile_session()")
     output = run("hostile.step(feeds, patch=patch).run()")
-    expect(output.locator(".gx-named button")).to_contain_text(HOSTILE)
+    for name in HOSTILE:  # their impacts are nearly equal, and set their order
+        expect(output.locator(".gx-named")).to_contain_text(name)
     output = run("hostile.diff(feeds, patch=patch)")
     output.get_by_role("button", name="Close").click()
     for name in HOSTILE[:2]:

@@ -10,6 +10,7 @@ import gpuonnx
 from gpuonnx import cli, demo
 from tests.explorer.driving import click_in_graph, find, place_of
 from tests.explorer.models import HOSTILE, hostile_session, looping_session, patched, setting
+from tests.support import reported_cases
 from tests.support.graphs import ints, model_of, one_node, op, rand
 from tests.support.hub import downloaded
 from tests.support.minilm import padded_sentence
@@ -233,12 +234,23 @@ def test_the_table_holds_10000_rows_with_few_elements(report):
     expect(page.get_by_text("11 rows")).to_be_visible()
 
 
+def test_the_header_tells_the_outputs_and_an_unstable_node_opens_on_what_it_magnified(report):
+    model, feeds = reported_cases.topk_near_ties_before_gridsample()
+    page = report(gpuonnx.Session(model).diff(feeds))
+    expect(page.locator(".gx-outputs")).to_contain_text("from a float64 run")
+    expect(page.locator(".gx-named")).to_contain_text("≈ TopK_best (impact 0.")
+    expect(page.locator(".gx-tensor-head")).to_contain_text("chosen")
+
+
 def test_minilm_with_many_culprits_stays_under_5_mb(report, tmp_path):
     session = gpuonnx.Session(downloaded("minilm"))
     products = [node.outputs[0] for node in session._graph.nodes if node.op_type == "MatMul"]
     diff = session.diff(padded_sentence(), patch=dict.fromkeys(products, lambda y: y * np.float32(1.01)))
     page = report(diff)
     assert (tmp_path / "report.html").stat().st_size < 5e6
+    worst = max(diff.culprits, key=lambda finding: finding.impact)
+    expect(selected(page)).to_have_text(worst.node)
+    expect(page.locator(".gx-named")).to_contain_text(f"{len(products) - 1} more MatMul like it")
     page.keyboard.press("p")
-    expect(selected(page)).to_have_text(diff.culprits[-1].node)
+    expect(selected(page)).to_have_text(diff.culprits[diff.culprits.index(worst) - 1].node)
     expect(page.locator(".gx-tensor-head")).to_contain_text("elements wrong")

@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from onnx import TensorProto, helper
 
 import gpuonnx
-from tests.support.graphs import agrees, ints, one_node, rand, refusal
+from tests.support.graphs import agrees, assert_passes, ints, one_node, rand, refusal
 from tests.support.strategies import FLOATS, INTEGERS, shapes, tensors
 
 pytestmark = pytest.mark.usefixtures("each_reference")
@@ -69,7 +69,8 @@ def faithful(kind, *inputs, **options):
     model, feeds = one_node(kind, *inputs, **options)
     diff = gpuonnx.Session(model).diff(feeds)
     assert diff.table.placement.tolist() == ["gpu"], diff
-    assert diff.table.verdict[0] in ("ok", "overflow"), diff.culprits[0].message
+    if diff.table.verdict[0] != "overflow":
+        assert_passes(diff)
     return diff.trace["y"]
 
 
@@ -201,8 +202,18 @@ def test_clip(data, dtype):
     agrees("Clip", data.draw(tensors(shapes(), dtype, special=True)), *limits)
 
 
-def test_clip_with_omitted_old_or_crossed_limits():
-    assert agrees("Clip", np.float16([-np.inf, np.inf]), np.float16(0)).tolist() == [0, np.inf]
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
+def test_an_omitted_limit_of_clip_is_the_end_of_the_type(dtype):
+    x, zero, largest = np.array([-np.inf, np.inf], dtype), np.zeros((), dtype), float(ml_dtypes.finfo(dtype).max)
+    assert agrees("Clip", x, zero).astype(float).tolist() == [0, largest]
+    assert agrees("Clip", x, None, zero).astype(float).tolist() == [-largest, 0]
+    assert agrees("Clip", x).astype(float).tolist() == [-largest, largest]
+    model, feeds = one_node("Clip", x, zero)
+    assert gpuonnx.Session(model).diff(feeds, patch={"y": lambda y: np.maximum(x, zero)}).culprits
+
+
+def test_clip_with_old_or_crossed_limits():
+    assert agrees("Clip", np.float16([-np.inf, np.inf]), min=0.0, opset=10).tolist() == [0, 65504]
     assert agrees("Clip", np.float32([-3, 0.5, 9]), min=0.0, max=6.0, opset=10).tolist() == [0, 0.5, 6]
     assert agrees("Clip", np.float32([-3, 9]), np.float32(5), np.float32(1)).tolist() == [1, 1]
 

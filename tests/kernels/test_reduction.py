@@ -62,6 +62,13 @@ def test_running_total(kind, dtypes, data, exclusive, reverse):
     agrees(kind, x, np.int64(axis), exclusive=exclusive, reverse=reverse, opset=26)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_a_running_total_takes_an_axis_of_shape_one(dtype):
+    x = np.array([[1, 2, 3]], dtype)
+    assert agrees("CumProd", x, ints(1), opset=26).tolist() == [[1, 2, 6]]
+    assert agrees("CumSum", x, ints(-1), exclusive=1, reverse=1).tolist() == [[5, 3, 0]]
+
+
 @few
 @given(along_an_axis(FLOATS))
 def test_running_product_and_log_sum_exp_of_floats(drawn):

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import gpuonnx
 from tests.kernels.drawing import numbers
 from tests.support.engines import assert_near, on_onnxruntime
-from tests.support.graphs import agrees, ints, one_node, rand, refusal
+from tests.support.graphs import agrees, assert_passes, ints, one_node, rand, refusal
 from tests.support.strategies import FLOATS, shapes, tensors
 
 AUTO_PADS = ("NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -90,7 +90,7 @@ def test_max_pool_and_its_indices(each_reference, geometry, ceil_mode, storage_o
     assert_array_equal(agrees("MaxPool", x, **options), want)
     model, feeds = one_node("MaxPool", x, outputs=2, storage_order=storage_order, **options)
     diff = gpuonnx.Session(model).diff(feeds)
-    assert diff.ok, diff
+    assert_passes(diff)
     stored = x.transpose(0, 1, *range(x.ndim - 1, 1, -1)) if storage_order else x
     assert_array_equal(stored.ravel()[diff.trace["y1"]], want)
 

@@ -48,7 +48,7 @@ def test_each_gives_its_finding_and_no_other(webgpu, name, setting):
     model, feeds = setting(*CASES[name]())
     diff = webgpu(model).diff(feeds)
     assert [(finding.verdict, finding.nodes) for finding in diff.culprits] == [(verdict, nodes.split())], diff
-    assert diff.coverage == 1, diff
+    assert (diff.table.placement[diff.table.placement != "host"] == "gpu").all(), diff
     for phrase in [
         *phrases,
         "Second opinion: wgpu on",

@@ -87,6 +87,9 @@ def test_large_weights_that_are_used_in_turn_come_to_stay(webgpu, monkeypatch):
     nodes = [op("MatMul", f"h{at} w{at}", f"h{at + 1}") for at in range(3)]
     session, loads, load = webgpu(model_of(nodes, feeds, weights, outputs="h3")), [], runtime._load
     monkeypatch.setattr(runtime, "_load", lambda *arguments: loads.append(1) or load(*arguments))
+    counts = []
     for _ in range(5):
         session.trace(feeds)
-    assert len(loads) == 3 + 1
+        counts.append(len(loads))
+        loads.clear()
+    assert counts == [3 + 2, 2, 0, 0, 0]  # the first run also loads two probes, which displace one of its nodes

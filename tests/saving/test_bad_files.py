@@ -63,8 +63,8 @@ def test_other_things_that_are_no_saved_run():
 
 
 def test_a_newer_format_asks_for_an_upgrade():
-    with pytest.raises(gpuonnx.FileError, match=r"has format 2, from gpuonnx '9\.0'.*Upgrade"):
-        gpuonnx.load(rewritten({"gpuonnx.json": json.dumps({"format": 2, "gpuonnx": "9.0"})}))
+    with pytest.raises(gpuonnx.FileError, match=r"has format 3, from gpuonnx '9\.0'.*Upgrade"):
+        gpuonnx.load(rewritten({"gpuonnx.json": json.dumps({"format": 3, "gpuonnx": "9.0"})}))
 
 
 def test_fields_that_a_later_release_adds_are_passed_over():

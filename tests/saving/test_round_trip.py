@@ -14,7 +14,7 @@ import gpuonnx
 from gpuonnx import demo
 from gpuonnx.activity import Activity, Pass, Scratch
 from gpuonnx.analysis.compare import Mismatch
-from gpuonnx.analysis.judge import Judgement
+from gpuonnx.analysis.judgement import Judgement
 from gpuonnx.runtime.record import Record, Step
 from gpuonnx.storage.archive import Reader
 from tests import test_control_flow as flow
@@ -242,14 +242,14 @@ def test_the_working_folder_may_change_after_loading(flawed):
 
 SAVED_FIELDS = {
     Record: "graph provider device seed steps tensors notes environment settings uncaptured "
-    "kernels budget capture unwanted",
-    Step: "node placement reason declined reached steering inputs failure cpu_rejection cpu_lack activity "
-    "is_beyond_limit",
+    "kernels budget capture unwanted probed",
+    Step: "node placement reason declined reached steering inputs failure cpu_failure activity",
     Activity: "sanitize shaders passes scratch faults blind_spots",
     Pass: "op_type shader workgroups reads writes",
     Scratch: "name op_type dtype shape nbytes",
     Judgement: "step verdict reason message own_error total_error bound_ratio mismatches cpu_rejects group together "
-    "is_adopted is_spoilt",
+    "is_adopted is_spoilt cause failure computed_in lowerings impacts path earlier_feeds is_vacuous "
+    "fallout",
     Mismatch: "tensor got expected wrong worst bound",
 }
 

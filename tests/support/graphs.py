@@ -53,12 +53,20 @@ def blamed(diff):
     return [(finding.node, finding.verdict) for finding in diff.culprits]
 
 
+def assert_passes(diff):
+    """Every data node ran on the GPU and matches the CPU. Empty and all-NaN tensors match too, but prove no pass."""
+    assert not diff.culprits, diff
+    data = diff.table[diff.table.placement != "host"]
+    is_vacuous = data.reason.str.contains("only empty or all-NaN")
+    assert (data.placement == "gpu").all() and ((data.verdict == "ok") | is_vacuous).all(), diff
+    assert diff.ok == (not is_vacuous.all()), diff
+
+
 def agrees(kind, *inputs, **options):
     """Assert that the node runs on the GPU and that the diff passes it. Returns its first output."""
     model, feeds = one_node(kind, *inputs, **options)
     diff = gpuonnx.Session(model).diff(feeds)
-    assert diff.ok, diff
-    assert diff.coverage == 1, diff
+    assert_passes(diff)
     return diff.trace["y"]
 
 

@@ -8,7 +8,7 @@ from gpuonnx.kernels.context import Context
 from gpuonnx.kernels.kernel import kernel
 from gpuonnx.kernels.ops.elementwise import unary
 from gpuonnx.kernels.toolkit.checks import require, require_shape
-from gpuonnx.kernels.toolkit.elements import extremes, literal, wgsl_type
+from gpuonnx.kernels.toolkit.elements import finite_extremes, literal, wgsl_type
 from gpuonnx.kernels.toolkit.operands import as_scalar, require_broadcasts_to
 from gpuonnx.kernels.toolkit.strided import elementwise
 
@@ -51,13 +51,13 @@ def prelu(ctx: Context, x: Tensor, slope: Tensor) -> Tensor:
 
 @kernel("", "Clip", since=6)
 def clip_to_attributes(ctx: Context, x: Tensor, *, min: float, max: float) -> Tensor:
-    limits = {"low": float(min), "high": float(max)}
+    limits = dict(zip(("low", "high"), np.clip([min, max], *finite_extremes(x.dtype)).tolist(), strict=True))
     return elementwise(ctx, "min_f32(max_f32(x, params.low), params.high)", x.dtype, limits, x=x)
 
 
 @kernel("", "Clip", since=11)
 def clip(ctx: Context, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    least, greatest = extremes(x.dtype)  # as in Clip's function body, an omitted limit lets infinity pass
+    least, greatest = finite_extremes(x.dtype)
     low = ctx.tensor(least, x.dtype) if low is None else as_scalar(ctx, "min", low)
     high = ctx.tensor(greatest, x.dtype) if high is None else as_scalar(ctx, "max", high)
     return elementwise(ctx, "min_$T(max_$T(x, low), high)", x.dtype, x=x, low=low, high=high)

@@ -84,3 +84,11 @@ def extremes(dtype: DTypeLike) -> tuple[float, float]:
         return (-math.inf, math.inf) if kind == "f32" else (0, 1)
     info = np.iinfo(np.dtype(dtype).name)
     return info.min, info.max
+
+
+def finite_extremes(dtype: DTypeLike) -> tuple[float, float]:
+    """The same without the infinities."""
+    if wgsl_type(dtype) != "f32":
+        return extremes(dtype)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return -largest, largest

@@ -3,13 +3,15 @@
 import importlib
 import re
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import onnx
 
+from gpuonnx.causes import Cause, Failure
 from gpuonnx.errors import Unsupported
 from gpuonnx.graph.extract import input_names, one_node_model
 from gpuonnx.graph.node import Node
@@ -24,6 +26,8 @@ _ORT_NOISE = re.compile(
     r"^.*Status Message: |^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*was false\. )?"
     r"|\w+ onnxruntime::[\w:]+\(.*?\) (?=[A-Z])"
 )
+_ORT_NODE = re.compile(r"while running \S+ node\. Name:'(.*?)' Status Message:")
+_ORT_NO_MEMORY = re.compile("bad.alloc|failed to allocate|unable to allocate|out of memory|MemoryError", re.IGNORECASE)
 
 
 class Engine:
@@ -39,6 +43,8 @@ class Engine:
         if key not in self._prepared:
             try:
                 self._prepared[key] = self._prepare(node, types), input_names(node)
+            except MemoryError:
+                raise
             except Exception as error:  # neither engine has one type for "not implemented"
                 self._prepared[key] = str(error)
         prepared = self._prepared[key]
@@ -70,13 +76,33 @@ def _ort_runner(ort: ModuleType, libraries: Sequence[str], node: Node, types: Se
     run_options = ort.RunOptions()
     run_options.log_severity_level = _FATAL_ONLY
     model = one_node_model(node, types, oldest_equal_opset(node)).SerializeToString()
-    session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
-    return lambda feeds: session.run(None, feeds, run_options)
+    with _memory_errors():
+        session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+
+    def run(feeds: dict[str, Value]) -> list[Value]:
+        with _memory_errors():
+            return list(session.run(None, feeds, run_options))
+
+    return run
 
 
-def ort_message(error: Exception) -> str:
-    """onnxruntime's message, without the status codes and the places in its source."""
-    return _ORT_NOISE.sub("", " ".join(str(error).split()))
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    """onnxruntime reports a failed allocation as it does an invalid node."""
+    try:
+        yield
+    except Exception as error:
+        if (failure := ort_failure(str(error))).cause == Cause.OUT_OF_MEMORY:
+            raise MemoryError(failure.detail) from error
+        raise
+
+
+def ort_failure(message: str) -> Failure:
+    """An onnxruntime error as data, without the status codes and the places in its source."""
+    text = " ".join(message.split())
+    detail, nodes = _ORT_NOISE.sub("", text), _ORT_NODE.findall(text)
+    cause = Cause.OUT_OF_MEMORY if _ORT_NO_MEMORY.search(detail) else Cause.PROVIDER_ERROR
+    return Failure(cause, detail, node=nodes[0] if nodes else "")
 
 
 def numpy_engine() -> Engine:

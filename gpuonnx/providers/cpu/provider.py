@@ -10,7 +10,8 @@ import numpy as np
 from onnx import TensorProto
 
 from gpuonnx.activity import Activity
-from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.errors import HostOutOfMemory, InvalidNode, Unsupported
+from gpuonnx.graph.block_weights import MATMUL_NBITS
 from gpuonnx.graph.limits import require_bearable
 from gpuonnx.graph.node import Exit, Node
 from gpuonnx.graph.roles import PICKERS, parameter_positions
@@ -19,7 +20,8 @@ from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is
 from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.cpu.corrections import from_table
-from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine, ort_message
+from gpuonnx.providers.cpu.corrections.activations import with_limits
+from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine, ort_failure
 from gpuonnx.providers.cpu.user_reference import BrokenReference, call_reference, retyped
 
 # Stands for a finite result too large even for float64, and can still be squared.
@@ -60,6 +62,7 @@ class CpuProvider:
         """Raises InvalidNode if the CPU rejects the node, and Unsupported if it cannot compute it."""
         if node.exit:
             return _leave(node, node.exit, inputs, self.execute)
+        node, inputs = self._as_specified(node, inputs)
         with _rejections(), np.errstate(all="ignore"):
             if kernel := self._users_kernel(node):
                 try:
@@ -77,16 +80,30 @@ class CpuProvider:
             if any(dtype is None for name, dtype in zip(node.outputs, dtypes, strict=True) if name):
                 return self._from_engines(node, inputs, dtypes)
             # Half precision is computed in float32 and rounded once: onnx.reference keeps sums in float16.
-            results = self._from_engines(node, _converted(node, inputs, HALF_FLOATS, np.float32), dtypes)
+            wide = inputs if node.operator in PICKERS else _converted(node, inputs, HALF_FLOATS, np.float32)
+            results = self._from_engines(node, wide, dtypes)
             return [
                 value.astype(dtype, copy=False) if is_float(value) else value
                 for value, dtype in zip(results, dtypes, strict=True)
             ]
 
+    def in_float32(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+        if node.exit:
+            return _leave(node, node.exit, inputs, self.in_float32)
+        if self._users_kernel(node):  # whose results would be rounded to the types that it is expected to give
+            return self.referee(node, inputs)
+        node, inputs = self._as_specified(node, inputs)
+        if node.operator == "Cast" and dtype_of(node.attributes["to"]) in HALF_FLOATS:
+            node = node.with_attributes(to=TensorProto.FLOAT)
+        return self.execute(
+            node, inputs if node.operator in PICKERS else _converted(node, inputs, HALF_FLOATS, np.float32)
+        )
+
     def referee(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """The node in float64, not rounded to its output's dtype; in float32 if only onnxruntime has it."""
         if node.exit:
             return _leave(node, node.exit, inputs, self.referee)
+        node, inputs = self._as_specified(node, inputs)
         if node.operator == "Cast" and dtype_of(node.attributes["to"]) in FLOATS:
             node = node.with_attributes(to=TensorProto.DOUBLE)
         is_picker = node.operator in PICKERS and not self._users_kernel(node)
@@ -107,6 +124,18 @@ class CpuProvider:
     def expect(self, node: Node, dtypes: Sequence[DType | None]) -> None:
         if self._users_kernel(node):
             self._expected[node] = dtypes
+
+    def declared_kind(self, node: Node) -> str | None:
+        kernel = self._custom.find(node.domain, node.op_type, node.opset)
+        return kernel.kind if kernel else None
+
+    def _as_specified(self, node: Node, inputs: Sequence[Value]) -> tuple[Node, Sequence[Value]]:
+        """The node with nothing left to an engine's choice, or to the type that the engine is given."""
+        if node.operator == MATMUL_NBITS and node.attributes.get("accuracy_level") and not self._users_kernel(node):
+            return node.with_attributes(accuracy_level=0), inputs
+        if node.operator == "Clip" and inputs and is_float(inputs[0]) and not self._users_kernel(node):
+            return with_limits(node, inputs)
+        return node, inputs
 
     def _users_kernel(self, node: Node) -> Kernel | None:
         kernel = self._custom.find(node.domain, node.op_type, node.opset)
@@ -130,15 +159,17 @@ class CpuProvider:
                 return self._ort.run(node, inputs)
             except Unsupported:
                 pass
+            except MemoryError:
+                raise
             except Exception as error:
                 rejection = error  # it may only be one of onnxruntime's own limits
         try:
             require_valid_shapes(node, inputs)
             return self._from_numpy(node, inputs)
         except Exception as error:
-            if rejection is None:
+            if rejection is None or _is_out_of_memory(error):
                 raise
-            raise InvalidNode(ort_message(rejection)) from error
+            raise InvalidNode(ort_failure(str(rejection)).detail) from error
 
     def _from_numpy(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         with suppress(Unsupported):
@@ -178,7 +209,12 @@ def _rejections() -> Iterator[None]:
         yield
     except (InvalidNode, Unsupported):
         raise
-    except MemoryError as error:
-        raise Unsupported(f"the CPU reference ran out of memory: {error}") from error
     except Exception as error:  # numpy and the engines reject a node with any exception they like
-        raise InvalidNode(str(error.__cause__ or error).strip() or type(error).__name__) from error
+        text = str(error.__cause__ or error).strip() or type(error).__name__
+        if _is_out_of_memory(error):
+            raise HostOutOfMemory(f"this machine ran out of memory ({text})") from error
+        raise InvalidNode(text) from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gpuonnx.causes import Cause
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import FLOATS, Array, DType, Value, is_float
@@ -12,6 +13,8 @@ from gpuonnx.kernels.kernel import Kernel
 
 class BrokenReference(InvalidNode):
     """The function fails. That is no mere lack of a reference, which would let a diff pass."""
+
+    cause = Cause.BROKEN_REFERENCE
 
     def __init__(self, what: str) -> None:
         super().__init__(f"the kernel's reference function {what}")
@@ -22,7 +25,7 @@ def call_reference(kernel: Kernel, node: Node, inputs: Sequence[Value]) -> list[
     copies = [value.copy() if isinstance(value, np.ndarray) else value for value in inputs[: len(node.inputs)]]
     try:
         returned = kernel.reference(*copies, **kernel.reference_keywords(node.attributes, node.opset))
-    except (InvalidNode, Unsupported):
+    except (InvalidNode, Unsupported, MemoryError):
         raise
     except Exception as error:
         raise BrokenReference(f"raised {type(error).__name__}: {error}") from error

@@ -15,6 +15,8 @@ _MOST_MODELS, _MOST_WEIGHT_BYTES = 32, 32 << 20
 _SWEEPER = """<ir_version: 8, opset_import: ["": 13]>
 sweeper (float[1, 2, 2, 2] x) => (y) <float[2, 2, 1, 2] w = {1, 1, 1, 1, 1, 1, 1, 1}> { y = Conv(x, w) }"""
 
+UNTOUCHED = "untouched"  # the key of the whole model, which stays loaded so that what one run leaves meets the next
+
 
 class _Model(NamedTuple):
     weight_bytes: int
@@ -38,7 +40,9 @@ class Loaded:
         # One that comes back soon is in a loop, and would be loaded again on every turn.
         models[key] = models.pop(key, _Model(weight_bytes, 0 if key in self._just_unloaded else weight_bytes))
         while (are_many := len(models) > _MOST_MODELS) or sum(m.charged for m in models.values()) > _MOST_WEIGHT_BYTES:
-            unloaded.append(next(other for other, model in models.items() if model.charged or are_many))
+            unloaded.append(
+                next(other for other, model in models.items() if (model.charged or are_many) and other != UNTOUCHED)
+            )
             self._unswept += models.pop(unloaded[-1]).weight_bytes
         self._just_unloaded += unloaded
         return unloaded

@@ -10,25 +10,20 @@ import tempfile
 import threading
 import time
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
+from gpuonnx.causes import Cause, Failure
 from gpuonnx.errors import ProviderError
+from gpuonnx.providers.cpu.engines import ort_failure
 from gpuonnx.providers.ort.wire import receive, send
 
 _START_SECONDS = 120
 _WATCH_SECONDS = 0.2
 _WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC0000409: "an abort", 0xC00000FD: "a stack overflow"}
 _LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:[^\]]*\] *")
-
-
-class Crashed(ProviderError):
-    """The worker died."""
-
-
-class Hung(ProviderError):
-    """The worker gave no answer in time, and was killed."""
 
 
 class _Watchdog:
@@ -71,7 +66,7 @@ class Worker:
         return self.close.alive and self._process.poll() is None
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Raises ProviderError with onnxruntime's message, or Crashed or Hung."""
+        """Raises ProviderError for an error of onnxruntime's, a crash or a timeout."""
         assert self._process.stdin is not None
         self._log_start = os.fstat(self._log.fileno()).st_size
         try:
@@ -81,14 +76,14 @@ class Worker:
         except (EOFError, OSError):
             death = self._death(self._watchdog.has_killed)
             self.close()
-            raise death from None
+            raise ProviderError(death) from None
         except BaseException:  # an interrupt leaves a message half sent, or its answer unread
             self.close()
             raise
         finally:
             self._watchdog.deadline = math.inf
         if not succeeded:
-            raise ProviderError(reply)
+            raise ProviderError(ort_failure(reply))
         return reply
 
     def log(self) -> list[str]:
@@ -97,18 +92,22 @@ class Worker:
         lines = _LOG_PREFIX.sub("", self._log.read().decode(errors="replace").replace("\0", "")).splitlines()
         return [line.strip() for line in lines if line.strip()]
 
-    def _death(self, expired: bool) -> ProviderError:
+    def _death(self, expired: bool) -> Failure:
         if expired:
-            return Hung(f"it hung: onnxruntime gave no answer within the timeout of {self.timeout:g} s")
+            return Failure(Cause.HANG, f"it hung: onnxruntime gave no answer within the timeout of {self.timeout:g} s")
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        code = self._process.returncode or 0
-        if code < 0:
-            cause = f"{signal.Signals(-code).name}, {(signal.strsignal(-code) or '').lower()}"
-        else:
-            cause = _WINDOWS_CRASHES.get(code, f"exit code {code}")
-        last_words = "".join(f"\n    {line[:300]}" for line in self.log()[-3:])
-        return Crashed(f"onnxruntime's process crashed ({cause}){last_words}")
+        return crash(self._process.returncode or 0, self.log()[-3:])
+
+
+def crash(code: int, last_lines: Sequence[str] = ()) -> Failure:
+    """The failure of a process that died in onnxruntime with this exit code."""
+    if code < 0:
+        how = f"{signal.Signals(-code).name}, {(signal.strsignal(-code) or '').lower()}"
+    else:
+        how = _WINDOWS_CRASHES.get(code, f"exit code {code}")
+    last_words = "".join(f"\n    {line[:300]}" for line in last_lines)
+    return Failure(Cause.CRASH, f"onnxruntime's process crashed ({how}){last_words}")
 
 
 def _widen(process: subprocess.Popen[bytes]) -> None:

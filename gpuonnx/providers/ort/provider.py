@@ -1,6 +1,7 @@
 """Runs one node, a group of nodes or the untouched model on an ONNX Runtime execution provider."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -8,12 +9,16 @@ from typing import Any, Literal
 import numpy as np
 
 from gpuonnx.activity import Activity
-from gpuonnx.errors import ModelError, ProviderError, Unsupported
+from gpuonnx.causes import Failure
+from gpuonnx.errors import ProviderError, Unsupported
+from gpuonnx.graph.external_data import DataFile, changed_file
 from gpuonnx.graph.extract import LARGE, best_apart, embeddable, positional, sub_model
+from gpuonnx.graph.history import History
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
 from gpuonnx.providers.ort.choice import CPU, short_name
+from gpuonnx.providers.ort.loaded import UNTOUCHED
 from gpuonnx.providers.ort.runtime import OrtRuntime
 
 
@@ -43,6 +48,16 @@ class OrtProvider:
         self._stamp = _stamp(model)
         self._types = TypeChecker()
         self._declined: dict[Hashable, str] = {}
+        self.data_files: Sequence[DataFile] = ()  # the model's, which onnxruntime reads for itself
+        self.history = History()  # of the untouched model's kept session
+        self.first_users: dict[str, tuple[str, str]] = {}  # for a node that got a used session: the run and node before
+        self._openers: dict[Hashable, tuple[str, str]] = {}
+        self._label, self._keeps_sessions = "", True
+
+    def begin(self, label: str) -> None:
+        """Start a run. The label, such as "sample 0", is for a later run in which it has left a fault."""
+        self._label, self.first_users = label, {}
+        self._openers = {key: opener for key, opener in self._openers.items() if self.runtime.is_loaded(key)}
 
     def runs_whole(self, node: Node) -> bool:
         return False
@@ -82,33 +97,66 @@ class OrtProvider:
             return sub_model([alone], given, constants, outputs, opsets=opsets, apart=apart).SerializeToString()
 
         feeds = {name: value for name, value in given.items() if name not in constants}
+        kept = self._session_for(key, node) if self._keeps_sessions else None
         try:
             # Unoptimized, or onnxruntime might fold the node away on the CPU.
-            results = iter(self.runtime.run(key, model, feeds, "none", gpu_only=True, weights=apart)[0])
+            results = iter(self.runtime.run(kept, model, feeds, "none", True, apart)[0])
         except Unsupported as reason:
             self._declined[key] = str(reason)
             raise
         return [Held(next(results) if name else None) for name in node.outputs]
 
+    def _session_for(self, key: Hashable, node: Node) -> Hashable:
+        """Note which run and node first used this session. Returns the key."""
+        if not self.runtime.is_loaded(key):
+            self._openers[key] = self._label, node.name
+        elif self._openers[key] != (self._label, node.name):
+            self.first_users[node.name] = self._openers[key]
+        return key
+
+    @contextmanager
+    def in_new_sessions(self) -> Iterator[None]:
+        """Within this, no node shares its session with an earlier one."""
+        self._keeps_sessions = False
+        try:
+            yield
+        finally:
+            self._keeps_sessions = True
+
     def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
+        """With a level, in a new session. Without one, in the session that is kept, as a user's program keeps it."""
         if optimization:
             return self.run_model(self.untouched(), feeds, optimization, {})
-        outputs, on_cpu = self.runtime.run("untouched", self.untouched, feeds, self.optimization, gpu_only=False)
+        self._require_same_data()  # a kept session may have mapped it
+        outputs, on_cpu = self.runtime.run(UNTOUCHED, self.untouched, feeds, self.optimization, gpu_only=False)
         self.on_cpu = on_cpu or self.on_cpu
+        self.history.add(self._label, feeds)
         return outputs
+
+    def run_after(self, earlier: Sequence[Mapping[str, Value]], feeds: Mapping[str, Value]) -> list[Value]:
+        return self.runtime.run(None, self.untouched, feeds, self.optimization, False, earlier=earlier)[0]
+
+    @property
+    def incidents(self) -> Sequence[Failure]:
+        return self.runtime.incidents
 
     def run_model(
         self, model: bytes | str, feeds: Mapping[str, Value], optimization: str, weights: Mapping[str, Value]
     ) -> list[Value]:
         return self.runtime.run(None, lambda: model, feeds, optimization, gpu_only=False, weights=weights)[0]
 
-    def loads_on_cpu(self, model: bytes | None = None) -> bool:
-        return self.runtime.loads_on_cpu(model or self.untouched())
+    def cpu_rejection(self, model: bytes | None = None, feeds: Mapping[str, Value] | None = None) -> Failure | None:
+        return self.runtime.cpu_rejection(model or self.untouched(), feeds)
 
     def untouched(self) -> bytes | str:
         if _stamp(self._model) != self._stamp:
-            raise ModelError(f"The file {self._model!s} has changed since the Session read it. Make a new Session.")
+            raise changed_file(str(self._model))
+        self._require_same_data()
         return self._model
+
+    def _require_same_data(self) -> None:
+        for file in self.data_files:
+            file.require_same_on_disk()
 
     def optimized_operators(self, model: bytes) -> list[str] | None:
         """What the model becomes. None for providers that compile it, whose result cannot be saved."""
@@ -124,9 +172,9 @@ def _identity(value: Value, name: str) -> Hashable:
     return value.tobytes() if is_small else name
 
 
-def _stamp(model: bytes | str) -> tuple[int, int] | None:
+def _stamp(model: bytes | str) -> tuple[int, int, int] | None:
     """onnxruntime reads a model's file for itself, to find its external data."""
     if isinstance(model, bytes) or not Path(model).exists():
         return None
     status = Path(model).stat()
-    return status.st_size, status.st_mtime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -5,17 +5,18 @@ import json
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, TypeVar
 
 import onnx
 
-from gpuonnx.errors import UNLOADABLE, ProviderError, Unsupported
+from gpuonnx.causes import Cause, Failure
+from gpuonnx.errors import ProviderError, Unsupported
 from gpuonnx.graph.values import Value
-from gpuonnx.providers.cpu.engines import ort_message
 from gpuonnx.providers.ort.choice import choose, install_advice, short_name
 from gpuonnx.providers.ort.loaded import Loaded
-from gpuonnx.providers.ort.process import Hung, Worker
+from gpuonnx.providers.ort.process import Worker
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class OrtRuntime:
             raise ProviderError(f"The provider {name!r} needs onnxruntime, which is missing. {install_advice(name)}")
         self.libraries, self.timeout = list(libraries), timeout
         self._is_fresh = True
-        self.incidents: list[str] = []  # failures that a new worker did not repeat
+        self.incidents: list[Failure] = []  # failures that a new worker did not repeat
         self._worker = Worker()
         try:
             survey = self._survey()
@@ -48,6 +49,9 @@ class OrtRuntime:
     def pid(self) -> int | None:
         return self._pid if self._worker.alive else None
 
+    def is_loaded(self, key: Hashable) -> bool:
+        return self._worker.alive and self._loaded.worker is self._worker and key in self._loaded
+
     def close(self) -> None:
         self._worker.close()
 
@@ -59,26 +63,30 @@ class OrtRuntime:
         level: str,
         gpu_only: bool,
         weights: Mapping[str, Value] = MappingProxyType({}),
+        earlier: Sequence[Mapping[str, Value]] = (),
     ) -> tuple[list[Value], list[str]]:
         """The outputs and, if the model had to be loaded, the nodes on the CPU. A key of None is not kept loaded.
 
         With `gpu_only`, raises Unsupported if onnxruntime would put any node on the CPU. `weights` holds the data
-        of initializers that the model marks as external.
+        of initializers that the model marks as external. The `earlier` feeds are run first, in the same session.
         """
 
         def attempt(worker: Worker) -> tuple[list[Value], list[str]]:
             on_cpu = [] if key in self._loaded else _load(worker, key, model(), weights, level, gpu_only)
             unloaded = [key] if key is None else self._loaded.keep(key, sum(w.nbytes for w in weights.values()))
+            for other in earlier:
+                worker.call("run", key, dict(other), [])
             return worker.call("run", key, dict(feeds), unloaded), on_cpu
 
         return self._confirmed(attempt, keeps_model=key is not None)
 
-    def loads_on_cpu(self, model: bytes | str) -> bool:
+    def cpu_rejection(self, model: bytes | str, feeds: Mapping[str, Value] | None = None) -> Failure | None:
+        """Why onnxruntime's CPU provider refuses to load the model, or to run it on the feeds."""
         try:
-            self._confirmed(lambda worker: worker.call("load_on_cpu", model))
-        except ProviderError:
-            return False
-        return True
+            self._confirmed(lambda worker: worker.call("try_on_cpu", model, None if feeds is None else dict(feeds)))
+        except ProviderError as error:
+            return error.failure if error.cause == Cause.PROVIDER_ERROR else None
+        return None
 
     def optimized(self, model: bytes, level: str) -> onnx.ModelProto:
         return onnx.load_model_from_string(self._confirmed(lambda worker: worker.call("optimized", model, level)))
@@ -99,7 +107,7 @@ class OrtRuntime:
 
     def _confirmed(self, attempt: Callable[[Worker], T], keeps_model: bool = False) -> T:
         """A failure counts only in a new worker: what ran before may have left the memory or the device broken."""
-        earlier = ""
+        earlier = None
         while True:
             if not (self._worker.alive and self._loaded.worker is self._worker):  # or its start was interrupted
                 self._worker = Worker()
@@ -111,9 +119,9 @@ class OrtRuntime:
                 result = attempt(self._worker)
             except ProviderError as error:
                 self.close()
-                if was_fresh or isinstance(error, Hung):
-                    raise type(error)(_cleaned(error)) from None
-                earlier = _cleaned(error)
+                if was_fresh or error.cause == Cause.HANG:
+                    raise
+                earlier = error.failure
             else:
                 self.incidents += [earlier] if earlier else []
                 return result
@@ -133,7 +141,7 @@ class OrtRuntime:
                 return
             cause = " ".join(self._worker.log()[-3:]) or "onnxruntime fell back to the CPU."
         except ProviderError as error:
-            cause = _cleaned(error)
+            cause = str(error)
         self.close()
         raise ProviderError(f"{provider} fails to start: {cause}\n`gpuonnx doctor` checks the drivers and libraries.")
 
@@ -145,15 +153,11 @@ def _load(
         return list(worker.call("load", key, model, dict(weights), level, gpu_only))
     except ProviderError as error:
         if gpu_only and _NO_KERNEL.search(str(error)):
-            raise Unsupported(f"onnxruntime has no kernel for it on any provider: {_cleaned(error)}") from None
+            raise Unsupported(f"onnxruntime has no kernel for it on any provider: {error}") from None
         if _ON_CPU not in str(error):
-            raise type(error)(UNLOADABLE + _cleaned(error)) from None
+            raise ProviderError(replace(error.failure, while_loading=True)) from None
     with suppress(ProviderError):  # only the verbose log tells why
         worker.call("load", key, model, dict(weights), level, gpu_only, True)
     lines = [line for line in worker.log() if _REASON.match(line) and _ON_CPU not in line] if worker.alive else []
     reason = re.sub(r",? ?node name:.*", "", lines[0]) if lines else "its log gives no reason"
     raise Unsupported(f"onnxruntime places it on the CPU: {reason[:200]}")
-
-
-def _cleaned(error: ProviderError) -> str:
-    return ort_message(error) if type(error) is ProviderError else str(error)

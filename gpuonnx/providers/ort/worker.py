@@ -103,12 +103,14 @@ class Runtime:
             del self._sessions[other]
         return outputs
 
-    def load_on_cpu(self, model: bytes | str) -> None:
+    def try_on_cpu(self, model: bytes | str, feeds: dict[str, Any] | None) -> None:
         options = self._ort.SessionOptions()
         options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for library in self._libraries:
             options.register_custom_ops_library(library)
-        self._ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        session = self._ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        if feeds is not None:
+            session.run(None, feeds)
 
     def optimized(self, model: bytes, level: str) -> bytes:
         options = self._options(level)

@@ -1,6 +1,6 @@
 // The headline, the tally of verdicts, and the way from culprit to culprit.
 import { button, fill, h } from "./dom.js";
-import { grouped } from "./format.js";
+import { errorText, grouped } from "./format.js";
 import { VERDICTS } from "./theme.js";
 
 const KEYS = "n, p: next and previous culprit\nj, k: next and previous node\n/: search\n+, -, f: zoom and fit";
@@ -12,7 +12,7 @@ export function badge(verdict, text = verdict) {
 
 export function header(store, action) {
   const [headline, tally, notes, position] = [h("div.headline"), h("div.tally"), h("div.notes"), h("span.position")];
-  const named = h("div.row.named");
+  const [named, outputs] = [h("div.row.named"), h("div.outputs")];
   const step = (label, word, direction) =>
     button(label, `${word} culprit (${word[0].toLowerCase()})`, () => store.move(store.culprits, direction));
   const culprits = h(
@@ -26,6 +26,7 @@ export function header(store, action) {
   store.on("load", () => {
     const { run, nodes } = store;
     headline.textContent = run.headline;
+    outputs.textContent = run.outputsLine;
     culprits.hidden = !store.culprits.length;
     const verdicts = Object.keys(VERDICTS).filter((verdict) => run.compared || verdict === "error");
     fill(
@@ -38,17 +39,28 @@ export function header(store, action) {
     );
     const several = (size) => (run.twoRuns ? `somewhere in ${size} nodes` : `${size} nodes together`);
     const title = ({ name, groupSize }) => (groupSize > 1 ? `${several(groupSize)}, ending at ${name}` : name);
-    const link = (node) =>
+    const remarks = (node, others) => [
+      node.impact === 0 ? "changes no output" : Number.isFinite(node.impact) && `impact ${errorText(node.impact)}`,
+      others.length > 0 && `${grouped(others.length)} more ${node.op} like it`,
+    ];
+    const remark = (...group) => remarks(...group).filter(Boolean).join(", ");
+    const link = ([node, ...others]) =>
       button(
-        [h("b", { "data-verdict": node.verdict }, VERDICTS[node.verdict].symbol), ` ${title(node)}`],
+        [
+          h("b", { "data-verdict": node.verdict }, VERDICTS[node.verdict].symbol),
+          ` ${title(node)}`,
+          remark(node, others) && h("span.remark", {}, ` (${remark(node, others)})`),
+        ],
         node.verdict,
         () => store.select(node),
       );
     const label = run.twoRuns ? "They part:" : "At fault:";
-    const more = store.culprits.length - MOST_NAMED;
+    const isFew = store.culprits.length <= MOST_NAMED;
+    const groups = isFew ? store.likeCulprits.flat().map((node) => [node]) : store.likeCulprits;
+    const more = groups.slice(MOST_NAMED).flat().length;
     fill(
       named,
-      store.culprits.length > 0 && [label, store.culprits.slice(0, MOST_NAMED).map(link)],
+      store.culprits.length > 0 && [label, groups.slice(0, MOST_NAMED).map(link)],
       more > 0 && `and ${grouped(more)} more`,
     );
     const [first, ...rest] = run.notes.map((note) => h("div", {}, note));
@@ -64,5 +76,6 @@ export function header(store, action) {
     const at = store.culprits.indexOf(store.node);
     position.textContent = `culprit ${at < 0 ? "–" : grouped(at + 1)} of ${grouped(store.culprits.length)}`;
   });
-  return h("header", {}, h("div.row", {}, headline, tally), h("div.row.actions", {}, culprits, action), named, notes);
+  const actions = h("div.row.actions", {}, culprits, action);
+  return h("header", {}, h("div.row", {}, headline, tally), actions, outputs, named, notes);
 }

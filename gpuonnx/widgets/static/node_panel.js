@@ -54,7 +54,8 @@ export function nodePanel(store) {
     ];
     const meaning = (store.run.twoRuns ? BETWEEN_RUNS : MEANINGS)[node.verdict];
     const verb = node.verdict === "error" ? "Tried" : "Ran";
-    const place = PLACES[node.placement] ? `${verb} on ${PLACES[node.placement]}.` : "Did not run.";
+    const precision = node.computedIn && `, in lower precision (${node.computedIn})`;
+    const place = PLACES[node.placement] ? `${verb} on ${PLACES[node.placement]}${precision}.` : "Did not run.";
     const reason = node.reason && ` ${node.reason[0].toUpperCase()}${node.reason.slice(1).replace(/\.$/, "")}.`;
     return [
       store.run.compared &&

@@ -28,7 +28,7 @@ export class Store {
 
   load(contents, selectedName) {
     const columns = contents.nodes;
-    const measure = (column, at) => Number(columns[column][at] ?? NaN);
+    const measure = (column, at) => Number(columns[column]?.[at] ?? NaN);
     this.run = contents;
     this.nodes = columns.name.map((name, at) => ({
       at,
@@ -40,6 +40,8 @@ export class Store {
       verdict: columns.verdict[at],
       groupSize: columns.groupSize[at],
       reason: contents.reasons[columns.reason[at]],
+      computedIn: columns.computedIn?.[at],
+      impact: measure("impact", at),
       own: measure("own", at),
       total: measure("total", at),
       ratio: measure("ratio", at),
@@ -47,6 +49,7 @@ export class Store {
       isData: columns.placement[at] !== "host" || isCulprit(columns.verdict[at]),
     }));
     this.culprits = this.nodes.filter((node) => isCulprit(node.verdict));
+    this.likeCulprits = (contents.likeCulprits ?? []).map((group) => group.map((at) => this.nodes[at]));
     this.#given = new Map(contents.answers.map(([question, answer]) => [JSON.stringify(question), answer]));
     this.#remembered = new Map();
     this.node = this.find(selectedName);

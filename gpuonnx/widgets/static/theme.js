@@ -4,13 +4,14 @@ export const VERDICTS = {
   error: { symbol: "!", rank: 5 },
   mismatch: { symbol: "✕", rank: 4 },
   overflow: { symbol: "▲", rank: 3 },
+  unstable: { symbol: "≈", rank: 2.5 },
   inherited: { symbol: "↓", rank: 2 },
   // Above "ok", so that a folded scope never looks better checked than it is.
   unchecked: { symbol: "?", rank: 1 },
   ok: { symbol: "✓", rank: 0 },
 };
 
-export const isCulprit = (verdict) => VERDICTS[verdict].rank >= VERDICTS.overflow.rank;
+export const isCulprit = (verdict) => VERDICTS[verdict].rank >= VERDICTS.unstable.rank;
 
 const PALETTES = {
   light: {
@@ -27,6 +28,7 @@ const PALETTES = {
     mismatch: "#c8410b",
     error: "#a3195b",
     overflow: "#7b3fbf",
+    unstable: "#96309e",
   },
   dark: {
     page: "#16181c",
@@ -42,6 +44,7 @@ const PALETTES = {
     mismatch: "#ff7f4d",
     error: "#ff85b8",
     overflow: "#c39bff",
+    unstable: "#e39bf0",
   },
 };
 

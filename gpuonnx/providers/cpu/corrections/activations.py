@@ -1,13 +1,15 @@
 """Activations that onnx.reference gets wrong."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value
+from gpuonnx.graph.schema import all_attributes
+from gpuonnx.graph.values import Array, Value, limits
 
 
 def _softmax_family(node: Node, x: Array, axis: int) -> Array:
@@ -46,6 +48,23 @@ def _old_dropout(node: Node, x: Array, *inputs: Value, **attributes: Value) -> t
     if node.opset >= 10:
         raise Unsupported("only the mask of older opsets is corrected")
     return x, np.ones_like(x)
+
+
+def with_limits(node: Node, inputs: Sequence[Value]) -> tuple[Node, Sequence[Value]]:
+    """A float Clip with its limits spelt out. An omitted one is the end of the input's type, which stops infinity.
+
+    onnx.reference lets infinity through, and onnxruntime would take the end of the wider type that it is given.
+    """
+    x, *given = inputs
+    largest = limits(x.dtype)[2]
+    if node.opset < 11:
+        set_to = {name: value for name, value in all_attributes(node).items() if name in ("min", "max")}
+        return node.with_attributes(**{name: min(max(end, -largest), largest) for name, end in set_to.items()}), inputs
+    if len(given) > 2:
+        return node, inputs
+    ends = zip((*given, None, None), (-largest, largest), strict=False)
+    filled = [x, *(np.array(end, x.dtype) if value is None else value for value, end in ends)]
+    return replace(node, inputs=("input", "min", "max")), filled
 
 
 OVERRIDES: dict[str, Callable[..., Value]] = {"LogSoftmax": _double_log_softmax}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpuonnx.errors import Unsupported
+from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value
 
@@ -37,22 +37,30 @@ def _product(x: Array, axes: tuple[int, ...]) -> Array:
     return np.asarray(np.where(np.isfinite(plain) & (plain != 0), plain, signed))
 
 
-def _running_product(node: Node, x: Array, axis: Array, exclusive: int = 0, reverse: int = 0) -> Array:
-    """With the exponents apart, a product comes back from beyond float64's range, and a zero ends it."""
-    if x.dtype.kind != "f" or axis.size != 1:
-        raise Unsupported("only floats along one axis are multiplied here")
-    along, order = int(axis.item()), slice(None, None, -1 if reverse else 1)
-    factors = np.moveaxis(x.astype(np.float64), along, 0)[order]
+def _running(node: Node, x: Array, axis: Array, exclusive: int = 0, reverse: int = 0) -> Array:
+    """CumSum and CumProd. onnx.reference rejects an axis of shape [1], which exporters write and runtimes take."""
+    if axis.size != 1:
+        raise InvalidNode(f"axis holds {axis.size} values, but must hold one")
+    along, order, is_sum = int(axis.item()), slice(None, None, -1 if reverse else 1), node.op_type == "CumSum"
+    values = np.moveaxis(x.astype(np.float64) if x.dtype.kind == "f" else x, along, 0)[order]
     if exclusive:
-        factors = np.concatenate([np.ones_like(factors[:1]), factors[:-1]])
+        values = np.concatenate([np.full_like(values[:1], 0 if is_sum else 1), values[:-1]])
+    if is_sum or x.dtype.kind != "f":
+        totals = (np.cumsum if is_sum else np.cumprod)(values, 0, values.dtype)
+    else:
+        totals = _running_product(values)
+    return np.ascontiguousarray(np.moveaxis(totals[order], 0, along), x.dtype)
+
+
+def _running_product(factors: Array) -> Array:
+    """With the exponents apart, a product comes back from beyond float64's range, and a zero ends it."""
     fractions, exponents = np.frexp(factors)
     exponents, span = exponents.astype(np.int64), 1
     while span < len(factors):
         fractions[span:], carries = np.frexp(fractions[span:] * fractions[:-span])
         exponents[span:] = exponents[span:] + exponents[:-span] + carries
         span *= 2
-    products = np.ldexp(fractions, exponents.clip(-4096, 4096).astype(np.int32))
-    return np.ascontiguousarray(np.moveaxis(products[order], 0, along), x.dtype)
+    return np.asarray(np.ldexp(fractions, exponents.clip(-4096, 4096).astype(np.int32)))
 
 
 def _log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
@@ -91,7 +99,8 @@ OVERRIDES: dict[str, Callable[..., Value]] = {
     **{operator: _reduction(reducer, "iu") for operator, reducer in _WHOLE.items()},
 }
 CORRECTIONS: dict[str, Callable[..., Value]] = {
-    "CumProd": _running_product,
+    "CumProd": _running,
+    "CumSum": _running,
     "ReduceLogSumExp": _reduction(_log_sum_exp, "f"),  # onnx.reference rejects a scalar
     "ReduceMean": _reduction(_mean, "f"),  # and warns of an empty axis
     "ReduceProd": _reduction(_product, "f"),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpuonnx.errors import Unsupported
+from gpuonnx.graph import block_weights
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import require_valid_shapes
 from gpuonnx.graph.values import Array, Value
@@ -53,5 +54,17 @@ def _grouped_matmul(
     return y
 
 
+def _matmul_nbits(node: Node, *inputs: Array, **attributes: Value) -> Array:
+    """onnx.reference lacks it, and onnxruntime has no float64."""
+    if not block_weights.has_plain_layout(node):
+        raise Unsupported("only weights of 2, 4 or 8 bits in their plain layout are multiplied here")
+    bias = inputs[block_weights.BIAS] if len(inputs) > block_weights.BIAS else None
+    y = block_weights.multiply(node, inputs, inputs[0])
+    return y if bias is None else np.asarray(y + bias)
+
+
 OVERRIDES: dict[str, Callable[..., Value]] = {"Einsum": _empty_einsum, "Gemm": _integer_gemm}
-CORRECTIONS: dict[str, Callable[..., Value]] = {"GroupedMatMul": _grouped_matmul}
+CORRECTIONS: dict[str, Callable[..., Value]] = {
+    "GroupedMatMul": _grouped_matmul,
+    block_weights.MATMUL_NBITS: _matmul_nbits,
+}

@@ -1,0 +1,73 @@
+"""Times a healthy diff in this checkout and in another one, each in a new process, and prints the ratios.
+
+python -m benchmarks.healthy_speed FOLDER OTHER, where FOLDER is as for verdicts.py and OTHER holds a gpuonnx package.
+"""
+
+import argparse
+import itertools
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import onnx
+
+from benchmarks.verdicts import models
+
+TIMED = """
+import pickle, sys, time
+from gpuonnx import Session
+model, provider, inputs = pickle.load(sys.stdin.buffer)
+start = time.perf_counter()
+culprits = Session(model, provider, progress=False).diff(**inputs).culprits
+print(time.perf_counter() - start, len(culprits))
+"""
+
+
+def timed(checkout: Path, case: tuple) -> tuple[float, int]:
+    """The seconds from opening the Session to the verdict, and the number of culprits."""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])}
+    command = [sys.executable, "-P", "-c", TIMED]
+    done = subprocess.run(command, input=pickle.dumps(case), stdout=subprocess.PIPE, env=environment, check=True)
+    seconds, culprits = done.stdout.split()[-2:]
+    return float(seconds), int(culprits)
+
+
+def row(options: argparse.Namespace, name: str, provider: str) -> float:
+    load, inputs = models(options.folder)[name]
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(model := load(), onnx.ModelProto):
+            onnx.save(model, model := Path(folder, "model.onnx"))
+        checkouts = [options.other, Path(__file__).parent.parent]
+        runs = [[timed(each, (str(model), provider, inputs)) for each in checkouts] for _ in range(options.repeats)]
+    (before, alarms), (now, culprits) = map(min, zip(*runs, strict=True))
+    print(
+        f"| {name} | {provider} | {before:.1f} | {now:.1f} | {now / before:.2f} | {alarms} | {culprits} |", flush=True
+    )
+    return now / before
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("other", type=Path)
+    parser.add_argument("--models", nargs="+", choices=list(models(Path())), default=list(models(Path())))
+    parser.add_argument("--providers", nargs="+", default=["wgpu", "ort:webgpu", "ort:cuda"])
+    parser.add_argument("--repeats", type=int, default=2, help="the fastest counts")
+    parser.add_argument("--jobs", type=int, default=1, help="cases side by side")
+    options = parser.parse_args()
+    print("| model | provider | other, s | this, s | ratio | other's culprits | culprits |\n" + "| --- " * 7 + "|")
+    with ThreadPoolExecutor(options.jobs) as pool:
+        ratios = list(
+            pool.map(partial(row, options), *zip(*itertools.product(options.models, options.providers), strict=True))
+        )
+    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, largest {max(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main()
