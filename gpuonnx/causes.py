@@ -20,6 +20,7 @@ class Cause(StrEnum):
     DEVICE_LOST = "device_lost"
     OUT_OF_MEMORY = "out_of_memory"
     HOST_MEMORY = "host_memory"
+    REPLACEMENT = "replacement"
     INVALID_MODEL = "invalid_model"
     LIMIT = "limit"
     UNSUPPORTED = "unsupported"

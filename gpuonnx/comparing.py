@@ -1,7 +1,7 @@
 """`compare`: takes two runs in any of their forms."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ from gpuonnx.analysis.parting import Walk
 from gpuonnx.analysis.probing import shown_by_run
 from gpuonnx.analysis.side import Side
 from gpuonnx.errors import InputError
+from gpuonnx.files_in_use import INPUT, FilesInUse
 from gpuonnx.graph.dumps import Dumped, Loaders, folder_loaders, mapping_loaders, model_names, restored
 from gpuonnx.graph.feed_files import read_feeds
 from gpuonnx.graph.feeds import checked_feeds
@@ -48,21 +49,37 @@ def compare(
 
     Args:
         a: The run that works: a Diff, a Trace or a saved one's path. Or another program's tensors: a folder of .npy
-            or .pb files, an .npz file, or a mapping of names to arrays.
+            or .pb files, an .npz or .safetensors file, or a mapping of names to arrays.
         b: The run that fails, in any of the same forms.
         model: The model, where both runs are another program's.
         sample: Which sample to take from a diff that has several.
         rtol: With `atol`, replaces the automatic bounds of float tensors.
         atol: See `rtol`.
     """
-    tolerance = Tolerance(rtol, atol)
+    return compare_runs(a, b, model, sample, Tolerance(rtol, atol))
+
+
+def compare_runs(
+    a: Source,
+    b: Source,
+    model: ModelSource | None,
+    sample: int | str | None,
+    tolerance: Tolerance,
+    outputs: Iterable[tuple[Path | None, str]] = (),
+) -> Comparison:
+    """`outputs` are the files that the caller goes on to write."""
     opened = {"a": _open("a", a, sample), "b": _open("b", b, sample)}
     runs = [side.record for side in opened.values() if isinstance(side, Side)]
     dumps = {name: dump for name, dump in opened.items() if not isinstance(dump, Side)}
     if runs and model is not None:
         raise InputError("model is only for two runs of other programs. A Diff or a Trace holds its own.")
+    graphs = [run.graph for run in runs] if model is None else [load_graph(model)]
+    files = FilesInUse(*(graph.files for graph in graphs))
+    for path in (source for source in (a, b) if isinstance(source, str | os.PathLike)):
+        files.add(path, INPUT)
+    files.plan(outputs)
     cpu = CpuProvider(Registry(), [])
-    template = runs[0] if runs else None if model is None else _cpu_run(load_graph(model), dumps, cpu)
+    template = runs[0] if runs else _cpu_run(graphs[0], dumps, cpu) if graphs else None
     notes: list[str] = []
     first, second = (
         side if isinstance(side, Side) else _dumped(name, side, template, notes) for name, side in opened.items()
@@ -72,7 +89,7 @@ def compare(
             side.record = replace(side.record, probed=shown_by_run(side.record, cpu))
     outcome = Walk(first, second, cpu, tolerance).run()
     outcome.notes += notes
-    return Comparison(first, second, outcome)
+    return Comparison(first, second, outcome, files)
 
 
 def _open(name: str, source: Source, sample: int | str | None) -> Side | Dump:
@@ -83,7 +100,7 @@ def _open(name: str, source: Source, sample: int | str | None) -> Side | Dump:
             return label, folder_loaders(path)
         if path.suffix.lower() in (".npy", ".pb"):
             raise InputError(f"{label} is one tensor. Give the folder that holds it.")
-        source = read_feeds(path) if path.suffix.lower() == ".npz" else load(source)
+        source = read_feeds(path) if path.suffix.lower() in (".npz", ".safetensors") else load(source)
     if isinstance(source, Diff):
         (saved,) = chosen(source, sample)._saved()
         judgements = {judgement.step.node.name: judgement for judgement in saved.judgements}

@@ -1,7 +1,7 @@
 """What a Session does beyond the run loop when its provider is ONNX Runtime's."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from gpuonnx.causes import Cause
 from gpuonnx.errors import Error, InputError, ModelError
 from gpuonnx.gpu.adapters import choose_adapter
 from gpuonnx.graph.load import ModelSource
+from gpuonnx.graph.text_formats import is_text_model, read_text_model
 from gpuonnx.graph.values import Value
 from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.ort.provider import OrtProvider
@@ -57,6 +58,9 @@ def open_provider(
         raise InputError(f"timeout is {timeout!r}, but must be a number of seconds above 0, or None.")
     if not isinstance(options, Mapping):
         raise InputError(f"provider_options must map option names to values, and not be {type(options).__name__}.")
+    if isinstance(model, str | os.PathLike) and is_text_model(path := Path(model)):  # onnxruntime reads only binary
+        model = read_text_model(path)
+        onnx.load_external_data_for_model(model, str(path.parent))
     if isinstance(model, str | os.PathLike):
         untouched: bytes | str = str(Path(model).absolute())
     else:
@@ -75,7 +79,7 @@ def review(
     judge: Judge,
     reference: Reference,
     tolerance: Tolerance,
-    altered: Collection[str],
+    is_altered: bool,
     probe: Callable[[], None],
 ) -> Mapping[str, Value]:
     """Complete a finished node-by-node run: repeats, the untouched model, and second opinions.
@@ -83,7 +87,8 @@ def review(
     Returns the untouched model's outputs, if they stand for the run's.
     """
     # A patched node's own result was never at fault.
-    own = [done for done in judge.judgements if not any(name in altered for name in done.step.node.outputs)]
+    own = [done for done in judge.judgements if not done.step.patched]
+    inherited = [done for done in own if done.group]  # from the run without replacements, complete as they are
     shipped: Mapping[str, Value] = {}
     with np.errstate(all="ignore"):
         for judgement in (done for done in own if done.mismatches):
@@ -95,9 +100,9 @@ def review(
         elif any(done.cause == Cause.HOST_MEMORY for done in judge.judgements):
             record.notes.append("The untouched model was not run, since this machine is out of memory.")
         else:
-            shipped = UntouchedCheck(record, judge, reference, tolerance, provider, altered, probe).run()
-    if any(judgement.verdict in CULPRITS for judgement in own):
-        add_second_opinions(own, record, reference, tolerance, lambda: _other_provider(provider))
+            shipped = UntouchedCheck(record, judge, reference, tolerance, provider, is_altered, probe).run()
+    if due := [done for done in own if done.verdict in CULPRITS and not any(done is other for other in inherited)]:
+        add_second_opinions(due, record, reference, tolerance, lambda: _other_provider(provider))
     incidents, provider.runtime.incidents = provider.runtime.incidents, []
     explained = {done.failure for done in own}
     record.notes += [
@@ -117,7 +122,7 @@ def _repeat(
     first_user: tuple[str, str] | None,
 ) -> None:
     """Run a wrong node again, in a new session. `first_user` is the run and the node that had its session before."""
-    node = judgement.step.node
+    node, record = judgement.step.node, record.with_values(judgement.evidence)
     inputs = [record.value(name) for name in node.reads]
     try:
         with provider.in_new_sessions():

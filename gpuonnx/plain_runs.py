@@ -70,6 +70,8 @@ class PlainRuns:
         """Fill the record, up to and including the node or tensor `until`."""
         if until is None and self._reruns.fill(record, run.feeds):
             return
+        if until is not None:
+            self._graph.require_name(until)
         last = until if until is None or self._graph.is_inner(until) else self._graph.find_node(until).name
         try:
             for step in self._progress(self._reruns.taping(run), label="trace"):

@@ -1,6 +1,6 @@
 """What a diff does once its last node has been judged: the whole model, the impacts, and the outputs."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,9 +14,11 @@ from gpuonnx.analysis.outputs import OutputError
 from gpuonnx.analysis.precision_note import precision_note
 from gpuonnx.analysis.probing import Prober
 from gpuonnx.analysis.reference import Reference
+from gpuonnx.analysis.unaltered_run import adopt_group_findings
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.ort.precision_switches import full_precision_switch
 from gpuonnx.providers.ort.provider import OrtProvider
+from gpuonnx.results.diff import Diff
 from gpuonnx.runtime.loop import Run
 from gpuonnx.runtime.record import Record
 
@@ -30,14 +32,23 @@ class Review:
     prober: Prober | None
     ort: OrtProvider | None  # set if the provider is one of ONNX Runtime's that does not run on the CPU
     new_run: Callable[[Record], Run]  # on the same feeds, to fill that record
+    plain_diff: Callable[[Mapping[str, Value]], Diff]  # of these feeds, with no patch
 
-    def run(self, altered: Collection[str]) -> list[OutputError]:
-        """Adds findings and notes, given the tensors that were patched or replaced. Returns a row for each output."""
+    def run(self) -> list[OutputError]:
+        """Adds findings and notes. Returns a row for each output."""
         record, judge = self.record, self.judge
         judge.add_impacts()
         shipped: Mapping[str, Value] = {}
         if self.ort:
-            shipped = ort_session.review(self.ort, record, judge, self.reference, self.tolerance, altered, self._probe)
+            is_replaced = any(step.originals for step in record.steps) or bool(judge.replaced - record.feeds.keys())
+            is_altered = is_replaced or any(step.patched for step in record.steps)
+            # A patch is a planted fault, and one that was found needs no second run to fail the diff.
+            if is_replaced or (is_altered and not any(done.verdict in CULPRITS for done in judge.judgements)):
+                plain = self.plain_diff(record.original_feeds)
+                adopt_group_findings(judge.judgements, record, plain._judgements, plain._record)
+            shipped = ort_session.review(
+                self.ort, record, judge, self.reference, self.tolerance, is_altered, self._probe
+            )
             judge.add_impacts()
         with np.errstate(all="ignore"):
             rows = OutputCheck(record, judge, self.reference, self.tolerance, shipped, self._with_all_tensors).run()

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -130,6 +130,8 @@ class Session:
                 self._provider = WgpuProvider(self.adapter, self._kernels)
                 self._provider.stream.pool.idle_limit = pool_limit
         self._graph = loaded()
+        for library in libraries:
+            self._graph.files.add(library, "a custom-op library")
         if self._ort:
             self._ort.data_files = self._graph.data_files
         self._prober = self._new_prober()
@@ -290,14 +292,18 @@ class Session:
         judge = Judge(record, self._cpu, tolerance, capture is not None and not self._ort, self._prober)
         ort = self._ort if self._provider.placement == "gpu" else None
         new_run = partial(Run, self._graph, self._tasks, self._provider, self._cpu, values)
-        review = Review(record, judge, self._cpu, tolerance, self._prober, ort, new_run)
+
+        def plain_diff(feeds: Feeds) -> Diff:
+            return self._step(feeds, seed, label, None, rtol, atol, sanitize, capture)._finished()
+
+        review = Review(record, judge, self._cpu, tolerance, self._prober, ort, new_run, plain_diff)
         return Stepper(run, record, judge, patch or {}, self._lock, progress, partial(self._review, review))
 
     def profile(
         self, feeds: Any = None, *, seed: int = 0, dims: Dims | None = None, shapes: Shapes | None = None
     ) -> Profile:
         """Measure a plain run, after one that warms up: partitions, memory and time. Arguments are as for `trace`."""
-        return Profile(self._measure([self._feeds(feeds, seed, dims, shapes)])[0])
+        return Profile(self._measure([self._feeds(feeds, seed, dims, shapes)])[0], self._graph.files)
 
     def float16(
         self,
@@ -322,6 +328,7 @@ class Session:
         with Session(
             model, record.provider, kernels=record.kernels or (), progress=self._progress, **arguments
         ) as like:
+            like._graph.files.include(self._graph.files)
             return like.diff(feeds)
 
     def growth(self, series: Iterable[Any]) -> Growth:
@@ -347,10 +354,10 @@ class Session:
             progress = partial(self._steps, label="profile")
             return Measurer(self._graph, self._tasks, self._provider, self._cpu, progress).series(series)
 
-    def _review(self, review: Review, altered: Collection[str]) -> list[OutputError]:
+    def _review(self, review: Review) -> list[OutputError]:
         review.record.environment = self._environment()
         review.record.notes += idle_arguments(review.record, self._tasks, self._kernels)
-        return review.run(altered)
+        return review.run()
 
     def _begin(self, kind: str, label: str = "") -> None:
         self._calls += 1

@@ -1,5 +1,6 @@
 """Small pieces of wording that messages share."""
 
+import decimal
 import difflib
 from collections.abc import Iterable, Sequence
 
@@ -30,8 +31,13 @@ def printable(text: str) -> str:
 
 def size_text(nbytes: float) -> str:
     power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
-    return f"{nbytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    return f"{_rounded(nbytes / 1024**power, 4)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def time_text(ms: float) -> str:
-    return f"{ms:,.0f} ms" if ms >= 100 else f"{ms:.3g} ms"
+    return f"{_rounded(ms, 3)} ms"
+
+
+def _rounded(number: float, digits: int) -> str:
+    """Ties round up, as they do in the widgets' JavaScript."""
+    return f"{decimal.Context(digits, decimal.ROUND_HALF_UP).create_decimal(float(number)).normalize():f}"

@@ -17,7 +17,7 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 # A job in the background starts with SIGINT ignored, which its children inherit. Some tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# onnxruntime would report each test's sessions, and its uploader's 15 MB would look like a leak.
+# For the tests that import onnxruntime themselves.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 

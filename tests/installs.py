@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.explorer.driving import Lab, chromium, command
+from tests.explorer.driving import Lab, chromium, command, find, run_cell
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
@@ -119,6 +119,28 @@ def test_a_git_url_with_onnxruntime_and_jupyterlab(repository):
         lab.open(page, "gpuonnx-demo.ipynb")
         command(page, "notebook:run-all-cells")
         expect(page.locator(".gx-explorer .gx-node-name").first).to_have_text("/attention/Softmax", timeout=120_000)
+
+
+def test_the_widgets_in_a_browser_with_colabs_ipywidgets(wheel):
+    environment = Environment(f"{wheel}[lab]", "ipywidgets==7.7.*")
+    with chromium() as browser, Lab(Path.cwd(), environment.python) as lab:
+        session = (
+            "import gpuonnx, gpuonnx.demo as demo\nsession = gpuonnx.Session(demo.MODEL, kernels=[demo.flawed_softmax])"
+        )
+        lab.write("old.ipynb", f"{session}\nsession.diff()", "session.profile()", "session.step()")
+        lab.open(page := browser.new_page(), "old.ipynb")
+        explorer, profile, stepper = (run_cell(page, at) for at in range(3))
+        find(explorer, "relu")
+        expect(explorer.locator(".gx-tensor-name")).to_have_text("/feed_forward/Relu_output")
+        expect(profile.locator("aside")).to_contain_text("Alive here")
+        stepper.get_by_role("button", name="Run", exact=True).click()
+        expect(stepper.locator(".gx-headline")).to_contain_text("Paused after '/attention/Softmax'")
+        stepper.get_by_role("button", name="Replace", exact=True).click()
+        expect(stepper.locator(".gx-tensor-head")).to_contain_text("You replaced this tensor")
+        stepper.get_by_role("button", name="Close").click()
+        expect(stepper.locator("pre").last).to_be_visible()
+        page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        expect(explorer.get_by_role("alert")).to_be_visible()
 
 
 def test_another_build_of_onnxruntime_is_left_alone_and_used(wheel):

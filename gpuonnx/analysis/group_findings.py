@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from gpuonnx.analysis.earlier_run import EarlierRun
 from gpuonnx.analysis.groups import Group, Symptom
 from gpuonnx.analysis.judgement import CULPRITS, Judgement
-from gpuonnx.analysis.measures import distance, is_numeric
+from gpuonnx.analysis.measures import furthest, is_numeric
 from gpuonnx.analysis.wording import number
 from gpuonnx.causes import Cause
 from gpuonnx.graph.values import Value, describe
@@ -88,6 +86,7 @@ def _blame(
     judgement.group, judgement.failure, judgement.impacts = tuple(names), symptom.failure, {}
     if not symptom.failure:
         judgement.together = {symptom.tensor: symptom.got}
+        judgement.wrong_together = {} if symptom.wrong is None else {symptom.tensor: symptom.wrong}
         judgement.own_error, judgement.bound_ratio = symptom.error, symptom.bound_ratio
     return judgement
 
@@ -115,7 +114,7 @@ def _difference(symptom: Symptom, group: Group) -> str:
     want = group.record.value(symptom.tensor)
     if not is_numeric(got) or describe(got) != describe(want):
         return f"{symptom.tensor!r}, {describe(got)}, is not the {describe(want)} that it is node by node."
-    at = tuple(int(i) for i in np.unravel_index(distance(got, want).argmax(), got.shape))
+    at = furthest(got, want, symptom.wrong)
     return (
         f"{symptom.tensor!r}, {describe(got)}, is off by {symptom.error:.2g}, {symptom.bound_ratio:.3g} times its "
         f"bound.\nWorst at {shape_text(at)}: {number(got[at])}, not {number(want[at])}."

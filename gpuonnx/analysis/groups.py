@@ -11,15 +11,15 @@ import numpy as np
 
 from gpuonnx.analysis.bounds import unit
 from gpuonnx.analysis.compare import Tolerance
-from gpuonnx.analysis.measures import distance, relative_error
+from gpuonnx.analysis.measures import distance, is_numeric, relative_error
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.rounding_noise import Jitter
+from gpuonnx.analysis.rounding_noise import Jitter, allowed_errors
 from gpuonnx.causes import Failure
 from gpuonnx.errors import ProviderError
 from gpuonnx.graph.extract import best_apart, embeddable, sub_model
 from gpuonnx.graph.history import History
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Value, describe, is_beyond_numpy, is_float, type_key
+from gpuonnx.graph.values import Array, Value, describe, is_beyond_numpy, is_float, type_key
 from gpuonnx.runtime.record import Record, Step
 
 
@@ -63,6 +63,7 @@ class Symptom:
     got: Value = None
     error: float = 0.0
     bound_ratio: float = 0.0
+    wrong: Array | None = None  # the elements beyond their bound, where they can be told
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,8 +120,22 @@ class Group:
             else:
                 ratio = self._jitter.excess(name, got, want)
             if ratio > 1:
-                return Symptom(tensor=name, got=got, error=error, bound_ratio=ratio)
+                return Symptom(
+                    tensor=name, got=got, error=error, bound_ratio=ratio, wrong=self._beyond_bound(name, got)
+                )
         return None
+
+    def _beyond_bound(self, name: str, got: Value) -> Array | None:
+        want = self.record.value(name)
+        if not is_numeric(want) or describe(got) != describe(want):
+            return None
+        if not is_float(want):
+            return np.asarray(got != want)
+        if self.tolerance:
+            return np.asarray(distance(got, want) > self.tolerance.bound(want))
+        alike = [other for other in self._jitter.results(name) if describe(other) == describe(want)]
+        wrong = np.asarray(distance(got, want) > allowed_errors(want, alike))
+        return wrong if wrong.any() else None
 
     @cached_property
     def _jitter(self) -> Jitter:

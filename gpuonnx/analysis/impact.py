@@ -30,7 +30,8 @@ def planted_faults(judgements: Iterable[Judgement], record: Record) -> Edits:
             wrong.tensor: partial(_planted, wrong.got, wrong.expected, wrong.wrong)
             for wrong in (*done.mismatches, *done.fallout)
         }
-        edits |= {name: partial(_planted, got, record.value(name), True) for name, got in done.together.items()}
+        seen = record.with_values(done.evidence)
+        edits |= {name: partial(_planted, got, seen.value(name), True) for name, got in done.together.items()}
     return edits
 
 
@@ -82,12 +83,11 @@ def measure_impacts(
     record: Record,
     pure: Record,
     reference: Reference,
-    fixed: Edits,
     with_faults: Mapping[str, Value],
 ) -> None:
     """Give each culprit that lacks them its impacts, and a line on them.
 
-    `fixed` holds what the user has replaced, and `with_faults` the outputs that all wrong nodes together change.
+    `with_faults` holds the outputs that all wrong nodes together change.
     """
     due = [done for done in judgements if done.verdict in CULPRITS and not done.impacts]
     for done in due:
@@ -103,7 +103,7 @@ def measure_impacts(
     def alone(done: Judgement) -> dict[str, float]:
         if done.mismatches and sum(bool(other.mismatches) for other in judgements) == 1:
             return impacts_of(with_faults, pure)
-        return impacts_of(replay_faults(pure, reference, {**planted_faults([done], record), **fixed})[1], pure)
+        return impacts_of(replay_faults(pure, reference, planted_faults([done], record))[1], pure)
 
     threads = Threads()
     try:

@@ -20,7 +20,6 @@ from gpuonnx.analysis.overflow import Overflow, at_limit, harmful
 from gpuonnx.analysis.own_check import OwnCheck, check_node
 from gpuonnx.analysis.probing import Prober
 from gpuonnx.analysis.reference import Reference
-from gpuonnx.analysis.replay import Edits
 from gpuonnx.analysis.spoilt import is_only_spoilt
 from gpuonnx.analysis.threads import Threads, cores, start
 from gpuonnx.analysis.wide_runs import Float32Run
@@ -72,7 +71,8 @@ class Judge:
         self._overflows: list[Overflow] = []
         self._suspects: dict[str, str] = {}  # for each tensor downstream of a mismatch, that node's name
         self._unverified: dict[str, str] = {}  # the same for a kernel with no reference
-        self.replaced: dict[str, Value] = {}
+        self.replaced: set[str] = set()
+        self._replacements: dict[str, str] = {}  # for each tensor that follows from a replaced one, that one's name
         # Never dropped: what another run would not give again, and the conditions that a Loop's last step reads.
         self._held: set[str] = set()
         self._threads: Threads | None = None
@@ -102,18 +102,19 @@ class Judge:
                 threads.close()
             self._record.budget.tidy()
 
-    def observe(self, step: Step, patched: bool = False, last_uses: Sequence[str] = ()) -> Judgement:
+    def observe(self, step: Step, last_uses: Sequence[str] = ()) -> Judgement:
         """Judge the step that the record has just gained. `conclude` may revise what depends on later ones."""
-        judgement = Judgement(step, reason=step.reason)
+        judgement = Judgement(step, reason=step.reason, evidence=step.originals)
+        step.replaced_reads = frozenset(self.replaced.intersection(step.node.reads))
         self.judgements.append(judgement)
         node, record = step.node, self._record
-        self._held.update(node.outputs if patched else (), step.steering)
+        self._held.update(node.outputs if step.patched else (), step.steering)
         made = _nbytes([record.tensors.get(name) for name in node.outputs])
         is_large = False
         if step.reached and all(map(record.has, node.reads + node.outputs)):
             inputs, got = self._values(node.reads), self._values(node.outputs)
             is_large = made + _nbytes(inputs) >= _LEAST_FOR_A_THREAD
-            if not (is_cpus := not (_is_providers(step) or patched)):
+            if not (is_cpus := not (_is_providers(step) or step.patched)):
                 declared = [getattr(record.graph.declared.get(name), "dtype", None) for name in node.outputs]
                 actual = [getattr(value, "dtype", None) for value in got]
                 self._reference.expect(node, [b if a is None else a for a, b in zip(declared, actual, strict=True)])
@@ -186,10 +187,15 @@ class Judge:
         step, node = judgement.step, judgement.step.node
         checked, made = self._take(judgement, own), [name for name in node.outputs if name]
         suspect = _origin(self._suspects, step.steering + node.reads)
+        replacement = _origin(self._replacements, step.steering + node.reads)
         if checked.cause == Cause.HOST_MEMORY:
             judgement.cause, judgement.reason = checked.cause, str(checked.cpu_failure or checked.failure)
         elif checked.failed and suspect and self._is_victim(judgement, checked):
             judgement.reason = f"its inputs were made invalid by the fault at {suspect!r}"
+        elif replacement and (checked.cpu_rejects or judgement.is_vacuous):
+            what = "made invalid" if checked.cpu_rejects else "left empty or NaN"
+            judgement.cause = Cause.REPLACEMENT
+            judgement.reason = f"its inputs were {what} by the replacement of {replacement!r} in the stepper"
         elif checked.failed:
             judgement.cpu_rejects = checked.cpu_rejects or not checked.failure
             judgement.cause, judgement.failure = checked.cause, checked.failure
@@ -207,6 +213,9 @@ class Judge:
                 culprit.fallout = (*culprit.fallout, *wrong)
         if spots := " ".join(step.activity.blind_spots):
             judgement.reason = ". ".join(filter(None, [judgement.reason, f"Sanitizer: {spots}"]))
+        if replacement:
+            self._replacements.update(dict.fromkeys(made, replacement))
+            judgement.message += self.replacement_remark(node) if judgement.message else ""
         if suspect or judgement.mismatches:
             self._suspects.update(dict.fromkeys(made, suspect or node.name))
         if source := _origin(self._unverified, node.reads):
@@ -267,11 +276,22 @@ class Judge:
         return lines
 
     def replace(self, name: str, value: Value) -> None:
-        """Give the pure run a tensor that the user has put into the provider's. No fault passes through it."""
-        self.pure.tensors[name] = self.replaced[name] = value
+        """Put the user's value into both records. No fault passes through it."""
+        for done in self.judgements if name not in self.replaced else ():
+            if done.verdict in CULPRITS and name in done.step.node.outputs:
+                done.message += f"\n{name!r} was then replaced in the stepper, so later nodes do not get this result."
+        for record in (self._record, self.pure):
+            record.replace_value(name, value)
+        self.replaced.add(name)
+        self._replacements[name] = name
         self._held.add(name)
         self.float32_run.tensors.pop(name, None)
         self._suspects.pop(name, None)
+
+    def replacement_remark(self, node: Node) -> str:
+        """A line for a finding, if what the node made follows from a replaced tensor."""
+        sources = {self._replacements.get(name, name) for name in node.outputs if name} - set(node.outputs)
+        return f"\nIts inputs follow from {min(sources)!r}, which was replaced in the stepper." if sources else ""
 
     def conclude(self) -> list[Judgement]:
         """Add the verdicts that depend on what came later in the run."""
@@ -287,6 +307,7 @@ class Judge:
                     judgements[node].verdict, judgements[node].cause = "overflow", Cause.OVERFLOW
                     judgements[node].impacts = harm.impacts
                     judgements[node].message = overflow_message(harm, self._values(node.inputs))
+                    judgements[node].message += self.replacement_remark(node)
                 for victim in harm.broken:
                     judgements[victim].excuse(f"its inputs were made invalid by the overflow at {node.name!r}")
                 for done in (done for done in self.judgements if done.mismatches and not done.step.activity.faults):
@@ -296,15 +317,14 @@ class Judge:
     def add_impacts(self) -> None:
         """For a finished run: measure what each culprit that is new does to the outputs."""
         with np.errstate(all="ignore"):
-            measure_impacts(self.judgements, self._record, self.pure, self._reference, self._fixed, self.with_faults)
-
-    @property
-    def _fixed(self) -> Edits:
-        return {name: partial(_fixed, value) for name, value in self.replaced.items()}
+            for done in (done for done in self.judgements if done.together and not done.impacts):
+                pairs = [(got, self.pure.value(name)) for name, got in done.together.items() if self.pure.has(name)]
+                done.total_error = pure_run.total_error(pairs)
+            measure_impacts(self.judgements, self._record, self.pure, self._reference, self.with_faults)
 
     def _mark_inherited(self) -> set[str]:
         """Plant the wrong elements in the pure run. A threshold could not tell their effect from rounding."""
-        edits = {**planted_faults(self.judgements, self._record), **self._fixed}
+        edits = planted_faults(self.judgements, self._record)
         affected, self.with_faults = replay_faults(self.pure, self._reference, edits)
         for judgement in self.judgements:
             is_off = judgement.total_error > 0 and not affected.isdisjoint(judgement.step.node.outputs)
@@ -330,7 +350,3 @@ def _nbytes(values: Sequence[Value]) -> int:
 
 def _origin(origins: Mapping[str, str], names: Sequence[str]) -> str | None:
     return next((origins[name] for name in names if name in origins), None)
-
-
-def _fixed(replacement: Value, value: Value) -> Value:
-    return replacement

@@ -8,7 +8,7 @@ from typing import Literal
 from gpuonnx.analysis.arithmetic import Lowering
 from gpuonnx.analysis.compare import Mismatch
 from gpuonnx.causes import Cause, Failure
-from gpuonnx.graph.values import Value
+from gpuonnx.graph.values import Array, Value
 from gpuonnx.runtime.record import Step
 
 Verdict = Literal["ok", "inherited", "mismatch", "overflow", "unstable", "error", "unchecked"]
@@ -21,7 +21,7 @@ class Judgement:
     verdict: Verdict = "unchecked"
     reason: str = ""  # why it did not run on the GPU, or was not checked
     message: str = ""  # a culprit's
-    cause: Cause | None = None  # a culprit's; HOST_MEMORY for a node that went unchecked for lack of memory
+    cause: Cause | None = None  # a culprit's; or HOST_MEMORY or REPLACEMENT, for a node that they kept unchecked
     failure: Failure | None = None  # the provider's, on the node or on its group
     own_error: float = float("nan")
     total_error: float = float("nan")
@@ -36,6 +36,8 @@ class Judgement:
     cpu_rejects: bool = False  # an error that the CPU shares, so that the provider cannot be judged on it
     group: tuple[str, ...] = ()  # the nodes that fail only together, of which this is one
     together: Mapping[str, Value] = field(default_factory=dict)  # the wrong tensor of that group, run as one
+    wrong_together: Mapping[str, Array] = field(default_factory=dict)  # its elements that are beyond their bound
+    evidence: Mapping[str, Value] = field(default_factory=dict)  # the tensors that it met, where the run's differ
     is_adopted: bool = False  # whether the pure run had to take the provider's result
     is_spoilt: bool = False  # whether it differs from the CPU only where a culprit fed it NaN or Inf
     is_vacuous: bool = False  # whether it had only empty or all-NaN tensors to be compared on

@@ -45,6 +45,12 @@ def mask_values(values: Array) -> Array:
     return _may_be_mask(values) if _survey(values)[1] else np.asarray(np.abs(values) >= _SURELY_MASK)
 
 
+def furthest(got: Array, want: Array, among: Array | None = None) -> tuple[int, ...]:
+    """The index of the largest difference, if need be among some of the elements."""
+    gap = distance(got, want) if among is None else np.where(among, distance(got, want), -1)
+    return tuple(int(at) for at in np.unravel_index(gap.argmax(), got.shape))
+
+
 def typical_size(values: Array) -> float:
     """The root mean square of a tensor, without its mask values, NaNs and infinities."""
     return _survey(values)[0]

@@ -105,6 +105,19 @@ class Usage:
             state = states[-1]
         return np.array(rows, np.int64)
 
+    def fullest_ticks(self) -> list[int]:
+        """For each position, the first tick at which the most is live during it."""
+        ticks, before = [], (0, -1)
+        events = zip(
+            self.moments[:, 0].tolist(), self.moments[:, 1].tolist(), self._changes[:, 0].tolist(), strict=True
+        )
+        groups = {at: [event[1:] for event in group] for at, group in itertools.groupby(events, lambda event: event[0])}
+        for position in range(self.positions):
+            states = [before, *groups.get(position, [])]
+            ticks.append(max(states, key=lambda state: state[0])[1])
+            before = states[-1]
+        return ticks
+
     @property
     def requests(self) -> list[Allocation]:
         """Those that a pool could serve."""

@@ -83,6 +83,7 @@ class OutputCheck:
                 remark = f"The untouched model {'shows this too' if is_shown else 'does not show this'}."
             judgement.verdict, judgement.cause = "unstable", Cause.ROUNDING
             judgement.message = f"{unstable_message(found, row, finder.record, finder.truth)}\n{remark}".strip()
+            judgement.message += self.judge.replacement_remark(found.magnifier)
             judgement.path = tuple(node.name for node in found.path)
             self._keep_evidence(found)
         return judgement

@@ -4,6 +4,7 @@ Two right runs differ in most float tensors, so a difference alone shows nothing
 held against the CPU on its own earlier tensors. They part where one of them does not follow.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -67,6 +68,7 @@ class Outcome:
     rows: dict[str, Row] = field(default_factory=dict)
     partings: list[Parting] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    shared: list[str] = field(default_factory=list)  # the nodes that are wrong in both runs alike
 
 
 class Walk:
@@ -98,8 +100,7 @@ class Walk:
                         self._made(name)
             for name in b.record.graph.outputs:
                 self._far_output(name)
-        if self._shared:
-            self._outcome.notes.append(f"Both runs have a fault at {listing(list(self._shared))}.")
+        self._outcome.shared = list(self._shared)
         return self._outcome
 
     def _row(self, name: str) -> tuple[Row, Value, Value]:
@@ -149,6 +150,8 @@ class Walk:
         a, b = self._a, self._b
         row, first, second = self._row(name)
         assert row.node is not None
+        if failed := [side.name for side in (a, b) if (step := side.step_of(name)) and step.failed]:
+            row.error, row.reason = math.nan, f"run {' and '.join(failed)} gave no result, and holds the CPU's"
         if row.node.name in self._reported and (row.verdict != "same" or name == self._outcome.partings[-1].tensor):
             row.verdict, self._origins[name] = "parts", name
             return
@@ -163,7 +166,8 @@ class Walk:
         stretches = [side.stretch(name, self._common) if name in side.producers else None for side in (a, b)]
         sources = [source for stretch in stretches if stretch for source in stretch.sources]
         origin = next((self._origins[source] for source in sources if source in self._origins), None)
-        incoming = max((self._outcome.rows[each].error for each in sources if each in self._outcome.rows), default=0)
+        errors = (self._outcome.rows[each].error for each in sources if each in self._outcome.rows)
+        incoming = max((error for error in errors if not math.isnan(error)), default=0)
         is_close = self._is_close(first, second, row.error, incoming)
         standings = [self._standing(side, stretch, name) for side, stretch in zip((a, b), stretches, strict=True)]
         row.standings = standings = _with_narrow_one_blamed(*standings)

@@ -11,6 +11,7 @@ from gpuonnx.measurement import Measurement, NodeRun, Transfer
 from gpuonnx.text import count, size_text
 
 Row = dict[str, Any]
+OUTPUTS = "(outputs)"  # the position after the last node, where the outputs are read back
 _EACH_RUN = ("gpu_ms", "cpu_ms", "transfer_ms")
 TIMES = (*_EACH_RUN, "compile_ms")
 
@@ -25,7 +26,7 @@ class Breakdown:
                 self.readers[name].append(at)
 
     def name_at(self, position: int) -> str:
-        return self.run.nodes[position].name if position < len(self.run.nodes) else "(outputs)"
+        return self.run.nodes[position].name if position < len(self.run.nodes) else OUTPUTS
 
     @cached_property
     def stretches(self) -> list[list[int]]:
@@ -39,7 +40,10 @@ class Breakdown:
         partition = {at: number for number, stretch in enumerate(self.stretches) for at in stretch}
         copying: dict[int, float] = defaultdict(float)
         for transfer, (_, blamed) in zip(self.run.transfers, self.causes, strict=True):
-            copying[transfer.position if blamed is None else blamed] += transfer.seconds
+            at = transfer.position if blamed is None else blamed
+            if at == len(self.run.nodes):  # an output's download counts towards the node that made it
+                at = self._maker(transfer.tensor, at - 1)
+            copying[at] += transfer.seconds
         return [
             {
                 "node": node.name,
@@ -57,6 +61,12 @@ class Breakdown:
             }
             for at, node in enumerate(self.run.nodes)
         ]
+
+    def _maker(self, name: str, otherwise: int) -> int:
+        """A node with a body only hands on its body's result."""
+        while name in self.producers and (node := self.run.nodes[self.producers[name]]).is_exit:
+            name = node.reads[node.outputs.index(name)]
+        return self.producers.get(name, otherwise)
 
     @cached_property
     def partitions(self) -> list[Row]:
@@ -84,12 +94,9 @@ class Breakdown:
         elif transfer.direction == "upload":
             if name not in self.producers:
                 return "input" if name in self.run.inputs else "parameter", None
-            involved = [self.producers[name]]
-            while nodes[involved[0]].is_exit:  # it only hands on a body's result
-                closing = nodes[involved[0]]
-                if (name := closing.reads[closing.outputs.index(name)]) not in self.producers:
-                    return "input", None
-                involved = [self.producers[name]]
+            involved = [self._maker(name, -1)]
+            if involved == [-1]:
+                return "input", None
         elif transfer.position == len(nodes) or not self.run.has_pool_log:
             return "output", None
         else:
@@ -172,6 +179,10 @@ class Breakdown:
             for node in self.run.nodes
             for s in node.scratch
         ]
+
+    def outside_partitions(self) -> Row:
+        rows = [row for row in self.nodes if row["partition"] is None]
+        return {"nodes": len(rows), **_sums(rows)}
 
     def by_op_type(self) -> list[Row]:
         return self._totals("op_type", lambda node: node.op_type)

@@ -16,6 +16,7 @@ def advance(pure: Record, record: Record, step: Step, reference: Reference, own:
     """Returns whether the CPU computed the node from the pure run's own tensors."""
     node = step.node
     pure_step = Step(node, "host" if step.placement == "host" else "cpu", reached=all(map(pure.has, node.reads)))
+    pure_step.replaced_reads = step.replaced_reads
     pure.steps.append(pure_step)
     results = None
     if step.cpu_rejects and step.placement == "host" and node.bodies:

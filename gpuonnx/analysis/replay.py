@@ -32,17 +32,18 @@ def changes(record: Record, compute: Compute, edits: Edits) -> Iterator[tuple[st
         touched = any(name in live for name in node.reads)
         is_due = touched or any(name in edits for name in node.outputs)
         if is_due and all(map(record.has, node.reads + node.outputs)):
-            results: Sequence[Value] = [record.value(name) for name in node.outputs]
-            inputs = [live[name] if name in live else record.value(name) for name in node.reads]
+            seen, inputs = record.with_values(step.originals), record.inputs_of(step, live)
+            results: Sequence[Value] = [seen.value(name) for name in node.outputs]
             if touched and not is_random(node, inputs):
                 with suppress(InvalidNode, Unsupported):
                     results = compute(node, inputs)
             for name, result in zip(node.outputs, results, strict=True):
                 value = edits[name](result) if name in edits else result
-                if name and not same(value, record.value(name)):
+                if name and not same(value, seen.value(name)):
                     if name in last_readers:
                         live[name] = value
-                    yield name, value
+                    if name not in step.originals:
+                        yield name, value
         for name in node.reads if touched else ():
             if last_readers[name] is step:
                 live.pop(name, None)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gpuonnx.analysis.compare import Tolerance, compare
-from gpuonnx.analysis.judgement import CULPRITS, Judgement
+from gpuonnx.analysis.judgement import Judgement
 from gpuonnx.analysis.overflow import find_overflows
 from gpuonnx.analysis.reference import Reference
 from gpuonnx.analysis.replay import Compute
@@ -19,16 +19,16 @@ Opener = Callable[[], tuple[Compute, str]]
 
 
 def add_second_opinions(
-    judgements: Sequence[Judgement], record: Record, reference: Reference, tolerance: Tolerance, opener: Opener
+    culprits: Sequence[Judgement], record: Record, reference: Reference, tolerance: Tolerance, opener: Opener
 ) -> None:
-    nodes = {judgement.step.node.name: judgement.step.node for judgement in judgements}
-    for judgement in judgements:
-        if judgement.verdict in CULPRITS and not judgement.cpu_rejects and judgement.cause != Cause.EARLIER_RUN:
+    nodes = {step.node.name: step.node for step in record.steps}
+    for judgement in culprits:
+        if not judgement.cpu_rejects and judgement.cause != Cause.EARLIER_RUN:
             members = [nodes[name] for name in judgement.group] or [judgement.step.node]
             try:
-                compute, where = opener()
+                (compute, where), seen = opener(), record.with_values(judgement.evidence)
                 with np.errstate(all="ignore"):
-                    opinion = f"wgpu on {where} {_opinion(judgement, members, record, reference, tolerance, compute)}"
+                    opinion = f"wgpu on {where} {_opinion(judgement, members, seen, reference, tolerance, compute)}"
             except Error as error:
                 opinion = f"none, because wgpu cannot run it: {error}"
             judgement.message += f"\nSecond opinion: {opinion}"

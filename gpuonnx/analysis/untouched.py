@@ -1,7 +1,7 @@
 """Faults that hide when they are observed: running node by node removes every fusion."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -42,21 +42,21 @@ class UntouchedCheck:
         reference: Reference,
         tolerance: Tolerance,
         runner: Runner,
-        altered: Collection[str],
+        is_altered: bool,
         probe: Callable[[], None],
     ) -> None:
-        """`altered` names the tensors that the user patched or replaced. `probe` completes `record.probed`."""
+        """`is_altered` if the user patched or replaced a tensor. `probe` completes `record.probed`."""
         self._judge, self._probe = judge, probe
         self._feeds = record.feeds
         self._record = record
         self._runner = runner
-        self._altered = altered
+        self._is_altered = is_altered
         self._judgements = {judgement.step.node.name: judgement for judgement in judge.judgements}
         self._culprits = [judgement for judgement in judge.judgements if judgement.verdict in CULPRITS]
         self._is_explained = False  # whether the untouched model has its finding, though a new session is clean
         self._by_node = Group(record.graph.nodes, record, reference, tolerance)
         self._on_cpu = replace(self._by_node, record=judge.pure)
-        self._is_comparable = not altered and all(j.step.reached and not j.is_adopted for j in judge.judgements)
+        self._is_comparable = not is_altered and all(j.step.reached and not j.is_adopted for j in judge.judgements)
 
     def run(self) -> Mapping[str, Value]:
         """Adds findings and notes. Returns the untouched model's outputs, if they stand for this run's."""
@@ -104,11 +104,11 @@ class UntouchedCheck:
             opsets = [oldest_equal_opset(node) for node in graph.all_nodes() if not node.domain]
             rest = replace(rest, opsets={"": max(opsets)} if opsets else {})
         is_partial = len(rest.nodes) < sum(node.operator != "Constant" for node in graph.nodes)
-        found_any = bool(whole or is_partial or self._altered) and self._report_groups(rest)
+        found_any = bool(whole or is_partial or self._is_altered) and self._report_groups(rest)
         self._judge.add_impacts()
 
         for judgement in self._culprits:
-            if not judgement.cpu_rejects and not self._altered:
+            if not judgement.cpu_rejects and not self._is_altered:
                 judgement.message += f"\n{self._whether_shown(judgement, results)}"
         is_unloadable = bool(whole and whole.failure and is_refused and whole.failure.while_loading)
         if whole and whole.failure and is_unloadable:  # that is the file's fault, or onnxruntime's age, and no node's
@@ -119,7 +119,7 @@ class UntouchedCheck:
         if found_any or self._culprits or is_unloadable or self._is_explained:
             return
         if not whole:
-            record.notes.append(self._agreement(results))
+            record.notes += [] if self._is_altered else [self._agreement(results)]
         elif any(judgement.step.is_pinned for judgement in self._judgements.values()):
             what = f"fails: {whole.failure}" if whole.failure else f"is off by {whole.error:.2g}."
             record.notes.append(f"The untouched model, where on_cpu has no effect, {what}")
@@ -130,10 +130,14 @@ class UntouchedCheck:
 
     def _repeatable_nodes(self) -> list[Node]:
         """The others' results cannot be had again, so groups get them from the record."""
+        grouped = {name for done in self._culprits for name in done.group}
         apart = {
             owner
             for owner, step in owned_steps(self._record)
-            if not self._judgements[step.node.name].is_repeatable or any(n in self._altered for n in step.node.outputs)
+            if step.patched
+            or step.originals
+            or owner.name in grouped
+            or not self._judgements[step.node.name].is_repeatable
         }
         return [node for node in self._record.graph.nodes if node not in apart and node.operator != "Constant"]
 

@@ -34,7 +34,7 @@ class Float32Run:
         node = step.node
         is_touched = any(name in self.tensors for name in node.reads)
         if is_touched or (node.reads and any(is_half(self._record.tensors.get(name)) for name in node.outputs)):
-            _compute(node, self._record, self.tensors, self._reference.in_float32)
+            _compute(step, self._record, self.tensors, self._reference.in_float32)
         for name in last_uses:
             self.tensors.pop(name, None)
 
@@ -44,7 +44,7 @@ def float64_run(record: Record, referee: Compute, fixed: Collection[str] = ()) -
     tensors = record.new_store("float64")
     for step in record.steps:
         if step.reached and not step.cpu_failure:
-            _compute(step.node, record, tensors, referee)
+            _compute(step, record, tensors, referee)
         for name in set(step.node.outputs).intersection(fixed):
             tensors.pop(name, None)
     return replace(record, tensors=ChainMap(tensors, record.tensors))
@@ -67,9 +67,10 @@ def dithered(reference: Reference, seed: int) -> Compute:
     return compute
 
 
-def _compute(node: Node, record: Record, tensors: MutableMapping[str, Value], compute: Compute) -> None:
+def _compute(step: Step, record: Record, tensors: MutableMapping[str, Value], compute: Compute) -> None:
+    node = step.node
     if all(name in tensors or record.has(name) for name in node.reads):
-        inputs = [tensors[name] if name in tensors else record.value(name) for name in node.reads]
+        inputs = record.inputs_of(step, tensors)
         with suppress(InvalidNode, Unsupported):
             if not is_random(node, inputs):
                 tensors.update(_named(node, (_as_cast(node, value) for value in compute(node, inputs))))

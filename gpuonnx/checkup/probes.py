@@ -15,6 +15,7 @@ from gpuonnx.checkup.child import Facts
 from gpuonnx.errors import AdapterError, Error
 from gpuonnx.gpu.adapters import choose_adapter, native_adapters
 from gpuonnx.gpu.device import open_device
+from gpuonnx.ort_import import import_onnxruntime
 from gpuonnx.providers.cpu.engines import ort_failure
 from gpuonnx.session import Session
 
@@ -60,7 +61,7 @@ def try_adapter(index: int) -> Iterator[Facts]:
 
 def list_providers(plugin: str | None) -> Iterator[Facts]:
     """The providers of the installed build, or those that one plugin package adds."""
-    ort = importlib.import_module("onnxruntime")
+    ort = import_onnxruntime()
     yield {"version": ort.__version__, "path": ort.__path__[0]}
     names = _register(ort, plugin) if plugin else ort.get_available_providers()
     yield {"providers": {name: [] for name in names}}
@@ -71,7 +72,7 @@ def try_provider(name: str, plugin: str | None, helped: bool) -> Iterator[Facts]
     """Run two nodes on a provider, which is when it loads its libraries."""
     if helped:
         os.environ.setdefault(_SOFTWARE, "1")
-    ort = importlib.import_module("onnxruntime")
+    ort = import_onnxruntime()
     if helped and HELP[name] == _PRELOAD and hasattr(ort, "preload_dlls"):
         ort.preload_dlls()
     options = ort.SessionOptions()

@@ -48,7 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="FILE",
-        help=".npz, .npy, .json, .pb or a test_data_set folder",
+        help=".npz, .npy, .safetensors, .json, .pb or a test_data_set folder",
     )
     option("--provider", default="wgpu", help="wgpu (the default), cpu, or ort:dml, ort:cuda, ort:webgpu, ...")
     option("--option", type=_named_text, action="append", default=[], help="an ort provider's option, as use_tf32=0")

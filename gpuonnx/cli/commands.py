@@ -4,14 +4,18 @@ import argparse
 import json
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from gpuonnx import demo
+from gpuonnx.analysis.compare import Tolerance
 from gpuonnx.checkup.examine import doctor
-from gpuonnx.comparing import compare
+from gpuonnx.comparing import compare_runs
 from gpuonnx.demo.lab import open_lab
 from gpuonnx.errors import InputError
+from gpuonnx.files_in_use import HTML_PAGE, INPUT, NEW_MODEL, SAVED_RUN
 from gpuonnx.gpu.adapters import adapters, choose_adapter
+from gpuonnx.remedies.repro_folder import culprit_folder, earlier_culprit_folders, remove_reproducer, require_outside
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.load import load
 from gpuonnx.results.samples import chosen
@@ -21,8 +25,9 @@ from gpuonnx.text import printable
 CLEAN, CULPRITS, CANNOT_JUDGE = 0, 1, 2
 
 
-def _session(options: argparse.Namespace, **more: Any) -> Session:
-    return Session(
+def _session(options: argparse.Namespace, outputs: list[tuple[Path | None, str]], **more: Any) -> Session:
+    """`outputs` are the files that the command writes beside --html, each with its role."""
+    session = Session(
         options.model,
         options.provider,
         adapter=options.adapter,
@@ -33,6 +38,10 @@ def _session(options: argparse.Namespace, **more: Any) -> Session:
         timeout=options.timeout,
         **more,
     )
+    for path in options.inputs:
+        session._graph.files.add(path, INPUT)
+    session._graph.files.plan([*outputs, (options.html, HTML_PAGE)])
+    return session
 
 
 def _one_input(options: argparse.Namespace, command: str) -> dict[str, Any]:
@@ -47,7 +56,7 @@ def _print(result: Any, options: argparse.Namespace) -> None:
 
 
 def run_profile(options: argparse.Namespace) -> int:
-    profile = _session(options).profile(**_one_input(options, "profile"))
+    profile = _session(options, [(options.trace, "the Chrome trace")]).profile(**_one_input(options, "profile"))
     _print(profile, options)
     if options.html:
         profile.to_html(options.html)
@@ -57,7 +66,8 @@ def run_profile(options: argparse.Namespace) -> int:
 
 
 def run_float16(options: argparse.Namespace) -> int:
-    report = _session(options).float16(**_one_input(options, "float16"), tolerance=options.tolerance)
+    outputs = [(options.output, NEW_MODEL), (options.output and Path(f"{options.output}.data"), NEW_MODEL)]
+    report = _session(options, outputs).float16(**_one_input(options, "float16"), tolerance=options.tolerance)
     _print(report, options)
     if options.html:
         report.diff.to_html(options.html)
@@ -72,7 +82,12 @@ def run_diff(options: argparse.Namespace) -> int:
     if options.inputs and options.samples is not None:
         raise InputError("--samples generates inputs. For several of your own, repeat --inputs.")
     files = {str(path): path for path in options.inputs}
-    session = _session(options, memory_budget=options.memory_budget, spill_folder=options.spill_folder)
+    storage = {"memory_budget": options.memory_budget, "spill_folder": options.spill_folder}
+    session, earlier = _session(options, [(options.save, SAVED_RUN)], **storage), []
+    if options.repro:
+        for path in filter(None, [options.save, options.html]):
+            require_outside(options.repro, path)
+        earlier = earlier_culprit_folders(options.repro, session._graph.files)
     diff = session.diff(
         options.inputs[0] if len(files) == 1 else None,
         samples=files if len(files) > 1 else options.samples,
@@ -89,22 +104,29 @@ def run_diff(options: argparse.Namespace) -> int:
         diff.save(options.save)
     if options.html:
         diff.to_html(options.html)
-    _remedies(diff, options)
+    _remedies(diff, options, earlier)
     return _exit_code(diff)
 
 
-def _remedies(diff: Diff, options: argparse.Namespace) -> None:
+def _remedies(diff: Diff, options: argparse.Namespace, earlier: list[Path]) -> None:
+    """`earlier` holds the reproducers of an earlier command, which must not be taken for this one's."""
     show = partial(print, file=sys.stderr if options.json else sys.stdout)
     once_each = {finding.node: finding for finding in diff.culprits}  # several samples may blame one node
     for number, finding in enumerate(once_each.values() if options.repro else (), 1):
-        written = finding.repro(options.repro / f"culprit-{number}", shrink=options.shrink, anonymize=options.anonymize)
+        folder = culprit_folder(options.repro, number)
+        written = finding.repro(folder, shrink=options.shrink, anonymize=options.anonymize)
         show(printable(f"\nCulprit {number}, {finding.node!r}: {written}"))
+        earlier = [other for other in earlier if other != written.folder]
+    for folder in earlier if once_each or options.anonymize else ():
+        remove_reproducer(folder)
+        show(printable(f"\nRemoved the earlier reproducer in {folder}."))
     if options.workaround:
         show(f"\n{diff.workaround()}")
 
 
 def run_show(options: argparse.Namespace) -> int:
     result = load(options.file)
+    result._record.graph.files.plan([(options.html, HTML_PAGE)])
     if isinstance(result, Diff):
         result = result if options.sample is None else chosen(result, options.sample)
         _print(result, options)
@@ -118,8 +140,8 @@ def run_show(options: argparse.Namespace) -> int:
 
 
 def run_compare(options: argparse.Namespace) -> int:
-    bounds = {"rtol": options.rtol, "atol": options.atol}
-    comparison = compare(options.a, options.b, model=options.model, sample=options.sample, **bounds)
+    tolerance, outputs = Tolerance(options.rtol, options.atol), [(options.html, HTML_PAGE)]
+    comparison = compare_runs(options.a, options.b, options.model, options.sample, tolerance, outputs)
     _print(comparison, options)
     if options.html:
         comparison.to_html(options.html)
@@ -134,6 +156,7 @@ def _exit_code(diff: Diff) -> int:
 
 def run_demo(options: argparse.Namespace) -> int:
     session = Session(demo.MODEL, adapter=options.adapter, kernels=[demo.flawed_softmax])
+    session._graph.files.plan([(options.html, HTML_PAGE)])
     print("A small attention model, run with a Softmax kernel that is flawed on purpose:")
     print("it sums four elements at a time, and forgets the rest of a row.\n")
     flawed = session.diff()

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import json
+import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,10 @@ def open_lab(model: Path | None, lab_options: Sequence[str]) -> None:
         raise Error("`gpuonnx lab` needs JupyterLab. Install it with `pip install jupyterlab`.")
     path = write_notebook(model)
     print(f"Opening {path}. Choose Run > Run All Cells.", flush=True)
-    importlib.import_module("jupyterlab.labapp").main([str(path), *lab_options])
+    # The file is for the browser that JupyterLab opens, and the default URL for the address that it prints.
+    is_chosen = any("default_url" in option for option in lab_options)
+    address = [] if is_chosen else [f"--LabApp.default_url=/lab/tree/{urllib.parse.quote(path.name)}"]
+    importlib.import_module("jupyterlab.labapp").main([str(path), *address, *lab_options])
 
 
 def write_notebook(model: Path | None) -> Path:

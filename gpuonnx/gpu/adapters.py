@@ -35,6 +35,9 @@ _INSTALL = {
 }
 
 
+_driver_pids: list[int] = []  # of the process that loaded the drivers, once one has
+
+
 @dataclass(frozen=True)
 class Adapter:
     """A GPU, or a software stand-in for one, as one graphics API sees it."""
@@ -66,11 +69,21 @@ def native_adapters() -> dict[Adapter, Any]:
     if sys.platform == "linux":  # without it, Mesa prints an error while it looks for a display
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
     load_backend()
+    _driver_pids.append(os.getpid())
     found = sorted(
         filter(_computes, wgpu.gpu.enumerate_adapters_sync()),
         key=lambda native: (_BEST_FIRST.index(_type(native.info)), native.info["backend_type"] == "OpenGL"),
     )
     return {_adapter(index, native.info): native for index, native in enumerate(found)}
+
+
+def require_unforked() -> None:
+    """A driver's threads do not survive a fork, so the child's first submission would wait for ever."""
+    if _driver_pids and _driver_pids[0] != os.getpid():
+        raise AdapterError(
+            "This process was forked from one that had opened the GPU, whose driver cannot be used after a fork. "
+            'Start workers with multiprocessing.get_context("spawn").'
+        )
 
 
 def _computes(native: Any) -> bool:

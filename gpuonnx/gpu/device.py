@@ -7,7 +7,7 @@ from typing import Any
 import wgpu
 
 from gpuonnx.errors import AdapterError
-from gpuonnx.gpu.adapters import Adapter, native_adapters
+from gpuonnx.gpu.adapters import Adapter, native_adapters, require_unforked
 from gpuonnx.gpu.shaders import Pipeline, binding_layout, cause_of, compile_pipeline
 
 
@@ -28,6 +28,7 @@ class Device:
 
     def is_lost(self) -> bool:
         """wgpu tells of a loss only by refusing the next request."""
+        require_unforked()  # each use of a Session begins here
         try:
             self.native.create_bind_group_layout(entries=[])  # no buffer: a warm run allocates none
         except wgpu.GPUError as error:
@@ -49,6 +50,7 @@ _opening = threading.Lock()
 
 
 def open_device(adapter: Adapter) -> Device:
+    require_unforked()
     with _opening:
         if adapter not in _devices or _devices[adapter].is_lost():
             _devices[adapter] = Device(adapter)

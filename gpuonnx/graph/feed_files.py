@@ -6,13 +6,15 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
+import safetensors
 from google.protobuf.message import DecodeError
 
 from gpuonnx.errors import InputError
-from gpuonnx.graph.file_kinds import HEAD, foreign_kind
+from gpuonnx.graph.file_kinds import HEAD, SAFETENSORS, foreign_kind
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.limits import excess
 from gpuonnx.graph.tidy import stored_array
@@ -20,6 +22,14 @@ from gpuonnx.graph.values import Value
 from gpuonnx.text import count, listing
 
 _NUMPY = (b"PK", b"\x93NUMPY")
+# safetensors.numpy has no bfloat16 or float8, in which language models' inputs are saved.
+_SAFETENSORS_DTYPES: dict[str, Any] = {
+    "BOOL": np.bool_,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IUF" for size in (1, 2, 4, 8)},
+}
 
 
 def read_feeds(path: Path, graph: Graph | None = None) -> Any:
@@ -40,6 +50,8 @@ def _file(path: Path, graph: Graph | None) -> Any:
         raise ValueError("it is empty")
     if head.startswith(_NUMPY) and (suffix in (".npz", ".npy") or "NumPy" in kind) and "PyTorch" not in kind:
         return _numpy(path, graph)
+    if kind == SAFETENSORS or (suffix == ".safetensors" and not kind):
+        return _safetensors(path)
     if kind and not head.startswith(b"\x08"):
         raise ValueError(f"it is {kind}")
     if suffix == ".json":
@@ -48,7 +60,7 @@ def _file(path: Path, graph: Graph | None) -> Any:
         return _protos([path], graph)
     if suffix in (".npz", ".npy"):
         raise ValueError("it was not written by numpy.save or numpy.savez")
-    raise ValueError("it must be .npz, .npy, .json, .pb or a test_data_set folder")
+    raise ValueError("it must be .npz, .npy, .safetensors, .json, .pb or a test_data_set folder")
 
 
 def _numpy(path: Path, graph: Graph | None) -> Any:
@@ -62,6 +74,15 @@ def _numpy(path: Path, graph: Graph | None) -> Any:
         named = {name.removesuffix(".npy"): _array(archive.open(name)) for name in archive.namelist()}
     is_numbered = list(named) == [f"arr_{at}" for at in range(len(named))]  # as numpy.savez(file, x, y) writes
     return _matched(list(named), list(named.values()), graph) if is_numbered else named
+
+
+def _safetensors(path: Path) -> dict[str, Value]:
+    named = {}
+    for name, tensor in safetensors.deserialize(path.read_bytes()):
+        if tensor["dtype"] not in _SAFETENSORS_DTYPES:
+            raise ValueError(f"its tensor {name!r} has the unsupported dtype {tensor['dtype']}")
+        named[name] = np.frombuffer(tensor["data"], _SAFETENSORS_DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+    return named
 
 
 def _array(file: Any) -> Value:

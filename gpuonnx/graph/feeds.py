@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from gpuonnx.errors import InputError
+from gpuonnx.files_in_use import INPUT
 from gpuonnx.graph.feed_files import read_feeds
 from gpuonnx.graph.graph import Declared, Graph
 from gpuonnx.graph.limits import excess
@@ -37,7 +38,8 @@ def _by_name(graph: Graph, feeds: Any) -> Mapping[str, Any]:
     names = [declared.name for declared in required]
     takes_text = len(required) == 1 and required[0].dtype == object
     if isinstance(feeds, os.PathLike) or (isinstance(feeds, str) and not takes_text):
-        feeds = read_feeds(Path(feeds), graph)
+        path, feeds = feeds, read_feeds(Path(feeds), graph)
+        graph.files.add(path, INPUT)
     if isinstance(feeds, Mapping):
         return feeds
     if feeds is None and not names:

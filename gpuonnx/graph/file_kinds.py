@@ -3,6 +3,7 @@
 import re
 
 HEAD = 512  # bytes that are enough to tell
+IR_VERSION = b"\x08"  # field 1, with which a binary model starts
 
 _EXPORT = "Export the model to ONNX first."
 PLACEHOLDERS = {
@@ -11,6 +12,7 @@ PLACEHOLDERS = {
         "an HTML or XML page, as a failed download leaves. Download it again, from a link to the raw file."
     ),
 }
+SAFETENSORS = f"a safetensors file, which holds weights and no graph. {_EXPORT}"
 _KINDS = PLACEHOLDERS | {
     rb"PK\x03\x04.*(data\.pkl|/\.format_version|/data/)|\x80[\x02-\x05]\x8a\x0al\xfc\x9cF": (
         "a PyTorch checkpoint, which is never opened: it is a pickle. Use torch.onnx.export for a model, and "
@@ -21,7 +23,7 @@ _KINDS = PLACEHOLDERS | {
     rb"....TFL3": f"a TensorFlow Lite model. {_EXPORT}",
     rb"GGUF": f"a GGUF model. {_EXPORT}",
     rb"\x89HDF": f"an HDF5 file, as Keras saves. {_EXPORT}",
-    rb'....\0\0\0\0\{"': f"a safetensors file, which holds weights and no graph. {_EXPORT}",
+    rb'....\0\0\0\0\{"': SAFETENSORS,
     rb"PK\x03\x04.*\.npy|\x93NUMPY": "a NumPy file.",
     rb"PK\x03\x04|\x1f\x8b\x08|.{257}ustar": "an archive. Unpack it first.",
 }

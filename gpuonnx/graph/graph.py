@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,10 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from gpuonnx.errors import InputError, ModelError
+from gpuonnx.files_in_use import FilesInUse
 from gpuonnx.graph.external_data import DataFile
 from gpuonnx.graph.node import Node, array_of
 from gpuonnx.graph.values import Array, DType, Value
 from gpuonnx.text import suggestion
+
+_ITERATION, _ANY_ITERATION = re.compile(r"/iteration \d+/"), "/iteration 0/"
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Graph:
     hoisted: Mapping[str, str] = field(default_factory=dict)
     model: ir.Model | None = None  # what a main graph was built from, node for node
     data_files: Sequence[DataFile] = ()  # those that hold its external weights
+    files: FilesInUse = field(default_factory=FilesInUse)  # all that runs of it have read or written
 
     @cached_property
     def outputs(self) -> Sequence[str]:
@@ -112,6 +117,29 @@ class Graph:
     def is_inner(self, name: str) -> bool:
         """Whether the name is a path into a body. Only a run tells which such names exist."""
         return any(node.bodies and str(name).startswith(f"{node.name}/") for node in self.nodes)
+
+    def _require_inner(self, path: str) -> None:
+        """Refuse a path into a body that no run can meet."""
+        known, turns = set(self._inner_paths()), _ITERATION.findall(path)
+        general = _ITERATION.sub(_ANY_ITERATION, path)
+        is_implied = re.search(r"/\([\w ]+\)_*$", path)  # a loop's counter, slice or stack
+        if not (is_implied or general in known or general.rstrip("_") in known):
+            near = (name.replace(_ANY_ITERATION, (*turns, _ANY_ITERATION)[0]) for name in known)
+            raise InputError(f"No node, and no node's output, is called {path!r}.{suggestion(path, near)}")
+
+    def _inner_paths(self) -> Iterator[str]:
+        for node in self.nodes:
+            for key, body in node.bodies.items():
+                visit = _ANY_ITERATION if key == "body" else f"/{key}/" if key else "/"
+                for name in (*body.nodes_by_name, *body.producers, *body._inner_paths()):
+                    yield _ITERATION.sub(_ANY_ITERATION, f"{node.name}{visit}{name}")
+
+    def require_name(self, name: str) -> None:
+        """Refuse what is neither a node nor a node's output, here or in a body."""
+        if self.is_inner(name) and name not in self.nodes_by_name and name not in self.producers:
+            self._require_inner(name)
+        else:
+            self.find_node(name)
 
     def find_node(self, name: str) -> Node:
         """The node of this name, or else the one that produces the tensor of this name."""

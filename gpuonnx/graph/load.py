@@ -16,14 +16,16 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError, EncodeError
 
 from gpuonnx.errors import Error, ModelError
+from gpuonnx.files_in_use import MODEL
 from gpuonnx.graph.build import build_graph
 from gpuonnx.graph.external_data import attach_external_data
-from gpuonnx.graph.file_kinds import HEAD, foreign_kind
+from gpuonnx.graph.file_kinds import HEAD, IR_VERSION, foreign_kind
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.limits import require_bearable_calls
 from gpuonnx.graph.node import Imports
 from gpuonnx.graph.schema import require_attribute_types
 from gpuonnx.graph.split_file import Irregular, read_apart
+from gpuonnx.graph.text_formats import is_text_model, read_text_model
 from gpuonnx.graph.tidy import stored_array, text_of, tidy
 from gpuonnx.graph.values import Array
 from gpuonnx.text import listing
@@ -31,7 +33,6 @@ from gpuonnx.text import listing
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 _LARGEST_PROTO = 2**31 - 1
-_IR_VERSION = b"\x08"  # field 1, with which a model starts
 
 
 def _is_for_another_caller(record: logging.LogRecord) -> bool:
@@ -55,6 +56,10 @@ def load_graph(source: ModelSource) -> Graph:
         for node in graph.all_nodes():
             require_attribute_types(node)
     _check_opset(graph, label)
+    if path:
+        graph.files.add(path, MODEL)
+    for file in data_files:
+        graph.files.add(file.path, "the model's external data")
     return replace(graph, model=model, data_files=data_files)
 
 
@@ -86,7 +91,10 @@ def _proto_of(source: object, label: str) -> tuple[onnx.ModelProto, dict[int, Ar
     if isinstance(source, onnx.ModelProto):
         return source, apart
     if isinstance(source, Path):
-        source, apart = _read(source)
+        path, (source, apart) = source, _read(source)
+        if source and is_text_model(path):
+            _require_not_foreign(source, label)
+            return read_text_model(path), apart
     if not isinstance(source, bytes | bytearray | memoryview):
         hint = " Export it with torch.onnx.export." if hasattr(source, "state_dict") else ""
         raise ModelError(f"A model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}.{hint}")
@@ -99,7 +107,10 @@ def _proto_of(source: object, label: str) -> tuple[onnx.ModelProto, dict[int, Ar
         if _is_too_deep(error):
             raise
         if content[:HEAD].decode(errors="ignore").replace("\r", "").replace("\n", "").isprintable():
-            raise ModelError(f"{label} is text, and not an ONNX model. It begins {content[:60]!r}.") from error
+            raise ModelError(
+                f"{label} is text, and not an ONNX model. It begins {content[:60]!r}. "
+                "A model in a text format needs that format's suffix: .onnxtxt, .textproto or .json."
+            ) from error
         raise ModelError(f"{label} is not an ONNX model, or is cut short.") from error
 
 
@@ -110,7 +121,7 @@ def _read(path: Path) -> tuple[bytes, dict[int, Array]]:
             raise ModelError(f"{path} is a folder, and not a model. Its .onnx files: {listing(found)}.")
         with path.open("rb") as file:
             if (size := os.fstat(file.fileno()).st_size) <= _LARGEST_PROTO:
-                if size and file.seekable() and file.peek().startswith(_IR_VERSION):
+                if size and file.seekable() and file.peek().startswith(IR_VERSION):
                     with suppress(Irregular):
                         return read_apart(file, size)
                     file.seek(0)
@@ -122,7 +133,7 @@ def _read(path: Path) -> tuple[bytes, dict[int, Array]]:
 
 
 def _require_not_foreign(content: bytes, label: str) -> None:
-    if not content.startswith(_IR_VERSION) and (kind := foreign_kind(content)):
+    if not content.startswith(IR_VERSION) and (kind := foreign_kind(content)):
         raise ModelError(f"{label} is not an ONNX model: it is {kind}")
 
 

@@ -31,6 +31,7 @@ def bug_report(
     output: str,
     has_bounds: bool,
     is_anonymized: bool,
+    is_patch: bool,  # whether `patch=` made the fault
 ) -> str:
     """`lines` say what was done and seen, and `output` is what the script printed."""
     expected = ", and the outputs of a CPU reference" if results else "; the CPU gives no outputs either"
@@ -41,7 +42,9 @@ def bug_report(
     packages = f"numpy onnx {_runtime_packages(record, settings)}" if settings.providers else "gpuonnx"
     return render(
         "report.md",
-        title=_title(record, judgement, case),
+        title=f"The result of {_word(judgement.step.node.op_type)} was changed by a patch"
+        if is_patch
+        else _title(record, judgement, case),
         lines=[*lines, *_blame(judgement)],
         command=f"# needs {packages}\npython repro.py",
         output=output,

@@ -86,7 +86,8 @@ def cases(record: Record, judgement: Judgement, settings: Settings) -> Iterator[
     if judgement.verdict == "unstable":
         owners = {step.node: owner for owner, step in owned_steps(record)}
         regions = (dict.fromkeys(owners[step.node] for step in steps) for steps in unstable_regions(record, judgement))
-        for region in dict.fromkeys(map(tuple, regions)):
+        for nodes in dict.fromkeys(map(tuple, regions)):
+            region = [node for node in nodes if node.operator != "Constant"]  # as weights, they can be anonymized
             if all(map(record.has, _outside(region))):
                 yield replace(_together(record, set(region), settings), optimization="none", is_unstable=True)
         return

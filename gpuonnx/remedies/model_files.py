@@ -5,10 +5,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
 import onnx_ir as ir
 
 from gpuonnx.errors import FileError, InputError
+from gpuonnx.files_in_use import NEW_MODEL, FilesInUse
 from gpuonnx.graph.build import build_graph
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Imports
@@ -37,10 +37,9 @@ def write_model(model: ir.Model, path: Path) -> Path:
     return path
 
 
-def publish_model(model: ir.Model, path: str | os.PathLike[str], source: str) -> Path:
+def publish_model(model: ir.Model, path: str | os.PathLike[str], files: FilesInUse) -> Path:
     """Write it whole or not at all, and never over a file of the model that it was made from."""
-    if not isinstance(path, str | os.PathLike):
-        raise FileError(f"A file is named by a path, not by {type(path).__name__}.")
+    files.claim(path, NEW_MODEL)
     target = Path(path).expanduser()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -48,18 +47,9 @@ def publish_model(model: ir.Model, path: str | os.PathLike[str], source: str) ->
             write_model(model, Path(folder, target.name))
             moves = {file: target.with_name(file.name) for file in sorted(Path(folder).iterdir(), reverse=True)}
             for place in moves.values():
-                if place.exists() and any(place.samefile(file) for file in _files_of(Path(source))):
-                    raise FileError(f"Cannot write {place}: it is a file of the original model.")
+                files.claim(place, NEW_MODEL)
             for file, place in moves.items():
                 file.replace(place)
     except (OSError, ValueError) as error:
         raise FileError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
     return target
-
-
-def _files_of(model: Path) -> list[Path]:
-    if not model.is_file():
-        return []
-    weights = onnx.load(model, "protobuf", load_external_data=False).graph.initializer
-    places = {model.parent / entry.value for w in weights for entry in w.external_data if entry.key == "location"}
-    return [model, *filter(Path.exists, places)]

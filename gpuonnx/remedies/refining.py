@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gpuonnx.causes import Failure
 from gpuonnx.graph.load import load_graph
 from gpuonnx.graph.values import Value
-from gpuonnx.remedies.anonymizing import randomized, renamed
+from gpuonnx.remedies.anonymizing import private_settings, randomized, renamed
 from gpuonnx.remedies.bench import Bench
 from gpuonnx.remedies.case import Case
 from gpuonnx.remedies.expectation import Expectation, Fault, is_same_failure
@@ -31,10 +31,11 @@ def refined(cases: Iterable[Case], record: Record, bench: Bench, shrink: bool, a
     candidates = [renamed(case) if anonymize else case for case in cases if not case.whole]
     trials = _Trials(record, bench)
     case = next(filter(trials.persists, candidates), None)
+    settings = private_settings(bench.settings, record.graph)
     if case is None:
         # With no fault to preserve, any random values will do.
         case, private = randomized(candidates[0], lambda swapped: True)
-        return Refined(case, private=private) if anonymize else None
+        return Refined(case, private=private + settings) if anonymize else None
     notes = []
     if shrink:
         before = case.size
@@ -44,7 +45,7 @@ def refined(cases: Iterable[Case], record: Record, bench: Bench, shrink: bool, a
     if not anonymize:
         return Refined(case, trials.got, notes)
     case, private = randomized(case, trials.persists)
-    return Refined(case, trials.got, notes, private)
+    return Refined(case, trials.got, notes, private + settings)
 
 
 class _Trials:

@@ -4,18 +4,21 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gpuonnx.atomic import file_path
 from gpuonnx.errors import FileError
+from gpuonnx.files_in_use import REPRODUCER, FilesInUse
 
 _OURS = ("model.onnx", "repro.py", "report.md", "test_data_set_0/*", "earlier_run_*/*", "bounds/*")
 _CHECKSUMS = "checksums.json"
 
 
-def checked_folder(folder: object) -> Path:
+def checked_folder(folder: object, files: FilesInUse) -> Path:
     """It may hold other files, and an earlier reproducer that nobody has edited."""
     if not isinstance(folder, str | os.PathLike):
         raise FileError(f"A folder is named by a path, not by {type(folder).__name__}.")
@@ -24,6 +27,8 @@ def checked_folder(folder: object) -> Path:
         if blocking := next((part for part in (path, *path.parents) if part.exists() and not part.is_dir()), None):
             raise FileError(f"Cannot write a reproducer to {path}: {blocking} is a file, not a folder.")
         known, present = None, _checksums(path)
+        for name in [*present, _CHECKSUMS]:
+            files.claim(path / name, REPRODUCER)
         with suppress(OSError, ValueError):
             known = json.loads((path / _CHECKSUMS).read_bytes())
         if not (isinstance(known, dict) and "repro.py" in known):
@@ -40,8 +45,40 @@ def unused_folder(stem: str) -> Path:
     return next(path for number in itertools.count(1) if not (path := Path(f"{stem}-{number}").absolute()).exists())
 
 
-def move_into(draft: Path, folder: Path) -> None:
-    with writing(checked_folder(folder)):
+def culprit_folder(parent: Path, number: int) -> Path:
+    return parent / f"culprit-{number}"
+
+
+def earlier_culprit_folders(parent: Path, files: FilesInUse) -> list[Path]:
+    """Those that an earlier command wrote. Raises FileError if one cannot be replaced."""
+    found = (path for path in sorted(parent.expanduser().glob("culprit-*")) if _is_culprit_folder(path))
+    return [checked_folder(path, files) for path in found if path.is_dir()]
+
+
+def require_outside(parent: Path, output: Path) -> None:
+    """Refuse a file in the place of the folder of reproducers, or within one of them."""
+    folder, path = file_path(parent), file_path(output)
+    if folder.is_relative_to(path) or any(p.parent == folder and _is_culprit_folder(p) for p in (path, *path.parents)):
+        raise FileError(f"Cannot write {output}: the reproducers in {parent} need that place. Choose another path.")
+
+
+def _is_culprit_folder(path: Path) -> bool:
+    return bool(re.fullmatch(r"culprit-[1-9]\d*", path.name))
+
+
+def remove_reproducer(folder: Path) -> None:
+    """From a checked folder. Other files stay."""
+    with writing(folder):
+        files = [folder / name for name in [*_checksums(folder), _CHECKSUMS]]
+        for file in files:
+            file.unlink(missing_ok=True)
+    for emptied in sorted({file.parent for file in files}, reverse=True):
+        with suppress(OSError):
+            emptied.rmdir()
+
+
+def move_into(draft: Path, folder: Path, files: FilesInUse) -> None:
+    with writing(checked_folder(folder, files)):
         folder.mkdir(parents=True, exist_ok=True)
         for name in _checksums(folder):
             (folder / name).unlink()
@@ -50,6 +87,7 @@ def move_into(draft: Path, folder: Path) -> None:
         for name in _checksums(draft):
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.move(draft / name, folder / name)
+            files.add(folder / name, REPRODUCER)
 
 
 @contextmanager

@@ -67,7 +67,8 @@ class Reproducer:
 def write_reproducer(
     record: Record, judgement: Judgement, folder: str | os.PathLike[str], shrink: bool, anonymize: bool
 ) -> Reproducer:
-    target = checked_folder(folder)
+    record = record.with_values(judgement.evidence)
+    target = checked_folder(folder, record.graph.files)
     with Bench(record) as bench, np.errstate(all="ignore"), writing(target), tempfile.TemporaryDirectory() as scratch:
         drafts = []
         for at, choice in enumerate(_choices(record, judgement, bench, shrink, anonymize)):
@@ -75,7 +76,7 @@ def write_reproducer(
             if drafts[-1].reproduced:
                 break
         best = drafts[-1] if drafts[-1].reproduced else drafts[0]
-        move_into(best.folder, target)
+        move_into(best.folder, target, record.graph.files)
     return replace(best, folder=target)
 
 
@@ -127,6 +128,7 @@ class _Draft:
             output=finished.output,
             has_bounds=bool(bounds),
             is_anonymized=is_anonymized,
+            is_patch=bool(self.judgement.step.patched) and not reproduced,
         )
         (folder / "report.md").write_text(report, encoding="utf-8")
         seen = f"it fails: {finished.failure}" if finished.failure else finished.status.detail
@@ -180,6 +182,13 @@ class _Draft:
         size = "the whole model" if self.choice.case.whole else count(len(self.choice.case.nodes), "node")
         if finished.status.state == "unavailable":
             return False, "Not reproduced: the script cannot be run on this machine.", finished
+        if patched := self.judgement.step.patched if finished.status.state == "right" else ():
+            what = "its output" if self.choice.private is not None else _code(patched)
+            return (
+                False,
+                f"Not reproduced: the node is right. `patch=` changed {what}, and is not part of this.",
+                finished,
+            )
         if finished.status.state == "right":
             return False, f"Not reproduced: the fault does not show in {size} alone, {where}.", finished
         if not self._is_same_fault(finished):
@@ -206,7 +215,7 @@ class _Draft:
         elif private:
             yield f"NOT ANONYMOUS: the names were replaced, but real values had to stay in {_code(private)}."
         else:
-            yield "Names, weights and inputs were replaced. Shapes, attributes and constants of one number are real."
+            yield "Names, weights and inputs were replaced. Operators, shapes, settings and round constants are kept."
 
 
 def _code(names: Sequence[str]) -> str:

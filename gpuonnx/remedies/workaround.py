@@ -15,6 +15,7 @@ from gpuonnx.analysis.groups import Group, owned_steps
 from gpuonnx.analysis.judgement import CULPRITS, Judgement
 from gpuonnx.causes import Cause
 from gpuonnx.errors import InputError
+from gpuonnx.files_in_use import NEW_MODEL
 from gpuonnx.graph.node import Node
 from gpuonnx.remedies.bench import Bench, unrepeatable
 from gpuonnx.remedies.case import unstable_regions
@@ -76,6 +77,8 @@ def find_workaround(
             "A workaround is confirmed by running the model, and this result has no Session. Where the model and "
             "the provider are, use gpuonnx.Session(model, provider).diff(result.trace.feeds).workaround()."
         )
+    if path is not None:
+        record.graph.files.claim(path, NEW_MODEL)
     with Bench(record) as bench, np.errstate(all="ignore"):
         try:
             return _Search(runs, bench).workaround(path)
@@ -88,7 +91,7 @@ class _Search:
         self._record, self._bench = runs[0][0], bench
         self._graph = self._record.graph
         self._records = [record for record, _ in runs]
-        self._samples = [record.feeds for record in self._records]
+        self._samples = [record.original_feeds for record in self._records]
         self._culprits = [done for _, judgements in runs for done in judgements if done.verdict in CULPRITS]
         self._unstable = [
             (record, done) for record, judgements in runs for done in judgements if done.verdict == "unstable"
@@ -239,7 +242,7 @@ class _Search:
             lines.append(f"Left as they are, since they do not spoil the outputs for these inputs: {listing(left)}.")
         written = None
         if changed.is_edited:
-            written = publish_model(changed.model, _unused(settings.model) if path is None else path, settings.model)
+            written = publish_model(changed.model, _unused(settings.model) if path is None else path, self._graph.files)
             lines.append(f"The mended model is {written}.")
         return Workaround(
             True,

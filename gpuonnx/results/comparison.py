@@ -6,12 +6,12 @@ import os
 from collections import Counter
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.parting import AMPLIFIED, Outcome, Parting, Row
 from gpuonnx.analysis.side import Side
 from gpuonnx.environment.differences import Difference, differences
+from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
 from gpuonnx.results.diff import plain
 from gpuonnx.results.summary import listed, reason_lines
 from gpuonnx.text import count, listing, printable
@@ -30,7 +30,8 @@ _MOST_DIFFERENCES = 12
 class Comparison:
     """Where two runs, a and b, part, and what differs between their environments."""
 
-    def __init__(self, a: Side, b: Side, outcome: Outcome) -> None:
+    def __init__(self, a: Side, b: Side, outcome: Outcome, files: FilesInUse) -> None:
+        self._files = files
         self._a, self._b, self._outcome = a, b, outcome
         self._rows = list(outcome.rows.values())
 
@@ -68,7 +69,8 @@ class Comparison:
         """Write the explorer as one file that opens offline."""
         from gpuonnx.widgets.report import write_report
 
-        write_report(self._subject, repr(self), Path(path))
+        self._files.claim(path, HTML_PAGE)
+        write_report(self._subject, repr(self), path)
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An infinite error is "inf"."""
@@ -112,6 +114,8 @@ class Comparison:
 
     def _headline(self) -> str:
         compared = f"Compared {count(len(self._results), 'computed tensor')}."
+        if shared := self._outcome.shared:
+            compared = f"Both runs have a fault at {listing(shared, most=3)}. {compared}"
         if partings := self.partings:
             first = partings[0]
             place = repr(first.node if len(first.nodes) == 1 else first.tensor)
@@ -130,7 +134,13 @@ class Comparison:
         lines = reason_lines("Not judged", (row.reason for row in self._unexplained), noun="tensor")
         outputs = self._b.record.graph.outputs
         held = [row for row in self._rows if row.tensor in outputs]
-        if worst := max((row for row in held if row.verdict != "same"), key=lambda row: row.error, default=None):
+        if failing := [side for side in (self._a, self._b) if _first_failure(side)]:
+            lines += [
+                f"Run {side.name} fails at {_first_failure(side)!r}, and so has no outputs of its own. "
+                "From there on it is compared with the CPU's result in that node's place."
+                for side in failing
+            ]
+        elif worst := max((row for row in held if row.verdict != "same"), key=lambda row: row.error, default=None):
             lines.append(f"The output {worst.tensor!r} differs by {worst.error:.2g}.")
         if missing := [name for name in outputs if name not in self._outcome.rows]:
             lines.append(f"Not held by both runs, and so not compared: the output {listing(missing)}.")
@@ -181,6 +191,10 @@ class Comparison:
     def __repr__(self) -> str:
         partings = listed([parting.message for parting in self.partings])
         return printable("\n".join([self._headline(), *self._context(), *partings, "", *self._environment_lines()]))
+
+
+def _first_failure(side: Side) -> str:
+    return next((step.node.name for step in side.record.steps if step.failed), "")
 
 
 def _allowance(row: Row) -> float:

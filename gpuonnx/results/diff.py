@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from enum import Enum
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.judgement import Judgement
 from gpuonnx.analysis.outputs import OutputError, output_errors
+from gpuonnx.files_in_use import HTML_PAGE, SAVED_RUN
 from gpuonnx.graph.values import describe
 from gpuonnx.remedies.workaround import Workaround, find_workaround
 from gpuonnx.results.finding import Finding, findings
@@ -21,7 +21,7 @@ from gpuonnx.results.summary import (
     context_lines,
     diff_summary,
     headline,
-    is_short_of_memory,
+    is_incomplete,
     outputs_line,
     replaced_lines,
 )
@@ -42,6 +42,8 @@ _OUTPUT_COLUMNS = ["output", "error", "cosine", "nonfinite"]
 
 class Diff:
     """The verdict on every node, and the tensors of both runs."""
+
+    _file_role = SAVED_RUN
 
     def __init__(
         self,
@@ -81,8 +83,8 @@ class Diff:
 
     @property
     def ok(self) -> bool:
-        """Whether there is no culprit, at least one node was checked, and memory did not run out."""
-        return not self.culprits and self.coverage > 0 and not is_short_of_memory(self._judgements)
+        """Whether there is no culprit, a node was checked, and no lack of memory or replacement cut the check short."""
+        return not self.culprits and self.coverage > 0 and not is_incomplete(self._judgements)
 
     @property
     def provider(self) -> str:
@@ -153,12 +155,14 @@ class Diff:
         """Write the explorer as one file that opens offline, with slices of the culprits' tensors."""
         from gpuonnx.widgets.report import write_report
 
-        write_report(self._subject, repr(self), Path(path))
+        self._record.graph.files.claim(path, HTML_PAGE)
+        write_report(self._subject, repr(self), path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `gpuonnx.load`, with the verdicts, the model's weights and the tensors of both runs."""
         from gpuonnx.storage.write import write_samples
 
+        self._record.graph.files.claim(path, self._file_role)
         write_samples(path, self._saved())
 
     def _saved(self) -> list[Sample]:

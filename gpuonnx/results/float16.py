@@ -41,7 +41,6 @@ class Float16Report:
         self._origin = origin
         with Bench(origin) as bench, np.errstate(all="ignore"):
             surveyor = Surveyor(origin, bench, tolerance)
-            self._source = bench.settings.model
             # A model with a second file is read from there for as long as its diff lives.
             self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             path = write_model(surveyor.model([]), Path(self._folder.name, "model.onnx"))
@@ -94,7 +93,7 @@ class Float16Report:
         """Write the model that was confirmed: float16 but for `keep`, with its inputs and outputs as they were."""
         if self._survey.model is None:
             raise InputError(f"There is no confirmed model to save. {next(self._outcome_lines())}")
-        return publish_model(self._survey.model, path, self._source)
+        return publish_model(self._survey.model, path, self._origin.graph.files)
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An error that was not measured is None, an infinite one "inf"."""

@@ -2,10 +2,12 @@
 
 import os
 
+from gpuonnx.files_in_use import LOADED_RUN, MODEL
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.samples import SampledDiff
 from gpuonnx.results.trace import Trace
 from gpuonnx.storage.read import read_samples
+from gpuonnx.storage.sample import Sample
 
 
 def load(path: str | os.PathLike[str]) -> Diff | Trace:
@@ -14,8 +16,18 @@ def load(path: str | os.PathLike[str]) -> Diff | Trace:
     Tensors are read when they are used, so leave the file where it is. Raises a FileError for one that is cut short,
     damaged, foreign or of a newer format.
     """
+    result = _result(read_samples(path))
+    files = result._record.graph.files
+    if isinstance(model := result._record.settings.get("model"), str) and os.path.isfile(model):  # noqa: PTH113
+        files.add(model, MODEL)
+    files.add(path, LOADED_RUN)
+    result._file_role = LOADED_RUN  # the whole may be saved over its file, but not one sample or trace of it
+    return result
+
+
+def _result(samples: list[Sample]) -> Diff | Trace:
     diffs = {}
-    for sample in read_samples(path):
+    for sample in samples:
         if sample.pure is None:
             return Trace(sample.record)
         diff = Diff(sample.record, sample.pure, sample.judgements, sample.replaced, sample.outputs)

@@ -14,6 +14,7 @@ from gpuonnx.analysis.memory import side_by_side, usages
 from gpuonnx.analysis.partitions import TIMES, Breakdown, copies_text, fallback_sentence
 from gpuonnx.atomic import replacing
 from gpuonnx.errors import InputError
+from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
 from gpuonnx.measurement import Measurement
 from gpuonnx.results.memory import Memory, frame
 from gpuonnx.text import count, printable, size_text, time_text
@@ -33,8 +34,8 @@ _MOST_FALLBACKS = 5
 class Profile:
     """One plain run's partitions, memory and time. A time that the provider does not give truly is NaN."""
 
-    def __init__(self, run: Measurement) -> None:
-        self._run = run
+    def __init__(self, run: Measurement, files: FilesInUse) -> None:
+        self._run, self._files = run, files
         self._parts = Breakdown(run)
         self.notes = tuple(run.notes)
         """What to know before trusting the figures."""
@@ -131,11 +132,16 @@ class Profile:
         """Write the widget as one file that opens offline."""
         from gpuonnx.widgets.profile import profile_page
 
-        _write(path, profile_page(self._parts, self._lines()))
+        self._write(path, HTML_PAGE, profile_page(self._parts, self._lines()))
 
     def to_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the lanes as JSON, for Perfetto or chrome://tracing."""
-        _write(path, json.dumps(chrome_trace(self._run)))
+        self._write(path, "the Chrome trace", json.dumps(chrome_trace(self._run)))
+
+    def _write(self, path: str | os.PathLike[str], role: str, text: str) -> None:
+        self._files.claim(path, role)
+        with replacing(path) as file:
+            file.write(text.encode())
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An unknown time is None."""
@@ -174,8 +180,3 @@ class Profile:
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
-
-
-def _write(path: str | os.PathLike[str], text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode())

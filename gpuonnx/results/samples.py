@@ -15,7 +15,7 @@ from gpuonnx.results.summary import (
     checked_counts,
     context_lines,
     culprit_lines,
-    is_short_of_memory,
+    is_incomplete,
     outputs_line,
     replaced_lines,
     verdict_sentences,
@@ -132,7 +132,7 @@ class SampledDiff(Diff):
 def _is_clean(diff: Diff) -> bool:
     """Whether it is ok, or had nothing but empty tensors to check."""
     judgements = diff._judgements
-    is_vacuous = any(done.is_vacuous for done in judgements) and not is_short_of_memory(judgements)
+    is_vacuous = any(done.is_vacuous for done in judgements) and not is_incomplete(judgements)
     return diff.ok or (is_vacuous and not diff.culprits)
 
 

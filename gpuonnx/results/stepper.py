@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import filterfalse
@@ -15,7 +15,7 @@ from gpuonnx.analysis.judge import Judge
 from gpuonnx.analysis.judgement import CULPRITS, Judgement
 from gpuonnx.analysis.outputs import OutputError
 from gpuonnx.errors import InputError, SpillError, UnknownTensorError
-from gpuonnx.graph.values import Value
+from gpuonnx.graph.values import Value, same
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding, findings
 from gpuonnx.results.replacement import replacement
@@ -41,9 +41,9 @@ class Stepper:
         patch: Patch,
         lock: AbstractContextManager[Any],
         progress: Callable[[Iterable[Step]], Iterator[Step]],
-        review: Callable[[Collection[str]], Sequence[OutputError]],
+        review: Callable[[], Sequence[OutputError]],
     ) -> None:
-        """`review` completes a finished run, given the names of the tensors that were patched or replaced."""
+        """`review` completes a finished run."""
         self._review = review
         self._outputs: Sequence[OutputError] = ()
         self._run = run
@@ -56,7 +56,8 @@ class Stepper:
         self._ended = ""  # how, once it has
         self._stop = ""
         self._is_concluded = True
-        self._replaced: set[str] = set()
+        self._replaced = judge.replaced
+        self._stand_ins: list[Callable[[str], None]] = []  # each rewrites the text that a saved notebook shows
         self._widgets: weakref.WeakSet[StepperWidget] = weakref.WeakSet()
 
     def next(self) -> Stepper:
@@ -81,7 +82,7 @@ class Stepper:
         breakpoints.check(self._record)
         stop = None if breakpoints == Breakpoints() else lambda done: breakpoints.hit(done, self._record)
         self._advance(self._progress(self._steps), stop)
-        if self.done and until is not None:
+        if until is not None and (self.done or breakpoints.is_past(self._record.steps[-1].node, self._record.graph)):
             require_visited([self._record], [until])
         return self
 
@@ -136,9 +137,10 @@ class Stepper:
             raise InputError(f"The tensor {name!r} is no longer live: no node that is still to run reads it.")
         new = replacement(old, value, name)
         self._judgements()  # what has run is judged on the old value
-        self._run.replace(name, new)
-        self._judge.replace(name, new)
-        self._replaced.add(name)
+        pure = self._judge.pure
+        if not (same(new, old) and pure.has(name) and same(new, pure.value(name))):
+            self._judge.replace(name, new)
+            self._run.replace(name, new)
         self._refresh(name)
 
     def explore(self) -> StepperWidget:
@@ -188,7 +190,7 @@ class Stepper:
             with self._lock:
                 self._judge.conclude()
                 if self._ended == "finished":
-                    self._outputs = self._review({*self._patched, *self._replaced})
+                    self._outputs = self._review()
                     self._forget_unwanted()
             self._is_concluded = True
         return self._judge.judgements
@@ -211,6 +213,8 @@ class Stepper:
         self.__dict__.pop("_subject", None)
         for widget in list(self._widgets):
             widget.refresh(tensor)
+        for rewrite in self._stand_ins:
+            rewrite(repr(self))
 
     def _status(self) -> str:
         ran = count(len(self._record.steps), "node")
@@ -231,7 +235,7 @@ class Stepper:
     def _ipython_display_(self) -> None:
         from gpuonnx.widgets.display import display_result
 
-        display_result(repr(self), lambda: self._widget(weak_when_hidden=True))
+        self._stand_ins.append(display_result(repr(self), lambda: self._widget(weak_when_hidden=True)))
 
     def __repr__(self) -> str:
         is_at_culprit = not self.done and self.verdict in CULPRITS
@@ -240,7 +244,8 @@ class Stepper:
 
 def _judged_steps(run: Run, judge: Judge, patch: Patch) -> Iterator[Step]:
     for step in run:
-        judge.observe(step, apply_patch(run, step, patch), run.last_uses)
+        apply_patch(run, step, patch)
+        judge.observe(step, run.last_uses)
         for name in filterfalse(run.has, step.node.outputs):  # so that the nodes after a failure are still checked
             judge.settle()
             if judge.pure.has(name):

@@ -35,17 +35,21 @@ def verdict_sentences(judgements: Sequence[Judgement], culprits: int) -> str:
     checked, total = checked_counts(judgements)
     found = f"Found {count(culprits, 'culprit')}." if culprits else "Found no culprit."
     share = f"{checked:,} of {count(total, 'data node')}"
-    if is_short_of_memory(judgements):
+    if any(done.cause == Cause.HOST_MEMORY for done in judgements):
         return (
             f"This machine ran out of memory{f'. {found}' if culprits else ', so this is not a pass.'} Checked {share}."
         )
+    if blocked := [done.step.node.name for done in judgements if done.cause == Cause.REPLACEMENT]:
+        what = f"A replacement kept {listing(blocked, most=1)} from being checked"
+        return printable(f"{what}{f'. {found}' if culprits else ', so this is not a pass.'} Checked {share}.")
     if not checked:
         return f"Nothing was checked: {share}. {found if culprits else 'This is not a pass.'}"
     return f"Checked only {share}. {found}" if checked < LITTLE * total else f"{found} Checked {share}."
 
 
-def is_short_of_memory(judgements: Iterable[Judgement]) -> bool:
-    return any(done.cause == Cause.HOST_MEMORY for done in judgements)
+def is_incomplete(judgements: Iterable[Judgement]) -> bool:
+    """Whether a lack of memory or a replacement kept a node from being checked."""
+    return any(done.cause in (Cause.HOST_MEMORY, Cause.REPLACEMENT) for done in judgements)
 
 
 def outputs_line(samples: Sequence[Sequence[OutputError]], judgements: Sequence[Judgement]) -> str:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpuonnx.errors import NodeError, UnknownTensorError
+from gpuonnx.files_in_use import HTML_PAGE, SAVED_RUN
 from gpuonnx.graph.values import Value
 from gpuonnx.results.summary import trace_lines, trace_summary
 from gpuonnx.runtime.messages import node_error
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 class Trace(Mapping[str, Value]):
     """Tensor name to read-only array, for the inputs and for each node's outputs, in running order."""
+
+    _file_role = SAVED_RUN
 
     def __init__(self, record: Record) -> None:
         self._record = record
@@ -92,12 +94,14 @@ class Trace(Mapping[str, Value]):
         """Write the explorer as one file that opens offline."""
         from gpuonnx.widgets.report import write_report
 
-        write_report(self._subject, repr(self), Path(path))
+        self._record.graph.files.claim(path, HTML_PAGE)
+        write_report(self._subject, repr(self), path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `gpuonnx.load`, with the tensors and the model's weights."""
         from gpuonnx.storage.write import write_samples
 
+        self._record.graph.files.claim(path, self._file_role)
         write_samples(path, [Sample(self._record)])
 
     @cached_property

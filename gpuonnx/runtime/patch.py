@@ -22,12 +22,12 @@ def check_patch(graph: Graph, patch: Patch) -> None:
             node = next((node for node in graph.nodes if node.name == name and node.outputs), None)
             hint = f" That is a node; its output is {node.outputs[0]!r}." if node else suggestion(name, graph.producers)
             raise InputError(f"patch names {name!r}, but no node produces a tensor of that name.{hint}")
+        graph.require_name(name)
         if not callable(function):
             raise InputError(f"The patch for {name!r} must be a function from an array to an array.")
 
 
-def apply_patch(run: Run, step: Step, patch: Patch) -> bool:
-    """Returns whether any of the step's outputs was patched."""
+def apply_patch(run: Run, step: Step, patch: Patch) -> None:
     names = [name for name in step.node.outputs if name in patch and run.has(name)]
     for name in names:
         value = run.value(name)
@@ -40,4 +40,4 @@ def apply_patch(run: Run, step: Step, patch: Patch) -> bool:
         if patched is None and value is not None:
             raise InputError(f"The patch for {name!r} returned None, but must return the new value.")
         run.replace(name, patched)
-    return bool(names)
+    step.patched = tuple(names)

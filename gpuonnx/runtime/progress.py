@@ -2,7 +2,9 @@
 
 import io
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from itertools import chain, repeat
 from typing import Any
 
 from tqdm import tqdm
@@ -11,12 +13,14 @@ from gpuonnx.runtime.record import Step
 
 _DELAY_SECONDS = 1.5
 
+progress_target: ContextVar[Callable[[str], None] | None] = ContextVar("progress_target", default=None)
+"""Where the bar goes in place of a cell's output, which a widget's callback does not have."""
+
 
 def with_progress(steps: Iterable[Step], total: int, label: str, shown: bool | None) -> Iterator[Step]:
     """With `shown` as None, the bar is drawn in notebooks and terminals, and not in logs."""
-    ipython: Any = sys.modules.get("IPython")
-    file = _CellLine(ipython.display) if ipython and hasattr(ipython.get_ipython(), "kernel") else sys.stderr
-    disable = None if shown is None else not shown
+    show = progress_target.get() or _cell_line()
+    file, disable = _Line(show) if show else sys.stderr, None if shown is None else not shown
     with tqdm(
         total=total, desc=label, unit="node", file=file, delay=_DELAY_SECONDS, leave=False, disable=disable
     ) as bar:
@@ -25,12 +29,22 @@ def with_progress(steps: Iterable[Step], total: int, label: str, shown: bool | N
             bar.update()
 
 
-class _CellLine(io.StringIO):
-    """One line of a cell's output, which ends up empty. tqdm's own widget leaves an error in a saved notebook."""
+def _cell_line() -> Callable[[str], None] | None:
+    """Sets one line of a cell's output. tqdm's own widget leaves an error in a saved notebook."""
+    ipython: Any = sys.modules.get("IPython")
+    if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
+        return None
+    handle = ipython.display.DisplayHandle()
+    methods = chain([handle.display], repeat(handle.update))
+    return lambda text: next(methods)({"text/plain": text}, raw=True)
 
-    def __init__(self, display: Any) -> None:
+
+class _Line(io.StringIO):
+    """A terminal's line for tqdm, which ends up empty."""
+
+    def __init__(self, show: Callable[[str], None]) -> None:
         super().__init__()
-        self._handle = display.DisplayHandle()
+        self._show = show
         self._is_shown = False
 
     def isatty(self) -> bool:
@@ -38,7 +52,6 @@ class _CellLine(io.StringIO):
 
     def write(self, text: str) -> int:
         if text.strip() or self._is_shown:
-            show = self._handle.update if self._is_shown else self._handle.display
-            show({"text/plain": text.strip()}, raw=True)
+            self._show(text.strip())
             self._is_shown = True
         return len(text)

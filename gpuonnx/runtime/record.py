@@ -1,7 +1,8 @@
 """What happened in a run, as plain data."""
 
-from collections.abc import Collection, Iterable, MutableMapping, Sequence
-from dataclasses import dataclass, field
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gpuonnx.activity import Activity
@@ -32,6 +33,9 @@ class Step:
     failure: Failure | None = None  # the provider's
     cpu_failure: Failure | None = None
     activity: Activity = field(default_factory=Activity)
+    patched: tuple[str, ...] = ()  # its outputs that `patch` changed
+    replaced_reads: frozenset[str] = frozenset()  # the tensors that it read in the stepper's replacement
+    originals: dict[str, Value] = field(default_factory=dict)  # what it read or made, where that was replaced later
 
     @property
     def is_pinned(self) -> bool:
@@ -81,10 +85,36 @@ class Record:
     def feeds(self) -> dict[str, Value]:
         return {given.name: self.tensors[given.name] for given in self.graph.inputs if given.name in self.tensors}
 
+    @property
+    def original_feeds(self) -> dict[str, Value]:
+        """As their first readers met them, before any replacement in the stepper."""
+        originals = {name: value for step in reversed(self.steps) for name, value in step.originals.items()}
+        return {name: originals.get(name, value) for name, value in self.feeds.items()}
+
     def leading_to(self, tensors: Collection[str]) -> list[Step]:
         """The steps that the tensors depend on, in running order."""
         nodes = set(leading_to([step.node for step in self.steps], tensors))
         return [step for step in self.steps if step.node in nodes]
+
+    def with_values(self, values: Mapping[str, Value]) -> "Record":
+        """A view in which these take the place of its own."""
+        return replace(self, tensors=ChainMap(values, self.tensors)) if values else self  # type: ignore[arg-type]
+
+    def replace_value(self, name: str, value: Value) -> None:
+        """The steps so far keep what they met."""
+        if self.has(name):
+            for step in self.steps:
+                if name in step.node.reads or name in step.node.outputs:
+                    step.originals.setdefault(name, self.value(name))
+        self.tensors[name] = value
+
+    def inputs_of(self, step: Step, changed: Mapping[str, Value]) -> list[Value]:
+        """What the step would read in a run with these changes, none of which passes through a replacement."""
+        seen = self.with_values(step.originals)
+        return [
+            changed[name] if name in changed and name not in step.replaced_reads else seen.value(name)
+            for name in step.node.reads
+        ]
 
     def new_store(self, purpose: str = "") -> Store:
         """For more tensors, within the same budget."""
@@ -98,7 +128,8 @@ class Record:
 
     def is_constant(self, name: str) -> bool:
         """Whether it is a Constant's output, or a weight that was not fed."""
-        return self.graph.constant_shape(name) is not None and not (name in self.graph.weights and name in self.tensors)
+        is_fed = name in self.graph.weights and name in self.tensors and name in self.feeds
+        return self.graph.constant_shape(name) is not None and not is_fed
 
     def has(self, name: str) -> bool:
         return not name or name in self.tensors or name in self.graph.weights

@@ -109,11 +109,15 @@ class _Loader:
             failure=_failure(entry.provider_failure),
             cpu_failure=_failure(entry.cpu_failure),
             activity=activity,
+            patched=tuple(entry.patched),
         )
 
     def _judgement(self, step: Step, entry: schema.Judgement) -> Judgement:
         if entry.verdict in CULPRITS and entry.cause is None:
             raise self._reader.damaged(f"the verdict on {step.node.name!r} has no cause")
+        for name, wrong in entry.wrong_together.items():
+            if wrong.dtype != "bool" or not _fit(wrong.shape, [0] * len(wrong.shape), [entry.together.get(name)]):
+                raise self._reader.damaged(f"the wrong elements of {name!r} do not fit that tensor")
         return Judgement(
             step=step,
             verdict=entry.verdict,
@@ -128,6 +132,8 @@ class _Loader:
             cpu_rejects=entry.cpu_rejects,
             group=tuple(entry.group),
             together=SavedValues(self._reader, entry.together) if entry.together else {},
+            wrong_together=SavedValues(self._reader, entry.wrong_together),
+            evidence=SavedValues(self._reader, entry.evidence),
             is_adopted=entry.adopted,
             is_vacuous=entry.vacuous,
             computed_in=entry.computed_in,

@@ -127,6 +127,7 @@ class Step(_Entry):
     scratch: list[Scratch] = []
     faults: list[str] = []
     blind_spots: list[str] = []
+    patched: list[str] = []
 
 
 class Run(_Entry):
@@ -164,6 +165,8 @@ class Judgement(_Entry):
     cpu_rejects: bool = False
     group: list[str] = []
     together: dict[str, Value] = {}
+    wrong_together: dict[str, Tensor] = {}  # of booleans
+    evidence: dict[str, Value] = {}  # the tensors as the node met them, where the stepper replaced them
     adopted: bool = False
     vacuous: bool = False
     computed_in: str = ""

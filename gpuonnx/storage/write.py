@@ -92,6 +92,7 @@ class _Saver:
             ],
             faults=list(activity.faults),
             blind_spots=list(activity.blind_spots),
+            patched=list(step.patched),
         )
 
     def _judgement(self, judgement: Judgement) -> schema.Judgement:
@@ -108,6 +109,8 @@ class _Saver:
             cpu_rejects=bool(judgement.cpu_rejects),
             group=list(judgement.group),
             together=self._values(judgement.together),
+            wrong_together={name: write_tensor(self._writer, mask) for name, mask in judgement.wrong_together.items()},
+            evidence=self._values(judgement.evidence),
             adopted=bool(judgement.is_adopted),
             vacuous=judgement.is_vacuous,
             computed_in=judgement.computed_in,

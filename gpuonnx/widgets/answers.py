@@ -4,6 +4,7 @@ A question is a list:
     ["node", position]
     ["tensor", name, basis, item]
     ["plane", name, basis, item, row axis, column axis, index, window]
+    ["sample"], for the overview of the sample that it is asked of
     ["repro", position, shrink, anonymize]
 """
 
@@ -17,7 +18,7 @@ from gpuonnx.errors import Error
 from gpuonnx.remedies.repro_folder import unused_folder
 from gpuonnx.remedies.reproducer import write_reproducer
 from gpuonnx.widgets.node_facts import node_facts
-from gpuonnx.widgets.overview import Json
+from gpuonnx.widgets.overview import Json, overview
 from gpuonnx.widgets.subject import Subject
 from gpuonnx.widgets.tensor_facts import TensorFacts
 
@@ -36,6 +37,8 @@ class Answers:
             with np.errstate(all="ignore"):
                 if kind == "node":
                     return node_facts(self.subject, *arguments)
+                if kind == "sample":
+                    return overview(self.subject)
                 if kind == "repro":
                     return self._repro(*arguments)
                 facts = self._facts(arguments[:3])
@@ -52,18 +55,26 @@ class Answers:
         elif question[0] == "tensor" and "notable" in answer:
             yield from self.with_sequel(_plane_question(question, answer["axes"], answer["notable"][0]["index"]))
 
-    def other_planes(self, question: Question, summary: Json, most: int) -> Iterator[Answered]:
-        """What a tensor's first controls lead to: its worst elements close up, and its slices, worst first."""
-        view, axes, side = self._facts(question[1:]).view, summary.get("axes", ()), summary.get("window", 0)
-        if view is None:
-            return
-        sizes = [1 if axis is None else view.got.shape[axis] for axis in axes]
+    def close_ups(self, question: Question, summary: Json) -> Iterator[Answered]:
+        """Of a tensor whose slices are too large to show each element: its worst elements close up."""
+        axes, side, sizes = summary["axes"], summary["window"], _slice_sizes(summary)
         for index in (element["index"] for element in summary["notable"] if max(sizes) > side):
             centre = [0 if axis is None else index[axis] for axis in axes]
             window = [max(0, min(at - side // 2, size - side)) for at, size in zip(centre, sizes, strict=True)]
             yield from self.with_sequel(_plane_question(question, axes, index, window))
+
+    def tiles(self, question: Question, summary: Json, most: int) -> Iterator[Answered]:
+        """All of the worst slice close up, if that takes more than one window and at most so many."""
+        side, index = summary["window"], summary["notable"][0]["index"]
+        starts = [[max(0, min(at, size - side)) for at in range(0, size, side)] for size in _slice_sizes(summary)]
+        for window in itertools.product(*starts) if 1 < len(starts[0]) * len(starts[1]) <= most else ():
+            yield from self.with_sequel(_plane_question(question, summary["axes"], index, list(window)))
+
+    def other_planes(self, question: Question, summary: Json, most: int) -> Iterator[Answered]:
+        """A tensor's slices, worst first."""
+        view, axes = self._facts(question[1:]).view, summary["axes"]
         with np.errstate(all="ignore"):
-            slices = view.slices(axes[0], axes[1], most)
+            slices = view.slices(axes[0], axes[1], most) if view else []
         for index in slices:
             yield from self.with_sequel(_plane_question(question, axes, index))
 
@@ -84,6 +95,10 @@ class Answers:
         if self._latest is None or self._latest[0] != list(choice):
             self._latest = list(choice), TensorFacts(self.subject, *choice)
         return self._latest[1]
+
+
+def _slice_sizes(summary: Json) -> list[int]:
+    return [1 if axis is None else summary["shape"][axis] for axis in summary["axes"]]
 
 
 def tensor_question(name: str, basis: str = "own") -> Question:

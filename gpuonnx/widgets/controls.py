@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuonnx.errors import Error, InputError
 from gpuonnx.graph.values import Value, is_float
+from gpuonnx.runtime.progress import progress_target
 from gpuonnx.widgets.explorer import Explorer
 from gpuonnx.widgets.subject import Subject
 
@@ -66,17 +67,20 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
         self._tensor = w.Dropdown(description="Live tensor", **fitted)
         self._tensor.layout.max_width = "32em"
         self._replacement = w.Dropdown(options=list(_REPLACEMENTS), description="with", **fitted)
-        self._problem = w.HTML()
+        self._problem, self._progress = w.HTML(), w.Label()
         self._buttons = step, run, replace = [
             self._button("Next", "Run the next data node", lambda stepper: stepper.next()),
             self._button("Run", "Run until one of the conditions is met", self._run),
             self._button("Replace", "Replace the live tensor in both runs", self._replace),
         ]
         rows = [
-            [step, run, self._until, self._op_type, self._nonfinite, self._culprit],
+            [step, run, self._until, self._op_type, self._nonfinite, self._culprit, self._progress],
             [self._tensor, replace, self._replacement, self._problem],
         ]
-        super().__init__([*(w.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows), self.explorer])
+        super().__init__(
+            [*(w.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows), self.explorer],
+            layout={"width": "100%", "min_width": "0"},
+        )
         self.explorer.observe(lambda change: None if change["new"] else self.close(), "comm")
         self._is_refreshing = False
         self._tensor.observe(lambda change: None if self._is_refreshing else self.refresh(change["new"]), "value")
@@ -117,12 +121,15 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
 
     def _button(self, label: str, tooltip: str, action: Callable[[Steppable], object]) -> Any:
         def act(_: object) -> None:
+            token = progress_target.set(lambda text: setattr(self._progress, "value", text))
             try:
                 self._problem.value = ""
                 if stepper := self._living():
                     action(stepper)
             except Error as error:
                 self._problem.value = f'<b class="tex2jax_ignore mathjax_ignore">{html.escape(str(error))}</b>'
+            finally:
+                progress_target.reset(token)
 
         button = w.Button(description=label, tooltip=tooltip, layout={"width": "6.5em"})
         button.on_click(act)
@@ -137,6 +144,8 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
     def _replace(self, stepper: Steppable) -> None:
         if name := self._tensor.value:
             stepper[name] = _REPLACEMENTS[self._replacement.value](stepper._subject, name)
+            if name not in stepper._subject.replaced:
+                self._problem.value = "Both runs already had that value."
 
     def __repr__(self) -> str:
         return "The gpuonnx stepper, which needs a running kernel."

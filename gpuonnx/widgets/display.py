@@ -10,27 +10,33 @@ from IPython.display import display
 
 from gpuonnx.analysis.judgement import Judgement
 
-_display: Callable[..., object] = display
+_display: Callable[..., Any] = display
 
 
-def display_result(summary: str, widget: Callable[[], Any], plotted: Sequence[Judgement] = ()) -> None:
+def display_result(summary: str, widget: Callable[[], Any], plotted: Sequence[Judgement] = ()) -> Callable[[str], None]:
     """The widget, and under it a static stand-in that stays hidden while the widget is live.
 
     The stand-in is what a saved notebook shows. It is a second output so that the widget need not wait for it.
+    Returns a function that gives it another summary.
     """
     if not hasattr(get_ipython(), "kernel"):  # IPython in a terminal
         print(summary)
-        return
+        return lambda summary: None
     shown = widget()
     _display(shown)
+    name = shown.stand_in
+    handle = _display(_stand_in(name, summary, plotted), raw=True, display_id=True)
+    return lambda summary: handle.update(_stand_in(name, summary, ()), raw=True)
+
+
+def _stand_in(css_class: str, summary: str, plotted: Sequence[Judgement]) -> dict[str, str]:
     static = {"text/plain": summary}
     content = f'<pre style="white-space: pre-wrap; word-break: normal">{html.escape(summary)}</pre>'
     if plotted:
         static["image/png"] = _error_plot(plotted)
         content += f'<img alt="Error along the graph" src="data:image/png;base64,{static["image/png"]}">'
     # Both classes keep MathJax away from a dollar sign in a name.
-    static["text/html"] = f'<div class="{shown.stand_in} tex2jax_ignore mathjax_ignore">{content}</div>'
-    _display(static, raw=True)
+    return static | {"text/html": f'<div class="{css_class} tex2jax_ignore mathjax_ignore">{content}</div>'}
 
 
 def _error_plot(judgements: Sequence[Judgement]) -> str:

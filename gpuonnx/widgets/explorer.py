@@ -39,17 +39,16 @@ class Explorer(anywidget.AnyWidget):
         self.show(subject, subject.opening)
         self.on_msg(self._receive)
 
-    def show(self, subject: Subject, node: int | None, tensor: str | None = None, sample: int | None = None) -> None:
+    def show(self, subject: Subject, node: int | None, tensor: str | None = None) -> None:
         """Show a run, opened on the node at this position and, if one is named, on a tensor."""
-        self._subject, self._sample = weakref.ref(subject), sample
-        subject = subject.of_sample(sample)
-        self._answers = Answers(subject)
+        self._subject, self._answers = weakref.ref(subject), Answers(subject)
+        runs = [sample for _, sample in subject.samples] or [subject]
+        self._names = {done.step.node.name for run in runs for done in run.judgements}
         questions: list[Question] = [] if node is None else [["node", node]]
         questions += [] if tensor is None else [tensor_question(tensor)]
         answers = [answered for question in questions for answered in self._answers.with_sequel(question)]
         with self.hold_sync():
             own: dict[str, Any] = {"answers": answers, "tensor": tensor, "edition": uuid.uuid4().hex}
-            own |= {"samples": [label for label, _ in subject.samples], "sample": subject.sample}
             can_reproduce = bool(subject.record.settings) and not subject.is_two_runs
             self._contents = overview(subject) | own | {"canReproduce": can_reproduce}
             self.selected = "" if node is None else subject.judgements[node].step.node.name
@@ -61,18 +60,15 @@ class Explorer(anywidget.AnyWidget):
 
     @traitlets.validate("selected")
     def _known_node(self, proposal: Any) -> str:
-        name, names = str(proposal["value"]), self._contents.get("nodes", {}).get("name", [])
-        if name and name not in names:
-            raise InputError(f"No node is called {name!r}.{suggestion(name, names)}")
+        if (name := str(proposal["value"])) and name not in self._names:
+            raise InputError(f"No node is called {name!r}.{suggestion(name, self._names)}")
         return name
 
     def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
         if self._answers is None and self._subject and (subject := self._subject()):
-            self._answers = Answers(subject.of_sample(self._sample))
+            self._answers = Answers(subject)
         if message["kind"] == "ask":
-            self.send({"id": message["id"], "answers": self._answered(message["question"])})
-        elif message["kind"] == "sample":
-            self._show_sample(message["position"])
+            self.send({"id": message["id"], "answers": self._answered(message["question"], message["sample"])})
         elif message["kind"] == "close":
             self.close()
         else:
@@ -80,14 +76,13 @@ class Explorer(anywidget.AnyWidget):
             if self.views <= 0 and self._weak_when_hidden:
                 self._answers = None
 
-    def _show_sample(self, position: int) -> None:
-        if self._answers and self._subject:
-            subject = self._subject() or self._answers.subject
-            self.show(subject, subject.of_sample(position).opening, sample=position)
-
-    def _answered(self, question: Question) -> list[Answered]:
+    def _answered(self, question: Question, sample: int) -> list[Answered]:
+        if self._answers is None:
+            return [(question, {"problem": _FREED})]
         try:
-            return list(self._answers.with_sequel(question)) if self._answers else [(question, {"problem": _FREED})]
+            if sample != self._answers.subject.sample:
+                self._answers = Answers(self._answers.subject.of_sample(sample))
+            return list(self._answers.with_sequel(question))
         except Exception as error:  # raised here, it would go to a log, and leave the page waiting
             return [(question, {"problem": f"This cannot be shown: {type(error).__name__}: {error}"})]
 

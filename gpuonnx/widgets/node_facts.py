@@ -18,9 +18,9 @@ def node_facts(subject: Subject, position: int) -> Json:
     judgement = subject.judgements[position]
     node, activity = judgement.step.node, judgement.step.activity
     inputs, outputs = ([_tensor(subject, name) for name in names if name] for names in (node.reads, node.outputs))
-    shown = [*judgement.together, *(wrong.tensor for wrong in judgement.mismatches), *_magnified(subject, position)] + [
-        tensor["name"] for tensor in outputs + inputs if tensor["held"]
-    ]
+    shown = [*filter(None, [subject.first_tensors.get(node.name)]), *judgement.together]
+    shown += [*(wrong.tensor for wrong in judgement.mismatches), *_magnified(subject, position)]
+    shown += [tensor["name"] for tensor in outputs + inputs if tensor["held"]]
     return {
         "operator": node.operator,
         "opset": node.opset,

@@ -15,7 +15,9 @@ def overview(subject: Subject) -> Json:
     record, judgements, producers = subject.record, subject.judgements, subject.producers
     nodes = [done.step.node for done in judgements]
     reasons = {reason: at for at, reason in enumerate(dict.fromkeys(done.reason for done in judgements))}
-    feeds = [given.name for given in record.graph.inputs if given.name in record.tensors]
+    feeds = [
+        given.name for given in record.graph.inputs if given.name in record.tensors and given.name not in producers
+    ]
     readers: dict[str, list[int]] = {name: [] for name in feeds}
     for at, node in enumerate(nodes):
         for name in readers.keys() & _drawn_reads(node):
@@ -31,6 +33,11 @@ def overview(subject: Subject) -> Json:
         "notes": [printable(note) for note in subject.notes],
         "compared": subject.pure is not None,
         "twoRuns": subject.is_two_runs,
+        "shared": [at for at, node in enumerate(nodes) if node.name in subject.shared],
+        "samples": [label for label, _ in subject.samples],
+        "sample": subject.sample,
+        "elsewhere": _culprits_elsewhere(subject),
+        "opening": subject.opening,
         "reasons": list(reasons),
         "nodes": {
             "name": [node.name for node in nodes],
@@ -57,6 +64,12 @@ def overview(subject: Subject) -> Json:
             if name in producers
         ],
     }
+
+
+def _culprits_elsewhere(subject: Subject) -> list[tuple[str, int]]:
+    """The name of each culprit in the other samples, with that sample's position."""
+    others = ((position, other) for position, (_, other) in enumerate(subject.samples) if position != subject.sample)
+    return [(other.judgements[at].step.node.name, position) for position, other in others for at in other.culprits]
 
 
 def _placement(step: Step, record: Record) -> str:

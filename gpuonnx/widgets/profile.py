@@ -10,9 +10,11 @@ import traitlets
 
 from gpuonnx.analysis.lanes import lanes
 from gpuonnx.analysis.memory import Usage, side_by_side
-from gpuonnx.analysis.partitions import Breakdown
+from gpuonnx.analysis.partitions import OUTPUTS, TIMES, Breakdown
 from gpuonnx.errors import InputError
-from gpuonnx.text import shape_text, suggestion
+from gpuonnx.graph.build import unused_name
+from gpuonnx.measurement import NodeRun
+from gpuonnx.text import printable, shape_text, suggestion
 from gpuonnx.widgets.bundle import script, style
 from gpuonnx.widgets.explorer import Explorer
 from gpuonnx.widgets.overview import Json
@@ -66,15 +68,20 @@ def profile_page(parts: Breakdown, lines: Sequence[str]) -> str:
 def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
     """The graph's part has the form of the explorer's overview."""
     run, nodes, producers = parts.run, parts.run.nodes, parts.producers
-    reasons = {reason: at for at, reason in enumerate(dict.fromkeys(node.reason for node in nodes))}
     policies = [usage for (usage,) in side_by_side([run])]
     axis, bars = lanes(run)
-    peak = policies[0].peak_position
-    data = [at for at, node in enumerate(nodes) if node.placement != "host"]
-    nearest = [nodes[at].name for at in sorted(data, key=lambda at: abs(at - peak))[:1]]
+    # The outputs' download is shown as one more node, since the peak of memory is often there.
+    outputs = NodeRun(
+        unused_name(OUTPUTS, {node.name for node in nodes}), "Outputs", "host", "", tuple(run.outputs), ()
+    )
+    rows = [*parts.nodes, {"partition": None, **dict.fromkeys(TIMES)}]
+    nodes = [*nodes, outputs]
+    reasons = {reason: at for at, reason in enumerate(dict.fromkeys(node.reason for node in nodes))}
+    peak = [nodes[policies[0].peak_position].name]
     contents = {
         "lines": lines,
-        "opening": next(iter([row["first"] for row in parts.fallbacks] + nearest), ""),
+        "opening": next(iter([row["first"] for row in parts.fallbacks] + peak)),
+        "peakText": printable(repr(parts.name_at(policies[0].peak_position))),
         "profiled": True,
         "timed": run.has_gpu_time,
         "answers": [],
@@ -92,7 +99,7 @@ def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
             **{column: [] for column in ("own", "total", "ratio")},
         },
         "inputs": [{"tensor": name, "result": text, "nodes": parts.readers[name]} for name, text in run.inputs.items()],
-        "outputs": [{"tensor": n, "result": "", "nodes": [producers[n]]} for n in run.outputs if n in producers],
+        "outputs": [],
         "facts": [
             {
                 "partition": row["partition"],
@@ -104,15 +111,20 @@ def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
                 ],
                 "scratch": [[s.name, f"{s.dtype}{shape_text(s.shape)}", s.nbytes] for s in node.scratch],
             }
-            for node, row in zip(nodes, parts.nodes, strict=True)
+            for node, row in zip(nodes, rows, strict=True)
         ],
         "lanes": {"axis": axis, "bars": bars},
         "transfers": parts.transfers,
         "fallbacks": parts.fallbacks,
         "partitions": parts.partitions,
+        "outside": parts.outside_partitions(),
+        "total": {"nodes": len(run.nodes), **parts.total},
         "byOp": parts.by_op_type(),
         "byScope": parts.by_scope(2),
-        "lifetimes": [[held.tensor, held.kind, held.requested, held.birth, held.death] for held in run.allocations],
+        "lifetimes": [
+            [held.tensor, held.kind, held.requested, held.birth, held.death, held.taken, held.returned]
+            for held in run.allocations
+        ],
         "policies": [_policy(usage) for usage in policies],
     }
     # JSON has no NaN, and six digits are more than any clock gives.
@@ -126,6 +138,7 @@ def _rounded(text: str) -> float:
 def _policy(usage: Usage) -> Json:
     return usage.totals() | {
         "peak": usage.peak_position,
+        "fullest": usage.fullest_ticks(),
         "baseline": usage.baseline,
         "stacks": usage.by_position.tolist(),
         "places": [[held.buffer, held.reserved] for held in usage.allocations],

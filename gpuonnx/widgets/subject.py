@@ -1,12 +1,11 @@
 """What an explorer shows: a run as plain data, with or without its comparison."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gpuonnx.analysis.compare import Mismatch
 from gpuonnx.analysis.judgement import Judgement, ranked
-from gpuonnx.graph.values import Value
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import Record
 
@@ -23,9 +22,11 @@ class Subject:
     samples: Sequence[tuple[str, "Subject"]] = ()  # of a diff that has several, each with its label
     sample: int = 0  # which of them this is
     outputs: str = ""  # how far they are from the right ones, in a sentence
+    shared: frozenset[str] = frozenset()  # of two runs, the nodes that are at fault in both
+    first_tensors: Mapping[str, str] = field(default_factory=dict)  # for some nodes, the tensor to open on
 
-    def of_sample(self, position: int | None) -> "Subject":
-        return self if position is None else replace(self.samples[position][1], samples=self.samples, sample=position)
+    def of_sample(self, position: int) -> "Subject":
+        return replace(self.samples[position][1], samples=self.samples, sample=position)
 
     @classmethod
     def of_trace(cls, record: Record, headline: str, notes: Sequence[str]) -> "Subject":
@@ -58,9 +59,9 @@ class Subject:
         return {wrong.tensor: wrong for done in self.judgements for wrong in done.mismatches}
 
     @cached_property
-    def together(self) -> dict[str, Value]:
-        """The wrong results of groups that fail only when they run as one model."""
-        return {name: value for done in self.judgements for name, value in done.together.items()}
+    def together(self) -> dict[str, Judgement]:
+        """By its wrong tensor, the finding on each group that fails only when it runs as one model."""
+        return {name: done for done in self.judgements for name in done.together}
 
     @cached_property
     def opening(self) -> int | None:

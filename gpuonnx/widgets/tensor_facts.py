@@ -12,71 +12,47 @@ from gpuonnx.analysis.tensor_view import MOST_CELLS, Index, TensorView, Window, 
 from gpuonnx.errors import UnknownTensorError
 from gpuonnx.graph.values import Array, Value, describe
 from gpuonnx.widgets.overview import Json, number
+from gpuonnx.widgets.pairings import are_comparable, pairings
 from gpuonnx.widgets.subject import Subject
 
 _MOST_NOTABLE = 6
 _MOST_TEXTS = 100
 _LONGEST_TEXT = 300
-_BASES = {
-    "own": "CPU on the same inputs",
-    "total": "pure CPU run",
-    "reference": "CPU's result alone",
-}
 
 
 class TensorFacts:
-    """`basis` is a key of _BASES, and gives way to the first that the tensor has. `item` picks from a sequence."""
+    """`basis` names one of the tensor's pairings, and gives way to the first. `item` picks from a sequence."""
 
     def __init__(self, subject: Subject, name: str, basis: str, item: int) -> None:
-        if not subject.record.has(name):
-            fate = "captured" if name in subject.record.uncaptured else "computed"
-            raise UnknownTensorError(f"The tensor {name!r} was not {fate}.")
-        got = subject.record.value(name)
-        mismatch = None if name in subject.replaced else subject.mismatches.get(name)
-        references = {"own": mismatch.expected} if mismatch else {}
-        # The pure run adopts what it cannot compute, and a tensor that equals itself proves nothing.
-        if subject.pure and subject.pure.tensors.get(name, got) is not got:
-            references["total"] = subject.pure.tensors[name]
-        first = next(iter(references.values()), got)
-        if not _are_comparable(got, first):
-            references["reference"] = first
-        self._bases = list(references)
-        self._basis = basis if basis in references else next(iter(references), "")
-        self._label, self._note = _origin(subject, name)
-        if name in subject.together:
-            got, self._label = subject.together[name], self._label if subject.is_two_runs else "GPU, as one model"
-        self._names = _BASES | ({"total": "run a"} if subject.is_two_runs else {})
-        self._other = "Run a" if subject.is_two_runs and self._basis == "total" else "CPU"
-        expected = references.get(self._basis)
-        if self._basis == "reference":
-            got, expected, self._label = expected, None, "CPU"
+        self._pairings = pairings(subject, name)
+        self._basis = basis if basis in self._pairings else next(iter(self._pairings))
+        self._pairing = pairing = self._pairings[self._basis]
+        got, expected, self._note = pairing.got, pairing.expected, pairing.note
         self._items = len(got) if isinstance(got, list) else 0
         if self._items:
             got = got[item]
             expected = expected[item] if isinstance(expected, list) and item < len(expected) else None
-        if expected is not None and not _are_comparable(got, expected):
-            giver = "The CPU" if self._other == "CPU" else self._other
+        if expected is not None and not are_comparable(got, expected):
+            giver = "The CPU" if pairing.other == "CPU" else pairing.other
             self._note = f"{giver} gives {describe(expected)}, so the two cannot be compared by element."
             expected = None
         self._got, self._expected = got, expected
-        self._mismatch = mismatch if self._basis == "own" and mismatch and mismatch.wrong is not None else None
 
     @cached_property
     def view(self) -> TensorView | None:
         """None for what has no picture: text, maps and empty tensors."""
         if not is_numeric(self._got) or not self._got.size:
             return None
-        wrong, worst = (self._mismatch.wrong, self._mismatch.worst) if self._mismatch else (None, None)
-        return TensorView(self._got, self._expected, wrong, worst)
+        return TensorView(self._got, self._expected, self._pairing.wrong, self._pairing.worst)
 
     def summary(self) -> Json:
         both = [self._got] if self._expected is None else [self._got, self._expected]
         facts = {
             "text": describe(self._got),
-            "labels": [self._label, self._other][: len(both)],
+            "labels": [self._pairing.label, self._pairing.other][: len(both)],
             "note": self._note,
             "basis": self._basis,
-            "bases": [[basis, self._names[basis]] for basis in self._bases],
+            "bases": [[basis, pairing.title] for basis, pairing in self._pairings.items() if pairing.title],
             "items": self._items,
         }
         view = self.view
@@ -115,30 +91,6 @@ class TensorFacts:
             "wrong": None if plane.wrong is None else _packed(plane.wrong),
             "range": [float(scale.min()), float(scale.max())] if scale.size else [0, 0],
         }
-
-
-def _are_comparable(got: Value, expected: Value) -> bool:
-    if isinstance(got, np.ndarray) and isinstance(expected, np.ndarray):
-        return got.shape == expected.shape and is_numeric(got) == is_numeric(expected)
-    return type(got) is type(expected)
-
-
-def _origin(subject: Subject, name: str) -> tuple[str, str]:
-    """What computed the tensor, in a word and in a sentence. Only what the GPU made is labelled GPU."""
-    if subject.is_two_runs:
-        return "Run b", ""
-    if name in subject.replaced:
-        return "Replaced", "You replaced this tensor, and both runs go on from it."
-    if name not in subject.producers:
-        return ("Input", "") if name in subject.record.tensors else ("Weight", "")
-    step = subject.judgements[subject.producers[name]].step
-    if step.failed or not step.reached:
-        return "Stand-in", "The node gave no result, so the CPU's stands in."
-    if step.node.exit:
-        return _origin(subject, step.node.inputs[step.node.outputs.index(name)])
-    if step.placement == "gpu":
-        return "GPU", ""
-    return "This run", f"Computed on the {'CPU' if step.placement == 'cpu' else 'host'}, not on the GPU."
 
 
 def _statistics(values: Array, sample: Array) -> Json:

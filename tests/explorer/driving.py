@@ -118,3 +118,35 @@ def click_in_graph(explorer, name):
 def find(explorer, words):
     explorer.get_by_label("Find a node").fill(words)
     explorer.get_by_label("Find a node").press("Enter")
+
+
+_CUT_NUMBERS = """root => {
+    const cut = [];
+    const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
+    while (walker.nextNode()) {
+        const text = walker.currentNode;
+        // A long name loses its start, and shows that it has.
+        if (text.parentElement.closest(".gx-name, option, .gx-trail")) continue;
+        for (const found of text.data.matchAll(/(?<![\\w.])\\d[\\d.,]*(e[-+]?\\d+)?/g)) {
+            const range = new Range();
+            range.setStart(text, found.index);
+            range.setEnd(text, found.index + found[0].length);
+            const boxes = [...range.getClientRects()];
+            let isCut = boxes.some((box) => box.top !== boxes[0].top);
+            for (let parent = text.parentElement; parent && boxes.length; parent = parent.parentElement) {
+                const [outer, overflow] = [parent.getBoundingClientRect(), getComputedStyle(parent).overflowX];
+                if (parent.matches(".gx-table")) break; // it scrolls sideways, under its headings
+                const isEdge = overflow !== "visible" || parent.matches("figure, .gx-explorer");
+                isCut ||= isEdge && (boxes[0].left < outer.left - 0.5 || boxes[0].right > outer.right + 0.5);
+            }
+            if (isCut) cut.push(text.data);
+        }
+    }
+    return cut;
+}"""
+
+
+def cut_numbers(explorer):
+    """The texts in which a number is clipped, or broken over two lines."""
+    place_of(explorer, "")
+    return explorer.evaluate(_CUT_NUMBERS)

@@ -1,53 +1,14 @@
 """The widgets in a real JupyterLab, started by `gpuonnx lab`."""
 
-from pathlib import Path
+import re
 
 import numpy as np
+import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.explorer.driving import Lab, click_in_graph, command, find, run_cell
+from tests.explorer.driving import click_in_graph, command, find
 from tests.explorer.models import HOSTILE
-
-SETUP = f"""
-import gc, sys, weakref
-sys.path.insert(0, {str(Path(__file__).parents[2])!r})
-import gpuonnx
-from gpuonnx import demo
-session = gpuonnx.Session(demo.MODEL, kernels=[demo.flawed_softmax])
-"""
-
-
-@pytest.fixture(scope="module")
-def lab(browser, tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("lab")) as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def page(browser, lab):
-    """One notebook and kernel for all tests, since each takes long to start."""
-    page = browser.new_page(viewport={"width": 1280, "height": 1400})
-    lab.open(page, "gpuonnx-demo.ipynb")
-    yield page
-    page.close()
-
-
-@pytest.fixture
-def run(page):
-    """Runs code in a new cell at the end of an emptied notebook, and returns its output area."""
-
-    def run_code(source):
-        add = """source => {
-            const notebook = jupyterapp.shell.currentWidget.content.model.sharedModel;
-            notebook.addCell({ cell_type: "code", source, metadata: { trusted: true } });
-            return notebook.cells.length - 1;
-        }"""
-        return run_cell(page, page.evaluate(add, source)).locator(".jp-OutputArea")
-
-    command(page, "notebook:clear-all-cell-outputs")
-    run_code(SETUP)
-    return run_code
 
 
 def test_the_ready_notebook_leads_from_a_click_to_the_values(page, flawed):
@@ -182,3 +143,113 @@ def test_the_button_writes_a_reproducer_to_a_new_folder_each_time(run, lab):
     explorer.locator(".gx-graph").focus()
     find(explorer, "scores/MatMul")
     expect(explorer.locator(".gx-reproducer")).to_have_count(0)
+
+
+def test_the_printed_address_opens_the_notebook(lab):
+    assert re.search(r"http://\S+/lab/tree/gpuonnx-demo.ipynb", (lab.folder / "lab.log").read_text())
+
+
+def test_the_keys_work_after_any_click(page, run):
+    explorer = run("from tests.explorer.models import large_fault\nlarge_fault()").locator(".gx-explorer")
+
+    def button(name):
+        return explorer.get_by_role("button", name=name, exact=True)
+
+    for targets in [
+        [explorer.get_by_text("shape nodes")],
+        [explorer.get_by_title("Go to Neg_a")],
+        [explorer.locator(".gx-heatmap").first, button("Whole slice")],
+        [button("Table"), button("own")],
+        [button("Reproducer")],
+    ]:
+        for target in targets:
+            target.click()
+        page.wait_for_timeout(300)  # for what the click rebuilds
+        before = explorer.locator(".gx-node-name").inner_text()
+        page.keyboard.press("j")
+        expect(explorer.locator(".gx-node-name")).not_to_have_text(before)
+        page.keyboard.press("n")
+        expect(explorer.locator(".gx-node-name")).to_have_text("Abs_b")
+
+
+def test_the_arrow_keys_stay_in_a_menu_and_another_sample_keeps_the_node(page, run):
+    explorer = run("session.diff(samples=3)").locator(".gx-explorer")
+    run("'a cell to move on to'")
+    find(explorer, "scores/MatMul")
+    for label, values in [("Sample", ["✕ seed 1", "✕ seed 2"]), ("Rows", ["axis 3 (30)"])]:
+        menu = explorer.get_by_label(label, exact=True).last
+        menu.focus()
+        for value in values:
+            page.keyboard.press("ArrowDown")
+            expect(menu).to_have_value(value)
+            expect(menu).to_be_focused()
+    expect(explorer.locator(".gx-headline")).to_contain_text("Sample 'seed 2'")
+    expect(explorer.locator(".gx-tensor-name")).to_have_text("/attention/scores/MatMul_output")
+
+
+@pytest.mark.parametrize("box", ["w.HBox([a, b])", "w.HBox([w.VBox([a]), w.VBox([b])])", "w.HBox([c, b])"])
+def test_widgets_share_a_row(run, box):
+    run("import ipywidgets as w\na, b, c = (x.explore() for x in (session.diff(), session.profile(), session.step()))")
+    widgets = run(box).locator(".gx-explorer")
+    expect(widgets).to_have_count(2)
+    first, second = (widget.bounding_box() for widget in widgets.all())
+    assert min(first["width"], second["width"]) > 400
+    assert first["x"] + first["width"] <= second["x"] + 1 < 1280 - second["width"]
+
+
+def test_a_stepper_shows_its_progress_and_leaves_its_last_state(page, run):
+    output = run(
+        "import time\nsession.step(patch={'/attention/scores/Mul_output': lambda y: time.sleep(2) or y,"
+        " '/attention/Softmax_output': lambda y: time.sleep(2) or y})"
+    )
+    output.get_by_role("button", name="Run", exact=True).click()
+    expect(
+        output.locator(".widget-label", has_text="node/s").or_(output.locator(".widget-label", has_text="s/node"))
+    ).to_be_visible()
+    expect(output.locator(".gx-headline")).to_contain_text("Paused after '/attention/Softmax'")
+    saved = page.evaluate("JSON.stringify(jupyterapp.shell.currentWidget.content.model.toJSON().cells.at(-1).outputs)")
+    assert "Paused after '/attention/Softmax'" in saved and "Ready" not in saved
+    output.get_by_role("button", name="Close").click()
+    expect(output.locator("pre").last).to_contain_text("Paused after '/attention/Softmax'")
+
+
+def test_nothing_stale_shows_while_the_kernel_is_stalled_or_after_it_has_restarted(page, run):
+    explorer = run("session.diff(samples=2)").locator(".gx-explorer")
+    expect(explorer.locator(".gx-tensor-name")).to_have_text("/attention/Softmax_output")
+    kernel = psutil.Process(int(run("import os\nos.getpid()").inner_text().split()[-1]))
+    kernel.suspend()
+    explorer.get_by_role("button", name="Reproducer").click()
+    find(explorer, "relu")
+    explorer.get_by_label("Sample").select_option(index=1)
+    expect(explorer.locator(".gx-inspector")).to_contain_text("Waiting for the kernel")
+    for part in (".gx-inspector", ".gx-node-body"):
+        expect(explorer.locator(part)).not_to_contain_text("Softmax")
+    expect(explorer.get_by_label("Sample")).to_have_value("✕ seed 0")
+    kernel.resume()
+    expect(explorer.get_by_label("Sample")).to_have_value("✕ seed 1")
+    expect(explorer.locator(".gx-tensor-name")).to_have_text("/feed_forward/Relu_output")
+
+    page.keyboard.press("n")
+    expect(explorer.locator(".gx-reproducer")).to_be_visible()
+    page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(explorer.get_by_role("alert")).to_contain_text("Run the cell again")
+    expect(explorer.get_by_role("alert")).to_be_visible()
+    explorer.get_by_role("button", name="Reproducer").click()
+    expect(explorer.locator(".gx-reproducer")).to_contain_text("Run the cell again")
+    find(explorer, "Gather")
+    expect(explorer.locator(".gx-inspector")).to_have_text(
+        "The kernel that held this result is gone. Run the cell again."
+    )
+    explorer.get_by_label("Sample").select_option(index=0)
+    expect(explorer.get_by_label("Sample")).to_have_value("✕ seed 1")
+
+
+def test_a_kernel_that_was_shut_down_is_told(page, run):
+    explorer = run("session.diff()").locator(".gx-explorer")
+    expect(explorer.locator(".gx-heatmap").first).to_be_visible()
+    page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    find(explorer, "Gather")
+    expect(explorer.locator(".gx-inspector")).to_contain_text("Run the cell again")
+    page.evaluate(
+        "async () => void (await jupyterapp.shell.currentWidget.sessionContext.changeKernel({ name: 'python3' }))"
+    )

@@ -23,32 +23,6 @@ COUNT_PIXELS = """(canvas, colour) => {
 }"""
 
 
-@pytest.fixture(scope="module")
-def offline(browser):
-    return browser.new_context(offline=True, viewport={"width": 1200, "height": 1200})
-
-
-@pytest.fixture
-def report(offline, tmp_path):
-    """Opens a diff's report, or a written one. A script error or a request for anything else fails the test."""
-    page, complaints = offline.new_page(), []
-    page.on("pageerror", lambda error: complaints.append(error.stack))
-    page.on("console", lambda message: complaints.append(message.text) if message.type == "error" else None)
-    page.on("request", lambda request: None if request.is_navigation_request() else complaints.append(request.url))
-
-    def open_report(source):
-        path = tmp_path / "report.html" if isinstance(source, gpuonnx.Diff) else source
-        if path is not source:
-            source.to_html(path)
-        page.goto(path.as_uri())
-        expect(page.locator(".gx-inspector")).to_have_attribute("aria-busy", "false")
-        return page
-
-    yield open_report
-    page.close()
-    assert complaints == []
-
-
 def selected(page):
     return page.locator(".gx-node-name")
 

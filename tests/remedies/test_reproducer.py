@@ -76,8 +76,10 @@ def test_a_fault_that_was_patched_in_is_not_claimed(webgpu, tmp_path):
     model, feeds = build([op("Neg", "x", "y")], {"x": rand(0, 9)})
     written = webgpu(model).diff(feeds, patch={"y": lambda y: y * 1.01}).culprits[0].repro(tmp_path)
     assert not written.reproduced
-    assert "does not show" in repr(written)
-    assert "Not reproduced" in written.report.read_text(encoding="utf-8")
+    assert "`patch=` changed 'y'" in repr(written)
+    assert written.report.read_text(encoding="utf-8").startswith(
+        "# The result of Neg was changed by a patch\n\nNot repr"
+    )
 
 
 def test_names_stay_text(webgpu, tmp_path):

@@ -135,7 +135,7 @@ def test_the_original_is_never_overwritten(tmp_path, capsys):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     diff = gpuonnx.Session("model.onnx").diff(feeds)
     for name in ("model.onnx", "weights"):
-        with pytest.raises(gpuonnx.FileError, match="a file of the original model"):
+        with pytest.raises(gpuonnx.FileError, match="that file is also the model"):
             diff.workaround(tmp_path / name)
     assert diff.workaround().model.name == "model.mended.onnx"
     assert cli.main(["diff", "model.onnx", "--inputs", "inputs.npz", "--workaround"]) == 1

@@ -1,6 +1,5 @@
 """Runs one-node models on onnxruntime or onnx.reference, each kind of node being prepared once."""
 
-import importlib
 import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -18,6 +17,7 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.roles import PICKERS
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, type_key
+from gpuonnx.ort_import import import_onnxruntime
 
 Runner = Callable[[dict[str, Value]], Sequence[Value]]
 
@@ -58,7 +58,7 @@ class Engine:
 def onnxruntime_engine(libraries: Sequence[str] = ()) -> Engine | None:
     """Uses whichever onnxruntime build is installed."""
     try:
-        ort = importlib.import_module("onnxruntime")
+        ort = import_onnxruntime()
     except ImportError:
         return None
     return Engine(f"onnxruntime {ort.__version__}", lambda node, types: _ort_runner(ort, libraries, node, types))

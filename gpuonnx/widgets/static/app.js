@@ -1,21 +1,17 @@
 // Puts the views together around one store.
 import { h, tabs } from "./dom.js";
 import { errorPlot } from "./error_plot.js";
+import { bindKeys, frame } from "./frame.js";
 import { graphView } from "./graph_view.js";
 import { header } from "./header.js";
 import { inspector } from "./inspector.js";
 import { nodePanel } from "./node_panel.js";
 import { searchBox } from "./search.js";
 import { tableView } from "./table.js";
-import { followTheme } from "./theme.js";
 
 /** `action` is the host's own button. The views stay empty until `store.load`. */
 export function explorer(store, action) {
-  // The first attribute keeps JupyterLab's shortcuts out; the classes keep MathJax away from dollar signs.
-  const root = h("div.explorer", { "data-lm-suppress-shortcuts": true, tabIndex: 0 });
-  root.classList.add("tex2jax_ignore", "mathjax_ignore");
-  followTheme(root, store);
-
+  const root = frame(store);
   const views = { Graph: graphView(store), Table: tableView(store) };
   const show = (chosen) => {
     for (const [name, view] of Object.entries(views)) view.element.hidden = view.tools.hidden = name !== chosen;
@@ -49,13 +45,6 @@ export function explorer(store, action) {
     "/": search.focus,
     ...views.Graph.keys,
   };
-  root.addEventListener("keydown", (event) => {
-    const isTyping = event.target.matches("input:not([type=checkbox], [type=range]), select");
-    if (isTyping || event.ctrlKey || event.metaKey || event.altKey || !Object.hasOwn(keys, event.key)) return;
-    event.preventDefault();
-    event.stopPropagation();
-    root.focus({ preventScroll: true }); // the key may rebuild the part that has the focus
-    keys[event.key]();
-  });
+  bindKeys(root, keys);
   return root;
 }

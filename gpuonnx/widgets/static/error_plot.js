@@ -1,6 +1,6 @@
 // Own and total error along the graph, on a log scale.
 import { stroke, surface, write } from "./canvas.js";
-import { h } from "./dom.js";
+import { fill, h } from "./dom.js";
 import { clamp, errorText } from "./format.js";
 import { VERDICTS, isCulprit } from "./theme.js";
 
@@ -11,7 +11,7 @@ export function errorPlot(store) {
   let [nodes, highest, ceiling, pointed] = [[], 0, 0, null];
   let place = null;
   const { canvas, repaint } = surface("errors", "Own and total error along the graph", paint);
-  const readout = h("span.readout.name");
+  const readout = h("span.readout");
   const key = (mark, text, verdict, title) =>
     h("span", { title }, h("b", { "data-verdict": verdict }, mark), ` ${text}`);
   const legend = h(
@@ -92,9 +92,8 @@ export function errorPlot(store) {
 
   function point(node) {
     pointed = node;
-    readout.replaceChildren(
-      h("bdi", {}, node ? `${node.name}: own ${errorText(node.own)}, total ${errorText(node.total)}` : ""),
-    );
+    const errors = node && h("span", {}, `: own ${errorText(node.own)}, total ${errorText(node.total)}`);
+    fill(readout, node && h("span.name", {}, h("bdi", {}, node.name)), errors);
     repaint();
   }
 

@@ -1,6 +1,7 @@
 // The headline, the tally of verdicts, and the way from culprit to culprit.
 import { button, fill, h } from "./dom.js";
 import { errorText, grouped } from "./format.js";
+import { sampleMenu } from "./sample_menu.js";
 import { VERDICTS } from "./theme.js";
 
 const KEYS = "n, p: next and previous culprit\nj, k: next and previous node\n/: search\n+, -, f: zoom and fit";
@@ -12,7 +13,7 @@ export function badge(verdict, text = verdict) {
 
 export function header(store, action) {
   const [headline, tally, notes, position] = [h("div.headline"), h("div.tally"), h("div.notes"), h("span.position")];
-  const [named, outputs] = [h("div.row.named"), h("div.outputs")];
+  const [named, outputs] = [h("div.named"), h("div.outputs")];
   const step = (label, word, direction) =>
     button(label, `${word} culprit (${word[0].toLowerCase()})`, () => store.move(store.culprits, direction));
   const culprits = h(
@@ -43,7 +44,10 @@ export function header(store, action) {
       node.impact === 0 ? "changes no output" : Number.isFinite(node.impact) && `impact ${errorText(node.impact)}`,
       others.length > 0 && `${grouped(others.length)} more ${node.op} like it`,
     ];
-    const remark = (...group) => remarks(...group).filter(Boolean).join(", ");
+    const remark = (...group) =>
+      remarks(...group)
+        .filter(Boolean)
+        .join(", ");
     const link = ([node, ...others]) =>
       button(
         [
@@ -54,15 +58,16 @@ export function header(store, action) {
         node.verdict,
         () => store.select(node),
       );
-    const label = run.twoRuns ? "They part:" : "At fault:";
+    const line = (label, groups) => {
+      const more = groups.slice(MOST_NAMED).flat().length;
+      const links = groups.slice(0, MOST_NAMED).map(link);
+      return links.length > 0 && h("div.row", {}, label, links, more > 0 && `and ${grouped(more)} more`);
+    };
     const isFew = store.culprits.length <= MOST_NAMED;
     const groups = isFew ? store.likeCulprits.flat().map((node) => [node]) : store.likeCulprits;
-    const more = groups.slice(MOST_NAMED).flat().length;
-    fill(
-      named,
-      store.culprits.length > 0 && [label, groups.slice(0, MOST_NAMED).map(link)],
-      more > 0 && `and ${grouped(more)} more`,
-    );
+    const isShared = ([node]) => run.shared.includes(node.at);
+    const own = groups.filter((group) => !isShared(group));
+    fill(named, line(run.twoRuns ? "They part:" : "At fault:", own), line("Wrong in both:", groups.filter(isShared)));
     const [first, ...rest] = run.notes.map((note) => h("div", {}, note));
     fill(
       notes,
@@ -76,6 +81,7 @@ export function header(store, action) {
     const at = store.culprits.indexOf(store.node);
     position.textContent = `culprit ${at < 0 ? "–" : grouped(at + 1)} of ${grouped(store.culprits.length)}`;
   });
-  const actions = h("div.row.actions", {}, culprits, action);
-  return h("header", {}, h("div.row", {}, headline, tally), actions, outputs, named, notes);
+  const samples = sampleMenu(store);
+  const actions = h("div.row.actions", {}, culprits, samples.menu, action);
+  return h("header", {}, h("div.row", {}, headline, tally), actions, samples.status, outputs, named, notes);
 }

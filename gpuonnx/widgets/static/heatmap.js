@@ -101,7 +101,7 @@ export function heatmap(plane, layer, palette, cursor) {
   const [low, high] = layer.range;
   ramp.style.background = high > low ? gradient(layer.ramp) : css(layer.ramp(0.5));
   const bar = h("div.row.bar", {}, numberText(low, 3), ramp, numberText(high, 3));
-  const element = h("figure", {}, h("figcaption", {}, h("b", {}, layer.title), value), canvas, bar);
+  const element = h("figure", {}, h("figcaption", {}, h("b", {}, layer.title), value), h("div", {}, canvas, bar));
   const update = () => {
     value.textContent = cursor.cell === null ? "" : layer.text(cursor.cell, true);
     repaint();

@@ -4,7 +4,7 @@ import { numberText } from "./format.js";
 
 const AXIS_HEIGHT = 15;
 
-export function histogram(store, { low, high, counts }, labels) {
+export function histogram(store, { low, high, counts }) {
   return surface("histogram", "Histogram of the values", (context, width, height) => {
     const { palette } = store;
     const [bars, outline] = counts;
@@ -20,7 +20,6 @@ export function histogram(store, { low, high, counts }, labels) {
     );
     const note = (text, x, align) => write(context, text, x, height - 6, { colour: palette.muted, size: 10, align });
     note(numberText(low, 3), 0, "left");
-    note(outline ? `bars: ${labels[0]}, line: ${labels[1]}; log counts` : "log counts", width / 2, "center");
     note(numberText(high, 3), width, "right");
   });
 }

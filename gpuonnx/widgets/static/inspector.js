@@ -4,7 +4,7 @@ import { clamp, count, grouped, indexText, numberText } from "./format.js";
 import { SPECIAL_COLOURS } from "./heatmap.js";
 import { histogram } from "./histogram.js";
 import { sliceView } from "./slice_view.js";
-import { latestAnswer } from "./store.js";
+import { latestAnswer } from "./waiting.js";
 
 function comparison({ labels, size, wrong, differing }) {
   const all = count(size, "element");
@@ -39,7 +39,7 @@ function notable({ notable: elements, labels, differing }, goTo) {
       onclick: open,
       onkeydown: ({ key }) => key === "Enter" && open(),
     };
-    return tableRow([indexText(index), ...cells], properties);
+    return tableRow([h("span.index", {}, indexText(index)), ...cells], properties);
   });
   const head = [differing ? "Worst elements" : "Largest elements", ...labels, ...(labels[1] ? ["difference"] : [])];
   return h("div.notable", {}, table(head, rows));
@@ -61,12 +61,16 @@ export function inspector(store) {
 
   async function show(basis = "own", item = 0) {
     const choice = [store.tensor, basis, item];
-    const summary = await ask(store.tensor !== null && ["tensor", ...choice]);
-    if (!summary) return;
     repaints = [];
+    const summary = await ask(store.tensor && ["tensor", ...choice]);
+    if (!summary) return;
     const name = h("b.tensor-name", {}, choice[0]);
     if (!summary.text)
-      return fill(element, h("div.row", {}, name), h("p.muted", {}, summary.problem ?? "There is no tensor to show."));
+      return fill(
+        element,
+        h("div.row", {}, name),
+        h("p.muted", {}, summary.problem ?? store.problem ?? "There is no tensor to show."),
+      );
 
     // "own" stands for whichever comparison comes first, so that the opening answer is found again.
     const compare = (chosen) => show(chosen === summary.bases[0][0] ? "own" : chosen, item);
@@ -79,7 +83,13 @@ export function inspector(store) {
       name,
       h("span.muted", {}, summary.text),
       summary.items > 0 &&
-        h("label", {}, "item", h("input", { type: "number", value: item, onchange: pick }), `of ${summary.items}`),
+        h(
+          "label",
+          {},
+          "item",
+          h("input", { type: "number", "aria-label": "Item", value: item, onchange: pick }),
+          `of ${summary.items}`,
+        ),
       comparison(summary),
       against && h("label", {}, "against", h("span", {}, against)),
       summary.note && h("span.muted", {}, summary.note),
@@ -87,13 +97,15 @@ export function inspector(store) {
     if (summary.texts) return fill(element, head, texts(summary));
 
     const slice = sliceView(store, choice, summary);
-    const spread = histogram(store, summary.histogram, summary.labels);
+    const spread = histogram(store, summary.histogram);
+    const [bars, line] = summary.labels;
+    const key = h("div.muted.key", {}, line ? `bars: ${bars}; line: ${line}; log counts` : "log counts");
     repaints = [slice.draw, spread.repaint];
     const figures = h(
       "div.figures",
       {},
       notable(summary, slice.goTo),
-      h("div.spread", {}, spread.canvas, statistics(summary)),
+      h("div.spread", {}, spread.canvas, key, statistics(summary)),
     );
     fill(element, head, slice.controls, slice.element, summary.size > 1 && figures);
   }

@@ -3,7 +3,7 @@ import { button, fill, h, tabs } from "./dom.js";
 import { errorText } from "./format.js";
 import { badge } from "./header.js";
 import { reproducer } from "./reproducer.js";
-import { latestAnswer } from "./store.js";
+import { latestAnswer } from "./waiting.js";
 
 const PLACES = { gpu: "the GPU", cpu: "the CPU", host: "the host" };
 const MEANINGS = {
@@ -52,6 +52,9 @@ export function nodePanel(store) {
       ["total error", node.total],
       ["error ÷ bound", node.ratio],
     ];
+    const elsewhere = store.run.elsewhere.filter(([name]) => name === node.name).map(([, position]) => position);
+    const sampleButton = (position) =>
+      button(store.run.samples[position], "Show this sample", () => store.showSample(position));
     const meaning = (store.run.twoRuns ? BETWEEN_RUNS : MEANINGS)[node.verdict];
     const verb = node.verdict === "error" ? "Tried" : "Ran";
     const precision = node.computedIn && `, in lower precision (${node.computedIn})`;
@@ -67,7 +70,20 @@ export function nodePanel(store) {
       reproducerFor(node),
       facts.message && h("div.message", { "data-verdict": node.verdict }, facts.message),
       facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), hint)),
-      h("p", {}, meaning && `${meaning} `, !store.run.twoRuns && place, reason),
+      elsewhere.length > 0 &&
+        h(
+          "div.message.row",
+          { "data-verdict": "mismatch" },
+          "At fault in another sample:",
+          elsewhere.map(sampleButton),
+        ),
+      h(
+        "p",
+        {},
+        meaning && (elsewhere.length ? `In this sample: ${meaning} ` : `${meaning} `),
+        !store.run.twoRuns && place,
+        reason,
+      ),
       section("Inputs", facts.inputs.map(tensorRow)),
       section("Outputs", facts.outputs.map(tensorRow)),
       section(
@@ -99,6 +115,7 @@ export function nodePanel(store) {
   }
 
   function show() {
+    if (facts === undefined) return; // still waiting
     if (!store.node || !facts) fill(body, h("p.muted", {}, "No node is selected."));
     else fill(body, facts.problem ? h("p", {}, facts.problem) : page === "node" ? details(store.node) : shaders());
     markInspected();
@@ -109,6 +126,7 @@ export function nodePanel(store) {
     const verdict = node && (store.run.compared || node.verdict === "error") && badge(node.verdict);
     fill(title, node && [h("b", {}, node.op), verdict]);
     name.textContent = node?.name ?? "";
+    facts = undefined;
     const answer = await ask(node && ["node", node.at]);
     if (!answer) return;
     facts = node && answer;

@@ -1,28 +1,36 @@
 // The profile: the explorer's graph and selection, with lanes, memory and tables around them.
 import { button, fill, h, tabs } from "./dom.js";
+import { bindKeys, frame, mount } from "./frame.js";
 import { graphView } from "./graph_view.js";
-import { bytesOf } from "./plane.js";
+import { pageContents, themeButton } from "./offline.js";
 import { laneChart, lifetimeChart, memoryChart, reachChooser } from "./profile_charts.js";
 import { TABLES, factsPanel, policyChooser } from "./profile_tables.js";
 import { searchBox } from "./search.js";
 import { Store } from "./store.js";
-import { followTheme } from "./theme.js";
+
+/** The line on memory, with the peak's name as a button. */
+function withPeakLink(store, line) {
+  const { peakText, policies } = store.run;
+  const at = line.startsWith("Memory") ? line.indexOf(peakText) : -1;
+  if (at < 0) return line;
+  const link = button(peakText, "Select the peak", () => store.select(store.nodes[policies[0].peak]));
+  return [line.slice(0, at), link, line.slice(at + peakText.length)];
+}
 
 /** Besides the explorer's events, the store emits "policy" for another allocator, and "reach" for another zoom. */
 function profile(contents, selected, action) {
   const store = new Store(async (question) => [[question, {}]]);
-  Object.assign(store, { policy: contents.policies[0], reach: Infinity });
+  Object.assign(store, { run: contents, policy: contents.policies[0], reach: Infinity });
   store.on("load", () => {
     for (const node of store.nodes) {
       Object.assign(node, contents.facts[node.at]);
       node.time = node.times[contents.timed ? 0 : 1];
     }
+    store.nodes.at(-1).isData = true; // the reading of the outputs
     const slowest = store.nodes.reduce((most, node) => Math.max(most, node.time ?? 0), 0);
     for (const node of store.nodes) node.slowest = slowest;
   });
-  const root = h("div.explorer.profile", { "data-lm-suppress-shortcuts": true, tabIndex: 0 });
-  root.classList.add("tex2jax_ignore", "mathjax_ignore");
-  followTheme(root, store);
+  const root = frame(store, "profile");
 
   const [graph, search] = [graphView(store), searchBox(store)];
   const [headline, ...lines] = contents.lines;
@@ -37,11 +45,11 @@ function profile(contents, selected, action) {
       "header",
       {},
       h("div.headline", {}, headline),
-      action?.(root) ?? h("span"),
+      action ?? h("span"),
       h(
         "div.findings",
         {},
-        lines.map((line) => h("div", {}, line)),
+        lines.map((line) => h("div", {}, withPeakLink(store, line))),
       ),
     ),
     h(
@@ -63,13 +71,7 @@ function profile(contents, selected, action) {
       store.nodes.filter((node) => node.isData),
       direction,
     );
-  const keys = { j: step(1), k: step(-1), "/": search.focus, ...graph.keys };
-  root.addEventListener("keydown", (event) => {
-    const isOthers = event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey;
-    if (isOthers || !Object.hasOwn(keys, event.key)) return;
-    event.preventDefault();
-    keys[event.key]();
-  });
+  bindKeys(root, { j: step(1), k: step(-1), "/": search.focus, ...graph.keys });
   store.load(contents, selected);
   return { root, store };
 }
@@ -77,7 +79,7 @@ function profile(contents, selected, action) {
 /** The notebook's entry point. */
 export function render({ model, el }) {
   const { root, store } = profile(model.get("_contents"), model.get("selected"));
-  el.append(h("style", {}, `.${model.get("stand_in")} { display: none; }`), root);
+  mount(model, el, root);
   const follow = () =>
     model.get("selected") !== (store.node?.name ?? "") && store.select(store.find(model.get("selected")));
   model.on("change:selected", follow);
@@ -93,12 +95,6 @@ export function render({ model, el }) {
 
 /** The offline page's entry point. */
 export async function start() {
-  const packed = new Blob([bytesOf(document.getElementById("contents").textContent)]);
-  const contents = await new Response(packed.stream().pipeThrough(new DecompressionStream("gzip"))).json();
-  const page = document.documentElement;
-  const theme = (root) =>
-    button("Theme", "Switch between light and dark", () =>
-      page.setAttribute("theme", (page.style.colorScheme = root.dataset.theme === "dark" ? "light" : "dark")),
-    );
-  document.querySelector("main").replaceChildren(profile(contents, contents.opening, theme).root);
+  const contents = await pageContents();
+  document.querySelector("main").replaceChildren(profile(contents, contents.opening, themeButton()).root);
 }

@@ -1,9 +1,10 @@
 // The profile's charts. Each marks the selected node, and a click selects one.
 import { stroke, surface, write } from "./canvas.js";
-import { chooser } from "./dom.js";
+import { button, chooser, fill, h } from "./dom.js";
 import { clamp, numberText, sizeText } from "./format.js";
 
-const [LEFT, RIGHT, TOP, BOTTOM] = [84, 14, 26, 22];
+const [LEFT, RIGHT, TOP, BOTTOM] = [84, 14, 12, 22];
+const MARKER_REACH = 9; // pixels
 const MOST_LABELS = 14;
 const REACHES = [1000, 200, 40];
 // The lane, colour and label of each kind of bar. Later ones are drawn over earlier ones.
@@ -25,12 +26,14 @@ function rangeOf(store, { end, spanOf }) {
   return [spanOf(first)[0], first + reach < nodes.length ? spanOf(first + reach)[0] : end];
 }
 
-/** `model()` gives the title, legend and axis. Its `paint` draws boxes in units of that axis and of the height. */
+/** `model()` gives the title, legend, axis and marker. Its `paint` draws boxes in units of that axis and of the height. */
 function chart(store, name, model) {
+  let marked = null; // where the marker is drawn
+  const head = h("div.row.chart-head");
   const { canvas, repaint } = surface(`chart.${name}`, name, (context, width, height) => {
     const { palette } = store;
     const drawn = model();
-    const { title, legend, axis, rows, paint, spanOf } = drawn;
+    const { axis, rows, paint, spanOf, marker } = drawn;
     const [start, end] = rangeOf(store, drawn);
     // On whole pixels: a blurred edge would show the layer beneath it, as waste that is not there.
     const snap = (value) => Math.round(value * devicePixelRatio) / devicePixelRatio;
@@ -41,21 +44,14 @@ function chart(store, name, model) {
       context.fillStyle = palette[colour];
       context.fillRect(x(from), y(high), Math.max(1, x(to) - x(from)), Math.max(1, y(low) - y(high)));
     };
-    paint(box, (at, share) => {
-      if (start <= at && at <= end)
-        write(context, "▼", x(at), y(share) - 4, { colour: palette.text, align: "center" });
-    });
-    write(context, title, 12, 10, { colour: palette.text, bold: true, size: 12 });
-    let left = 30 + context.measureText(title).width;
-    for (const [colour, label] of legend) {
-      Object.assign(context, { fillStyle: palette[colour] }).fillRect(left, 5, 10, 10);
-      write(context, label, left + 14, 10, { colour: palette.muted });
-      left += 26 + context.measureText(label).width;
-    }
+    paint(box);
+    marked = marker && start <= marker.at && marker.at <= end && [x(marker.at), y(marker.share) - 4];
+    if (marked) write(context, "▼", ...marked, { colour: palette.text, align: "center" });
     const muted = (align) => ({ colour: palette.muted, align });
     for (const [text, share] of rows) write(context, text, LEFT - 8, y(share), muted("right"));
     write(context, numberText(start), LEFT, height - 10, muted("left"));
-    write(context, axis, (LEFT + width) / 2, height - 10, muted("center"));
+    const room = width - LEFT - RIGHT - 2 * context.measureText(`${numberText(end)}  `).width;
+    if (context.measureText(axis).width < room) write(context, axis, (LEFT + width) / 2, height - 10, muted("center"));
     write(context, numberText(end), width - RIGHT, height - 10, muted("right"));
     const span = store.node && spanOf(store.node.at);
     if (span)
@@ -64,23 +60,36 @@ function chart(store, name, model) {
   canvas.onclick = (event) => {
     const drawn = model();
     const [start, end] = rangeOf(store, drawn);
-    const at = drawn.nodeAt(start + ((end - start) * (event.offsetX - LEFT)) / (canvas.clientWidth - LEFT - RIGHT));
+    const isOnMarker = marked && Math.hypot(event.offsetX - marked[0], event.offsetY - marked[1]) <= MARKER_REACH;
+    const place = start + ((end - start) * (event.offsetX - LEFT)) / (canvas.clientWidth - LEFT - RIGHT);
+    const at = drawn.nodeAt(isOnMarker ? drawn.marker.at : place);
     store.select(store.nodes[clamp(at, 0, store.nodes.length - 1)] ?? null);
   };
   store.on("select theme policy reach", repaint);
-  return canvas;
+  store.on("load policy", () => {
+    const { title, legend, link } = model();
+    const key = ([colour, label]) =>
+      h("span.muted", {}, h("span.swatch", { style: `background: var(--gx-${colour})` }), label);
+    fill(head, h("b", {}, title), legend.map(key), link);
+  });
+  /** For scripts that drive the page. */
+  canvas.locateMarker = () => marked && { x: marked[0], y: marked[1] };
+  return h("div", {}, head, canvas);
 }
 
 export function laneChart(store) {
   return chart(store, "lanes", () => {
     const { axis, bars } = store.run.lanes;
     const kinds = Object.entries(BARS).filter(([kind]) => bars.some((bar) => bar[0] === kind));
-    const turns = bars.slice(0, store.nodes.length);
+    const end = bars.reduce((most, [, , start, width]) => Math.max(most, start + width), 0);
+    const last = store.nodes.length - 1; // the reading of the outputs, which has no bar of its own
+    const reading = bars.reduce((least, [, at, start]) => (at === last ? Math.min(least, start) : least), end);
+    const turns = [...bars.slice(0, last), ["host", last, reading, end - reading]];
     return {
       title: "Lanes",
       legend: kinds.map(([, [, colour, label]]) => [colour, label]),
       axis,
-      end: bars.reduce((most, [, , start, width]) => Math.max(most, start + width), 0),
+      end,
       rows: ["CPU", "copies", "GPU"].map((lane, at) => [lane, 1 - (at + 0.5) / 3]),
       paint(box) {
         for (const [kind, [lane, colour]] of kinds) {
@@ -97,7 +106,7 @@ export function laneChart(store) {
 
 const byNode = (store) => ({
   axis: "nodes, in running order",
-  end: store.nodes.length + 1,
+  end: store.nodes.length,
   spanOf: (at) => [at, at + 1],
   nodeAt: Math.floor,
 });
@@ -110,17 +119,18 @@ export function memoryChart(store) {
       ["ok", floor ? "live, above the weights" : "live"],
       ["inherited", "rounding waste"],
       ["line", "idle in the pool"],
-      ["text", `peak ▼ ${sizeText(live)} live`],
     ];
-    const paint = (box, mark) => {
+    const paint = (box) => {
       for (const depth of [3, 2, 1]) {
         const height = (stack) => share(stack.slice(0, depth).reduce((a, b) => a + b));
         stacks.forEach((stack, at) => box(legend[depth - 1][0], at, at + 1, 0, height(stack)));
       }
-      mark(peak + 0.5, share(live));
     };
-    const rows = [0, 0.5, 1].map((part) => [sizeText(floor + part * (top - floor)), part]);
-    return { ...byNode(store), title: `Memory: ${policy}`, legend, rows, paint };
+    const rows = [0, 0.5, 1].map((part) => [sizeText(Math.round(floor + part * (top - floor))), part]);
+    const node = store.nodes[peak];
+    const link = button(`▼ peak: ${sizeText(live)} live, at ${node.name}`, "Select the peak", () => store.select(node));
+    const marker = { at: peak + 0.5, share: share(live) };
+    return { ...byNode(store), title: `Memory: ${policy}`, legend, link, marker, rows, paint };
   });
 }
 

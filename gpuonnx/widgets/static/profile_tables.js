@@ -3,29 +3,28 @@ import { chooser, fill, h, table, tableRow } from "./dom.js";
 import { count, grouped, sizeText, timeText } from "./format.js";
 
 const MOST_ROWS = 500;
-const MOST_ALIVE = 8;
 const percent = (share) => `${Math.round(100 * share)}%`;
 const times = (row) => [row.gpu_ms, row.cpu_ms, row.transfer_ms, row.compile_ms].map(timeText);
 const TIMES = ["GPU", "CPU", "copies", "compiling"];
 const name = (text) => h("div.name", { title: text }, h("bdi", {}, text));
+const prose = (text) => h("div.prose", {}, text);
+const totalRow = ({ total }) => [["all", total.nodes, ...times(total)]];
 
-function capped(head, rows, draw) {
+function capped(head, rows, draw, footer) {
   return [
-    table(
-      head,
-      rows.slice(0, MOST_ROWS).map((row) => draw(row)),
-    ),
+    table(head, [rows.slice(0, MOST_ROWS).map((row) => draw(row)), footer]),
     rows.length > MOST_ROWS && h("p.muted", {}, `The first ${MOST_ROWS} of ${grouped(rows.length)}.`),
   ];
 }
 
-/** `node` is the key of the name that a click on a row selects. */
-const listing = (rowsOf, head, cells, node) => (store) => {
+/** `node` is the key of the name that a click on a row selects. `footer` gives the cells of further rows. */
+const listing = (rowsOf, head, cells, node, footer) => (store) => {
   const rows = rowsOf(store);
   const click = (row) =>
     node ? { onclick: () => store.select(store.find(row[node]) ?? store.node), className: "gx-picks" } : {};
   if (!rows.length) return h("p.muted", {}, "None.");
-  return capped(head, rows, (row) => tableRow(cells(row), click(row)));
+  const last = footer?.(store.run).map((row) => tableRow(row, { className: "gx-footer" }));
+  return capped(head, rows, (row) => tableRow(cells(row), click(row)), last);
 };
 
 export const TABLES = {
@@ -39,15 +38,25 @@ export const TABLES = {
       sizeText(row.bytes),
       timeText(row.transfer_ms),
       timeText(row.cpu_ms),
-      row.reason,
+      prose(row.reason),
     ],
     "first",
+  ),
+  "On the CPU": listing(
+    (store) => store.nodes.filter((node) => node.placement === "cpu"),
+    ["node", "op type", "CPU", "copies", "reason"],
+    (node) => [name(node.name), node.op, timeText(node.times[1]), timeText(node.times[2]), prose(node.reason)],
+    "name",
   ),
   Partitions: listing(
     (store) => store.run.partitions,
     ["partition", "on", "nodes", "first", "last", ...TIMES],
     (row) => [row.partition, row.placement, row.nodes, name(row.first), name(row.last), ...times(row)],
     "first",
+    ({ outside, total }) => [
+      ...(outside.nodes ? [["none", "host", outside.nodes, "", "", ...times(outside)]] : []),
+      ["all", "", total.nodes, "", "", ...times(total)],
+    ],
   ),
   Transfers: listing(
     (store) => store.run.transfers,
@@ -59,11 +68,15 @@ export const TABLES = {
     (store) => store.run.byOp,
     ["op type", "nodes", ...TIMES],
     (row) => [row.op_type, row.nodes, ...times(row)],
+    null,
+    totalRow,
   ),
   Scopes: listing(
     (store) => store.run.byScope,
     ["scope", "nodes", ...TIMES],
-    (row) => [row.scope, row.nodes, ...times(row)],
+    (row) => [name(row.scope), row.nodes, ...times(row)],
+    null,
+    totalRow,
   ),
   Buckets: listing(
     (store) => store.policy.buckets,
@@ -97,8 +110,11 @@ export function factsPanel(store) {
   store.on("select policy", () => {
     const { node, run, policy } = store;
     if (!node) return fill(panel, h("p.muted", {}, "Select a node."));
+    const isReading = node === store.nodes.at(-1);
     const copies = run.transfers.filter((row) => row.node === node.name || row.fallback === node.name);
-    const alive = run.lifetimes.filter(([, , , birth, death]) => birth <= node.at && node.at <= death);
+    // At the node's fullest moment: the scratch of one pass may be gone before the next.
+    const now = policy.fullest[node.at];
+    const alive = run.lifetimes.filter(([, , , , , taken, returned]) => taken <= now && (returned ?? Infinity) > now);
     const others = alive.filter(([, kind]) => kind !== "weight").sort((a, b) => b[2] - a[2]);
     const bytes = (stays) => stays.reduce((sum, stay) => sum + stay[2], 0);
     const weights = alive.length > others.length && [
@@ -113,9 +129,11 @@ export function factsPanel(store) {
     fill(
       panel,
       h("div.headline", {}, node.name),
-      h("p", {}, h("b", {}, node.op), ` ${where}`, node.reason && `: ${node.reason}`),
+      isReading
+        ? h("p", {}, "After the last node, the outputs are read back from the GPU.")
+        : h("p", {}, h("b", {}, node.op), ` ${where}`, node.reason && `: ${node.reason}`),
       node.ranAs && h("p.muted", {}, `onnxruntime runs it as ${node.ranAs}.`),
-      part("Time", TIMES, [node.times.map(timeText)]),
+      !isReading && part("Time", TIMES, [node.times.map(timeText)]),
       part(
         "Passes",
         ["op type", "workgroups", "writes", "GPU"],
@@ -134,10 +152,7 @@ export function factsPanel(store) {
       part(
         `Alive here: ${sizeText(bytes(alive))} in ${count(alive.length, "tensor")}, ${policy.simulated ? "simulated" : "measured"}`,
         ["tensor", "kind", "bytes"],
-        [
-          ...others.slice(0, MOST_ALIVE).map(([tensor, kind, size]) => [name(tensor), kind, sizeText(size)]),
-          weights,
-        ].filter(Boolean),
+        [weights, ...others.map(([tensor, kind, size]) => [name(tensor), kind, sizeText(size)])].filter(Boolean),
       ),
     );
   });

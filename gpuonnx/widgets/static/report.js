@@ -1,27 +1,23 @@
 // The offline page's entry point: every answer that it has lies in the page.
 import { explorer } from "./app.js";
-import { button } from "./dom.js";
-import { bytesOf } from "./plane.js";
+import { pageContents, themeButton } from "./offline.js";
 import { Store } from "./store.js";
 
 const ABSENT =
   "This is not in the report, which holds the worst slices of the culprits' tensors. A notebook shows all.";
 
 export async function start() {
-  const packed = new Blob([bytesOf(document.getElementById("contents").textContent)]);
-  const contents = await new Response(packed.stream().pipeThrough(new DecompressionStream("gzip"))).json();
-  for (const [, answer] of contents.answers) answer.shaders &&= answer.shaders.map((at) => contents.shaders[at]);
-
-  const store = new Store(async (question) => [[question, { problem: ABSENT }]]);
-  const page = document.documentElement;
-  const root = explorer(
-    store,
-    button("Theme", "Switch between light and dark", () => {
-      page.style.colorScheme = root.dataset.theme === "dark" ? "light" : "dark";
-      page.setAttribute("theme", page.style.colorScheme);
-    }),
-  );
+  const { runs, first, pool, shaders } = await pageContents();
+  for (const answer of pool) answer.shaders &&= answer.shaders.map((at) => shaders[at]);
+  for (const run of runs) {
+    run.answers = run.answers.map(([question, at]) => [question, pool[at]]);
+    run.isOffline = true;
+  }
+  const store = new Store(async (question, sample) => [
+    [question, question[0] === "sample" ? runs[sample] : { problem: ABSENT }],
+  ]);
+  const root = explorer(store, themeButton());
   document.querySelector("main").replaceChildren(root);
-  store.load(contents, contents.nodes.name[contents.node]);
+  store.load(runs[first], runs[first].nodes.name[runs[first].opening]);
   root.focus({ preventScroll: true });
 }

@@ -1,6 +1,7 @@
 // The button that has the kernel write a culprit's reproducer, and what came of it.
 import { button, fill, h } from "./dom.js";
 import { isCulprit } from "./theme.js";
+import { waitingNotice } from "./waiting.js";
 
 /** Gives each culprit's controls. They are kept, so that a result stays when its node is selected again. */
 export function reproducer(store) {
@@ -17,7 +18,7 @@ function controls(store, node) {
   const result = h("div", { role: "status" });
   const write = button("Reproducer", "Write a small model, a script and a bug report to a new folder", async () => {
     write.disabled = true;
-    fill(result, h("div.hint.muted", {}, "Writing and running it…"));
+    fill(result, waitingNotice("Writing and running it…"));
     // Not store.ask, which would remember the answer and write nothing the second time.
     const [[, answer]] = await store.request(["repro", node.at, shrink.checked, anonymize.checked]);
     fill(result, h("div.hint", {}, answer.problem ?? answer.message));

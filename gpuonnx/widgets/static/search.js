@@ -1,4 +1,4 @@
-// Finds a node by any words of its name or op type.
+// Finds a node by any words of its name or op type, or of why it fell back to the CPU.
 import { fill, h } from "./dom.js";
 import { grouped } from "./format.js";
 
@@ -11,6 +11,9 @@ export function matcher(query, textOf) {
     return words.every((word) => text.includes(word));
   };
 }
+
+const searchedText = ({ name, op, placement, reason }) =>
+  placement === "cpu" ? `${name} ${op} cpu fallback fell back ${reason}` : `${name} ${op}`;
 
 export function searchBox(store) {
   let found = [];
@@ -27,6 +30,7 @@ export function searchBox(store) {
         h("b", {}, node.op),
         " ",
         node.name,
+        node.placement === "cpu" && h("span.muted", {}, " on the CPU"),
       );
     const total = h("div.muted", {}, `${grouped(found.length)} found`);
     fill(list, found.slice(first, first + MOST_SHOWN).map(option), total).hidden = !input.value.trim();
@@ -39,7 +43,7 @@ export function searchBox(store) {
 
   input.oninput = input.onfocus = () => {
     const weight = (node) => (node.name === input.value.trim() ? 2 : Number(node.isData));
-    found = store.nodes.filter(matcher(input.value, (node) => `${node.name} ${node.op}`));
+    found = store.nodes.filter(matcher(input.value, (node) => searchedText(node)));
     found.sort((a, b) => weight(b) - weight(a));
     active = 0;
     show();

@@ -3,7 +3,9 @@ import { button, chooser, fill, h } from "./dom.js";
 import { clamp, grouped, indexText } from "./format.js";
 import { heatmap, layersOf } from "./heatmap.js";
 import { unpackPlane } from "./plane.js";
-import { latestAnswer } from "./store.js";
+import { latestAnswer } from "./waiting.js";
+
+const GRACE_MS = 150; // so that dragging a slider does not flicker
 
 /** `choice` is the tensor's [name, basis, item]. `goTo(index)` shows the slice that holds an element. */
 export function sliceView(store, choice, summary) {
@@ -12,16 +14,49 @@ export function sliceView(store, choice, summary) {
   let index = [...summary.notable[0].index];
   let [isZoomed, answer] = [false, null];
   const [controls, pictures, caption] = [h("div.row.slicer"), h("div.pictures"), h("div.row.caption")];
-  const ask = latestAnswer(store, pictures);
+  const element = h("div.slice-view");
+  const ask = latestAnswer(store, element, GRACE_MS);
   const sizes = () => axes.map((axis) => shape[axis] ?? 1);
   const isLarge = () => sizes().some((size) => size > side);
 
+  const whole = () => ["plane", ...choice, ...axes, index.map((at, axis) => (axes.includes(axis) ? 0 : at))];
+
+  /** In a report, the corners of the parts of this slice that it holds close up. */
+  function heldCorners() {
+    const key = JSON.stringify(whole());
+    const questions = store.run.answers.map(([question]) => question);
+    return questions
+      .filter((each) => each.at(-1) && JSON.stringify(each.slice(0, -1)) === key)
+      .map((each) => each.at(-1));
+  }
+
+  /** The corner of the window around the chosen element. A report takes its nearest, and moves the choice into it. */
+  function corner() {
+    const place = axes.map((axis) => index[axis] ?? 0);
+    const centred = sizes().map((size, at) => clamp(place[at] - side / 2, 0, size - side));
+    const within = (held) => place.map((at, k) => clamp(at, held[k], held[k] + side - 1));
+    const apart = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
+    const nearer = (a, b) => apart(within(a), place) - apart(within(b), place) || apart(a, centred) - apart(b, centred);
+    const [nearest = centred] = store.run.isOffline ? heldCorners().sort(nearer) : [];
+    index = index.map((at, axis) => within(nearest)[axes.indexOf(axis)] ?? at);
+    return nearest;
+  }
+
+  function zoomHint() {
+    if (!store.run.isOffline) return "Click to zoom in.";
+    const [held, [tall, wide]] = [heldCorners().length, sizes().map((size) => Math.ceil(size / side))];
+    if (!held) return null;
+    return held >= tall * wide ? "Click to zoom in." : "Click to zoom in to the nearest part that the report holds.";
+  }
+
   async function load() {
-    const corner = sizes().map((size, at) => clamp((index[axes[at]] ?? 0) - side / 2, 0, size - side));
-    const fixed = index.map((at, axis) => (axes.includes(axis) ? 0 : at));
-    const received = await ask(["plane", ...choice, ...axes, fixed, isZoomed && isLarge() ? corner : null]);
+    answer = null;
+    const isClose = isZoomed && isLarge() && zoomHint();
+    isZoomed &&= Boolean(isClose);
+    const received = await ask([...whole(), isClose ? corner() : null]);
     if (!received) return;
     answer = received;
+    fill(element, pictures, caption);
     draw();
   }
 
@@ -32,12 +67,13 @@ export function sliceView(store, choice, summary) {
 
   function draw() {
     if (!answer) return;
-    const whole = isZoomed && isLarge() && button("Whole slice", "Zoom out", () => zoom(false));
-    if (answer.problem) return [fill(pictures, h("p.muted", {}, answer.problem)), fill(caption, whole)];
+    const zoomOut = isZoomed && isLarge() && button("Whole slice", "Zoom out", () => zoom(false));
+    if (answer.problem) return [fill(pictures, h("p.muted", {}, answer.problem)), fill(caption, zoomOut)];
     const plane = unpackPlane(answer);
     const [tall, wide] = plane.block;
     const isReduced = tall * wide > 1;
-    const indexOf = (cell) => index.map((at, axis) => plane.placeOf(cell)[axes.indexOf(axis)] ?? at);
+    const shown = [[...index], [...axes]]; // the controls may move on while this is still on screen
+    const indexOf = (cell) => shown[0].map((at, axis) => plane.placeOf(cell)[shown[1].indexOf(axis)] ?? at);
     const cellOf = (place) =>
       place.reduce((cell, at, k) => cell * plane.width + Math.floor((at - plane.origin[k]) / plane.block[k]), 0);
     const where = h("span.where");
@@ -55,7 +91,7 @@ export function sliceView(store, choice, summary) {
       heatmap(plane, layer, store.palette, cursor),
     );
     cursor.point(null);
-    const span = (at) => (whole ? `${plane.origin[at]}:${plane.origin[at] + answer.size[at]}` : ":");
+    const span = (at) => (zoomOut ? `${plane.origin[at]}:${plane.origin[at] + answer.size[at]}` : ":");
     const slice = index.map((at, axis) => (axes.includes(axis) ? span(axes.indexOf(axis)) : at));
     const kind = summary.differing ? "worst" : "largest";
     fill(
@@ -70,9 +106,9 @@ export function sliceView(store, choice, summary) {
         h(
           "span.muted",
           {},
-          `Each cell shows the ${kind} of ${grouped(tall)} × ${grouped(wide)} elements. Click to zoom in.`,
+          `Each cell shows the ${kind} of ${grouped(tall)} × ${grouped(wide)} elements. ${zoomHint() ?? ""}`,
         ),
-      whole,
+      zoomOut,
     );
   }
 
@@ -126,5 +162,5 @@ export function sliceView(store, choice, summary) {
 
   showControls();
   load();
-  return { controls, element: h("div.slice-view", {}, pictures, caption), goTo, draw };
+  return { controls, element, goTo, draw };
 }

@@ -3,18 +3,21 @@ import { isCulprit } from "./theme.js";
 
 const MOST_REMEMBERED = 200;
 
-/** Events: "load" (another run), "select" (another node), "tensor" (another tensor) and "theme". */
+/** Events: "load" (another run), "select" (another node), "tensor" (another tensor), "sample" and "theme". */
 export class Store {
   node = null;
   tensor = null;
+  wantedSample = null; // { position, problem }, from asking for another sample until it is shown
   #listeners = {};
   #life = new AbortController();
   #remembered = new Map();
   #given = new Map();
 
-  /** `request(question)` promises [question, answer] pairs, the first of them for that question. */
+  #request;
+
+  /** `request(question, sample)` promises [question, answer] pairs, the first of them for that question. */
   constructor(request) {
-    this.request = request;
+    this.#request = request;
     this.signal = this.#life.signal;
   }
 
@@ -30,6 +33,7 @@ export class Store {
     const columns = contents.nodes;
     const measure = (column, at) => Number(columns[column]?.[at] ?? NaN);
     this.run = contents;
+    this.wantedSample = null;
     this.nodes = columns.name.map((name, at) => ({
       at,
       name,
@@ -57,6 +61,21 @@ export class Store {
     this.select(this.node, contents.tensor);
   }
 
+  /** The selection stays, if that sample has the node. */
+  async showSample(position) {
+    const wanted = (this.wantedSample = { position });
+    this.emit("sample");
+    const [[, other]] = await this.#request(["sample"], position);
+    if (wanted !== this.wantedSample) return;
+    if (other.problem) {
+      wanted.problem = other.problem;
+      return this.emit("sample");
+    }
+    const names = other.nodes.name;
+    const selected = names.includes(this.node?.name) ? this.node.name : names[other.opening];
+    this.load({ ...this.run, answers: [], tensor: null, ...other }, selected);
+  }
+
   find(name) {
     return this.nodes.find((node) => node.name === name) ?? null;
   }
@@ -65,12 +84,15 @@ export class Store {
   async select(node, tensor = null) {
     this.node = node;
     this.emit("select");
-    const name = tensor ?? (node && (await this.ask(["node", node.at])).opening);
-    if (node === this.node) this.inspect(name ?? null);
+    const question = node && !tensor && ["node", node.at];
+    if (question && !this.known(question)) this.inspect(undefined);
+    const answer = question && (await this.ask(question));
+    if (node === this.node) this.inspect(tensor ?? answer?.opening ?? null, answer?.problem);
   }
 
-  inspect(tensor) {
-    this.tensor = tensor;
+  /** `tensor` is undefined while it is not known yet, and null if there is none, as because of a `problem`. */
+  inspect(tensor, problem) {
+    [this.tensor, this.problem] = [tensor, problem];
     this.emit("tensor");
   }
 
@@ -81,9 +103,18 @@ export class Store {
     if (next) this.select(next);
   }
 
-  async ask(question) {
+  known(question) {
     const key = JSON.stringify(question);
-    const known = this.#given.get(key) ?? this.#remembered.get(key);
+    return this.#given.get(key) ?? this.#remembered.get(key);
+  }
+
+  /** Asks even if the answer is known, and does not remember it. */
+  request(question) {
+    return this.#request(question, this.run.sample);
+  }
+
+  async ask(question) {
+    const known = this.known(question);
     if (known) return known;
     const remembered = this.#remembered; // a late answer about an earlier run must not reach the new one's
     const pairs = await this.request(question);
@@ -95,17 +126,4 @@ export class Store {
   dispose() {
     this.#life.abort();
   }
-}
-
-/** Asks on behalf of `element`: it is marked busy meanwhile, and an answer that has been overtaken is null. */
-export function latestAnswer(store, element) {
-  let turn = 0;
-  return async (question) => {
-    const mine = ++turn;
-    element.setAttribute("aria-busy", true);
-    const answer = await (question && store.ask(question));
-    if (mine !== turn) return null;
-    element.setAttribute("aria-busy", false);
-    return answer ?? {};
-  };
 }

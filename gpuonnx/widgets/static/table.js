@@ -7,13 +7,13 @@ import { VERDICTS, isCulprit } from "./theme.js";
 
 const ROW_HEIGHT = 22;
 const measured = (key) => ({
-  width: "66px",
+  width: "72px",
   compared: true,
   key: (node) => (Number.isNaN(node[key]) ? -1 : node[key]),
   cell: (node) => errorText(node[key]),
 });
 const COLUMNS = [
-  { title: "#", width: "44px", key: (node) => node.at, rising: true },
+  { title: "#", width: "52px", key: (node) => node.at, rising: true },
   { title: "node", width: "minmax(120px, 3fr)", key: (node) => node.name, rising: true, isName: true },
   { title: "op type", width: "minmax(60px, 1fr)", key: (node) => node.op, rising: true },
   { title: "ran on", width: "58px", key: (node) => node.placement, rising: true },

@@ -1,30 +1,43 @@
 // The notebook's entry point: questions go to the kernel, and the selection is a trait.
 import { explorer } from "./app.js";
-import { button, fill, h } from "./dom.js";
+import { button, h } from "./dom.js";
+import { mount } from "./frame.js";
 import { Store } from "./store.js";
+
+const GONE = "The kernel that held this result is gone. Run the cell again.";
 
 export function render({ model, el }) {
   const waiting = new Map();
-  const send = (message) => {
-    try {
-      model.send(message);
-    } catch {
-      // A widget restored from a saved notebook has no kernel. It still shows what it was given.
-    }
+  const notice = h("div.gone", { role: "alert", hidden: true }, GONE);
+  const settle = (id, answers) => {
+    const { question, resolve } = waiting.get(id) ?? {};
+    resolve?.(answers ?? [[question, { problem: GONE }]]);
+    waiting.delete(id);
   };
+  const giveUp = () => {
+    notice.hidden = false;
+    for (const id of [...waiting.keys()]) settle(id);
+  };
+  const attempt = (action) => {
+    try {
+      if (notice.hidden) return action();
+    } catch {
+      // The kernel was shut down, or the widget was restored from a saved notebook.
+    }
+    giveUp();
+  };
+  const send = (message) => attempt(() => model.send(message));
   const store = new Store(
-    (question) =>
+    (question, sample) =>
       new Promise((resolve) => {
         const id = Math.random().toString(36); // every view of this widget hears every answer
-        waiting.set(id, resolve);
-        send({ kind: "ask", id, question });
+        waiting.set(id, { question, resolve });
+        send({ kind: "ask", id, question, sample });
       }),
   );
   const listeners = {
-    "msg:custom": ({ id, answers }) => {
-      waiting.get(id)?.(answers);
-      waiting.delete(id);
-    },
+    "msg:custom": ({ id, answers }) => settle(id, answers),
+    comm_live_update: giveUp, // JupyterLab tells so of a restart
     "change:_contents": () => store.load(model.get("_contents"), model.get("selected")),
     "change:selected": () => {
       const isCurrent = store.run.edition === model.get("_contents").edition;
@@ -32,22 +45,14 @@ export function render({ model, el }) {
       if (isCurrent && node !== store.node) store.select(node);
     },
   };
-  const hider = document.createElement("style");
-  hider.textContent = `.${model.get("stand_in")} { display: none; }`;
-  const samples = h("select", { "aria-label": "Sample" });
-  samples.addEventListener("change", () => send({ kind: "sample", position: samples.selectedIndex }));
-  store.on("load", () => {
-    const options = store.run.samples.map((label) => h("option", {}, label));
-    fill(samples, options);
-    samples.selectedIndex = store.run.sample;
-    samples.hidden = !options.length;
-  });
   const close = button("Close", "Close the explorer and free its tensors", () => send({ kind: "close" }));
-  el.append(hider, explorer(store, [samples, close]));
+  const root = explorer(store, close);
+  root.prepend(notice);
+  mount(model, el, root);
   listeners["change:_contents"]();
   store.on("select", () => {
     model.set("selected", store.node?.name ?? "");
-    model.save_changes();
+    attempt(() => model.save_changes());
   });
   for (const [event, listener] of Object.entries(listeners)) model.on(event, listener);
   send({ kind: "shown" });

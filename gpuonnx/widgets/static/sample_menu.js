@@ -1,0 +1,21 @@
+// The menu of a diff's samples. It names the sample on screen until the next one has arrived.
+import { fill, h } from "./dom.js";
+import { waitingNotice } from "./waiting.js";
+
+export function sampleMenu(store) {
+  const menu = h("select", { "aria-label": "Sample" });
+  const status = h("div.sample-status");
+  menu.onchange = () => store.showSample(menu.selectedIndex);
+  store.on("load sample", () => {
+    const { samples, sample } = store.run;
+    fill(
+      menu,
+      samples.map((label) => h("option", {}, label)),
+    );
+    menu.selectedIndex = sample;
+    menu.hidden = !samples.length;
+    const { position, problem } = store.wantedSample ?? {};
+    fill(status, problem ?? (position >= 0 && waitingNotice(`Waiting for the kernel to show ${samples[position]}…`)));
+  });
+  return { menu, status };
+}
