@@ -148,5 +148,5 @@ _CUT_NUMBERS = """root => {
 
 def cut_numbers(explorer):
     """The texts in which a number is clipped, or broken over two lines."""
-    place_of(explorer, "")
+    explorer.evaluate("() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
     return explorer.evaluate(_CUT_NUMBERS)

@@ -17,6 +17,10 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** A browser would break a line within "1e-7". */
+export const withWholeNumbers = (text) =>
+  text.split(/(-?\d[\d.]{0,24}e[-+]\d{1,3})/).map((part, at) => (at % 2 ? h("span.number", {}, part) : part));
+
 export function button(label, title, onclick) {
   return h("button", { type: "button", title, onclick }, label);
 }
@@ -45,17 +49,17 @@ export function tabs(options, chosen, onchoose) {
   return h("div.tabs", {}, buttons);
 }
 
+/** A table that is too wide for its room shows each row as lines of heading and value, so that nothing is cut. */
 export function table(head, rows) {
-  return h(
-    "table.grid",
-    {},
-    h(
-      "tr",
-      {},
-      head.map((text) => h("th", {}, text)),
-    ),
-    rows,
-  );
+  const headings = head.map((text) => h("th", {}, text));
+  const grid = h("table.grid", {}, h("tr", {}, headings), rows);
+  for (const row of grid.rows) [...row.cells].forEach((cell, at) => (cell.dataset.heading = headings[at].textContent));
+  const ruler = h("div"); // keeps its height, or each change of the table would be a resize
+  new ResizeObserver(() => {
+    grid.classList.remove("gx-stacked");
+    grid.classList.toggle("gx-stacked", grid.offsetWidth > ruler.offsetWidth + 1);
+  }).observe(ruler);
+  return h("div", {}, ruler, grid);
 }
 
 export function tableRow(cells, properties = {}) {

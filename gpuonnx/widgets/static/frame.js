@@ -39,7 +39,7 @@ function keepFocus(root, signal) {
     document.addEventListener(event, leaveOrNote, { capture: true, signal });
   const observer = new MutationObserver(() => {
     if (!focused || (focused.isConnected && !focused.disabled)) return;
-    const successor = label && [...root.querySelectorAll("[aria-label]")].find((each) => each.ariaLabel === label);
+    const successor = label && [...root.querySelectorAll("[aria-label]")].findLast((each) => each.ariaLabel === label);
     isRestoring = true;
     (successor || root).focus({ preventScroll: true });
     isRestoring = false;

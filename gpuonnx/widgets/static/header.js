@@ -1,5 +1,5 @@
 // The headline, the tally of verdicts, and the way from culprit to culprit.
-import { button, fill, h } from "./dom.js";
+import { button, fill, h, withWholeNumbers } from "./dom.js";
 import { errorText, grouped } from "./format.js";
 import { sampleMenu } from "./sample_menu.js";
 import { VERDICTS } from "./theme.js";
@@ -27,7 +27,7 @@ export function header(store, action) {
   store.on("load", () => {
     const { run, nodes } = store;
     headline.textContent = run.headline;
-    outputs.textContent = run.outputsLine;
+    fill(outputs, withWholeNumbers(run.outputsLine));
     culprits.hidden = !store.culprits.length;
     const verdicts = Object.keys(VERDICTS).filter((verdict) => run.compared || verdict === "error");
     fill(
@@ -53,7 +53,7 @@ export function header(store, action) {
         [
           h("b", { "data-verdict": node.verdict }, VERDICTS[node.verdict].symbol),
           ` ${title(node)}`,
-          remark(node, others) && h("span.remark", {}, ` (${remark(node, others)})`),
+          remark(node, others) && h("span.remark", {}, withWholeNumbers(` (${remark(node, others)})`)),
         ],
         node.verdict,
         () => store.select(node),
@@ -68,7 +68,7 @@ export function header(store, action) {
     const isShared = ([node]) => run.shared.includes(node.at);
     const own = groups.filter((group) => !isShared(group));
     fill(named, line(run.twoRuns ? "They part:" : "At fault:", own), line("Wrong in both:", groups.filter(isShared)));
-    const [first, ...rest] = run.notes.map((note) => h("div", {}, note));
+    const [first, ...rest] = run.notes.map((note) => h("div", {}, withWholeNumbers(note)));
     fill(
       notes,
       first,

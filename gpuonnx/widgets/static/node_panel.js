@@ -1,5 +1,5 @@
 // The selected node: what is wrong with it, where it ran, its tensors, attributes, passes and WGSL.
-import { button, fill, h, tabs } from "./dom.js";
+import { button, fill, h, tabs, withWholeNumbers } from "./dom.js";
 import { errorText } from "./format.js";
 import { badge } from "./header.js";
 import { reproducer } from "./reproducer.js";
@@ -68,8 +68,8 @@ export function nodePanel(store) {
           measures.map(([name, value]) => h("div", {}, h("b", {}, errorText(value)), h("span.muted", {}, name))),
         ),
       reproducerFor(node),
-      facts.message && h("div.message", { "data-verdict": node.verdict }, facts.message),
-      facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), hint)),
+      facts.message && h("div.message", { "data-verdict": node.verdict }, withWholeNumbers(facts.message)),
+      facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), withWholeNumbers(hint))),
       elsewhere.length > 0 &&
         h(
           "div.message.row",
@@ -88,7 +88,7 @@ export function nodePanel(store) {
       section("Outputs", facts.outputs.map(tensorRow)),
       section(
         "Attributes",
-        facts.attributes.map(([name, value]) => h("div.code", {}, `${name} = ${value}`)),
+        facts.attributes.map(([name, value]) => h("div.code", {}, withWholeNumbers(`${name} = ${value}`))),
       ),
       section("Passes", facts.passes.map(noted)),
       section("Scratch", facts.scratch.map(noted)),

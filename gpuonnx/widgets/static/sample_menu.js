@@ -4,7 +4,7 @@ import { waitingNotice } from "./waiting.js";
 
 export function sampleMenu(store) {
   const menu = h("select", { "aria-label": "Sample" });
-  const status = h("div.sample-status");
+  const status = h("div.sample-status", { role: "status" });
   menu.onchange = () => store.showSample(menu.selectedIndex);
   store.on("load sample", () => {
     const { samples, sample } = store.run;

@@ -3,7 +3,7 @@ import { fill, h } from "./dom.js";
 
 export function waitingNotice(text = "Waiting for the kernel…") {
   const advice = "A busy kernel answers when its cell ends. If it has been restarted, run this cell again.";
-  return h("div.waiting.muted", { role: "status" }, text, h("div.advice", {}, advice));
+  return h("div.waiting.muted", {}, text, h("div.advice", {}, advice));
 }
 
 /**
