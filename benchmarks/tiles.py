@@ -12,7 +12,8 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 import gpuonnx
-from gpuonnx.kernels.toolkit import product, tiles
+from gpuonnx.providers.wgpu.primitives import gemm as product
+from gpuonnx.providers.wgpu.primitives import gemm_tiling as tiles
 
 REPEATS = 5
 # Channels, filters, the input's side, taps and stride.

@@ -1,12 +1,11 @@
 """The public names, which the package hands out as its own."""
 
 from gpuonnx import testing
-from gpuonnx.analysis.parting import Parting
-from gpuonnx.causes import Cause
-from gpuonnx.checkup.examine import doctor
-from gpuonnx.comparing import compare
+from gpuonnx.analysis.two_runs.divergence import Parting
+from gpuonnx.diagnostics.doctor import doctor
 from gpuonnx.errors import (
     AdapterError,
+    Cause,
     DeviceLost,
     Error,
     FileError,
@@ -19,14 +18,14 @@ from gpuonnx.errors import (
     SpillError,
     Unsupported,
 )
-from gpuonnx.gpu.adapters import Adapter, adapters
-from gpuonnx.gpu.tensor import Tensor
-from gpuonnx.kernels.context import Context
-from gpuonnx.kernels.kernel import Kernel, kernel
-from gpuonnx.kernels.short_forms import cpu_kernel, elementwise_kernel
-from gpuonnx.operator_table import operators
-from gpuonnx.remedies.reproducer import Reproducer
-from gpuonnx.remedies.workaround import Workaround
+from gpuonnx.fixes.repro.write import Reproducer
+from gpuonnx.fixes.workaround.search import Workaround
+from gpuonnx.providers.wgpu.context import Context
+from gpuonnx.providers.wgpu.device.adapters import Adapter, adapters
+from gpuonnx.providers.wgpu.device.tensor import Tensor
+from gpuonnx.providers.wgpu.kernel_helpers import cpu_kernel, elementwise_kernel
+from gpuonnx.providers.wgpu.op_support import operators
+from gpuonnx.results.compare_runs import compare
 from gpuonnx.results.comparison import Comparison
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding
@@ -36,6 +35,7 @@ from gpuonnx.results.memory import Growth, Memory
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
+from gpuonnx.runtime.provider.kernel import Kernel, kernel
 from gpuonnx.session import Session
 
 __all__ = [

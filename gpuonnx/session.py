@@ -6,50 +6,51 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from gpuonnx import ort_profile, ort_session
-from gpuonnx.analysis.compare import Tolerance
-from gpuonnx.analysis.judge import Judge
-from gpuonnx.analysis.outputs import OutputError
-from gpuonnx.analysis.probing import Prober, is_weight
-from gpuonnx.branch_samples import add_branch_samples
-from gpuonnx.environment.libraries import loaded_libraries
-from gpuonnx.environment.snapshot import snapshot
+from gpuonnx.analysis.diff.judge import Judge
+from gpuonnx.analysis.diff.review import Review
+from gpuonnx.analysis.fusion import review as ort_session
+from gpuonnx.analysis.numerics.compare import Tolerance
+from gpuonnx.analysis.numerics.output_error import OutputError
+from gpuonnx.analysis.numerics.precision.probing import Prober, is_weight
 from gpuonnx.errors import InputError, ProviderError, SpillError
-from gpuonnx.gpu.adapters import Adapter, choose_adapter
-from gpuonnx.gpu.pool import IDLE_LIMIT
-from gpuonnx.graph.feeds import checked_feeds
-from gpuonnx.graph.generate import generate_feeds
-from gpuonnx.graph.load import ModelSource
-from gpuonnx.graph.loading import loading
-from gpuonnx.graph.samples import are_samples, named_samples
+from gpuonnx.fixes.settings import check_settings, provider_settings, settings_of
+from gpuonnx.graph.inputs.generate import generate_feeds
+from gpuonnx.graph.inputs.samples import are_samples, named_samples
+from gpuonnx.graph.inputs.validate import checked_feeds
+from gpuonnx.graph.io.background import loading
+from gpuonnx.graph.io.load import ModelSource
 from gpuonnx.graph.values import Value
-from gpuonnx.kernels.kernel import Kernel
-from gpuonnx.kernels.registry import Registry
-from gpuonnx.measurement import Measurement
-from gpuonnx.plain_runs import Feeds, PlainRuns
 from gpuonnx.providers.cpu.provider import CpuProvider
-from gpuonnx.providers.ort.choice import is_ort_name
-from gpuonnx.providers.protocol import Provider, compute_on
-from gpuonnx.providers.wgpu import WgpuProvider
-from gpuonnx.remedies.settings import check_settings, provider_settings, settings_of
+from gpuonnx.providers.ort import profile as ort_profile
+from gpuonnx.providers.ort.device_selection import is_ort_name
+from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.providers.wgpu.device.adapters import Adapter, choose_adapter
+from gpuonnx.providers.wgpu.device.pool import IDLE_LIMIT
+from gpuonnx.providers.wgpu.provider import WgpuProvider
+from gpuonnx.results.branch_samples import add_branch_samples
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.float16 import Float16Report
 from gpuonnx.results.memory import Growth
+from gpuonnx.results.multi_sample import SampledDiff
 from gpuonnx.results.profile import Profile
-from gpuonnx.results.samples import SampledDiff
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
-from gpuonnx.review import Review
 from gpuonnx.runtime.capture import Capture, Choice
-from gpuonnx.runtime.idle import idle_arguments
+from gpuonnx.runtime.environment.libraries import loaded_libraries
+from gpuonnx.runtime.environment.snapshot import snapshot
+from gpuonnx.runtime.executor import Run
 from gpuonnx.runtime.lock import SessionLock
-from gpuonnx.runtime.loop import Run
-from gpuonnx.runtime.measure import Measurer
 from gpuonnx.runtime.patch import Patch, check_patch
+from gpuonnx.runtime.plain_runs import Feeds, PlainRuns
 from gpuonnx.runtime.plan import plan_tasks
+from gpuonnx.runtime.profiling.data import Measurement
+from gpuonnx.runtime.profiling.profiler import Measurer
 from gpuonnx.runtime.progress import with_progress
+from gpuonnx.runtime.provider.base import Provider, compute_on
+from gpuonnx.runtime.provider.kernel import Kernel
 from gpuonnx.runtime.record import Record, require_visited
-from gpuonnx.runtime.storage import Storage
+from gpuonnx.runtime.tensor_store.config import Storage
+from gpuonnx.runtime.unused_arguments import idle_arguments
 from gpuonnx.text import count, suggestion
 
 Dims = Mapping[str, int]

@@ -5,7 +5,7 @@ import wgpu
 
 import gpuonnx
 from gpuonnx import demo
-from gpuonnx.gpu.adapters import choose_adapter, native_adapters
+from gpuonnx.providers.wgpu.device.adapters import choose_adapter, native_adapters
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def machine_with(monkeypatch):
         keys = ("device", "vendor_id", "adapter_type", "backend_type", "description")
         infos = [{"vendor": "", "description": ""} | dict(zip(keys, adapter, strict=False)) for adapter in adapters]
         monkeypatch.setattr(wgpu.gpu, "enumerate_adapters_sync", lambda: [SimpleNamespace(info=i) for i in infos])
-        monkeypatch.setattr("gpuonnx.gpu.adapters.native_adapters", native_adapters.__wrapped__)
+        monkeypatch.setattr("gpuonnx.providers.wgpu.device.adapters.native_adapters", native_adapters.__wrapped__)
         monkeypatch.delenv("GPUONNX_ADAPTER", raising=False)
 
     return install

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gpuonnx
-from gpuonnx.gpu.adapters import choose_adapter
-from gpuonnx.gpu.device import open_device
+from gpuonnx.providers.wgpu.device.adapters import choose_adapter
+from gpuonnx.providers.wgpu.device.device import open_device
 from tests.support.graphs import agrees, ints, one_node, rand
 
 BINDING = "max-storage-buffer-binding-size"

@@ -11,9 +11,9 @@ from IPython.core.formatters import DisplayFormatter
 
 import gpuonnx
 from gpuonnx import demo
-from gpuonnx.checkup import probes
-from gpuonnx.checkup.child import in_child
 from gpuonnx.cli import main
+from gpuonnx.diagnostics import probes
+from gpuonnx.diagnostics.run_probe import in_child
 from tests.support.pe_files import write_pe
 from tests.support.wheels import install_build
 

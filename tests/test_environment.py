@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import gpuonnx
-from gpuonnx.environment.application import inspect_application
-from gpuonnx.environment.binaries import is_older, library_version, read_image
-from gpuonnx.environment.libraries import describe, loaded_libraries
-from gpuonnx.environment.packages import onnxruntime_packages
-from gpuonnx.environment.shadowing import packaged_libraries, shadow_warnings
+from gpuonnx.diagnostics.application import inspect_application
+from gpuonnx.diagnostics.shadowing import packaged_libraries, shadow_warnings
+from gpuonnx.runtime.environment.binaries import is_older, library_version, read_image
+from gpuonnx.runtime.environment.libraries import describe, loaded_libraries
+from gpuonnx.runtime.environment.packages import onnxruntime_packages
 from tests.support.pe_files import write_pe
 from tests.support.wheels import install, install_build
 
@@ -29,7 +29,7 @@ def site(tmp_path, monkeypatch):
 
 
 def test_a_snapshot_is_plain_data_and_starts_neither_a_gpu_nor_onnxruntime():
-    script = "from gpuonnx.environment.snapshot import snapshot; import json, sys\n"
+    script = "from gpuonnx.runtime.environment.snapshot import snapshot; import json, sys\n"
     script += "print(json.dumps(snapshot())); assert 'onnxruntime' not in sys.modules"
     facts = json.loads(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
     assert facts["packages"] == {name: metadata.version(name) for name in ("gpuonnx", "onnx", "numpy", "wgpu")}

@@ -8,9 +8,9 @@ import pytest
 import wgpu
 
 import gpuonnx
-from gpuonnx.gpu.adapters import choose_adapter
-from gpuonnx.gpu.device import open_device
-from gpuonnx.gpu.pool import Pool, Purpose
+from gpuonnx.providers.wgpu.device.adapters import choose_adapter
+from gpuonnx.providers.wgpu.device.device import open_device
+from gpuonnx.providers.wgpu.device.pool import Pool, Purpose
 from tests.support.graphs import ints, model_of, op, rand
 
 NODES = [

@@ -8,7 +8,7 @@ import pytest
 from onnx import defs
 
 import gpuonnx
-from gpuonnx.operator_table import operators
+from gpuonnx.providers.wgpu.op_support import operators
 from tests.support.graphs import one_node
 
 X = np.full(3, 0.5, np.float32)

@@ -27,7 +27,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 """
 FAKE_ONNXRUNTIME = """
 import os, sys, types
-from gpuonnx.ort_import import import_onnxruntime
+from gpuonnx.providers.ort_import import import_onnxruntime
 sys.modules["onnxruntime"] = types.SimpleNamespace(disable_telemetry_events=lambda: print("disabled"))
 import_onnxruntime()
 print(os.environ["ORT_DISABLE_TELEMETRY"])

@@ -8,7 +8,7 @@ from onnx import parser
 
 import gpuonnx
 from gpuonnx import demo
-from gpuonnx.providers.wgpu import WgpuProvider
+from gpuonnx.providers.wgpu.provider import WgpuProvider
 from tests.support.graphs import ints, model_of, op, rand
 from tests.test_control_flow import BRANCHES, FUNCTIONS, HEADER, LOOP, SCAN
 

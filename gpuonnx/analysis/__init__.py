@@ -1,1 +1,1 @@
-"""Bounds and verdicts, from plain data. The way to compute a node again is passed in."""
+"""Bounds, verdicts and profiles, from plain data. It knows no provider."""

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from gpuonnx import demo
-from gpuonnx.analysis.compare import Tolerance
-from gpuonnx.checkup.examine import doctor
-from gpuonnx.comparing import compare_runs
+from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.demo.lab import open_lab
+from gpuonnx.diagnostics.doctor import doctor
 from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import HTML_PAGE, INPUT, NEW_MODEL, SAVED_RUN
-from gpuonnx.gpu.adapters import adapters, choose_adapter
-from gpuonnx.remedies.repro_folder import culprit_folder, earlier_culprit_folders, remove_reproducer, require_outside
+from gpuonnx.fixes.repro.folder import culprit_folder, earlier_culprit_folders, remove_reproducer, require_outside
+from gpuonnx.providers.wgpu.device.adapters import adapters, choose_adapter
+from gpuonnx.results.compare_runs import compare_runs
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.load import load
-from gpuonnx.results.samples import chosen
+from gpuonnx.results.multi_sample import chosen
 from gpuonnx.session import Session
 from gpuonnx.text import printable
 

@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 
 from gpuonnx.errors import Unsupported
-from gpuonnx.gpu.tensor import Tensor
-from gpuonnx.kernels.context import Context
-from gpuonnx.kernels.kernel import kernel
+from gpuonnx.providers.wgpu.context import Context
+from gpuonnx.providers.wgpu.device.tensor import Tensor
+from gpuonnx.runtime.provider.kernel import kernel
 
 __all__ = ["MODEL", "flawed_softmax"]
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from gpuonnx import demo
 from gpuonnx.errors import Error, InputError
-from gpuonnx.graph.load import load_graph
+from gpuonnx.graph.io.load import load_graph
+from gpuonnx.results.file.archive import is_saved_run
 from gpuonnx.results.load import load
-from gpuonnx.storage.archive import is_saved_run
 
 
 def open_lab(model: Path | None, lab_options: Sequence[str]) -> None:

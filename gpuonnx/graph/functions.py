@@ -10,9 +10,9 @@ import onnx_ir as ir
 from onnx import defs
 
 from gpuonnx.errors import InvalidNode, ModelError, Unsupported
-from gpuonnx.graph.build import build_graph
 from gpuonnx.graph.extract import node_proto
 from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.io.from_ir import build_graph
 from gpuonnx.graph.node import Imports, Node
 from gpuonnx.graph.schema import find_schema
 from gpuonnx.graph.values import DType, Value, type_proto

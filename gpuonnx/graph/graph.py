@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from gpuonnx.errors import InputError, ModelError
 from gpuonnx.files_in_use import FilesInUse
-from gpuonnx.graph.external_data import DataFile
+from gpuonnx.graph.io.external_data import DataFile
 from gpuonnx.graph.node import Node, array_of
 from gpuonnx.graph.values import Array, DType, Value
 from gpuonnx.text import suggestion

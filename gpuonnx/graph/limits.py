@@ -11,9 +11,9 @@ import psutil
 from onnx import numpy_helper
 
 from gpuonnx.errors import BeyondLimit, InvalidNode, ModelError
-from gpuonnx.graph.build import DEEPEST
+from gpuonnx.graph.io.from_ir import DEEPEST
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.roles import parameter_positions
+from gpuonnx.graph.op_traits import parameter_positions
 from gpuonnx.graph.schema import inferred_outputs
 from gpuonnx.graph.values import DType, Value, dtype_of, type_proto
 from gpuonnx.text import shape_text

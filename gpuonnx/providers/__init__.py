@@ -1,1 +1,1 @@
-"""What runs a node: the GPU through wgpu, or the CPU reference, behind one protocol."""
+"""The registry of providers, and the three that are built in."""

@@ -8,20 +8,20 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.parting import AMPLIFIED, Outcome, Parting, Row
-from gpuonnx.analysis.side import Side
-from gpuonnx.environment.differences import Difference, differences
+from gpuonnx.analysis.two_runs.compared_run import Side
+from gpuonnx.analysis.two_runs.divergence import AMPLIFIED, Outcome, Parting, Row
 from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
 from gpuonnx.results.diff import plain
 from gpuonnx.results.summary import listed, reason_lines
+from gpuonnx.runtime.environment.differences import Difference, differences
 from gpuonnx.text import count, listing, printable
-from gpuonnx.widgets.two_runs import two_runs
+from gpuonnx.viz.views.two_runs import two_runs
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from gpuonnx.widgets.explorer import Explorer
-    from gpuonnx.widgets.subject import Subject
+    from gpuonnx.viz.views.view_model import Subject
+    from gpuonnx.viz.widgets.explorer import Explorer
 
 _COLUMNS = ["tensor", "node", "op_type", "verdict", "error", "reason"]
 _MOST_DIFFERENCES = 12
@@ -61,13 +61,13 @@ class Comparison:
 
     def explore(self) -> Explorer:
         """The explorer on run b, with run a beside it. A Comparison on the last line of a cell shows one by itself."""
-        from gpuonnx.widgets.explorer import Explorer
+        from gpuonnx.viz.widgets.explorer import Explorer
 
         return Explorer(self._subject)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the explorer as one file that opens offline."""
-        from gpuonnx.widgets.report import write_report
+        from gpuonnx.viz.report import write_report
 
         self._files.claim(path, HTML_PAGE)
         write_report(self._subject, repr(self), path)
@@ -180,8 +180,8 @@ class Comparison:
         return two_runs(self._a, self._b, self._outcome, printable(self._headline()), notes)
 
     def _ipython_display_(self) -> None:
-        from gpuonnx.widgets.display import display_result
-        from gpuonnx.widgets.explorer import Explorer
+        from gpuonnx.viz.widgets.display import display_result
+        from gpuonnx.viz.widgets.explorer import Explorer
 
         if self._b.record.steps:
             display_result(repr(self), lambda: Explorer(self._subject, weak_when_hidden=True))

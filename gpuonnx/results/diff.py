@@ -10,11 +10,12 @@ from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.judgement import Judgement
-from gpuonnx.analysis.outputs import OutputError, output_errors
+from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.numerics.output_error import OutputError, output_errors
 from gpuonnx.files_in_use import HTML_PAGE, SAVED_RUN
+from gpuonnx.fixes.workaround.search import Workaround, find_workaround
 from gpuonnx.graph.values import describe
-from gpuonnx.remedies.workaround import Workaround, find_workaround
+from gpuonnx.results.file.sample import Sample, SampleName
 from gpuonnx.results.finding import Finding, findings
 from gpuonnx.results.summary import (
     checked_counts,
@@ -27,14 +28,13 @@ from gpuonnx.results.summary import (
 )
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.record import Record
-from gpuonnx.storage.sample import Sample, SampleName
-from gpuonnx.widgets.subject import Subject
+from gpuonnx.viz.views.view_model import Subject
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from gpuonnx.widgets.explorer import Explorer
+    from gpuonnx.viz.widgets.explorer import Explorer
 
 _COLUMNS = "node op_type placement reason verdict own_error total_error bound_ratio computed_in outputs message"
 _OUTPUT_COLUMNS = ["output", "error", "cosine", "nonfinite"]
@@ -133,7 +133,7 @@ class Diff:
 
     def plot(self) -> Figure:
         """Own and total error along the graph, with the culprits marked."""
-        from gpuonnx.plots.errors import error_figure
+        from gpuonnx.viz.plots.errors import error_figure
 
         return error_figure(self._judgements)
 
@@ -147,20 +147,20 @@ class Diff:
 
     def explore(self) -> Explorer:
         """The explorer, as a widget to keep. A Diff on the last line of a cell shows one by itself."""
-        from gpuonnx.widgets.explorer import Explorer
+        from gpuonnx.viz.widgets.explorer import Explorer
 
         return Explorer(self._subject)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the explorer as one file that opens offline, with slices of the culprits' tensors."""
-        from gpuonnx.widgets.report import write_report
+        from gpuonnx.viz.report import write_report
 
         self._record.graph.files.claim(path, HTML_PAGE)
         write_report(self._subject, repr(self), path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `gpuonnx.load`, with the verdicts, the model's weights and the tensors of both runs."""
-        from gpuonnx.storage.write import write_samples
+        from gpuonnx.results.file.write import write_samples
 
         self._record.graph.files.claim(path, self._file_role)
         write_samples(path, self._saved())
@@ -212,8 +212,8 @@ class Diff:
         return Subject(record, judgements, headline(judgements), notes, self._pure, self._replaced, outputs=outputs)
 
     def _ipython_display_(self) -> None:
-        from gpuonnx.widgets.display import display_result
-        from gpuonnx.widgets.explorer import Explorer
+        from gpuonnx.viz.widgets.display import display_result
+        from gpuonnx.viz.widgets.explorer import Explorer
 
         display_result(repr(self), lambda: Explorer(self._subject, weak_when_hidden=True), self._judgements)
 

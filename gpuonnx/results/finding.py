@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuonnx.analysis.judgement import CULPRITS, Judgement
-from gpuonnx.causes import Cause
-from gpuonnx.errors import InputError
-from gpuonnx.remedies.reproducer import Reproducer, write_reproducer
+from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.errors import Cause, InputError
+from gpuonnx.fixes.repro.write import Reproducer, write_reproducer
 from gpuonnx.runtime.record import Record
 from gpuonnx.text import printable
 

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuonnx.errors import InputError
-from gpuonnx.remedies.bench import Bench
-from gpuonnx.remedies.float16 import Survey, Surveyor, Trial
-from gpuonnx.remedies.model_files import publish_model, write_model
-from gpuonnx.remedies.ranges import Range
+from gpuonnx.fixes.float16.mixed_precision import Survey, Surveyor, Trial
+from gpuonnx.fixes.float16.ranges import Range
+from gpuonnx.fixes.rerun import Bench
+from gpuonnx.graph.io.save import publish_model, write_model
 from gpuonnx.results.diff import Diff, plain
 from gpuonnx.runtime.record import Record
 from gpuonnx.text import count, listing, printable
@@ -27,7 +27,7 @@ from gpuonnx.text import count, listing, printable
 if TYPE_CHECKING:
     import pandas as pd
 
-    from gpuonnx.plots.errors import ShownFigure
+    from gpuonnx.viz.plots.errors import ShownFigure
 
 _MOST_LISTED = 3
 _UNFIT = [("Constants that do not fit, and are clamped or rounded to zero", True), ("Tensors that do not fit", False)]
@@ -85,7 +85,7 @@ class Float16Report:
 
     def plot(self) -> ShownFigure:
         """Each tensor's largest value against float16's range."""
-        from gpuonnx.plots.headroom import headroom_figure
+        from gpuonnx.viz.plots.headroom import headroom_figure
 
         return headroom_figure(self._survey.ranges, self.keep or [])
 

@@ -4,10 +4,10 @@ import os
 
 from gpuonnx.files_in_use import LOADED_RUN, MODEL
 from gpuonnx.results.diff import Diff
-from gpuonnx.results.samples import SampledDiff
+from gpuonnx.results.file.read import read_samples
+from gpuonnx.results.file.sample import Sample
+from gpuonnx.results.multi_sample import SampledDiff
 from gpuonnx.results.trace import Trace
-from gpuonnx.storage.read import read_samples
-from gpuonnx.storage.sample import Sample
 
 
 def load(path: str | os.PathLike[str]) -> Diff | Trace:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.memory import Usage, side_by_side
+from gpuonnx.analysis.profile.allocator_sim import Usage, side_by_side
 from gpuonnx.errors import InputError
-from gpuonnx.measurement import Allocation, Measurement
+from gpuonnx.runtime.profiling.data import Allocation, Measurement
 from gpuonnx.text import count, printable, size_text, suggestion
 
 if TYPE_CHECKING:
@@ -61,25 +61,25 @@ class Memory:
 
     def plot(self) -> Figure:
         """Live bytes, rounding waste and the idle pool along the run, with the peak marked."""
-        from gpuonnx.plots.memory import usage_figure
+        from gpuonnx.viz.plots.memory import usage_figure
 
         return usage_figure(self._usage, self._names)
 
     def plot_lifetimes(self) -> Figure:
         """A row for each run-time buffer, with the tensors that it holds in turn."""
-        from gpuonnx.plots.memory import lifetime_figure
+        from gpuonnx.viz.plots.memory import lifetime_figure
 
         return lifetime_figure(self._usage)
 
     def plot_alive(self, node: str | None = None) -> Figure:
         """The largest run-time tensors held during a node, or by default at the peak."""
-        from gpuonnx.plots.memory import alive_figure
+        from gpuonnx.viz.plots.memory import alive_figure
 
         return alive_figure(self._alive(node), node or self.peak_node, self._usage.label)
 
     def plot_buckets(self) -> Figure:
         """The requests for each size of buffer, and how many the pool served."""
-        from gpuonnx.plots.memory import bucket_figure
+        from gpuonnx.viz.plots.memory import bucket_figure
 
         return bucket_figure(self._usage)
 
@@ -122,7 +122,7 @@ class Growth:
 
     def plot(self) -> Figure:
         """The peak reserved in each run under each policy, above the peak of live bytes."""
-        from gpuonnx.plots.memory import growth_figure
+        from gpuonnx.viz.plots.memory import growth_figure
 
         return growth_figure(self._policies)
 

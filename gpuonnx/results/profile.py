@@ -9,22 +9,22 @@ from collections import Counter
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.chrome_trace import chrome_trace
-from gpuonnx.analysis.memory import side_by_side, usages
-from gpuonnx.analysis.partitions import TIMES, Breakdown, copies_text, fallback_sentence
+from gpuonnx.analysis.profile.allocator_sim import side_by_side, usages
+from gpuonnx.analysis.profile.chrome_trace import chrome_trace
+from gpuonnx.analysis.profile.partitions import TIMES, Breakdown, copies_text, fallback_sentence
 from gpuonnx.atomic import replacing
 from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
-from gpuonnx.measurement import Measurement
 from gpuonnx.results.memory import Memory, frame
+from gpuonnx.runtime.profiling.data import Measurement
 from gpuonnx.text import count, printable, size_text, time_text
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-    from gpuonnx.widgets.explorer import Explorer
-    from gpuonnx.widgets.profile import ProfileView
+    from gpuonnx.viz.widgets.explorer import Explorer
+    from gpuonnx.viz.widgets.profile import ProfileView
 
 _TIMES = " ".join(TIMES)
 _TABLES = ("nodes", "partitions", "transfers", "fallbacks", "passes", "scratch")
@@ -106,31 +106,31 @@ class Profile:
 
     def plot(self) -> Figure:
         """The CPU and GPU lanes, with the transfers between them."""
-        from gpuonnx.plots.timing import lane_figure
+        from gpuonnx.viz.plots.timing import lane_figure
 
         return lane_figure(self._run)
 
     def plot_time(self, by: str = "op_type", depth: int = 2) -> Figure:
         """The largest of `totals`."""
-        from gpuonnx.plots.timing import time_figure
+        from gpuonnx.viz.plots.timing import time_figure
 
         return time_figure(self._totals(by, depth), by, self._run)
 
     def plot_policies(self, **switches: bool | None) -> Figure:
         """`policies` as bars, over the floor of live bytes."""
-        from gpuonnx.plots.memory import policy_figure
+        from gpuonnx.viz.plots.memory import policy_figure
 
         return policy_figure([usage for (usage,) in side_by_side([self._run], **switches)])
 
     def explore(self, beside: Explorer | None = None) -> ProfileView:
         """The widget, to keep. It shares its selection with the explorer `beside`."""
-        from gpuonnx.widgets.profile import ProfileView
+        from gpuonnx.viz.widgets.profile import ProfileView
 
         return ProfileView(self._parts, self._lines(), beside)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the widget as one file that opens offline."""
-        from gpuonnx.widgets.profile import profile_page
+        from gpuonnx.viz.widgets.profile import profile_page
 
         self._write(path, HTML_PAGE, profile_page(self._parts, self._lines()))
 
@@ -174,7 +174,7 @@ class Profile:
         return [printable(line) for line in lines]
 
     def _ipython_display_(self) -> None:
-        from gpuonnx.widgets.display import display_result
+        from gpuonnx.viz.widgets.display import display_result
 
         display_result(repr(self), self.explore)
 

@@ -10,24 +10,24 @@ from functools import cached_property
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.breakpoints import Breakpoints
-from gpuonnx.analysis.judge import Judge
-from gpuonnx.analysis.judgement import CULPRITS, Judgement
-from gpuonnx.analysis.outputs import OutputError
+from gpuonnx.analysis.diff.breakpoints import Breakpoints
+from gpuonnx.analysis.diff.judge import Judge
+from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.errors import InputError, SpillError, UnknownTensorError
 from gpuonnx.graph.values import Value, same
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding, findings
-from gpuonnx.results.replacement import replacement
 from gpuonnx.results.summary import context_lines, headline, outputs_line, replaced_lines
-from gpuonnx.runtime.loop import Run
+from gpuonnx.runtime.executor import Run
 from gpuonnx.runtime.patch import Patch, apply_patch
 from gpuonnx.runtime.record import Record, Step, require_visited
+from gpuonnx.runtime.replacement import replacement
 from gpuonnx.text import count, printable, suggestion
-from gpuonnx.widgets.subject import Subject
+from gpuonnx.viz.views.view_model import Subject
 
 if TYPE_CHECKING:
-    from gpuonnx.widgets.controls import StepperWidget
+    from gpuonnx.viz.widgets.stepper import StepperWidget
 
 
 class Stepper:
@@ -148,7 +148,7 @@ class Stepper:
         return self._widget(weak_when_hidden=False)
 
     def _widget(self, weak_when_hidden: bool) -> StepperWidget:
-        from gpuonnx.widgets.controls import StepperWidget
+        from gpuonnx.viz.widgets.stepper import StepperWidget
 
         widget = StepperWidget(self, weak_when_hidden=weak_when_hidden)
         self._widgets.add(widget)
@@ -233,7 +233,7 @@ class Stepper:
         return Subject(self._record, judgements, self._status(), notes, pure, replaced, outputs=outputs)
 
     def _ipython_display_(self) -> None:
-        from gpuonnx.widgets.display import display_result
+        from gpuonnx.viz.widgets.display import display_result
 
         self._stand_ins.append(display_result(repr(self), lambda: self._widget(weak_when_hidden=True)))
 

@@ -5,11 +5,11 @@ import textwrap
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from gpuonnx.analysis.branches import unvisited
-from gpuonnx.analysis.judgement import CULPRITS, Judgement, ranked
-from gpuonnx.analysis.outputs import OutputError
-from gpuonnx.analysis.unstable_wording import distance_text
-from gpuonnx.causes import Cause
+from gpuonnx.analysis.diff.branches import unvisited
+from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement, ranked
+from gpuonnx.analysis.numerics.output_error import OutputError
+from gpuonnx.analysis.outputs.messages import distance_text
+from gpuonnx.errors import Cause
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import Record
 from gpuonnx.text import count, listing, printable

@@ -12,17 +12,17 @@ import numpy as np
 from gpuonnx.errors import NodeError, UnknownTensorError
 from gpuonnx.files_in_use import HTML_PAGE, SAVED_RUN
 from gpuonnx.graph.values import Value
+from gpuonnx.results.file.sample import Sample
 from gpuonnx.results.summary import trace_lines, trace_summary
 from gpuonnx.runtime.messages import node_error
 from gpuonnx.runtime.record import Record
-from gpuonnx.storage.sample import Sample
 from gpuonnx.text import suggestion
-from gpuonnx.widgets.subject import Subject
+from gpuonnx.viz.views.view_model import Subject
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from gpuonnx.widgets.explorer import Explorer
+    from gpuonnx.viz.widgets.explorer import Explorer
 
 
 class Trace(Mapping[str, Value]):
@@ -86,20 +86,20 @@ class Trace(Mapping[str, Value]):
 
     def explore(self) -> Explorer:
         """The graph and the tensor inspector, as a widget to keep."""
-        from gpuonnx.widgets.explorer import Explorer
+        from gpuonnx.viz.widgets.explorer import Explorer
 
         return Explorer(self._subject)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the explorer as one file that opens offline."""
-        from gpuonnx.widgets.report import write_report
+        from gpuonnx.viz.report import write_report
 
         self._record.graph.files.claim(path, HTML_PAGE)
         write_report(self._subject, repr(self), path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `gpuonnx.load`, with the tensors and the model's weights."""
-        from gpuonnx.storage.write import write_samples
+        from gpuonnx.results.file.write import write_samples
 
         self._record.graph.files.claim(path, self._file_role)
         write_samples(path, [Sample(self._record)])
@@ -110,8 +110,8 @@ class Trace(Mapping[str, Value]):
         return Subject.of_trace(self._record, headline, notes)
 
     def _ipython_display_(self) -> None:
-        from gpuonnx.widgets.display import display_result
-        from gpuonnx.widgets.explorer import Explorer
+        from gpuonnx.viz.widgets.display import display_result
+        from gpuonnx.viz.widgets.explorer import Explorer
 
         display_result(repr(self), lambda: Explorer(self._subject, weak_when_hidden=True))
 

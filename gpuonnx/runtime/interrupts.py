@@ -10,7 +10,16 @@ import threading
 from types import FrameType
 from typing import Any
 
-_DELICATE = ("wgpu", "gpuonnx.gpu.", "gpuonnx.runtime.lock", __name__, "importlib._", "threading", "tqdm", "weakref")
+_DELICATE = (
+    "wgpu",
+    "gpuonnx.providers.wgpu.device.",
+    "gpuonnx.runtime.lock",
+    __name__,
+    "importlib._",
+    "threading",
+    "tqdm",
+    "weakref",
+)
 
 
 class SafeInterrupts:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from gpuonnx.errors import DeviceLost
-from gpuonnx.providers.protocol import Provider
 from gpuonnx.runtime.interrupts import SafeInterrupts, checkpoint
 from gpuonnx.runtime.messages import LOSS_CAUSES
+from gpuonnx.runtime.provider.base import Provider
 
 
 class SessionLock:

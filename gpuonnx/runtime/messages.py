@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from gpuonnx.causes import Cause, Failure
-from gpuonnx.errors import Error, NodeError
+from gpuonnx.errors import Cause, Error, Failure, NodeError
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import describe
 from gpuonnx.runtime.record import Step

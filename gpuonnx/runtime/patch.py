@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
-from gpuonnx.runtime.loop import Run
+from gpuonnx.runtime.executor import Run
 from gpuonnx.runtime.record import Step
 from gpuonnx.text import suggestion
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gpuonnx.errors import InputError, InvalidNode
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.roles import host_nodes
+from gpuonnx.graph.op_traits import host_nodes
 from gpuonnx.text import suggestion
 
 

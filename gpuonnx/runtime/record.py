@@ -5,15 +5,14 @@ from collections.abc import Collection, Iterable, Mapping, MutableMapping, Seque
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from gpuonnx.activity import Activity
-from gpuonnx.causes import Cause, Failure
-from gpuonnx.errors import InputError
+from gpuonnx.errors import Cause, Failure, InputError
 from gpuonnx.graph.graph import Graph, leading_to
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe
-from gpuonnx.kernels.kernel import Kernel
 from gpuonnx.runtime.capture import Capture
-from gpuonnx.runtime.store import Budget, Store
+from gpuonnx.runtime.provider.kernel import Kernel
+from gpuonnx.runtime.provider.kernel_log import Activity
+from gpuonnx.runtime.tensor_store.store import Budget, Store
 from gpuonnx.text import suggestion
 
 Placement = Literal["gpu", "cpu", "host"]

@@ -12,12 +12,12 @@ from numpy.typing import DTypeLike
 from onnx import defs, helper, numpy_helper
 
 from gpuonnx.errors import Error, InputError
-from gpuonnx.gpu.adapters import Adapter
 from gpuonnx.graph.extract import IR_VERSION
 from gpuonnx.graph.schema import find_schema
 from gpuonnx.graph.values import Array, type_proto
-from gpuonnx.kernels.kernel import Kernel
+from gpuonnx.providers.wgpu.device.adapters import Adapter
 from gpuonnx.results.diff import Diff
+from gpuonnx.runtime.provider.kernel import Kernel
 from gpuonnx.session import Session
 from gpuonnx.testing.cases import Case, Space, special_values
 from gpuonnx.text import count, printable

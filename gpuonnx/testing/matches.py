@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from gpuonnx.errors import Error, FileError, InputError
-from gpuonnx.graph.load import ModelSource
+from gpuonnx.graph.io.load import ModelSource
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.summary import LITTLE
 from gpuonnx.session import Session

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuonnx.analysis.compare import Mismatch
-from gpuonnx.analysis.hints import hints
+from gpuonnx.analysis.numerics.compare import Mismatch
+from gpuonnx.viz.views.mismatch_patterns import hints
 from tests.support.graphs import rand
 
 RIGHT = rand(0, 2, 6, 20, 30)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import gpuonnx
-from gpuonnx.analysis.tensor_view import TensorView
-from gpuonnx.widgets.answers import Answers, tensor_question
+from gpuonnx.viz.views.downsample import TensorView
+from gpuonnx.viz.views.queries import Answers, tensor_question
 from tests.explorer.models import patched, setting
 from tests.support.graphs import model_of, one_node, op, rand
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from gpuonnx.kernels.toolkit import product, tiles
+from gpuonnx.providers.wgpu.primitives import gemm as product
+from gpuonnx.providers.wgpu.primitives import gemm_tiling as tiles
 from tests.support.graphs import agrees, rand
 
 

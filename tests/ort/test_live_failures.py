@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import gpuonnx
-from gpuonnx.widgets.tensor_facts import TensorFacts
+from gpuonnx.viz.views.tensor_details import TensorFacts
 from tests.support.cases import CASES, build, layernorm_chain
 from tests.support.graphs import op, rand
 from tests.support.hub import downloaded

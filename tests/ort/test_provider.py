@@ -8,7 +8,7 @@ from onnx import parser
 import gpuonnx
 from gpuonnx import demo
 from gpuonnx.cli import main
-from gpuonnx.providers.ort.choice import choose
+from gpuonnx.providers.ort.device_selection import choose
 from gpuonnx.providers.ort.provider import OrtProvider
 from gpuonnx.providers.ort.worker import Runtime
 from tests import test_control_flow as control

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from onnx import helper
 
-from gpuonnx.providers.ort import runtime
+from gpuonnx.providers.ort import client as runtime
 from tests.support.cases import layernorm_chain
 from tests.support.graphs import blamed, model_of, op, rand
 

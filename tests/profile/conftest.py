@@ -4,8 +4,8 @@ import weakref
 import pytest
 import wgpu
 
-from gpuonnx.gpu.adapters import choose_adapter
-from gpuonnx.gpu.device import open_device
+from gpuonnx.providers.wgpu.device.adapters import choose_adapter
+from gpuonnx.providers.wgpu.device.device import open_device
 
 _TENSORS = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.MAP_READ
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuonnx
-from gpuonnx.buckets import dml_bucket, webgpu_bucket
+from gpuonnx.runtime.profiling.buckets import dml_bucket, webgpu_bucket
 from tests.support.graphs import ints, model_of, op, rand
 
 KIB, MIB = 1 << 10, 1 << 20

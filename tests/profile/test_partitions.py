@@ -154,7 +154,7 @@ def test_gpu_time_goes_to_the_pass_that_does_the_work():
 
 
 def test_a_time_that_is_not_known_is_not_shown(monkeypatch, tmp_path):
-    monkeypatch.setattr("gpuonnx.gpu.meter._seconds_per_tick", lambda device: 0.0)
+    monkeypatch.setattr("gpuonnx.providers.wgpu.device.timing._seconds_per_tick", lambda device: 0.0)
     profile = gpuonnx.Session(MODEL).profile(FEEDS)
     assert profile.passes.gpu_ms.isna().all()
     assert "no timestamp queries" in repr(profile)

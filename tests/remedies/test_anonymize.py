@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import gpuonnx
 from gpuonnx import cli
-from gpuonnx.remedies.anonymizing import _like
+from gpuonnx.fixes.repro.anonymize import _like
 from tests.remedies.running import everything_in, stored
 from tests.support.graphs import model_of, one_node, op, rand
 

@@ -9,10 +9,10 @@ from onnx import parser
 
 import gpuonnx
 from gpuonnx import cli, demo
-from gpuonnx.analysis.measures import relative_error
-from gpuonnx.remedies.bench import Bench
-from gpuonnx.remedies.model_files import editable, write_model
-from gpuonnx.remedies.precision import Converter
+from gpuonnx.analysis.numerics.metrics import relative_error
+from gpuonnx.fixes.float16.convert import Converter
+from gpuonnx.fixes.rerun import Bench
+from gpuonnx.graph.io.save import editable, write_model
 from tests.remedies.running import normalized
 from tests.support.cases import CASES, build, layernorm_chain
 from tests.support.graphs import model_of, op, rand

@@ -8,8 +8,8 @@ import pytest
 
 import gpuonnx
 from gpuonnx import cli, demo
-from gpuonnx.remedies.scripts import render
-from gpuonnx.remedies.settings import Settings
+from gpuonnx.fixes.scripts import render
+from gpuonnx.fixes.settings import Settings
 from tests.ort.test_live_failures import FAILURES
 from tests.remedies.running import everything_in, run_alone, stored
 from tests.support.cases import CASES, build

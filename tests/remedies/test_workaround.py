@@ -7,7 +7,7 @@ from onnx import parser
 
 import gpuonnx
 from gpuonnx import cli, demo
-from gpuonnx.remedies.search import fewest
+from gpuonnx.analysis.minimize import fewest
 from tests.ort.test_live_failures import surrounded
 from tests.remedies.running import normalized, pasted
 from tests.support.cases import CASES, build

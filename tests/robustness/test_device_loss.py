@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gpuonnx
-from gpuonnx.gpu.adapters import choose_adapter
-from gpuonnx.gpu.device import open_device
+from gpuonnx.providers.wgpu.device.adapters import choose_adapter
+from gpuonnx.providers.wgpu.device.device import open_device
 from tests.robustness.models import EXPECTED, FEEDS, clean
 from tests.support.graphs import blamed, verdicts
 

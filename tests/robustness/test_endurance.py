@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import gpuonnx
-from gpuonnx.gpu.pool import Pool
+from gpuonnx.providers.wgpu.device.pool import Pool
 from tests.robustness.endurance import MODEL, USES, X
 from tests.robustness.models import FEEDS, clean
 

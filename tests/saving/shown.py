@@ -3,8 +3,8 @@
 import numpy as np
 
 import gpuonnx
-from gpuonnx.widgets.answers import Answers, tensor_question
-from gpuonnx.widgets.overview import overview
+from gpuonnx.viz.views.overview import overview
+from gpuonnx.viz.views.queries import Answers, tensor_question
 
 
 def exact(value):

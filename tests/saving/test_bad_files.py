@@ -171,7 +171,7 @@ def test_a_mutated_file_ends_in_a_result_or_an_error(mutated):
 
 KILLED = """
 import sys, gpuonnx
-from gpuonnx.storage.archive import Writer
+from gpuonnx.results.file.archive import Writer
 def stall(self, name, content, write=Writer.document):
     if name == "index.json":
         print("midway", flush=True)

@@ -12,11 +12,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 import gpuonnx
 from gpuonnx import demo
-from gpuonnx.activity import Activity, Pass, Scratch
-from gpuonnx.analysis.compare import Mismatch
-from gpuonnx.analysis.judgement import Judgement
+from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.numerics.compare import Mismatch
+from gpuonnx.results.file.archive import Reader
+from gpuonnx.runtime.provider.kernel_log import Activity, Pass, Scratch
 from gpuonnx.runtime.record import Record, Step
-from gpuonnx.storage.archive import Reader
 from tests import test_control_flow as flow
 from tests.explorer.models import hostile_session
 from tests.saving.shown import exact, round_trip, shown

@@ -3,7 +3,7 @@ import pytest
 from onnx import helper
 
 import gpuonnx
-from gpuonnx.providers.wgpu import WgpuProvider
+from gpuonnx.providers.wgpu.provider import WgpuProvider
 from tests.scale.models import TENSOR_BYTES, layers, off
 from tests.support.graphs import blamed, model_of, op, rand
 

@@ -9,8 +9,8 @@ import pytest
 from onnx import numpy_helper
 
 import gpuonnx
-from gpuonnx.graph import split_file
-from gpuonnx.graph.load import load_graph
+from gpuonnx.graph.io import zero_copy as split_file
+from gpuonnx.graph.io.load import load_graph
 from tests.support.graphs import model_of, op, rand
 
 KINDS = ["float32", "float16", "int64", "bool", "complex64", ml_dtypes.bfloat16, ml_dtypes.int4, ml_dtypes.uint2]

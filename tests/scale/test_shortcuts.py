@@ -9,11 +9,13 @@ import pycparser
 import pytest
 
 import gpuonnx
-from gpuonnx.analysis import judge, pieces, rounding_noise
-from gpuonnx.analysis.measures import relative_error, typical_size
+from gpuonnx.analysis.diff import judge
+from gpuonnx.analysis.numerics import chunks as pieces
+from gpuonnx.analysis.numerics import perturbation as rounding_noise
+from gpuonnx.analysis.numerics.metrics import relative_error, typical_size
 from gpuonnx.graph.values import same
-from gpuonnx.kernels.registry import Registry
 from gpuonnx.providers.cpu.provider import CpuProvider
+from gpuonnx.providers.wgpu.builtin_kernels import Registry
 from tests.scale.models import assert_same_diff, layers, off
 from tests.support.graphs import blamed, model_of, op, rand
 

@@ -12,8 +12,8 @@ import pytest
 
 import gpuonnx
 from gpuonnx import cli
-from gpuonnx.runtime import spill_file
-from gpuonnx.runtime.store import Budget, Store
+from gpuonnx.runtime.tensor_store import spill_file
+from gpuonnx.runtime.tensor_store.store import Budget, Store
 from tests.scale.models import TENSOR_BYTES, assert_same_diff, layers, off
 from tests.support.graphs import blamed, model_of, op, rand
 
@@ -85,7 +85,7 @@ def test_the_disk_is_given_back_with_the_result_and_its_last_array(tmp_path):
 
 def test_a_killed_process_leaves_no_file(tmp_path):
     script = (
-        "import sys, time, numpy, pathlib; from gpuonnx.runtime.store import Budget, Store\n"
+        "import sys, time, numpy, pathlib; from gpuonnx.runtime.tensor_store.store import Budget, Store\n"
         "store = Store(Budget(0, pathlib.Path(sys.argv[1]))); store['x'] = numpy.ones(9999)\n"
         "print(store.budget.spilled, flush=True); time.sleep(60)"
     )

@@ -10,8 +10,7 @@ import pytest
 
 import gpuonnx
 from gpuonnx import cli
-from gpuonnx.causes import Failure
-from gpuonnx.errors import ProviderError
+from gpuonnx.errors import Failure, ProviderError
 from gpuonnx.providers.cpu.engines import Engine
 from gpuonnx.providers.ort.provider import OrtProvider
 from tests.remedies.running import run_alone

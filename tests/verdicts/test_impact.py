@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuonnx
-from gpuonnx.analysis import impact
+from gpuonnx.analysis.diff import impact
 from gpuonnx.providers.ort.provider import Held, OrtProvider
 from tests.support.cases import CASES
 from tests.support.graphs import ints, model_of, op, rand

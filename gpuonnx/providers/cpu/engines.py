@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from gpuonnx.causes import Cause, Failure
-from gpuonnx.errors import Unsupported
+from gpuonnx.errors import Cause, Failure, Unsupported
 from gpuonnx.graph.extract import input_names, one_node_model
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.roles import PICKERS
+from gpuonnx.graph.op_traits import PICKERS
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, type_key
-from gpuonnx.ort_import import import_onnxruntime
+from gpuonnx.providers.ort_import import import_onnxruntime
 
 Runner = Callable[[dict[str, Value]], Sequence[Value]]
 

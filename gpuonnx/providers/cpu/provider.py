@@ -9,20 +9,20 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from onnx import TensorProto
 
-from gpuonnx.activity import Activity
 from gpuonnx.errors import HostOutOfMemory, InvalidNode, Unsupported
-from gpuonnx.graph.block_weights import MATMUL_NBITS
+from gpuonnx.graph.attributes.matmul_nbits import MATMUL_NBITS
 from gpuonnx.graph.limits import require_bearable
 from gpuonnx.graph.node import Exit, Node
-from gpuonnx.graph.roles import PICKERS, parameter_positions
+from gpuonnx.graph.op_traits import PICKERS, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema, require_valid_shapes
 from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_beyond_numpy, is_float, same, type_key
-from gpuonnx.kernels.kernel import Kernel
-from gpuonnx.kernels.registry import Registry
-from gpuonnx.providers.cpu.corrections import from_table
-from gpuonnx.providers.cpu.corrections.activations import with_limits
 from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine, ort_failure
+from gpuonnx.providers.cpu.ops import from_table
+from gpuonnx.providers.cpu.ops.activations import with_limits
 from gpuonnx.providers.cpu.user_reference import BrokenReference, call_reference, retyped
+from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.runtime.provider.kernel import Kernel
+from gpuonnx.runtime.provider.kernel_log import Activity
 
 # Stands for a finite result too large even for float64, and can still be squared.
 _HUGE = 1e150

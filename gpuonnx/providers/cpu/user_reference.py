@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuonnx.causes import Cause
-from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.errors import Cause, InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import FLOATS, Array, DType, Value, is_float
-from gpuonnx.kernels.kernel import Kernel
+from gpuonnx.runtime.provider.kernel import Kernel
 
 
 class BrokenReference(InvalidNode):

@@ -1,6 +1,6 @@
 """How to make each execution provider compute float32 nodes in float32."""
 
-from gpuonnx.providers.ort.choice import short_name
+from gpuonnx.providers.ort.device_selection import short_name
 
 _SWITCHES = {
     "coreml": 'provider_options={"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndGPU"}',

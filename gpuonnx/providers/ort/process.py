@@ -15,8 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from gpuonnx.causes import Cause, Failure
-from gpuonnx.errors import ProviderError
+from gpuonnx.errors import Cause, Failure, ProviderError
 from gpuonnx.providers.cpu.engines import ort_failure
 from gpuonnx.providers.ort.wire import receive, send
 

@@ -8,18 +8,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gpuonnx.activity import Activity
-from gpuonnx.causes import Failure
-from gpuonnx.errors import ProviderError, Unsupported
-from gpuonnx.graph.external_data import DataFile, changed_file
+from gpuonnx.errors import Failure, ProviderError, Unsupported
 from gpuonnx.graph.extract import LARGE, best_apart, embeddable, positional, sub_model
-from gpuonnx.graph.history import History
+from gpuonnx.graph.io.external_data import DataFile, changed_file
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
-from gpuonnx.providers.ort.choice import CPU, short_name
-from gpuonnx.providers.ort.loaded import UNTOUCHED
-from gpuonnx.providers.ort.runtime import OrtRuntime
+from gpuonnx.providers.ort.client import OrtRuntime
+from gpuonnx.providers.ort.device_selection import CPU, short_name
+from gpuonnx.providers.ort.session_cache import UNTOUCHED
+from gpuonnx.runtime.provider.history import History
+from gpuonnx.runtime.provider.kernel_log import Activity
 
 
 @dataclass(frozen=True)

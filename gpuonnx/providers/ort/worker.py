@@ -38,7 +38,7 @@ class Runtime:
 
     def survey(self) -> dict[str, Any]:
         """Load onnxruntime and the installed plugin packages, and tell what they offer."""
-        ort = self._ort = runpy.run_path(str(Path(__file__).parents[2] / "ort_import.py"))["import_onnxruntime"]()
+        ort = self._ort = runpy.run_path(str(Path(__file__).parents[1] / "ort_import.py"))["import_onnxruntime"]()
         ort.set_default_logger_severity(_ERRORS)
         plugins, broken = {}, []
         for found in pkgutil.iter_modules():

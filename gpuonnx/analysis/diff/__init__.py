@@ -1,0 +1,1 @@
+"""Runs a diff and gives each node its verdict."""

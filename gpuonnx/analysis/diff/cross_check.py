@@ -1,0 +1,53 @@
+"""Another provider's result on a culprit's inputs, which tells a provider's bug from the hardware's or the model's."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.numerics.compare import Tolerance, compare
+from gpuonnx.analysis.numerics.overflow import find_overflows
+from gpuonnx.analysis.numerics.replay import Compute
+from gpuonnx.errors import Cause, Error, Unsupported
+from gpuonnx.graph.node import Node
+from gpuonnx.runtime.provider.reference import Reference
+from gpuonnx.runtime.record import Record
+
+# Opens the other provider, and gives its way to compute a node and the words for where it does so.
+Opener = Callable[[], tuple[Compute, str]]
+
+
+def add_second_opinions(
+    culprits: Sequence[Judgement], record: Record, reference: Reference, tolerance: Tolerance, opener: Opener
+) -> None:
+    nodes = {step.node.name: step.node for step in record.steps}
+    for judgement in culprits:
+        if not judgement.cpu_rejects and judgement.cause != Cause.EARLIER_RUN:
+            members = [nodes[name] for name in judgement.group] or [judgement.step.node]
+            try:
+                (compute, where), seen = opener(), record.with_values(judgement.evidence)
+                with np.errstate(all="ignore"):
+                    opinion = f"wgpu on {where} {_opinion(judgement, members, seen, reference, tolerance, compute)}"
+            except Error as error:
+                opinion = f"none, because wgpu cannot run it: {error}"
+            judgement.message += f"\nSecond opinion: {opinion}"
+
+
+def _opinion(
+    judgement: Judgement,
+    members: Sequence[Node],
+    record: Record,
+    reference: Reference,
+    tolerance: Tolerance,
+    compute: Compute,
+) -> str:
+    for node in members:
+        if node.exit:
+            raise Unsupported(f"{node.name!r} has a body")
+        inputs = [record.value(name) for name in node.reads]
+        got = compute(node, inputs)
+        if compare(node, inputs, got, reference.execute(node, inputs), reference, tolerance).mismatches:
+            return "gets it wrong too, which points to the hardware, its driver or the bound."
+        if judgement.verdict == "overflow" and find_overflows(node, inputs, got, reference):
+            return "overflows too, which points to the model."
+    return f"gets {'these nodes' if len(members) > 1 else 'it'} right on the same inputs, which points to the provider."

@@ -1,0 +1,124 @@
+"""What each culprit alone does to the outputs: its wrong elements are planted in the pure CPU run, which goes on."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from gpuonnx.analysis.diff.threads import Threads, start
+from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.numerics.messages import impact_line
+from gpuonnx.analysis.numerics.output_error import error_of
+from gpuonnx.analysis.numerics.replay import Edits, changes
+from gpuonnx.errors import InvalidNode
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import Array, Value, describe, is_float
+from gpuonnx.runtime.provider.reference import Reference
+from gpuonnx.runtime.record import Record
+
+FAIR_SHARE = 0.1  # of an output's error: a culprit that does this much may be all that the model has magnified
+# Each culprit costs up to one run on the CPU. Past both limits, the rest are left unmeasured.
+_MAX_REPLAYS, _MAX_REPLAYED_BYTES = 32, 64 << 30
+
+
+def planted_faults(judgements: Iterable[Judgement], record: Record) -> Edits:
+    edits: dict[str, Callable[[Value], Value]] = {}
+    for done in judgements:
+        edits |= {
+            wrong.tensor: partial(_planted, wrong.got, wrong.expected, wrong.wrong)
+            for wrong in (*done.mismatches, *done.fallout)
+        }
+        seen = record.with_values(done.evidence)
+        edits |= {name: partial(_planted, got, seen.value(name), True) for name, got in done.together.items()}
+    return edits
+
+
+def _planted(got: Value, expected: Value, wrong: Array | bool | None, value: Value) -> Value:
+    """Floats get only the node's own error, since `got` also holds what it inherited from other culprits."""
+    if wrong is None or not (hasattr(value, "shape") and describe(value) == describe(got) == describe(expected)):
+        return got
+    if is_float(value):
+        moved = (value.astype(np.float64) - expected + got).astype(value.dtype)
+        got = np.where(np.isfinite(moved), moved, got)
+    return np.where(wrong, got, value)
+
+
+def replay_faults(pure: Record, reference: Reference, edits: Edits) -> tuple[set[str], dict[str, Value]]:
+    """The tensors that the edits change, and the changed outputs. One that could no longer be computed is None."""
+    broken: list[Node] = []
+
+    def compute(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        try:
+            return reference.execute(node, inputs)
+        except InvalidNode:
+            broken.append(node)
+            raise
+
+    changed, outputs = set(), {}
+    for name, value in changes(pure, compute, edits):
+        changed.add(name)
+        if name in pure.graph.outputs:
+            outputs[name] = value
+    return changed, outputs | dict.fromkeys(outputs_reached(pure, broken))
+
+
+def impacts_of(outputs: Mapping[str, Value], pure: Record) -> dict[str, float]:
+    """For every output of the model, given those that have changed."""
+    changed = {name: error_of(value, pure.value(name)) for name, value in outputs.items() if pure.has(name)}
+    return dict.fromkeys(pure.graph.outputs, 0.0) | changed
+
+
+def outputs_reached(record: Record, nodes: Iterable[Node]) -> list[str]:
+    reached = {name for node in nodes for name in node.outputs if name}
+    for step in record.steps if reached else ():
+        if not reached.isdisjoint(step.node.reads):
+            reached.update(filter(None, step.node.outputs))
+    return [name for name in record.graph.outputs if name in reached]
+
+
+def measure_impacts(
+    judgements: Sequence[Judgement],
+    record: Record,
+    pure: Record,
+    reference: Reference,
+    with_faults: Mapping[str, Value],
+) -> None:
+    """Give each culprit that lacks them its impacts, and a line on them.
+
+    `with_faults` holds the outputs that all wrong nodes together change.
+    """
+    due = [done for done in judgements if done.verdict in CULPRITS and not done.impacts]
+    for done in due:
+        if done.verdict == "error":  # the model gives no outputs
+            done.impacts = impacts_of(dict.fromkeys(outputs_reached(record, [done.step.node])), pure)
+    due = _by_priority([done for done in due if done.verdict == "mismatch"])
+    if len(due) > _MAX_REPLAYS:
+        work = sum(
+            getattr(pure.value(name), "nbytes", 0) for s in pure.steps for name in s.node.reads if pure.has(name)
+        )
+        due = due[: max(_MAX_REPLAYS, _MAX_REPLAYED_BYTES // max(work, 1))]
+
+    def alone(done: Judgement) -> dict[str, float]:
+        if done.mismatches and sum(bool(other.mismatches) for other in judgements) == 1:
+            return impacts_of(with_faults, pure)
+        return impacts_of(replay_faults(pure, reference, planted_faults([done], record))[1], pure)
+
+    threads = Threads()
+    try:
+        pool = threads.unordered if reference.is_thread_safe and len(due) > 1 else None
+        for done, impacts in [(done, start(pool, alone, done)) for done in due]:
+            done.impacts = impacts.result()
+            if done.mismatches or done.together:  # a sanitizer's finding may do harm on any other run
+                done.message += f"\n{impact_line(done.impacts)}"
+    finally:
+        threads.close()
+
+
+def _by_priority(culprits: Sequence[Judgement]) -> list[Judgement]:
+    """The worst of each like kind first, then the second worst of each, and so on."""
+    kinds: dict[Hashable, list[Judgement]] = {}
+    for done in sorted(culprits, key=lambda done: -math.inf if math.isnan(done.own_error) else -done.own_error):
+        kinds.setdefault(done.likeness, []).append(done)
+    return [done for turn in itertools.zip_longest(*kinds.values()) for done in turn if done]

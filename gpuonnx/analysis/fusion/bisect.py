@@ -1,0 +1,172 @@
+"""Runs groups of a model's nodes together, optimized, and finds the smallest that goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from gpuonnx.analysis.numerics.bounds import unit
+from gpuonnx.analysis.numerics.compare import Tolerance
+from gpuonnx.analysis.numerics.metrics import distance, is_numeric, relative_error
+from gpuonnx.analysis.numerics.perturbation import Jitter, allowed_errors
+from gpuonnx.errors import Failure, ProviderError
+from gpuonnx.graph.extract import best_apart, embeddable, sub_model
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import Array, Value, describe, is_beyond_numpy, is_float, type_key
+from gpuonnx.runtime.provider.history import History
+from gpuonnx.runtime.provider.reference import Reference
+from gpuonnx.runtime.record import Record, Step
+
+
+class Runner(Protocol):
+    """A provider that runs whole models. Its methods raise ProviderError where a model fails."""
+
+    @property
+    def optimization(self) -> str: ...
+
+    @property
+    def history(self) -> History:
+        """What the kept session of the untouched model has run."""
+
+    @property
+    def incidents(self) -> Sequence[Failure]:
+        """The failures so far that a new process did not repeat."""
+
+    def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
+        """With a level, in a new session. Without one, in the session that is kept."""
+
+    def run_after(self, earlier: Sequence[Mapping[str, Value]], feeds: Mapping[str, Value]) -> list[Value]:
+        """The untouched model, in a new session that first runs the `earlier` feeds."""
+
+    def run_model(
+        self, model: bytes, feeds: Mapping[str, Value], optimization: str, weights: Mapping[str, Value]
+    ) -> list[Value]:
+        """`weights` holds the data of the initializers that the model marks as external."""
+
+    def cpu_rejection(self, model: bytes | None = None, feeds: Mapping[str, Value] | None = None) -> Failure | None:
+        """Why the same runtime's CPU provider will not load the model, by default the untouched one, or run it."""
+
+    def optimized_operators(self, model: bytes) -> list[str] | None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Symptom:
+    """A failure to run, or else a wrong tensor."""
+
+    failure: Failure | None = None
+    tensor: str = ""
+    got: Value = None
+    error: float = 0.0
+    bound_ratio: float = 0.0
+    wrong: Array | None = None  # the elements beyond their bound, where they can be told
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Nodes of the main graph. What they read from outside, and what they should give, is in the record."""
+
+    nodes: Sequence[Node]
+    record: Record
+    reference: Reference
+    tolerance: Tolerance
+    opsets: Mapping[str, int] = field(default_factory=dict)  # in place of the model's own
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        graph, members = self.record.graph, set(self.nodes)
+        made = (name for node in self.nodes for name in node.outputs if name)
+        return [name for name in made if name in graph.outputs or not members.issuperset(graph.consumers.get(name, ()))]
+
+    @cached_property
+    def _given(self) -> dict[str, Value]:
+        made = {"", *(name for node in self.nodes for name in node.outputs)}
+        return {name: self.record.value(name) for node in self.nodes for name in node.reads if name not in made}
+
+    @cached_property
+    def feeds(self) -> dict[str, Value]:
+        weights = embeddable({name: value for name, value in self._given.items() if self.record.is_constant(name)})
+        return {name: value for name, value in self._given.items() if name not in weights}
+
+    def model(self, apart: Collection[str] = ()) -> bytes:
+        constants, declared = self._given.keys() - self.feeds.keys(), self.record.graph.declared
+        built = sub_model(self.nodes, self._given, constants, self.outputs, declared, self.opsets, apart)
+        return built.SerializeToString()
+
+    def symptom(self, runner: Runner, optimization: str | None = None) -> Symptom | None:
+        if not self.outputs or not can_cross(self.record, [*self.feeds, *self.outputs]):
+            return None
+        apart = best_apart({name: value for name, value in self._given.items() if name not in self.feeds})
+        try:
+            results = runner.run_model(self.model(apart), self.feeds, optimization or runner.optimization, apart)
+        except ProviderError as error:
+            return Symptom(failure=error.failure)
+        return self.wrong(dict(zip(self.outputs, results, strict=True)))
+
+    def wrong(self, results: Mapping[str, Value]) -> Symptom | None:
+        """The first result that is further from the recorded one than rounding can explain."""
+        for name, got in results.items():
+            want = self.record.value(name)
+            error = relative_error(got, want)
+            if self.tolerance and is_float(want) and describe(got) == describe(want):
+                gap = distance(got, want)
+                ratio = float(np.max(np.where(gap == 0, 0, gap / self.tolerance.bound(want)), initial=0))
+            elif error <= (unit(want.dtype) if is_float(want) else 0):
+                continue  # the common case, which spares the jittered runs
+            else:
+                ratio = self._jitter.excess(name, got, want)
+            if ratio > 1:
+                return Symptom(
+                    tensor=name, got=got, error=error, bound_ratio=ratio, wrong=self._beyond_bound(name, got)
+                )
+        return None
+
+    def _beyond_bound(self, name: str, got: Value) -> Array | None:
+        want = self.record.value(name)
+        if not is_numeric(want) or describe(got) != describe(want):
+            return None
+        if not is_float(want):
+            return np.asarray(got != want)
+        if self.tolerance:
+            return np.asarray(distance(got, want) > self.tolerance.bound(want))
+        alike = [other for other in self._jitter.results(name) if describe(other) == describe(want)]
+        wrong = np.asarray(distance(got, want) > allowed_errors(want, alike))
+        return wrong if wrong.any() else None
+
+    @cached_property
+    def _jitter(self) -> Jitter:
+        members = set(self.nodes)
+        steps = [step for owner, step in owned_steps(self.record) if owner in members]
+        return Jitter(replace(self.record, steps=steps), self.reference, self.outputs)
+
+
+def can_cross(record: Record, names: Sequence[str]) -> bool:
+    """Whether onnxruntime's Python API can take and give these tensors."""
+    return not any(is_beyond_numpy(type_key(record.tensors.get(name))) for name in names)
+
+
+def owned_steps(record: Record) -> Iterator[tuple[Node, Step]]:
+    """Each step, with the node of the main graph that it is, or runs within."""
+    inner: list[Step] = []
+    for step in record.steps:
+        inner.append(step)
+        if owner := record.graph.nodes_by_name.get(step.node.name):  # a node's own step follows its body's
+            yield from ((owner, each) for each in inner)
+            inner = []
+
+
+def smallest(group: Group, symptom: Symptom, runner: Runner) -> tuple[Group, Symptom]:
+    """Drop ever smaller runs of nodes, for as long as the same kind of symptom stays."""
+    length = len(group.nodes)
+    while length > 1:
+        length = (min(length, len(group.nodes)) + 1) // 2
+        # From the end, where dropping a run leaves the earlier positions as they are.
+        for start in reversed(range(0, len(group.nodes), length)):
+            trial = replace(group, nodes=[*group.nodes[:start], *group.nodes[start + length :]])
+            found = trial.symptom(runner)
+            if found and bool(found.failure) == bool(symptom.failure):
+                group, symptom = trial, found
+    return group, symptom

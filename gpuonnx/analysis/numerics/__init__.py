@@ -1,0 +1,1 @@
+"""Error metrics, error bounds, and comparing a node with the CPU reference."""

@@ -1,0 +1,269 @@
+"""Compares a node's outputs with the reference's results on the same inputs."""
+
+import math
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuonnx.analysis.numerics.bounds import Bounds
+from gpuonnx.analysis.numerics.chunks import parts, pieces
+from gpuonnx.analysis.numerics.metrics import distance, is_numeric, relative_error, typical_size, widened
+from gpuonnx.analysis.numerics.operators import Kind, moves_values
+from gpuonnx.analysis.numerics.precision.detect import find_fit
+from gpuonnx.analysis.numerics.precision.formats import STORED_IN, Lowering
+from gpuonnx.errors import InputError, InvalidNode, Unsupported
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.op_traits import parameter_positions
+from gpuonnx.graph.values import FLOATS, Array, DType, Value, describe, is_float, limits, same, saturated
+from gpuonnx.runtime.provider.reference import Reference
+
+# The share of a float16 tensor's norm that flushing its subnormals may cost.
+_FLUSHABLE_SHARE = 0.05
+# A close look takes many times its tensor's memory, so threads take turns at the large ones.
+_CLOSE_LOOK, _LARGE = threading.Lock(), 1 << 20
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The user's bound for float tensors, in place of the automatic one."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not (isinstance(value, int | float | np.number) and value >= 0):
+                raise InputError(f"{name} is {value!r}, but must be a number of at least 0.")
+
+    def __bool__(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
+    def bound(self, expected: Array) -> Array:
+        exact = widened(expected)
+        # Without an atol, every element near zero would fail any rtol.
+        atol = (self.rtol or 0) * typical_size(exact) if self.atol is None else self.atol
+        return np.asarray(atol + (self.rtol or 0) * np.where(np.isfinite(exact), np.abs(exact), 0))
+
+
+@dataclass(frozen=True, eq=False)
+class Mismatch:
+    """A wrong output. The last three fields are unset where its shape or type is what is wrong."""
+
+    tensor: str
+    got: Value
+    expected: Value  # the reference's result on the inputs that the node really received
+    wrong: Array | None = None
+    worst: tuple[int, ...] = ()
+    bound: float = 0.0  # of the worst element
+
+    @property
+    def is_misshapen(self) -> bool:
+        return self.wrong is None and describe(self.got) != describe(self.expected)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float
+    bound_ratio: float
+    mismatches: tuple[Mismatch, ...]
+    lowerings: tuple[Lowering, ...] = ()  # the lower precisions that the node was judged in
+
+
+def in_providers_order(node: Node, got: Sequence[Value], expected: Sequence[Value]) -> Sequence[Value]:
+    """An unsorted TopK may give its elements in any order."""
+    is_unsorted = node.operator == "TopK" and node.attributes.get("sorted") == 0 and len(got) == 2
+    if not is_unsorted or describe(got[1]) != describe(expected[1]):
+        return expected
+    axis = node.attributes.get("axis", -1)
+    order = np.take_along_axis(expected[1].argsort(axis), got[1].argsort(axis).argsort(axis), axis)
+    return [np.take_along_axis(part, order, axis) for part in expected]
+
+
+def compare(
+    node: Node,
+    inputs: Sequence[Value],
+    got: Sequence[Value],
+    expected: Sequence[Value],
+    reference: Reference,
+    tolerance: Tolerance,
+    allowed: Collection[Lowering] = (),
+) -> Comparison:
+    """`allowed` holds the lower precisions that the node may have been computed in."""
+    bounds = Bounds(node, inputs, reference)
+    found = _joined(_outputs(bounds, got, expected, reference, tolerance, allowed))
+    for lowering in (each for each in STORED_IN if each in allowed and not tolerance):
+        if any(wrong.wrong is not None for wrong in found.mismatches):
+            narrow = _stored_in(lowering, bounds, got, reference, allowed)
+            found = replace(narrow, error=found.error) if narrow and _wrong(narrow) < _wrong(found) / 2 else found
+    return found
+
+
+def _outputs(
+    bounds: Bounds,
+    got: Sequence[Value],
+    expected: Sequence[Value],
+    reference: Reference,
+    tolerance: Tolerance,
+    allowed: Collection[Lowering],
+) -> Iterator[Comparison]:
+    for output, (name, have, want) in enumerate(zip(bounds.node.outputs, got, expected, strict=True)):
+        if not name or same(have, want):
+            continue
+        if not (is_numeric(have) and is_numeric(want) and have.shape == want.shape and have.dtype == want.dtype):
+            yield Comparison(relative_error(have, want), float("inf"), (Mismatch(name, have, want),))
+        elif tolerance and is_float(want):
+            bound = tolerance.bound(want)
+            yield _summed_up(name, have, want, _over(distance(have, want), bound), bound)
+        elif (ratio := _plain_ratio(have, want, bounds)) <= 1:
+            yield Comparison(relative_error(have, want), ratio, ())
+        else:
+            with _CLOSE_LOOK if have.size > _LARGE else nullcontext():
+                found = _close_look(bounds, output, have, want, reference, allowed if is_float(want) else ())
+            yield found
+
+
+def _joined(outputs: Iterable[Comparison]) -> Comparison:
+    outputs = list(outputs)
+    return Comparison(
+        max((output.error for output in outputs), default=0.0),
+        max((output.bound_ratio for output in outputs), default=0.0),
+        tuple(mismatch for output in outputs for mismatch in output.mismatches),
+        tuple(dict.fromkeys(lowering for output in outputs for lowering in output.lowerings)),
+    )
+
+
+def _wrong(found: Comparison) -> float:
+    """The number of wrong elements."""
+    return sum(math.inf if each.wrong is None else int(each.wrong.sum()) for each in found.mismatches)
+
+
+def _stored_in(
+    lowering: Lowering, bounds: Bounds, got: Sequence[Value], reference: Reference, allowed: Collection[Lowering]
+) -> Comparison | None:
+    """Judge a float32 node as one of a half-precision type. Its inputs may have been rounded, saturated or kept."""
+    node, dtype, kept = bounds.node, STORED_IN[lowering], parameter_positions(bounds.node)
+
+    def narrowed(value: Value, convert: Callable[[Array, DType], Array] = np.ndarray.astype) -> Value:
+        return convert(value, dtype) if is_float(value) and value.dtype == np.float32 else value
+
+    def restored(value: Value, like: Value) -> Value:
+        return value.astype(like.dtype) if is_float(like) else value
+
+    tried = []
+    for convert in (np.ndarray.astype, saturated, None):
+        narrow = [x if at in kept else narrowed(x, convert or saturated) for at, x in enumerate(bounds.inputs)]
+        try:
+            results = reference.execute(node, list(map(restored, narrow, bounds.inputs)) if convert else bounds.inputs)
+        except (InvalidNode, Unsupported):
+            return None
+        have, want = (list(map(narrowed, values)) for values in (got, in_providers_order(node, got, results)))
+        own = Bounds(node, narrow, reference)
+        if moves_values(node):  # but converts them too, and may round another way
+            own.kind = Kind.ROUNDED
+        tried.append(_joined(_outputs(own, have, want, reference, Tolerance(), allowed)))
+        if not tried[-1].mismatches:
+            break
+    found, originals = min(tried, key=_wrong), dict(zip(node.outputs, got, strict=True))
+    mismatches = tuple(
+        replace(each, got=originals[each.tensor], expected=restored(each.expected, originals[each.tensor]))
+        for each in found.mismatches
+    )
+    return replace(found, mismatches=mismatches, lowerings=(lowering, *found.lowerings))
+
+
+def _plain_ratio(got: Array, expected: Array, bounds: Bounds) -> float:
+    """The largest error over its basic bound, a piece at a time. Above 1, it says only that a closer look is due."""
+    if not is_float(got):
+        return float("inf")
+    largest = 0.0
+    for piece in pieces(got.shape):
+        have, want, bound = piece.of(got), piece.of(expected), bounds.basic(expected, got.dtype, piece)
+        is_flushed = ((have == 0) & (want != 0)).any()
+        if is_flushed and got.dtype == np.float16:  # whether that is allowed depends on the whole tensor
+            return float("inf")
+        ratio = float((np.abs(widened(have) - want) / bound).max(initial=0))
+        if is_flushed or not ratio <= 1:
+            ratio = float(_ratio(have, want, bound).max())
+        if (largest := max(largest, ratio)) > 1:
+            break
+    return largest
+
+
+def _close_look(
+    bounds: Bounds, output: int, got: Array, want: Array, reference: Reference, allowed: Collection[Lowering]
+) -> Comparison:
+    """An element outside its bound is still right if it agrees with a second opinion, which then stands for it."""
+    fit = find_fit(bounds, output, got, want, allowed)
+    expected, bound = fit.expected, bounds.basic(want, want.dtype) + fit.room
+    ratio = _ratio(got, expected, bound)
+    for truth, wider in _second_opinions(bounds, output, want, reference) if ratio.max() > 1 else ():
+        other = _ratio(got, truth, wider + fit.room)
+        closer = (ratio > 1) & (other < ratio)
+        expected = np.where(closer & (other <= 1), truth.astype(expected.dtype), expected)
+        bound, ratio = np.where(closer, wider + fit.room, bound), np.where(closer, other, ratio)
+        if ratio.max() <= 1:
+            break
+    found = replace(_summed_up(bounds.node.outputs[output], got, expected, ratio, bound), lowerings=fit.lowerings)
+    # What an emulated precision loses is part of the node's own error.
+    return found if fit.expected is want else replace(found, error=relative_error(got, want))
+
+
+def _summed_up(name: str, got: Array, expected: Array, ratio: Array, bound: Array) -> Comparison:
+    error, largest = relative_error(got, expected), float(ratio.max())
+    if largest <= 1:
+        return Comparison(error, largest, ())
+    # Where the bound is zero all ratios are infinite, and the distance breaks the tie.
+    worst = int(np.where(ratio == largest, distance(got, expected), -1).argmax())
+    index = tuple(int(at) for at in np.unravel_index(worst, ratio.shape))
+    mismatch = Mismatch(name, got, expected, np.asarray(ratio > 1), index, float(bound[index]))
+    return Comparison(error, largest, (mismatch,))
+
+
+def _second_opinions(
+    bounds: Bounds, output: int, expected: Array, reference: Reference
+) -> Iterator[tuple[Array, Array]]:
+    """Other right results with their bounds: the referee's, also on inputs that are flushed or a rounding away."""
+    node, inputs = bounds.node, bounds.inputs
+    flushed = list(map(_flushed, inputs))
+    for version in [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]:
+        with suppress(InvalidNode, Unsupported):
+            truth = reference.referee(node, version)[output]
+            if is_numeric(truth) and truth.shape == expected.shape:
+                yield truth, bounds.basic(truth, expected.dtype) + bounds.allowance(output, truth, expected.dtype)
+                yield from ((other, bounds.basic(other, expected.dtype)) for other in bounds.nudged(output, truth))
+                yield from bounds.sequential_sums(truth, expected.dtype)
+
+
+def _ratio(got: Array, want: Array, bound: Array) -> Array:
+    """Each element's error over its bound, with flushed subnormals and true overflow forgiven."""
+    gap = distance(got, want)
+    if got.dtype in FLOATS:
+        have, exact, largest = widened(got), widened(want), limits(got.dtype)[2]
+        gap[(have == 0) & _flushable(want, got.dtype)] = 0
+        # Infinity and saturation are the model's range at work, which is judged apart.
+        gap[np.isfinite(exact) & (np.abs(exact) > largest) & (have * np.sign(exact) >= largest)] = 0
+    return _over(gap, bound)
+
+
+def _over(gap: Array, bound: Array) -> Array:
+    """A bound that could not be computed is NaN, and must pass nothing."""
+    return np.where((gap == 0) | np.isinf(bound), 0, np.nan_to_num(gap / bound, nan=np.inf, posinf=np.inf))
+
+
+def _flushed(value: Value) -> Value:
+    """Without a copy if it has no subnormals."""
+    if is_float(value) and any(((part != 0) & (np.abs(part) < limits(value.dtype)[1])).any() for part in parts(value)):
+        return np.where(_flushable(value, value.dtype), value * 0, value).astype(value.dtype)
+    return value
+
+
+def _flushable(values: Array, dtype: DType) -> Array:
+    exact = widened(values)
+    subnormal = np.asarray(np.abs(exact) < limits(dtype)[1])
+    if dtype == np.float16 and subnormal.any():
+        lost = typical_size(np.where(subnormal, exact, 0))
+        return np.asarray(subnormal & (lost <= _FLUSHABLE_SHARE * typical_size(exact)))
+    return subnormal

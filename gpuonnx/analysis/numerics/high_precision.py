@@ -1,0 +1,88 @@
+"""Runs of a model in a wider type than its own, which tell the right outputs where the CPU's rounding hides them."""
+
+from collections import ChainMap
+from collections.abc import Collection, Iterable, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from gpuonnx.analysis.numerics.metrics import widened
+from gpuonnx.analysis.numerics.replay import Compute
+from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.op_traits import is_random
+from gpuonnx.graph.values import Value, dtype_of, is_float, is_half
+from gpuonnx.runtime.provider.reference import Reference
+from gpuonnx.runtime.record import Record, Step
+
+# The position of the floats that each quantizer rounds, or of the scale that it divides by.
+_DITHERED_INPUTS = {
+    **dict.fromkeys(["DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QuantizeLinear"], 0),
+    **dict.fromkeys(["QLinearAdd", "QLinearConv", "QLinearMatMul", "QLinearMul"], 6),
+}
+
+
+class Float32Run:
+    """A half-precision model's run in float32, a step behind the provider's. It keeps only live tensors."""
+
+    def __init__(self, record: Record, reference: Reference) -> None:
+        self._record, self._reference = record, reference
+        self.tensors: dict[str, Value] = {}  # those that differ from the provider's for the wider type
+
+    def advance(self, step: Step, last_uses: Sequence[str]) -> None:
+        node = step.node
+        is_touched = any(name in self.tensors for name in node.reads)
+        if is_touched or (node.reads and any(is_half(self._record.tensors.get(name)) for name in node.outputs)):
+            _compute(step, self._record, self.tensors, self._reference.in_float32)
+        for name in last_uses:
+            self.tensors.pop(name, None)
+
+
+def float64_run(record: Record, referee: Compute, fixed: Collection[str] = ()) -> Record:
+    """The record's steps from its feeds. Random draws, `fixed` tensors and what the CPU lacks stay the record's."""
+    tensors = record.new_store("float64")
+    for step in record.steps:
+        if step.reached and not step.cpu_failure:
+            _compute(step, record, tensors, referee)
+        for name in set(step.node.outputs).intersection(fixed):
+            tensors.pop(name, None)
+    return replace(record, tensors=ChainMap(tensors, record.tensors))
+
+
+def is_quantizer(node: Node) -> bool:
+    return node.op_type in _DITHERED_INPUTS
+
+
+def dithered(reference: Reference, seed: int) -> Compute:
+    """The referee, but each quantizer's values move by up to half an int8 step before they are rounded."""
+    random = np.random.default_rng(seed)
+
+    def compute(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
+        given = list(inputs)
+        if is_quantizer(node) and is_float(value := given[at := _DITHERED_INPUTS[node.op_type]]):
+            given[at] = np.asarray(widened(value) * (1 + random.uniform(-1, 1, value.shape) / 256))
+        return reference.referee(node, given)
+
+    return compute
+
+
+def _compute(step: Step, record: Record, tensors: MutableMapping[str, Value], compute: Compute) -> None:
+    node = step.node
+    if all(name in tensors or record.has(name) for name in node.reads):
+        inputs = record.inputs_of(step, tensors)
+        with suppress(InvalidNode, Unsupported):
+            if not is_random(node, inputs):
+                tensors.update(_named(node, (_as_cast(node, value) for value in compute(node, inputs))))
+
+
+def _as_cast(node: Node, value: Value) -> Value:
+    """The rounding of a Cast is what the model asks for, and the same on every provider. Its overflow is not."""
+    if node.operator != "Cast" or not is_float(value):
+        return value
+    rounded = value.astype(dtype_of(node.attributes["to"])).astype(value.dtype)
+    return np.where(np.isfinite(rounded), rounded, value)
+
+
+def _named(node: Node, results: Iterable[Value]) -> dict[str, Value]:
+    return {name: value for name, value in zip(node.outputs, results, strict=True) if name}

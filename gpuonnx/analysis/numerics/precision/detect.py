@@ -1,0 +1,160 @@
+"""Finds the lower precision that a result was computed in, among those that its provider is entitled to.
+
+Where that arithmetic can be emulated, the emulation is the reference and the bound stays as tight as ever. Where it
+cannot, the bound gets room in which real faults would fit, so the errors as a whole must look like rounding too.
+docs/precision.md gives the reasons.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuonnx.analysis.numerics import operators as classes
+from gpuonnx.analysis.numerics.bounds import Bounds
+from gpuonnx.analysis.numerics.metrics import distance, sizes_of, typical_size
+from gpuonnx.analysis.numerics.precision.error_statistics import ErrorSample
+from gpuonnx.analysis.numerics.precision.formats import FACTOR_BITS, Lowering, as_int8, factor_roundings, int8_steps
+from gpuonnx.analysis.numerics.sums import Sum
+from gpuonnx.graph.attributes import matmul_nbits as block_weights
+from gpuonnx.graph.values import HALF_FLOATS, Array, limits
+
+_MAX_DRIFT = 1 / 32  # a half-precision sum that loses more has stalled, or is too long for its type
+_INT8_BLOCKS = (128, 32, 64, 16, 256)
+_PERTURBED_MARGIN = 32  # a deviation from a few draws is a rough one
+_SINGLE_EPS = limits(np.dtype(np.float32))[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """A node's right result in one arithmetic."""
+
+    lowerings: tuple[Lowering, ...]
+    expected: Array
+    room: Array | float = 0.0  # what each element gets beyond its basic bound
+
+
+def find_fit(bounds: Bounds, output: int, got: Array, want: Array, allowed: Collection[Lowering]) -> Fit:
+    """The arithmetic that explains most of `got`, which is beyond its basic bound. By default the node's own."""
+    plain = Fit((), want)
+    if not allowed or not want.size:
+        return plain
+    if bounds.kind == classes.Kind.SUM:
+        return _SumFitter(bounds, got, want, allowed).best() if output == 0 else plain
+    if bounds.kind == classes.Kind.CONTAINS_PRODUCTS:
+        return _fit_by_perturbation(bounds, output, got, want, allowed) or plain
+    return plain
+
+
+def emulations(total: Sum, want: Array, allowed: Collection[Lowering]) -> Iterator[Fit]:
+    """The node's result with its operands rounded in each way that is allowed."""
+    node, terms = total.node, total.terms(want)
+    if Lowering.INT8 in allowed:
+        x = total.inputs[0]
+        for block in dict.fromkeys([*_INT8_BLOCKS, node.attributes["block_size"], x.shape[-1]]):
+            rounded, flips = as_int8(x, block)
+            ties = np.sqrt(block_weights.multiply(node, total.inputs, flips**2, np.square)) if flips.any() else 0.0
+            yield Fit((Lowering.INT8,), total.with_activations(rounded).astype(want.dtype), 3 * ties)
+    for lowering, bits in FACTOR_BITS.items():
+        if lowering in allowed and want.dtype == np.float32:
+            # Tensor cores truncate their accumulator after every few terms.
+            room = min(terms / 8, 2048) * _SINGLE_EPS * sizes_of(want)
+            yield from (Fit((lowering,), total.with_factors(rounding), room) for rounding in factor_roundings(bits))
+
+
+class _SumFitter:
+    def __init__(self, bounds: Bounds, got: Array, want: Array, allowed: Collection[Lowering]) -> None:
+        self._sum, self._got, self._want, self._allowed = bounds.sum, got, want, allowed
+        self._basic = bounds.basic(want, want.dtype)
+        self._is_half = Lowering.HALF_ACCUMULATOR in allowed and want.dtype in HALF_FLOATS
+        self._found_sample: ErrorSample | None = None
+
+    def best(self) -> Fit:
+        plain, emulated = Fit((), self._want), []
+        for fit in emulations(self._sum, self._want, self._allowed):
+            # The room for near ties may hold a result that was never quantized.
+            if self._holds(fit) and self._mean_error(fit) <= self._mean_error(plain):
+                return fit
+            emulated.append(fit)
+            if self._is_half and self._sample.is_closer(fit.expected, self._want, times=2):
+                break  # no emulation can hold alone, and this one leaves little to explain
+            if self._is_half and len(emulated) == 1 and self._holds(summed := self._with_accumulator(plain)):
+                return summed  # the usual case, which spares the emulations of rare block sizes
+        closest = min([plain, *emulated], key=lambda fit: self._sample.typical_error(fit.expected))
+        fit = self._with_accumulator(closest)
+        if self._holds(fit) or self._sample.is_closer(closest.expected, self._want):
+            return fit
+        return next(self._unemulated(), None) or (fit if closest is plain else self._with_accumulator(plain))
+
+    def _holds(self, fit: Fit) -> bool:
+        return bool((distance(self._got, fit.expected) <= self._basic + fit.room).all())
+
+    def _mean_error(self, fit: Fit) -> float:
+        return float(np.mean(np.nan_to_num(distance(self._got, fit.expected), posinf=0)))
+
+    @property
+    def _sample(self) -> ErrorSample:
+        if self._found_sample is None:
+            magnitudes, norms = self._sum.magnitudes(), self._sum.norms(self._want)
+            self._found_sample = ErrorSample(self._got, self._want, magnitudes, norms)
+        return self._found_sample
+
+    def _with_accumulator(self, fit: Fit) -> Fit:
+        if not self._is_half:
+            return fit
+        room = self._sample.room_for(fit.expected, self._basic + fit.room, self._accumulator_room())
+        if room is None:
+            return fit
+        return replace(fit, lowerings=(*fit.lowerings, Lowering.HALF_ACCUMULATOR), room=fit.room + room)
+
+    def _accumulator_room(self) -> Array:
+        """Each partial sum is rounded. They are about as large as the result, or as the terms' norm."""
+        eps, tiny, _ = limits(self._want.dtype)
+        walk = math.sqrt(self._sum.terms(self._want)) * eps
+        partial_sums = sizes_of(self._want) + self._sum.norms(self._want)
+        room = 2 * eps * self._sum.magnitudes() + min(walk, _MAX_DRIFT) * partial_sums + walk * tiny
+        return np.asarray(room, np.float64)
+
+    def _unemulated(self) -> Iterator[Fit]:
+        """For kernels that round something other than the operands, or round them in a way of their own."""
+        for lowering, room in self._rounding_rooms():
+            both = room + self._accumulator_room() if self._is_half else room
+            if (granted := self._sample.room_for(self._want, self._basic, both)) is not None:
+                yield Fit((lowering,), self._want, granted)
+
+    def _rounding_rooms(self) -> Iterator[tuple[Lowering, Array]]:
+        """Eight standard deviations of the error that rounded operands give."""
+        node, inputs = self._sum.node, self._sum.inputs
+        for lowering, bits in FACTOR_BITS.items():
+            if lowering in self._allowed and self._want.dtype == np.float32:
+                norms = self._sum.norms(self._want)
+                if classes.is_convolution(node) and max(inputs[1].shape[2:], default=1) > 1:
+                    # Winograd and FFT round transformed values, whose errors are larger and spread to neighbours.
+                    norms = 2 * (norms + typical_size(norms))
+                yield lowering, 2.5 * 2.0**-bits * norms
+        if Lowering.OTHER_INT8 in self._allowed:
+            variances = np.minimum(int8_steps(inputs[0], inputs[0].shape[-1]) ** 2 / 12, sizes_of(inputs[0]) ** 2)
+            yield Lowering.OTHER_INT8, 8 * np.sqrt(block_weights.multiply(node, inputs, variances, np.square))
+
+
+def _fit_by_perturbation(
+    bounds: Bounds, output: int, got: Array, want: Array, allowed: Collection[Lowering]
+) -> Fit | None:
+    """Attention and the like pass their products through a function, which may magnify their errors."""
+    for lowering in filter(allowed.__contains__, Lowering):
+        if size := relative_noise(lowering, want.dtype, classes.longest_sum(bounds.node, bounds.inputs)):
+            room = 8 * bounds.deviation(output, want, size) + 2 * size * (sizes_of(want) + typical_size(want))
+            granted = ErrorSample(got, want).room_for(want, bounds.basic(want, want.dtype), room, _PERTURBED_MARGIN)
+            if granted is not None:
+                return Fit((lowering,), want, granted)
+    return None
+
+
+def relative_noise(lowering: Lowering, dtype: np.dtype, terms: float) -> float:
+    """About how far this arithmetic moves a sum of products of that type, relative to its size."""
+    if lowering == Lowering.HALF_ACCUMULATOR:
+        return min(math.sqrt(terms) * limits(dtype)[0], _MAX_DRIFT) / 4 if dtype in HALF_FLOATS else 0.0
+    if lowering in FACTOR_BITS:
+        return 2.0 ** -FACTOR_BITS[lowering] / 2 if dtype == np.float32 else 0.0
+    return 1 / 128 if lowering in (Lowering.INT8, Lowering.OTHER_INT8) else 0.0

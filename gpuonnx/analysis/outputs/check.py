@@ -1,0 +1,110 @@
+"""The outputs have the last word: one that is far from the right one, with no culprit to explain it, is a finding."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from gpuonnx.analysis.diff.impact import FAIR_SHARE, impacts_of
+from gpuonnx.analysis.diff.judge import Judge
+from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.fusion.bisect import Group, Symptom
+from gpuonnx.analysis.fusion.findings import report_unexplained
+from gpuonnx.analysis.numerics.compare import Tolerance
+from gpuonnx.analysis.numerics.output_error import FAR, OutputError, error_of, measure, output_errors
+from gpuonnx.analysis.numerics.perturbation import Jitter
+from gpuonnx.analysis.outputs.instability import Instability, InstabilityFinder
+from gpuonnx.analysis.outputs.messages import unstable_message
+from gpuonnx.errors import Cause
+from gpuonnx.graph.graph import leading_to
+from gpuonnx.graph.values import Value
+from gpuonnx.runtime.provider.reference import Reference
+from gpuonnx.runtime.record import Record
+
+
+@dataclass(eq=False)
+class OutputCheck:
+    """For a finished run whose culprits have their impacts. Call `run` with numpy's warnings off."""
+
+    record: Record
+    judge: Judge
+    reference: Reference
+    tolerance: Tolerance
+    shipped: Mapping[str, Value]  # the untouched model's outputs, where it was run and they can be compared
+    with_all_tensors: Callable[[], Record]  # the record, with what `capture` has dropped from it
+
+    def run(self) -> list[OutputError]:
+        """Adds the findings, and returns a row for each output."""
+        return [
+            row if math.isnan(row.error) else self._checked(row) for row in output_errors(self.record, self.judge.pure)
+        ]
+
+    def _checked(self, row: OutputError) -> OutputError:
+        name = row.output
+        by_node, shipped = self.record.value(name), self.shipped.get(name, self.record.value(name))
+        whole = row if shipped is by_node else measure(name, shipped, self.judge.pure.value(name))
+        wide = self.judge.float32_run.tensors
+        error = max(row.error, whole.error, error_of(by_node, wide[name]) if name in wide else 0)
+        if error <= FAR or self._is_explained(name, error, "mismatch"):
+            is_whole_wrong = any(done.group and done.impacts.get(name) for done in self.judge.judgements)
+            return whole if is_whole_wrong and whole.error > row.error else row
+
+        finder = self._finder
+        got = next((value for value in (by_node, shipped) if finder.is_far(name, value)), by_node)
+        row = replace(measure(name, got, finder.truth.value(name)), is_against_float64=True)
+        if row.is_far and (excuse := finder.excuse(name, got)):
+            return replace(row, excuse=excuse)
+        if row.is_far and not self._is_explained(name, row.error, "overflow"):
+            judgement = self._report(row, finder) if got is by_node else self._report_untouched(row)
+            judgement.impacts = {**judgement.impacts, name: row.error}
+        return row
+
+    def _is_explained(self, output: str, error: float, verdict: str) -> bool:
+        """Whether the culprits with this verdict, each alone or all together, do a fair share of that error."""
+        impacts = [done.impacts.get(output, 0.0) for done in self.judge.judgements if done.verdict == verdict]
+        if verdict == "mismatch":
+            impacts.append(impacts_of(self.judge.with_faults, self.judge.pure)[output])
+        return max(impacts, default=0.0) >= FAIR_SHARE * min(error, 1)
+
+    @cached_property
+    def _whole_record(self) -> Record:
+        return self.with_all_tensors()
+
+    @cached_property
+    def _finder(self) -> InstabilityFinder:
+        return InstabilityFinder(self._whole_record, self.reference, self.tolerance, self.judge.replaced)
+
+    def _report(self, row: OutputError, finder: InstabilityFinder, remark: str = "") -> Judgement:
+        found, name = finder.find(row.output), row.output
+        judgement = self._judgements[found.magnifier.name]
+        if judgement.verdict not in CULPRITS:
+            if not remark and name in self.shipped:
+                is_shown = finder.is_far(name, self.shipped[name])
+                remark = f"The untouched model {'shows this too' if is_shown else 'does not show this'}."
+            judgement.verdict, judgement.cause = "unstable", Cause.ROUNDING
+            judgement.message = f"{unstable_message(found, row, finder.record, finder.truth)}\n{remark}".strip()
+            judgement.message += self.judge.replacement_remark(found.magnifier)
+            judgement.path = tuple(node.name for node in found.path)
+            self._keep_evidence(found)
+        return judgement
+
+    def _report_untouched(self, row: OutputError) -> Judgement:
+        """The untouched model shows no inner tensors, so a CPU run that rounds in another way stands in for it."""
+        name, record, truth = row.output, self._whole_record, self._finder.truth.value(row.output)
+        runs = Jitter(record, self.reference, []).records()
+        stand_in = max(runs, key=lambda run: error_of(run.value(name), truth))
+        if error_of(stand_in.value(name), truth) >= min(row.error, 1) / 4:
+            remark = "Only the untouched model shows this. The figures within it are from a CPU run that rounds alike."
+            return self._report(row, InstabilityFinder(stand_in, self.reference, self.tolerance), remark)
+        group = Group(leading_to(record.graph.nodes, [name]), record, self.reference, self.tolerance)
+        symptom = Symptom(tensor=name, got=self.shipped[name], error=row.error, bound_ratio=row.error / FAR)
+        return report_unexplained(group, symptom, self._judgements)
+
+    @cached_property
+    def _judgements(self) -> dict[str, Judgement]:
+        return {done.step.node.name: done for done in self.judge.judgements}
+
+    def _keep_evidence(self, found: Instability) -> None:
+        for name in {name for node in found.path for name in node.reads + node.outputs} & self.record.uncaptured:
+            self.record.tensors[name] = self._whole_record.value(name)
+            self.record.uncaptured.remove(name)

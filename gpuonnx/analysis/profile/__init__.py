@@ -1,0 +1,1 @@
+"""Partitions, timelines and allocator simulations of a profiled run."""

@@ -1,0 +1,243 @@
+"""GPU memory along a run: as measured, or replayed under another allocator's rules."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuonnx.errors import InputError
+from gpuonnx.runtime.profiling.buckets import (
+    WEBGPU_BUCKETS,
+    aligned,
+    bucket_size,
+    dml_bucket,
+    webgpu_bucket,
+    whole_words,
+)
+from gpuonnx.runtime.profiling.data import Allocation, Eviction, Measurement
+from gpuonnx.text import listing
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    bucket: Callable[[int], int]
+    unrounded: Callable[[int], int]
+    most_kept: Callable[[int], float] = lambda size: math.inf  # idle buffers of one size
+    pooling: bool = True
+    round_weights: bool = False
+    round_activations: bool = True
+
+
+_SWITCHES = ("pooling", "round_weights", "round_activations")
+POLICIES = {
+    policy.name: policy
+    for policy in [
+        Policy("wgpu", bucket_size, whole_words),
+        Policy("ort:dml", dml_bucket, partial(aligned, step=4), lambda n: math.inf if n == dml_bucket(n) else 0),
+        Policy("ort:webgpu", webgpu_bucket, partial(aligned, step=16), lambda size: WEBGPU_BUCKETS.get(size, 0)),
+        Policy("exact", int, int, pooling=False),
+    ]
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Usage:
+    """The buffers of one run, and what they add up to."""
+
+    label: str
+    simulated: bool
+    allocations: Sequence[Allocation]
+    evictions: Sequence[Eviction]
+    positions: int
+    idle_before: int
+
+    @cached_property
+    def _changes(self) -> NDArray[np.int64]:
+        """For each event in turn: its tick, its position, and the bytes that it adds to live, waste and idle."""
+        changes = [(-1, 0, 0, 0, self.idle_before)]
+        for held in self.allocations:
+            waste = held.reserved - held.requested
+            changes.append((held.taken, held.birth, held.requested, waste, -held.reserved * held.reused))
+            if held.returned is not None:
+                changes.append((held.returned, held.death, -held.requested, -waste, held.reserved * held.pooled))
+        changes += [(gone.tick, gone.position, 0, 0, -gone.nbytes) for gone in self.evictions]
+        return np.array(sorted(changes, key=lambda change: change[0]), np.int64)
+
+    @cached_property
+    def moments(self) -> NDArray[np.int64]:
+        """After each event: the position, and the bytes live, lost to rounding and idle."""
+        return np.column_stack([self._changes[:, 1], self._changes[:, 2:].cumsum(axis=0)])
+
+    @property
+    def peak_live(self) -> int:
+        return int(self.moments[:, 1].max())
+
+    @property
+    def peak_reserved(self) -> int:
+        return int(self.moments[:, 1:].sum(axis=1).max())
+
+    @cached_property
+    def baseline(self) -> int:
+        """Where a picture's axis begins: above the weights, if they would flatten all else."""
+        weights = sum(held.requested for held in self.allocations if held.kind == "weight")
+        return weights if self.peak_live / 2 < weights < self.peak_live else 0
+
+    @property
+    def peak_position(self) -> int:
+        return int(self.moments[self.moments[:, 1].argmax(), 0])
+
+    @property
+    def idle_after(self) -> int:
+        """Once the outputs, too, are returned."""
+        return int(self.moments[-1, 3])
+
+    @cached_property
+    def by_position(self) -> NDArray[np.int64]:
+        """Live, waste and idle bytes during each node, at its moment of most bytes reserved, and then most live."""
+        rows: list[Any] = []
+        groups = {
+            at: [row[1:] for row in group] for at, group in itertools.groupby(self.moments.tolist(), lambda row: row[0])
+        }
+        state = self.moments[0, 1:].tolist()
+        for position in range(self.positions):
+            states = [state, *groups.get(position, [])]
+            rows.append(max(states, key=lambda row: (sum(row), row[0])))
+            state = states[-1]
+        return np.array(rows, np.int64)
+
+    def fullest_ticks(self) -> list[int]:
+        """For each position, the first tick at which the most is live during it."""
+        ticks, before = [], (0, -1)
+        events = zip(
+            self.moments[:, 0].tolist(), self.moments[:, 1].tolist(), self._changes[:, 0].tolist(), strict=True
+        )
+        groups = {at: [event[1:] for event in group] for at, group in itertools.groupby(events, lambda event: event[0])}
+        for position in range(self.positions):
+            states = [before, *groups.get(position, [])]
+            ticks.append(max(states, key=lambda state: state[0])[1])
+            before = states[-1]
+        return ticks
+
+    @property
+    def requests(self) -> list[Allocation]:
+        """Those that a pool could serve."""
+        return [held for held in self.allocations if held.kind != "weight"]
+
+    @property
+    def created(self) -> int:
+        return sum(not held.reused for held in self.requests)
+
+    @property
+    def hit_rate(self) -> float:
+        return 1 - self.created / len(self.requests) if self.requests else 0.0
+
+    def alive(self, position: int | None) -> list[Allocation]:
+        """At any time during that node, or with None at the very moment of the peak. Largest first."""
+        if position is None:
+            now = self._changes[self.moments[:, 1].argmax(), 0]
+            found = [h for h in self.allocations if h.taken <= now and (h.returned is None or h.returned > now)]
+        else:
+            found = [held for held in self.allocations if held.birth <= position <= held.death]
+        return sorted(found, key=lambda held: -held.requested)
+
+    def buckets(self) -> list[dict[str, Any]]:
+        groups = defaultdict(list)
+        for held in self.requests:
+            groups[held.reserved].append(held)
+        return [
+            {
+                "size": size,
+                "requests": len(group),
+                "hits": (hits := sum(held.reused for held in group)),
+                "hit_rate": hits / len(group),
+                "fill": sum(held.requested for held in group) / (size * len(group) or 1),
+            }
+            for size, group in sorted(groups.items())
+        ]
+
+    def totals(self) -> dict[str, Any]:
+        facts = ("simulated", "peak_live", "peak_reserved", "created", "hit_rate")
+        return {"policy": self.label} | {name: getattr(self, name) for name in facts}
+
+
+def usages(runs: Sequence[Measurement], policy: str | None = None, **switches: bool | None) -> list[Usage]:
+    """Of runs that follow one another on one pool. Measured, where that is possible and nothing else is asked."""
+    changed: dict[str, Any] = {name: value for name, value in switches.items() if value is not None}
+    for name, value in switches.items():
+        if name not in _SWITCHES:
+            raise InputError(f"There is no switch {name!r}. The switches are {listing(_SWITCHES)}.")
+        if value not in (None, True, False):
+            raise InputError(f"{name} is {value!r}, but must be True or False.")
+    if policy is None and not changed and runs[0].has_pool_log:
+        return [Usage("measured", False, r.allocations, r.evictions, len(r.nodes) + 1, r.idle_before) for r in runs]
+    if policy is None:
+        policy = _own_policy(runs[0])
+    if not isinstance(policy, str) or policy not in POLICIES:
+        raise InputError(f"There is no memory policy {policy!r}. The policies are {listing(list(POLICIES))}.")
+    label = ", ".join([policy, *(f"{name}={value}" for name, value in changed.items())])
+    pool = _SimulatedPool(replace(POLICIES[policy], **changed), runs[0].idle_limit if policy == "wgpu" else math.inf)
+    return [pool.replay(run, f"{label} (simulated)") for run in runs]
+
+
+def side_by_side(runs: Sequence[Measurement], **switches: bool | None) -> list[list[Usage]]:
+    """What was measured, or else the provider's own policy, and then the others."""
+    is_measured = runs[0].has_pool_log
+    is_repeat = is_measured and all(value is None for value in switches.values())
+    names = sorted(POLICIES, key=lambda name: name != _own_policy(runs[0]))
+    others = [usages(runs, name, **switches) for name in names if not (name == "wgpu" and is_repeat)]
+    return [usages(runs), *others] if is_measured else others
+
+
+def _own_policy(run: Measurement) -> str:
+    return run.provider if run.provider in POLICIES else "exact"
+
+
+class _SimulatedPool:
+    def __init__(self, policy: Policy, idle_limit: float) -> None:
+        self._policy, self._idle_limit = policy, idle_limit
+        self._idle: dict[tuple[bool, int], list[int]] = defaultdict(list)  # a mappable buffer serves no shader
+        self._by_age: dict[int, tuple[bool, int]] = {}
+        self._numbers = itertools.count()
+        self._idle_bytes = 0
+
+    def replay(self, run: Measurement, label: str) -> Usage:
+        results, evictions, idle_before = list(run.allocations), [], self._idle_bytes
+        events = [(held.taken, at) for at, held in enumerate(results)]
+        events += [(held.returned, at) for at, held in enumerate(results) if held.returned is not None]
+        for tick, at in sorted(events):
+            results[at] = self._take(results[at]) if tick == results[at].taken else self._give_back(results[at])
+            while self._idle_bytes > self._idle_limit:
+                evictions.append(Eviction(tick, results[at].death, self._remove(next(iter(self._by_age)))))
+        return Usage(label, True, results, evictions, len(run.nodes) + 1, idle_before)
+
+    def _take(self, held: Allocation) -> Allocation:
+        policy, is_weight = self._policy, held.kind == "weight"
+        is_rounded = policy.round_weights if is_weight else policy.round_activations
+        size = (policy.bucket if is_rounded else policy.unrounded)(held.requested)
+        if is_weight or not (idle := self._idle[held.kind == "staging", size]):
+            return replace(held, buffer=next(self._numbers), reserved=size, reused=False, pooled=False)
+        buffer = idle[-1]
+        return replace(held, buffer=buffer, reserved=self._remove(buffer), reused=True, pooled=False)
+
+    def _give_back(self, held: Allocation) -> Allocation:
+        key, policy = (held.kind == "staging", held.reserved), self._policy
+        has_room = len(self._idle[key]) < policy.most_kept(held.reserved) and held.reserved <= self._idle_limit
+        if not (policy.pooling and has_room and held.kind != "weight"):
+            return held
+        self._idle[key].append(held.buffer)
+        self._by_age[held.buffer] = key
+        self._idle_bytes += held.reserved
+        return replace(held, pooled=True)
+
+    def _remove(self, buffer: int) -> int:
+        _, size = key = self._by_age.pop(buffer)
+        self._idle[key].remove(buffer)
+        self._idle_bytes -= size
+        return size

@@ -1,0 +1,121 @@
+"""One of two runs that are compared. It may hold only a few of its tensors."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.numerics.compare import Tolerance
+from gpuonnx.analysis.numerics.output_error import measure
+from gpuonnx.analysis.outputs.instability import InstabilityFinder
+from gpuonnx.analysis.outputs.messages import distance_text, unstable_message
+from gpuonnx.analysis.two_runs.tensor_check import Standing, Stretch, computed_standing
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import Value, is_float, is_half
+from gpuonnx.runtime.provider.reference import Reference
+from gpuonnx.runtime.record import Record, Step
+from gpuonnx.text import count, listing
+
+
+@dataclass(eq=False)
+class Side:
+    """One of two runs. A dump borrows its graph, its steps and any inputs that it lacks from the other."""
+
+    name: str
+    source: str  # where it came from, in words
+    record: Record
+    judgements: Mapping[str, Judgement] | None = None  # a Diff's, by node
+    replaced: frozenset[str] = frozenset()
+    is_dump: bool = False
+    assumed: frozenset[str] = frozenset()  # the borrowed inputs
+    _standings: dict[object, Standing] = field(default_factory=dict)
+    _finder: InstabilityFinder | None = None  # with its float64 run, once that is needed
+
+    def holds(self, name: str) -> bool:
+        return name in self.record.tensors and name not in self.assumed
+
+    @cached_property
+    def producers(self) -> dict[str, int]:
+        return {name: at for at, step in enumerate(self.record.steps) for name in step.node.outputs if name}
+
+    def step_of(self, name: str) -> Step | None:
+        return self.record.steps[self.producers[name]] if name in self.producers else None
+
+    def stretch(self, name: str, known: Container[str]) -> Stretch:
+        steps, start = self.record.steps, self.producers[name]
+        is_suspect: dict[int, bool] = {}
+        sources: dict[str, None] = {}
+        pending = [(start, True)]
+        while pending:
+            at, carries_data = pending.pop()
+            step = steps[at]
+            carries_data &= step.placement != "host" or step.node.exit is not None
+            if at in is_suspect and (is_suspect[at] or not carries_data):
+                continue
+            is_suspect[at] = carries_data
+            for read in filter(None, step.node.reads):
+                if read in known or read not in self.producers:
+                    sources[read] = None
+                else:
+                    pending.append((self.producers[read], carries_data))
+        order = sorted(is_suspect)
+        suspects = [steps[at].node for at in order if is_suspect[at] and not steps[at].node.exit]
+        return Stretch([steps[at] for at in order], list(sources), suspects or [steps[start].node])
+
+    def standing(self, name: str, reference: Reference, tolerance: Tolerance) -> Standing:
+        """Of a tensor that the run holds and one of its nodes made. The node's other outputs may count too."""
+        stretch = self.stretch(name, self.record.tensors)
+        step = stretch.steps[-1]
+        is_alone = list(stretch.suspects) == [step.node] and all(map(self.record.has, step.node.outputs))
+        key = step.node if is_alone else name
+        if key not in self._standings:
+            found = self._recorded(step) if all(map(self._has_passed, stretch.suspects[:-1])) else None
+            if found is None or (tolerance and found.state != "overflow"):
+                computed = computed_standing(self.record, stretch, name, is_alone, reference, tolerance)
+                found = found if found and computed.state == "unknown" else computed
+            if found.state == "wrong" and (overflowed := self._overflowed(stretch, name)):
+                found = Standing("unknown", f"{overflowed!r} has overflowed, and the run may have kept a wider copy")
+            self._standings[key] = replace(found, nodes=found.nodes or stretch.suspects, sources=stretch.sources)
+        return self._standings[key]
+
+    def instability(self, output: str, reference: Reference, tolerance: Tolerance) -> tuple[str, list[str], str] | None:
+        """If the output is far from a float64 run: the tensor at which rounding grew, the suspects, and a message."""
+        self._finder = finder = self._finder or InstabilityFinder(self.record, reference, tolerance, self.replaced)
+        got = self.record.value(output)
+        if not finder.is_far(output, got):
+            return None
+        found, row = finder.find(output), measure(output, got, finder.truth.value(output))
+        suspects = [node.name for node in self.stretch(found.tensor, self.record.tensors).suspects]
+        if len(suspects) == 1:
+            return found.tensor, suspects, unstable_message(found, row, self.record, finder.truth)
+        where = f"Rounding grows among {count(len(suspects), 'node')}, {listing(suspects)}"
+        return found.tensor, suspects, f"{where}, and so the output {output!r} {distance_text(row, 'a float64 run')}."
+
+    def _overflowed(self, stretch: Stretch, name: str) -> str | None:
+        """Another program may write a tensor in float16, and itself go on from the float32 that it came from."""
+        result: Value = self.record.value(name) if self.is_dump else None
+        if not (is_float(result) and np.isfinite(result).all()):
+            return None
+        values = ((source, self.record.value(source)) for source in stretch.sources if source in self.producers)
+        return next((source for source, value in values if is_half(value) and (value == np.inf).any()), None)
+
+    def _has_passed(self, node: Node) -> bool:
+        done = (self.judgements or {}).get(node.name)
+        return done is not None and done.verdict in ("ok", "inherited")
+
+    def _recorded(self, step: Step) -> Standing | None:
+        """A Diff's own verdict was reached with the user's reference functions, and on every tensor."""
+        if step.failed:
+            return Standing("right")  # the CPU's stand-in
+        done = (self.judgements or {}).get(step.node.name)
+        if done is None or done.verdict == "unchecked":
+            return None
+        if done.verdict == "overflow" or done.mismatches:
+            state: Literal["wrong", "overflow"] = "overflow" if done.verdict == "overflow" else "wrong"
+            return Standing(state, done.message, [step.node], (), done.own_error, done.bound_ratio, done.mismatches)
+        if done.verdict == "error" and not done.group:
+            return None
+        return Standing("right", nodes=[step.node], error=done.own_error, bound_ratio=done.bound_ratio)

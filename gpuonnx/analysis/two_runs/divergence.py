@@ -1,0 +1,326 @@
+"""Where two runs part.
+
+Two right runs differ in most float tensors, so a difference alone shows nothing. Where a tensor differs, each run is
+held against the CPU on its own earlier tensors. They part where one of them does not follow.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.numerics.bounds import unit
+from gpuonnx.analysis.numerics.compare import Tolerance
+from gpuonnx.analysis.numerics.metrics import is_numeric, relative_error
+from gpuonnx.analysis.numerics.output_error import FAR, error_of
+from gpuonnx.analysis.two_runs.compared_run import Side
+from gpuonnx.analysis.two_runs.tensor_check import Standing, Stretch, gap_text, over_tolerance
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import Value, describe, is_float, same
+from gpuonnx.runtime.messages import failure_message
+from gpuonnx.runtime.provider.reference import Reference
+from gpuonnx.runtime.record import Step
+from gpuonnx.text import count, listing, printable
+
+# Without the CPU's word, two results count as one within this many roundings, or times their inputs' difference.
+_ROUNDINGS = 8
+AMPLIFIED = 0.05  # an error that a user would not take for rounding
+
+
+@dataclass(frozen=True, repr=False)
+class Parting:
+    """A place where two runs go different ways."""
+
+    tensor: str
+    """The first tensor that shows it."""
+    nodes: list[str]
+    """The nodes among which the cause lies. Empty for an input or a weight."""
+    wrong: Literal["a", "b", "both"] | None
+    """The run that is at fault; None where neither is, or it cannot be told."""
+    message: str
+
+    @property
+    def node(self) -> str | None:
+        """The node's name; the last one's, if there are several."""
+        return self.nodes[-1] if self.nodes else None
+
+    def __repr__(self) -> str:
+        return printable(self.message)
+
+
+@dataclass
+class Row:
+    """A tensor that both runs hold."""
+
+    tensor: str
+    node: Node | None
+    verdict: Literal["same", "rounding", "inherited", "parts", "random", "unchecked"] = "same"
+    error: float = 0.0
+    reason: str = ""
+    standings: Sequence[Standing] = ()  # in runs a and b, where it differs
+
+
+@dataclass
+class Outcome:
+    rows: dict[str, Row] = field(default_factory=dict)
+    partings: list[Parting] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    shared: list[str] = field(default_factory=list)  # the nodes that are wrong in both runs alike
+
+
+class Walk:
+    """Goes once through the tensors that both runs hold, in running order."""
+
+    def __init__(self, a: Side, b: Side, reference: Reference, tolerance: Tolerance) -> None:
+        self._a, self._b = a, b
+        self._reference = reference
+        self._tolerance = tolerance
+        self._common = {name: None for name in b.record.tensors if b.holds(name) and a.holds(name)}
+        self._origins: dict[str, str] = {}  # for each tensor that differs by more than rounding, where that began
+        self._reported: set[str] = set()  # the nodes that have their parting
+        self._shared: dict[str, None] = {}  # the nodes that are wrong in both runs alike
+        self._outcome = Outcome()
+
+    def run(self) -> Outcome:
+        a, b = self._a, self._b
+        weights = [] if a.record.graph is b.record.graph else b.record.graph.weights
+        with np.errstate(all="ignore"):
+            for name in dict.fromkeys([*self._common, *filter(a.record.has, weights)]):
+                if name not in b.producers:
+                    self._given(name)
+            steps = [{step.node.name: step for step in side.record.steps} for side in (a, b)]
+            for node in {**steps[1], **steps[0]}:
+                first, second = (each.get(node) for each in steps)
+                self._failures(first, second)
+                for name in second.node.outputs if second else ():
+                    if name in self._common:
+                        self._made(name)
+            for name in b.record.graph.outputs:
+                self._far_output(name)
+        self._outcome.shared = list(self._shared)
+        return self._outcome
+
+    def _row(self, name: str) -> tuple[Row, Value, Value]:
+        step, first, second = self._b.step_of(name), self._a.record.value(name), self._b.record.value(name)
+        row = Row(name, step.node if step else None)
+        if not same(first, second):
+            row.verdict, row.error = "unchecked", relative_error(second, first)
+        if name in self._common or row.verdict != "same":  # the weights that agree would swamp the table
+            self._outcome.rows[name] = row
+        return row, first, second
+
+    def _given(self, name: str) -> None:
+        """An input or a weight; or without a model, any tensor."""
+        row, first, second = self._row(name)
+        if row.verdict == "same":
+            return
+        graph = self._b.record.graph
+        is_input = any(declared.name == name for declared in graph.inputs) and name in self._common
+        kind = "input" if is_input else "weight" if name in graph.weights else "tensor"
+        if kind == "tensor" and self._is_close(first, second, row.error):
+            row.verdict = "rounding"
+        elif kind == "tensor" and not self._tolerance and np.isfinite(row.error):
+            row.reason = "no model tells what rounding may do. Give model=, or rtol="
+        else:
+            self._part(row, [], None, f"The {kind} {name!r} differs. {_contrast(first, second)}")
+
+    def _failures(self, first: Step | None, second: Step | None) -> None:
+        """The faults that leave no wrong tensor: a node that fails, a fused group, and what the sanitizer finds."""
+        sides = (self._a, first), (self._b, second)
+        faults = [_hidden_fault(side, step) if step else None for side, step in sides]
+        for fault, (side, step), (other, counterpart) in zip(faults, sides, sides[::-1], strict=True):
+            if fault is None or step is None:
+                continue
+            node = step.node
+            if all(faults) or (counterpart and _is_culprit(other, node)):
+                self._shared[node.name] = None
+            elif not _would_show(fault, other, counterpart):
+                self._outcome.notes.append(
+                    f"Run {side.name} has a fault at {node.name!r}, which run {other.name} was not tested for."
+                )
+            else:
+                row = Row(next(filter(None, node.outputs), ""), node)
+                message = f"Only run {side.name} fails. {fault.message}"
+                self._part(row, fault.group or [node.name], "a" if side is self._a else "b", message)
+
+    def _made(self, name: str) -> None:
+        a, b = self._a, self._b
+        row, first, second = self._row(name)
+        assert row.node is not None
+        if failed := [side.name for side in (a, b) if (step := side.step_of(name)) and step.failed]:
+            row.error, row.reason = math.nan, f"run {' and '.join(failed)} gave no result, and holds the CPU's"
+        if row.node.name in self._reported and (row.verdict != "same" or name == self._outcome.partings[-1].tensor):
+            row.verdict, self._origins[name] = "parts", name
+            return
+        if row.verdict == "same":
+            self._origins.pop(name, None)
+            verdicts = [side.judgements.get(row.node.name) for side in (a, b) if side.judgements]
+            if verdicts and all(done and (done.mismatches or done.verdict == "overflow") for done in verdicts):
+                self._shared[row.node.name] = None
+            return
+        if replaced := [side.name for side in (a, b) if name in side.replaced]:
+            return self._part(row, [], None, f"{name!r} was replaced in the stepper, in run {' and '.join(replaced)}.")
+        stretches = [side.stretch(name, self._common) if name in side.producers else None for side in (a, b)]
+        sources = [source for stretch in stretches if stretch for source in stretch.sources]
+        origin = next((self._origins[source] for source in sources if source in self._origins), None)
+        errors = (self._outcome.rows[each].error for each in sources if each in self._outcome.rows)
+        incoming = max((error for error in errors if not math.isnan(error)), default=0)
+        is_close = self._is_close(first, second, row.error, incoming)
+        standings = [self._standing(side, stretch, name) for side, stretch in zip((a, b), stretches, strict=True)]
+        row.standings = standings = _with_narrow_one_blamed(*standings)
+        nodes = [node.name for node in standings[1].nodes] or [row.node.name]
+        contrast = _contrast(first, second)
+
+        wrong = [(side, found) for side, found in zip((a, b), standings, strict=True) if found.state in _FAULTY]
+        doubt = next((found for found in standings if found.state in ("random", "unknown")), None)
+        if len(wrong) == 2 and (origin or is_close or all(found.state == "overflow" for found in standings)):
+            self._shared[nodes[-1]] = None
+        elif wrong:
+            return self._blame(row, wrong, doubt)
+        if doubt and doubt.state == "random":
+            row.verdict, row.reason, self._origins[name] = "random", doubt.text, name
+        elif origin:
+            row.verdict, row.reason, self._origins[name] = "inherited", f"from {origin!r}", origin
+        elif is_close:
+            row.verdict = "rounding"
+        elif not self._is_same_model(stretches):
+            self._part(row, nodes, None, f"The two models compute {name!r} in different ways. {contrast}")
+        elif not doubt:
+            row.verdict = "rounding"
+        elif not incoming and len(nodes) == 1 and not (a.assumed or b.assumed):
+            message = f"{name!r} differs on the same inputs. {contrast}\nWhich is right is unknown: {doubt.text}."
+            self._part(row, nodes, None, message)
+        else:
+            row.reason, self._origins[name] = doubt.text, name
+
+    def _far_output(self, name: str) -> None:
+        """Runs do not agree to rounding where the model magnifies it until an output is far from a float64 run."""
+        row, sides = self._outcome.rows.get(name), (self._a, self._b)
+        if row is None or row.verdict != "rounding" or not all(name in side.producers for side in sides):
+            return
+        first, second = (side.record.value(name) for side in sides)
+        if max(error_of(first, second), error_of(second, first)) <= FAR or self._is_close(first, second, row.error):
+            return
+        far = {
+            side.name: found for side in sides if (found := side.instability(name, self._reference, self._tolerance))
+        }
+        if far:
+            tensor, nodes, message = far.get("b") or far["a"]
+            wrong: Literal["a", "b", "both"] = "both" if len(far) == 2 else "b" if "b" in far else "a"
+            row.verdict, row.reason = "inherited", f"from {tensor!r}"
+            subject = "Both runs are" if wrong == "both" else f"Run {wrong} is"
+            if nodes[-1] not in self._reported:
+                self._part(self._outcome.rows.get(tensor, row), nodes, wrong, f"{subject} unstable. {message}")
+
+    def _standing(self, side: Side, stretch: Stretch | None, name: str) -> Standing:
+        """The worst within the stretch, where one run may hold many more tensors than the other."""
+        if stretch is None:
+            return Standing("unknown", f"no node of run {side.name} makes it")
+        inner = [made for step in stretch.steps[:-1] for made in step.node.outputs if made not in self._common]
+        found = [side.standing(each, self._reference, self._tolerance) for each in [*filter(side.holds, inner), name]]
+        worst = next(
+            (each for states in (_FAULTY, ["unknown"], ["wider"]) for each in found if each.state in states), found[-1]
+        )
+        random = next((each for each in found[:-1] if each.state == "random"), None)
+        return Standing("unknown", random.text, stretch.suspects) if random and worst.state == "right" else worst
+
+    def _blame(self, row: Row, wrong: Sequence[tuple[Side, Standing]], doubt: Standing | None) -> None:
+        side, found = min(wrong, key=lambda each: len(each[1].nodes))
+        nodes = [node.name for node in found.nodes]
+        if len(nodes) == 1 and nodes[0] in self._reported:  # one fault that reaches two of a dump's tensors
+            row.verdict, row.reason, self._origins[row.tensor] = "inherited", f"from {nodes[0]!r}", row.tensor
+            return
+        lines = list(_blame_lines(wrong, doubt))
+        if len(wrong) == 2:
+            lines.append(_contrast(self._a.record.value(row.tensor), self._b.record.value(row.tensor)))
+        self._part(row, nodes, "both" if len(wrong) == 2 else "a" if side is self._a else "b", "\n".join(lines))
+
+    def _part(self, row: Row, nodes: Sequence[str], wrong: Literal["a", "b", "both"] | None, message: str) -> None:
+        row.verdict, self._origins[row.tensor] = "parts", row.tensor
+        if len(nodes) == 1 or row.tensor not in self._outcome.rows:
+            self._reported.update(nodes[-1:])
+        self._outcome.partings.append(Parting(row.tensor, list(nodes), wrong, message))
+
+    def _is_close(self, first: Value, second: Value, error: float, incoming: float = 0.0) -> bool:
+        if not (is_float(first) and describe(first) == describe(second)):
+            return False
+        if self._tolerance:
+            return over_tolerance(second, first, self._tolerance) <= 1
+        return error <= min(_ROUNDINGS * max(unit(first.dtype), incoming), AMPLIFIED)
+
+    def _is_same_model(self, stretches: Sequence[Stretch | None]) -> bool:
+        first, second = stretches
+        if self._a.record.graph is self._b.record.graph:
+            return True
+        if first is None or second is None:
+            return False
+        # Two runs of one model may have gone different ways through its bodies.
+        nodes = [{step.node.name: step.node for step in stretch.steps} for stretch in (first, second)]
+        pairs = [(nodes[0][name], nodes[1][name]) for name in nodes[0].keys() & nodes[1].keys()]
+        return all(_definition(x) == _definition(y) for x, y in [*pairs, (first.steps[-1].node, second.steps[-1].node)])
+
+
+_FAULTY = ("wrong", "overflow")
+
+
+def _with_narrow_one_blamed(first: Standing, second: Standing) -> list[Standing]:
+    """Where one run escapes a narrow type, the other fails by keeping to it, however rightly."""
+    if {first.state, second.state} != {"right", "wider"}:
+        return [first, second]
+    wider = first if first.state == "wider" else second
+    text = f"{wider.text}. The other run computes it in a wider type. The model's range is at fault, not a kernel."
+    return [each if each is wider else replace(wider, state="overflow", text=text) for each in (first, second)]
+
+
+def _definition(node: Node) -> object:
+    whole = node.exit.whole if node.exit else node
+    return whole.signature, whole.reads
+
+
+def _contrast(first: Value, second: Value) -> str:
+    kind = "" if describe(first) == describe(second) and is_numeric(first) else f"it is {describe(second)}, and "
+    return f"In run b {kind}{gap_text(second, first, 'run a')}"
+
+
+def _is_culprit(side: Side, node: Node) -> bool:
+    done = (side.judgements or {}).get(node.name)
+    return done is not None and done.verdict in CULPRITS
+
+
+def _hidden_fault(side: Side, step: Step) -> Judgement | None:
+    if side.judgements is None:
+        return Judgement(step, "error", message=failure_message(step)) if step.failed else None
+    done = side.judgements[step.node.name]
+    return done if done.verdict in ("error", "mismatch") and not done.mismatches else None
+
+
+def _would_show(fault: Judgement, other: Side, step: Step | None) -> bool:
+    """Whether the other run would have met this fault, if it had it."""
+    if step is None or not step.reached:
+        return False
+    if fault.group:
+        return other.judgements is not None
+    if fault.verdict == "mismatch":
+        return step.activity.sanitize
+    if not other.is_dump:
+        return not step.failed
+    reached = set(step.node.outputs)
+    for later in other.record.steps:
+        if not reached.isdisjoint(filter(None, later.node.reads)):
+            reached.update(later.node.outputs)
+    return any(map(other.holds, reached))
+
+
+def _blame_lines(wrong: Sequence[tuple[Side, Standing]], doubt: Standing | None) -> Iterator[str]:
+    for side, found in wrong:
+        yield f"Run {side.name} {'overflows' if found.state == 'overflow' else 'is wrong'}. {found.text}"
+        if assumed := [name for name in found.sources if name in side.assumed]:
+            yield (
+                f"Run {side.name} holds no copy of {count(len(assumed), 'input')}, {listing(assumed)}, so the other "
+                "run's stood in. If it was fed other values, that explains this too."
+            )
+    if doubt:
+        yield f"Whether the other run is right is unknown: {doubt.text}."

@@ -1,1 +1,0 @@
-"""`gpuonnx.doctor`: what this machine has, and whether it works."""

@@ -1,0 +1,1 @@
+"""`gpuonnx.doctor`, and the search for an application's DLLs."""

@@ -1,0 +1,1 @@
+"""Reproducers, workarounds and float16 conversion."""

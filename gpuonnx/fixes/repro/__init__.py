@@ -1,0 +1,1 @@
+"""Writes a minimal reproducer of a culprit."""

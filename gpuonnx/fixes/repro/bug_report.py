@@ -1,0 +1,122 @@
+"""The Markdown that goes with a reproducer. Text from a model stands only in its code blocks."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PureWindowsPath
+from typing import Any
+
+from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.fixes.repro.case import Case
+from gpuonnx.fixes.scripts import render
+from gpuonnx.fixes.settings import Settings
+from gpuonnx.graph.values import Value, describe
+from gpuonnx.runtime.environment.snapshot import snapshot
+from gpuonnx.runtime.messages import attribute_text
+from gpuonnx.runtime.record import Record
+from gpuonnx.text import count
+
+_MOST_NODES = 40
+_MOST_VALUES = 16
+_VERBS = {"error": "fails", "overflow": "overflows", "unstable": "magnifies rounding"}
+
+
+def bug_report(
+    record: Record,
+    judgement: Judgement,
+    settings: Settings,
+    case: Case,
+    results: Mapping[str, Value],
+    *,
+    lines: Sequence[str],
+    output: str,
+    has_bounds: bool,
+    is_anonymized: bool,
+    is_patch: bool,  # whether `patch=` made the fault
+) -> str:
+    """`lines` say what was done and seen, and `output` is what the script printed."""
+    expected = ", and the outputs of a CPU reference" if results else "; the CPU gives no outputs either"
+    if judgement.verdict == "overflow":
+        expected = ", and the true outputs, in a type wide enough to hold them"
+    elif judgement.verdict == "unstable":
+        expected = ", and the outputs of a float64 run"
+    packages = f"numpy onnx {_runtime_packages(record, settings)}" if settings.providers else "gpuonnx"
+    return render(
+        "report.md",
+        title=f"The result of {_word(judgement.step.node.op_type)} was changed by a patch"
+        if is_patch
+        else _title(record, judgement, case),
+        lines=[*lines, *_blame(judgement)],
+        command=f"# needs {packages}\npython repro.py",
+        output=output,
+        optimization=settings.providers and case.optimization,
+        expected=expected,
+        has_bounds=has_bounds,
+        has_earlier_runs=bool(case.earlier),
+        model="\n".join(_model_lines(case, results)),
+        finding="" if is_anonymized else judgement.message,
+        environment="\n".join(_environment_lines(record, settings)),
+    )
+
+
+def _title(record: Record, judgement: Judgement, case: Case) -> str:
+    subject = _word(judgement.step.node.op_type)
+    if case.is_group:
+        subject = "A model" if case.whole else f"A group of {count(len(case.nodes), 'node')} that ends in {subject}"
+    return f"{subject} {_VERBS.get(judgement.verdict, 'gives a wrong result')} on {_word(record.provider)}"
+
+
+def _word(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9:]+", " ", text)[:60].strip() or "A node"
+
+
+def _blame(judgement: Judgement) -> list[str]:
+    if judgement.verdict == "overflow":
+        return ["The true result does not fit the tensor's type. That is the model's range, and no provider's bug."]
+    if judgement.verdict == "unstable":
+        return ["Each node is within its bound, and the model magnifies their rounding. That is no provider's bug."]
+    if judgement.cpu_rejects:
+        return ["The CPU cannot run this either, so the model or its inputs are at fault, and not the provider."]
+    return []
+
+
+def _model_lines(case: Case, results: Mapping[str, Value]) -> Iterator[str]:
+    opsets = {**{node.domain: node.opset for node in case.nodes}, **case.opsets}
+    yield f"opset  {', '.join(f'{domain!r} {at}' if domain else str(at) for domain, at in opsets.items())}"
+    for name, value in case.given.items():
+        values = f" = {value.tolist()}" if 0 < getattr(value, "size", 0) <= _MOST_VALUES else ""
+        yield f"{'weight' if name in case.constants else 'input '} {name!r} {describe(value)}{values}"
+    for node in case.nodes[:_MOST_NODES]:
+        arguments = [*map(repr, node.inputs), *(f"{key}={attribute_text(v)}" for key, v in node.attributes.items())]
+        yield f"node   {', '.join(map(repr, node.outputs))} = {node.operator}({', '.join(arguments)})"
+    if len(case.nodes) > _MOST_NODES:
+        yield f"       and {len(case.nodes) - _MOST_NODES:,} more"
+    yield from (f"output {name!r} {describe(results[name]) if name in results else ''}" for name in case.outputs)
+
+
+def _environment(record: Record) -> Mapping[str, Any]:
+    """A stepper that has not finished has yet to take it."""
+    return record.environment or snapshot()
+
+
+def _installed(record: Record) -> list[Mapping[str, Any]]:
+    found = _environment(record).get("onnxruntime", {})
+    return [*(build for build in found.get("builds", ()) if build["state"] == "active"), *found.get("plugins", ())]
+
+
+def _runtime_packages(record: Record, settings: Settings) -> str:
+    used = [each for each in _installed(record) if each.get("module", settings.plugin) == settings.plugin]
+    return " ".join(f"{each['name']}=={each['version']}" for each in used) or "onnxruntime"
+
+
+def _environment_lines(record: Record, settings: Settings) -> Iterator[str]:
+    """Without paths, which hold users' names."""
+    environment = _environment(record)
+    yield f"provider: {record.provider} on {record.device}"
+    if driver := environment.get("session", {}).get("driver"):
+        yield f"driver: {driver}"
+    yield from (f"options of {name}: {options}" for name, options in settings.providers if options)
+    yield f"system: {environment.get('os')}, Python {environment.get('python')}"
+    packages = {**environment.get("packages", {}), **{each["name"]: each["version"] for each in _installed(record)}}
+    yield f"packages: {', '.join(f'{name} {version}' for name, version in packages.items() if version)}"
+    for library in environment.get("libraries", ()):
+        yield f"{library['kind']}: {PureWindowsPath(library['path']).name} {library['version'] or ''}".rstrip()

@@ -1,0 +1,159 @@
+"""A culprit cut out of its model, with the tensors that it read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper
+
+from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.fusion.bisect import owned_steps
+from gpuonnx.errors import InputError
+from gpuonnx.fixes.settings import Settings
+from gpuonnx.graph.extract import sub_model
+from gpuonnx.graph.graph import Declared, Graph
+from gpuonnx.graph.io.save import editable
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.op_traits import host_nodes, parameter_positions
+from gpuonnx.graph.schema import oldest_equal_opset
+from gpuonnx.graph.values import Value, type_key, type_proto
+from gpuonnx.runtime.record import Record, Step
+
+_MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    nodes: Sequence[Node]
+    given: Mapping[str, Value]  # all that the nodes read from outside
+    constants: frozenset[str]  # those of them that are weights
+    outputs: Sequence[str]
+    optimization: str
+    declared: Mapping[str, Declared] = field(default_factory=dict)  # what the model says of tensors steers fusions
+    opsets: Mapping[str, int] = field(default_factory=dict)  # in place of the model's own
+    is_group: bool = False
+    whole: Graph | None = None  # set if the case is the untouched model
+    is_unstable: bool = False  # whether its fault is to be far from a float64 run
+    earlier: Sequence[Mapping[str, Value]] = ()  # the feeds that its session must run first
+
+    @property
+    def feeds(self) -> dict[str, Value]:
+        return {name: value for name, value in self.given.items() if name not in self.constants}
+
+    @property
+    def parameters(self) -> set[str]:
+        """The tensors that set shapes and axes, and are not data."""
+        return {node.inputs[at] for node in self.nodes for at in parameter_positions(node) if at < len(node.inputs)}
+
+    @property
+    def size(self) -> int:
+        return sum(getattr(value, "size", 0) for value in self.given.values())
+
+    def model(self, results: Mapping[str, Value]) -> onnx.ModelProto:
+        """Outputs take their types from `results`, since ONNX's checker wants them declared."""
+        held = self.whole.weights if self.whole else {name: self.given[name] for name in self.constants}
+        if any(_bytes(value) > _MOST_BYTES for value in [list(held.values()), *self.given.values(), *results.values()]):
+            raise InputError("The culprit's tensors are too large for ONNX's test-data layout, whose files hold 2 GB.")
+        if self.whole:
+            return ir.serde.serialize_model(editable(self.whole))
+        model = sub_model(self.nodes, self.given, self.constants, self.outputs, self.declared, self.opsets)
+        for output in model.graph.output:
+            if (value := results.get(output.name)) is not None and not output.type.tensor_type.HasField("shape"):
+                kind = type_proto(type_key(value), getattr(value, "shape", None))
+                output.CopyFrom(helper.make_value_info(output.name, kind))
+        return model
+
+
+def _bytes(value: Value) -> int:
+    return sum(map(_bytes, value)) if isinstance(value, list) else value.nbytes if isinstance(value, np.ndarray) else 0
+
+
+def cases(record: Record, judgement: Judgement, settings: Settings) -> Iterator[Case]:
+    """The models that may show the fault, smallest first."""
+    graph = record.graph
+    if judgement.earlier_feeds:
+        whole = Case(
+            graph.nodes, record.feeds, frozenset(), graph.outputs, settings.optimization, graph.declared, is_group=True
+        )
+        weights = {name: graph.weights[name] for node in graph.nodes for name in node.reads if name in graph.weights}
+        constants = frozenset(weights.keys() - whole.given.keys())
+        yield replace(whole, given=weights | record.feeds, constants=constants, earlier=judgement.earlier_feeds)
+        return
+    if judgement.verdict == "unstable":
+        owners = {step.node: owner for owner, step in owned_steps(record)}
+        regions = (dict.fromkeys(owners[step.node] for step in steps) for steps in unstable_regions(record, judgement))
+        for nodes in dict.fromkeys(map(tuple, regions)):
+            region = [node for node in nodes if node.operator != "Constant"]  # as weights, they can be anonymized
+            if all(map(record.has, _outside(region))):
+                yield replace(_together(record, set(region), settings), optimization="none", is_unstable=True)
+        return
+    if not judgement.group:
+        yield _alone(record, judgement.step.node, settings)
+        return
+    members = {graph.nodes_by_name[name] for name in judgement.group}
+    yield _together(record, members, settings)
+    # A finding names only data nodes, but a fusion may need the shape arithmetic around them.
+    wider = _with_shape_arithmetic(graph, members)
+    if wider != members and all(record.has(name) for node in wider for name in node.reads):
+        yield _together(record, wider, settings)
+    if record.kernels is not None:
+        feeds = record.feeds
+        yield Case(graph.nodes, feeds, frozenset(), graph.outputs, settings.optimization, is_group=True, whole=graph)
+
+
+def _alone(record: Record, node: Node, settings: Settings) -> Case:
+    """As the diff ran it: unoptimized, and with its real shapes."""
+    node = node.exit.whole if node.exit else node
+    alone = replace(node, captures=node.capture_labels)
+    sources = {name: source for name, source in zip(alone.reads, node.reads, strict=True) if name}
+    return Case(
+        [alone],
+        {name: _read(record, source) for name, source in sources.items()},
+        frozenset(name for name, source in sources.items() if record.is_constant(source)),
+        [name for name in node.outputs if name],
+        "none",
+        opsets={node.domain: oldest_equal_opset(node)} if settings.providers else {},
+    )
+
+
+def _together(record: Record, members: set[Node], settings: Settings) -> Case:
+    graph = record.graph
+    nodes = [node for node in graph.nodes if node in members]
+    made = [name for node in nodes for name in node.outputs if name]
+    outside = _outside(nodes)
+    # Only what no member reads, or what the rest of the model needs: another output could prevent the fusion.
+    readers = {name: set(graph.consumers.get(name, ())) for name in made}
+    outputs = [name for name in made if name in graph.outputs or readers[name] - members]
+    given = {name: _read(record, name) for name in outside}
+    constants = frozenset(filter(record.is_constant, outside))
+    return Case(nodes, given, constants, outputs or made[-1:], settings.optimization, graph.declared, is_group=True)
+
+
+def _outside(nodes: Sequence[Node]) -> list[str]:
+    made = {"", *(name for node in nodes for name in node.outputs)}
+    return list(dict.fromkeys(name for node in nodes for name in node.reads if name not in made))
+
+
+def unstable_regions(record: Record, judgement: Judgement) -> list[list[Step]]:
+    """The steps from the rounding to the unstable node, all before that node, and all before its far outputs."""
+    path = [step for step in record.steps if step.node.name in judgement.path]
+    return [path, record.leading_to(judgement.step.node.outputs), record.leading_to(judgement.impacts)]
+
+
+def _with_shape_arithmetic(graph: Graph, members: set[Node]) -> set[Node]:
+    host = {node for node in host_nodes(graph) if node.operator != "Constant"}
+    found = set(members)
+    for node in reversed(graph.nodes):
+        if node in host and any(reader in found for name in node.outputs for reader in graph.consumers.get(name, ())):
+            found.add(node)
+    return found
+
+
+def _read(record: Record, name: str) -> Value:
+    if not record.has(name):
+        raise InputError(f"No reproducer can be made: the result does not hold {name!r}, which the culprit reads.")
+    return record.value(name)

@@ -1,0 +1,160 @@
+"""What a case should give, how far each element may be off, and whether a result shows its fault."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gpuonnx.analysis.numerics.bounds import Bounds
+from gpuonnx.analysis.numerics.compare import Comparison, Tolerance, compare, in_providers_order
+from gpuonnx.analysis.numerics.metrics import distance, is_numeric, typical_size, widened
+from gpuonnx.analysis.numerics.output_error import FAR
+from gpuonnx.analysis.numerics.overflow import Overflow, find_overflows
+from gpuonnx.analysis.numerics.perturbation import Jitter, allowed_errors
+from gpuonnx.analysis.numerics.precision.allowed import allowed as allowed_lowerings
+from gpuonnx.analysis.outputs.instability import InstabilityFinder
+from gpuonnx.errors import Cause, Failure, InvalidNode, Unsupported
+from gpuonnx.fixes.repro.case import Case
+from gpuonnx.fixes.rerun import Outcome
+from gpuonnx.graph.op_traits import is_random
+from gpuonnx.graph.values import Array, Value, describe, is_float
+from gpuonnx.runtime.provider.reference import Reference
+from gpuonnx.runtime.record import Record, Step
+
+_SHARED_WORDS = 0.7
+
+
+@dataclass(frozen=True)
+class Fault:
+    cause: Cause
+    failure: Failure | None = None
+    bound_ratio: float = float("inf")
+
+
+def is_same_failure(first: Failure | None, second: Failure | None) -> bool:
+    """Whether they are one failure, though with other sizes, names and places in onnxruntime's source."""
+    if first is None or second is None:
+        return first is second
+    if {first.cause, second.cause} & {Cause.CRASH, Cause.HANG}:
+        return first.cause == second.cause
+    plain = re.sub(r"'[^']*'|gpuonnx_\w+", "", first.detail.partition("\n")[0])
+    words = set(re.findall(r"[A-Za-z]{3,}", plain))
+    return len(words & set(re.findall(r"[A-Za-z]{3,}", second.detail))) >= _SHARED_WORDS * len(words)
+
+
+def _in_type_of(own: Value, truth: Value) -> Value:
+    return truth.astype(own.dtype) if is_float(own) and is_float(truth) else truth
+
+
+class Expectation:
+    """The CPU's run of a case. Call its methods with numpy's warnings off."""
+
+    def __init__(self, case: Case, origin: Record, reference: Reference, tolerance: Tolerance) -> None:
+        self.case = case
+        self._reference = reference
+        self._tolerance = tolerance
+        self._record = record = Record(
+            origin.graph, "cpu", reference.device, tensors=dict(case.given), probed=origin.probed
+        )
+        self.rejection: Failure | None = None
+        self._is_random = False
+        for node in case.nodes:
+            inputs = [record.value(name) for name in node.reads]
+            self._is_random |= is_random(node, inputs)
+            try:
+                results = reference.execute(node, inputs)
+            except (InvalidNode, Unsupported) as error:
+                self.rejection = error.failure
+                break
+            record.tensors.update({name: value for name, value in zip(node.outputs, results, strict=True) if name})
+            record.steps.append(Step(node, "cpu" if node.reads else "host"))
+        self.results = {name: record.tensors[name] for name in case.outputs if not self.rejection}
+        if case.is_unstable:
+            self._finder = InstabilityFinder(record, reference, tolerance)
+            self.results = {
+                name: _in_type_of(own, self._finder.truth.value(name)) for name, own in self.results.items()
+            }
+
+    def fault(self, outcome: Outcome) -> Fault | None:
+        """By the diff's own rules."""
+        if outcome.failure or outcome.is_flagged:
+            return Fault(outcome.failure.cause, outcome.failure) if outcome.failure else Fault(Cause.SANITIZER)
+        got = outcome.outputs
+        if self.rejection or self._is_random:
+            return None
+        if self.case.is_unstable:
+            return Fault(Cause.ROUNDING) if any(self._finder.is_far(name, got[name]) for name in self.results) else None
+        if any(describe(got[name]) != describe(want) for name, want in self.results.items()):
+            return Fault(Cause.SHAPE)
+        if self.case.is_group:
+            ratio = max(self._excess(name, got[name]) for name in self.results)
+        else:
+            ratio = self._comparison(got).bound_ratio
+        if ratio > 1:
+            return Fault(Cause.VALUES, bound_ratio=ratio)
+        return Fault(Cause.OVERFLOW) if self.overflows(got) else None
+
+    def overflows(self, got: Mapping[str, Value]) -> list[Overflow]:
+        if self.case.is_group or self.rejection:
+            return []
+        node = self.case.nodes[0]
+        return find_overflows(node, self._inputs, [got.get(name) for name in node.outputs], self._reference)
+
+    def allowed(self, got: Mapping[str, Value]) -> dict[str, Array]:
+        """The largest right error of each element of the numeric outputs. `got` may hold the provider's results."""
+        compared = {name: want for name, want in self.results.items() if is_numeric(want) and not self._is_random}
+        allowed = {name: self._allowed(name, want) for name, want in compared.items()}
+        if self.case.is_group or any(describe(got.get(name)) != describe(want) for name, want in self.results.items()):
+            return allowed
+        # A close call is settled by more opinions than one number for each element can hold.
+        wrong = {mismatch.tensor: mismatch.wrong for mismatch in self._comparison(got).mismatches}
+        for name, want in compared.items():
+            gap, is_wrong = distance(got[name], want), wrong.get(name, False)
+            narrow = np.minimum(allowed[name], np.where(gap > allowed[name], np.inf, gap * 0.99))
+            allowed[name] = np.where(is_wrong, narrow, np.maximum(allowed[name], gap))  # type: ignore[arg-type]
+        return allowed
+
+    def _allowed(self, name: str, want: Array) -> Array:
+        if self._tolerance and is_float(want):
+            return self._tolerance.bound(want)
+        if self.case.is_unstable:  # an output that is far in its norm has an element beyond this
+            return np.full(want.shape, FAR * typical_size(want) if is_float(want) else 0.0)
+        if self.case.is_group:
+            return allowed_errors(want, self._jitter.results(name)) if is_float(want) else np.zeros(want.shape)
+        node = self.case.nodes[0]
+        at, bounds = node.outputs.index(name), Bounds(node, self._inputs, self._reference)
+        allowed = bounds.basic(want, want.dtype)
+        with suppress(InvalidNode, Unsupported):
+            truth = self._reference.referee(node, self._inputs)[at]
+            if is_numeric(truth) and truth.shape == want.shape:
+                apart = np.where(np.isfinite(widened(want)), distance(truth, want), 0)
+                wider = bounds.basic(truth, want.dtype) + bounds.allowance(at, truth, want.dtype) + apart
+                allowed = np.maximum(allowed, np.where(np.isfinite(apart), wider, 0))
+        return np.asarray(np.nan_to_num(allowed, posinf=np.inf))
+
+    def _excess(self, name: str, got: Value) -> float:
+        want = self.results[name]
+        if not (self._tolerance and is_float(want)):
+            return self._jitter.excess(name, got, want)
+        gap = distance(got, want)
+        return float(np.max(np.where(gap == 0, 0, gap / self._tolerance.bound(want)), initial=0))
+
+    def _comparison(self, got: Mapping[str, Value]) -> Comparison:
+        node = self.case.nodes[0]
+        have, want = ([values.get(name) for name in node.outputs] for values in (got, self.results))
+        expected, lowerings = (
+            in_providers_order(node, have, want),
+            allowed_lowerings(node, self._inputs, self._record.probed),
+        )
+        return compare(node, self._inputs, have, expected, self._reference, self._tolerance, lowerings)
+
+    @property
+    def _inputs(self) -> list[Value]:
+        return [self._record.value(name) for name in self.case.nodes[0].reads]
+
+    @cached_property
+    def _jitter(self) -> Jitter:
+        return Jitter(self._record, self._reference, self.case.outputs)

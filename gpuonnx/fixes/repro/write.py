@@ -1,0 +1,236 @@
+"""Writes the smallest model that shows a culprit's fault, and runs it before handing it over."""
+
+import os
+import re
+import runpy
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.errors import InputError
+from gpuonnx.fixes.repro.bug_report import bug_report
+from gpuonnx.fixes.repro.case import cases
+from gpuonnx.fixes.repro.folder import checked_folder, move_into, writing
+from gpuonnx.fixes.repro.oracle import Expectation, is_same_failure
+from gpuonnx.fixes.repro.reduce import Refined, refined
+from gpuonnx.fixes.rerun import Bench
+from gpuonnx.fixes.scripts import (
+    Finished,
+    Status,
+    adapter_argument,
+    kernel_imports,
+    render,
+    run_script,
+    write_values,
+)
+from gpuonnx.graph.values import Array, Value
+from gpuonnx.runtime.provider.kernel import Kernel
+from gpuonnx.runtime.record import Record
+from gpuonnx.text import count, listing, printable
+
+
+@dataclass(frozen=True, repr=False)
+class Reproducer:
+    """A folder that shows a fault to someone who has neither your model nor your program."""
+
+    folder: Path
+    reproduced: bool
+    """Whether its script was run, and showed the fault."""
+    anonymous: bool
+    """Whether the model's names and all of its weights and inputs were swapped for others."""
+    output: str
+    """What the script printed."""
+    message: str
+    """What was done and seen, in words."""
+
+    @property
+    def script(self) -> Path:
+        """The Python script, which runs from any folder."""
+        return self.folder / "repro.py"
+
+    @property
+    def report(self) -> Path:
+        """The bug report, in Markdown."""
+        return self.folder / "report.md"
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return printable(f"{self.message}\nWritten to {self.folder}: run repro.py, and read report.md.")
+
+
+def write_reproducer(
+    record: Record, judgement: Judgement, folder: str | os.PathLike[str], shrink: bool, anonymize: bool
+) -> Reproducer:
+    record = record.with_values(judgement.evidence)
+    target = checked_folder(folder, record.graph.files)
+    with Bench(record) as bench, np.errstate(all="ignore"), writing(target), tempfile.TemporaryDirectory() as scratch:
+        drafts = []
+        for at, choice in enumerate(_choices(record, judgement, bench, shrink, anonymize)):
+            drafts.append(_Draft(record, judgement, bench, choice, Path(scratch, str(at))).write())
+            if drafts[-1].reproduced:
+                break
+        best = drafts[-1] if drafts[-1].reproduced else drafts[0]
+        move_into(best.folder, target, record.graph.files)
+    return replace(best, folder=target)
+
+
+def _choices(record: Record, judgement: Judgement, bench: Bench, shrink: bool, anonymize: bool) -> list[Refined]:
+    step, candidates = judgement.step, list(cases(record, judgement, bench.settings))
+    got = {name: record.tensors[name] for name in step.node.outputs if name in record.tensors}
+    if (shrink or anonymize) and judgement.earlier_feeds:
+        raise InputError(
+            "A fault that an earlier run sets up needs the whole model, and cannot be shrunk or anonymized."
+        )
+    if shrink or anonymize:
+        if record.kernels is None and (not bench.may_run or step.node.op_type in bench.settings.kernels):
+            raise InputError("To shrink or anonymize, diff the model again: a saved run holds no code to run.")
+        if choice := refined(candidates, record, bench, shrink, anonymize):
+            return [choice]
+    return [Refined(case, {} if step.failed else got) for case in candidates]
+
+
+@dataclass(frozen=True)
+class _Draft:
+    record: Record
+    judgement: Judgement
+    bench: Bench
+    choice: Refined
+    folder: Path
+
+    def write(self) -> Reproducer:
+        case, settings, folder = self.choice.case, self.bench.settings, self.folder
+        expectation = Expectation(case, self.record, self.bench.reference, settings.tolerance)
+        expected, allowed = dict(expectation.results), expectation.allowed(self.choice.got)
+        if self.judgement.verdict == "overflow":
+            expected |= {found.tensor: _narrowest(found.truth) for found in expectation.overflows(self.choice.got)}
+        folder.mkdir()
+        (folder / "model.onnx").write_bytes(case.model(expectation.results).SerializeToString())
+        write_values(folder / "test_data_set_0", "input", list(case.feeds), case.feeds)
+        for number, feeds in enumerate(case.earlier):
+            write_values(folder / f"earlier_run_{number}", "input", list(case.feeds), feeds)
+        write_values(folder / "test_data_set_0", "output", case.outputs, expected)
+        bounds = {name: _rounded_up(bound) for name, bound in allowed.items() if settings.providers}
+        write_values(folder / "bounds", "bound", case.outputs, bounds)
+        (folder / "repro.py").write_text(self._script(expected), encoding="utf-8")
+
+        reproduced, verdict, finished = self._run()
+        lines = [verdict, *self._remarks()]
+        is_anonymized = self.choice.private is not None
+        report = bug_report(
+            *(self.record, self.judgement, settings, case, expectation.results),
+            lines=lines,
+            output=finished.output,
+            has_bounds=bool(bounds),
+            is_anonymized=is_anonymized,
+            is_patch=bool(self.judgement.step.patched) and not reproduced,
+        )
+        (folder / "report.md").write_text(report, encoding="utf-8")
+        seen = f"it fails: {finished.failure}" if finished.failure else finished.status.detail
+        message = "\n".join([verdict, *(f"  {line[:300]}" for line in seen.splitlines()[:1]), *lines[1:]])
+        return Reproducer(folder, reproduced, self.choice.private == [], finished.output, message)
+
+    @property
+    def _kernels(self) -> list[Kernel]:
+        """Any of them may be called by the culprit's kernel, but one that cannot be imported must not be in the way."""
+        operators = {(node.domain, node.op_type) for node in self.choice.case.nodes}
+        called = {each.op_type for each in self.judgement.step.activity.passes}
+        return [k for k in self.record.kernels or () if (k.domain, k.op_type) in operators or k.op_type in called]
+
+    @property
+    def _is_users_kernel(self) -> bool:
+        return self.judgement.step.node.op_type in self.bench.settings.kernels
+
+    def _script(self, expected: Mapping[str, Value]) -> str:
+        case, settings = self.choice.case, self.bench.settings
+        sequences = [
+            f"{prefix}_{at}.pb"
+            for prefix, values in (("input", case.feeds), ("output", expected))
+            for at, value in enumerate(values.values())
+            if isinstance(value, list)
+        ]
+        if settings.providers:
+            is_overflow = self.judgement.verdict == "overflow"
+            facts = {"optimization": case.optimization, "is_overflow": is_overflow, "sequences": sequences}
+            return render("ort_repro.py", settings=settings, earlier_runs=len(case.earlier), **facts)
+        is_live = self.record.kernels is not None
+        checks = {"rtol": settings.rtol, "atol": settings.atol, "sanitize": settings.sanitize or None}
+        return render(
+            "session_repro.py",
+            provider=self.record.provider,
+            imports=kernel_imports(self._kernels) if is_live or not self._is_users_kernel else None,
+            sequences=sequences,
+            adapter=adapter_argument(settings) if is_live else "",
+            diff_arguments="".join(f", {name}={_number(value)}" for name, value in checks.items() if value is not None),
+        )
+
+    def _run(self) -> tuple[bool, str, Finished]:
+        """Whether it shows the fault, that in a sentence, and what the script told."""
+        script, where = self.folder / "repro.py", "in a fresh process"
+        if not self.bench.may_run:
+            verdict = "Not run: the saved run names provider options or libraries. Read repro.py, then run it."
+            return False, verdict, Finished("", Status())
+        if kernel_imports(self._kernels) is None:
+            finished, where = self._run_here(script), "with your kernel, which repro.py has yet to be given"
+        else:
+            finished = run_script(script, self.bench.settings)
+        size = "the whole model" if self.choice.case.whole else count(len(self.choice.case.nodes), "node")
+        if finished.status.state == "unavailable":
+            return False, "Not reproduced: the script cannot be run on this machine.", finished
+        if patched := self.judgement.step.patched if finished.status.state == "right" else ():
+            what = "its output" if self.choice.private is not None else _code(patched)
+            return (
+                False,
+                f"Not reproduced: the node is right. `patch=` changed {what}, and is not part of this.",
+                finished,
+            )
+        if finished.status.state == "right":
+            return False, f"Not reproduced: the fault does not show in {size} alone, {where}.", finished
+        if not self._is_same_fault(finished):
+            return False, f"Not reproduced: {size} alone goes wrong in another way, {where}.", finished
+        return True, f"Reproduced with {size}, {where}.", finished
+
+    def _run_here(self, script: Path) -> Finished:
+        printed: list[str] = []
+        told = [Status()]
+        main = runpy.run_path(str(script))["main"]
+        main(self._kernels, printed.append, lambda *facts, **more: told.append(Status(*facts, **more)))
+        return Finished("\n".join(printed), told[-1])
+
+    def _is_same_fault(self, finished: Finished) -> bool:
+        if self.bench.settings.providers:
+            return is_same_failure(self.judgement.failure, finished.failure)
+        return finished.status.verdict == self.judgement.verdict
+
+    def _remarks(self) -> Iterator[str]:
+        private = self.choice.private
+        yield from self.choice.notes
+        if private is None:
+            yield "It holds the model's real weights and inputs."
+        elif private:
+            yield f"NOT ANONYMOUS: the names were replaced, but real values had to stay in {_code(private)}."
+        else:
+            yield "Names, weights and inputs were replaced. Operators, shapes, settings and round constants are kept."
+
+
+def _code(names: Sequence[str]) -> str:
+    return listing([re.sub(r"[^\w.]", "?", name) for name in names])
+
+
+def _number(value: float) -> str:
+    return 'float("inf")' if value == float("inf") else repr(value)
+
+
+def _narrowest(truth: Array) -> Array:
+    narrow = truth.astype(np.float32)
+    return narrow if np.array_equal(np.isfinite(narrow), np.isfinite(truth)) else truth
+
+
+def _rounded_up(bound: Array) -> Array:
+    narrow = np.asarray(bound, np.float32)
+    return np.asarray(np.where(narrow < bound, np.nextafter(narrow, np.float32(np.inf)), narrow))

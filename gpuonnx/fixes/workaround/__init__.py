@@ -1,0 +1,1 @@
+"""Finds and confirms a change that makes the outputs right."""

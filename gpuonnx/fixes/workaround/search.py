@@ -1,0 +1,271 @@
+"""The smallest change that makes a model's outputs right."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.fusion.bisect import Group, owned_steps
+from gpuonnx.analysis.fusion.findings import LEVELS
+from gpuonnx.analysis.minimize import fewest
+from gpuonnx.errors import Cause, InputError
+from gpuonnx.files_in_use import NEW_MODEL
+from gpuonnx.fixes.float16.convert import Converter
+from gpuonnx.fixes.repro.case import unstable_regions
+from gpuonnx.fixes.rerun import Bench, unrepeatable
+from gpuonnx.fixes.workaround.apply import Change, Changed
+from gpuonnx.fixes.workaround.confirm import Attempt, RightOutputs
+from gpuonnx.fixes.workaround.upcast import Unmendable, overflow_region
+from gpuonnx.graph.io.save import editable, graph_of, publish_model
+from gpuonnx.graph.node import Node
+from gpuonnx.runtime.record import Record
+from gpuonnx.text import count, listing, printable
+
+_MOST_TRIALS = 24
+
+
+@dataclass(frozen=True, repr=False)
+class Workaround:
+    """A change that was run and made the outputs right, or why there is none. It is true if one was found."""
+
+    found: bool
+    message: str
+    """What to change and what that gave, in words."""
+    code: str = ""
+    """The lines to paste, which open `session` with the change made."""
+    on_cpu: list[str] = field(default_factory=list)
+    """The nodes to keep on the CPU."""
+    optimization: str | None = None
+    """The lower optimization level, if one is needed."""
+    float32: list[str] = field(default_factory=list)
+    """The nodes to keep in float32."""
+    model: Path | None = None
+    """The mended model, if the change needs one."""
+    error_before: float = math.nan
+    """The outputs' largest relative error: infinite if the model failed, NaN if it was not measured."""
+    error_after: float = math.nan
+
+    def __bool__(self) -> bool:
+        return self.found
+
+    def __repr__(self) -> str:
+        return printable(f"{self.message}\n\n{self.code}".strip())
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """What is done about one culprit."""
+
+    on_cpu: tuple[str, ...] = ()
+    float32: tuple[str, ...] = ()
+
+
+def find_workaround(
+    runs: Sequence[tuple[Record, Sequence[Judgement]]], path: str | os.PathLike[str] | None
+) -> Workaround:
+    """One change for all the runs, which are of one Session."""
+    record = runs[0][0]
+    if record.kernels is None:
+        raise InputError(
+            "A workaround is confirmed by running the model, and this result has no Session. Where the model and "
+            "the provider are, use gpuonnx.Session(model, provider).diff(result.trace.feeds).workaround()."
+        )
+    if path is not None:
+        record.graph.files.claim(path, NEW_MODEL)
+    with Bench(record) as bench, np.errstate(all="ignore"):
+        try:
+            return _Search(runs, bench).workaround(path)
+        except Unmendable as reason:
+            return Workaround(False, f"No workaround was found: {reason}.")
+
+
+class _Search:
+    def __init__(self, runs: Sequence[tuple[Record, Sequence[Judgement]]], bench: Bench) -> None:
+        self._record, self._bench = runs[0][0], bench
+        self._graph = self._record.graph
+        self._records = [record for record, _ in runs]
+        self._samples = [record.original_feeds for record in self._records]
+        self._culprits = [done for _, judgements in runs for done in judgements if done.verdict in CULPRITS]
+        self._unstable = [
+            (record, done) for record, judgements in runs for done in judgements if done.verdict == "unstable"
+        ]
+        self._needs_new_sessions = any(done.cause == Cause.EARLIER_RUN for done in self._culprits)
+        self._results: dict[Change, Attempt] = {}
+
+    def workaround(self, path: str | os.PathLike[str] | None) -> Workaround:
+        if not self._culprits and not self._pinned:
+            return Workaround(False, "There is nothing to work around: the diff found no culprit.")
+        if rejected := next((done for done in self._culprits if done.cpu_rejects), None):
+            raise Unmendable(f"the CPU cannot run {rejected.step.node.name!r} either, so the model must be mended")
+        before = self._result(Change(self._bench.settings.optimization))
+        if before.is_right and self._needs_new_sessions:
+            return self._found(Change(self._bench.settings.optimization), before, path)
+        if before.is_right:
+            message = f"No workaround is needed for these inputs: as the model is shipped, {before}."
+            return Workaround(False, message, error_before=before.error)
+        for level, pieces in self._candidates():
+            if self._result(self._change(level, pieces)).is_right:
+                return self._found(self._reduced(level, pieces), before, path)
+        tried = [f"  {self._words(change)}: {result}" for change, result in list(self._results.items())[1:]]
+        lines = [f"No workaround was found. As it is, {before}.", *(["Tried:", *tried] if tried else [])]
+        return Workaround(False, "\n".join(lines), error_before=before.error)
+
+    def _candidates(self) -> Iterator[tuple[str, list[_Piece]]]:
+        """Float32 keeps a node on the GPU, and so comes before the CPU. A lower level slows the whole model."""
+        settings = self._bench.settings
+        alone = [done for done in self._culprits if not done.group and done.verdict in ("mismatch", "error")]
+        base = [_Piece(float32=tuple(self._region))] * bool(self._region) + [_Piece((name,)) for name in self._pinned]
+        on_cpu = [_Piece((self._own_name(done.step.node),)) for done in alone]
+        wider = [
+            _Piece(float32=piece.on_cpu) if done.mismatches and self._converter.can_convert(done.step.node) else piece
+            for done, piece in zip(alone, on_cpu, strict=True)
+        ]
+        groups = [_Piece(done.group) for done in self._culprits if done.group and done.cause != Cause.EARLIER_RUN]
+        lower = LEVELS[: LEVELS.index(settings.optimization)][::-1] if settings.providers else ()
+        for level in lower if groups else (settings.optimization, *lower):
+            for steadying, pieces in itertools.product(self._steadying(), (wider, on_cpu)):
+                yield level, list(dict.fromkeys(base + steadying + pieces))
+        if groups and any(len(piece.on_cpu) < len(self._graph.nodes) for piece in groups):
+            yield from (
+                (settings.optimization, list(dict.fromkeys(base + each + on_cpu + groups)))
+                for each in self._steadying()
+            )
+
+    def _steadying(self) -> Iterator[list[_Piece]]:
+        """For the unstable nodes: float32 and then the CPU, from where each one's error began, or from the start."""
+        regions = [unstable_regions(record, done) for record, done in self._unstable]
+        for is_wider, reach in itertools.product((True, False), (0, -1)) if regions else ():
+            nodes = [step.node for each in regions for step in each[reach] if step.placement != "host"]
+            if not is_wider:
+                yield [_Piece((self._own_name(node),)) for node in nodes]
+            elif wider := [_Piece(float32=(node.name,)) for node in nodes if self._converter.can_convert(node)]:
+                yield wider
+        yield from [] if regions else [[]]
+
+    def _reduced(self, level: str, pieces: Sequence[_Piece]) -> Change:
+        def suffices(some: Sequence[_Piece]) -> bool:
+            return self._result(self._change(level, some)).is_right
+
+        return self._change(level, [] if suffices([]) else fewest(pieces, suffices, _MOST_TRIALS)[0])
+
+    @staticmethod
+    def _change(level: str, pieces: Sequence[_Piece]) -> Change:
+        on_cpu = dict.fromkeys(name for piece in pieces for name in piece.on_cpu)
+        return Change(level, tuple(on_cpu), tuple(dict.fromkeys(name for piece in pieces for name in piece.float32)))
+
+    def _result(self, change: Change) -> Attempt:
+        if change not in self._results:
+            truths, changed = self._truths, self._changed(change)
+            sessions = [[feeds] for feeds in self._samples] if self._needs_new_sessions else [self._samples]
+            outcomes = [outcome for samples in sessions for outcome in changed.run(samples)]
+            if failure := next(filter(None, (outcome.failure for outcome in outcomes)), None):
+                self._results[change] = Attempt(False, math.inf, failure)
+            elif not truths:
+                self._results[change] = Attempt(True, math.nan)
+            else:
+                each = [truth.result(outcome.outputs) for truth, outcome in zip(truths, outcomes, strict=True)]
+                self._results[change] = Attempt(all(one.is_right for one in each), max(one.error for one in each))
+        return self._results[change]
+
+    def _changed(self, change: Change) -> Changed:
+        return Changed(change, self._record, self._converter, self._bench)
+
+    @cached_property
+    def _truths(self) -> list[RightOutputs]:
+        """For each sample, a CPU run in which nothing overflows. Empty if all that can be asked is that it runs."""
+        graph, bench = self._graph, self._bench
+        if self._region:
+            graph = graph_of(self._converter.convert(editable(graph), self._region))
+        records = [bench.record(graph, feeds) for feeds in self._samples]
+        if reason := next(filter(None, map(unrepeatable, records)), ""):
+            if all(done.verdict == "error" for done in self._culprits):
+                return []
+            raise Unmendable(f"none could be confirmed, since {reason}")
+        unstable = {output for _, done in self._unstable for output in done.impacts}
+        return [
+            RightOutputs(Group(graph.nodes, record, bench.reference, bench.settings.tolerance), unstable)
+            for record in records
+        ]
+
+    @cached_property
+    def _converter(self) -> Converter:
+        record, bench = self._record, self._bench
+        is_whole = all(record.has(name) for node in self._graph.nodes for name in node.outputs)
+        types = record if is_whole else bench.record(self._graph, self._samples[0])
+        return Converter(types, bench.reference, np.float16, np.float32)
+
+    @cached_property
+    def _region(self) -> list[str]:
+        seeds = [done.step.node for done in self._culprits if done.verdict == "overflow"]
+        return overflow_region(self._graph, self._samples, seeds, self._converter, self._bench) if seeds else []
+
+    @cached_property
+    def _pinned(self) -> list[str]:
+        """onnxruntime's untouched model knows nothing of the Session's on_cpu, which may be hiding a culprit."""
+        steps = [step for record in self._records for step in record.steps if self._bench.settings.providers]
+        kept = (step.node for step in steps if step.is_pinned and self._bench.settings.on_cpu)
+        return list(dict.fromkeys(map(self._own_name, kept)))
+
+    def _own_name(self, node: Node) -> str:
+        """A step within a body is named by its path, but the model knows the node by its own name."""
+        if node.name in self._graph.nodes_by_name:
+            return node.name
+        original = next((each for each in self._graph.all_nodes() if each.source is node.source), None)
+        owners = (owner for record in self._records for owner, step in owned_steps(record) if step.node is node)
+        return (original or next(owners)).name
+
+    def _words(self, change: Change) -> str:
+        parts = ["open a new session for each run"] * self._needs_new_sessions
+        if change.on_cpu:
+            parts.append(f"keep {count(len(change.on_cpu), 'node')} on the CPU ({listing(change.on_cpu)})")
+        if change.float32:
+            parts.append(f"keep {count(len(change.float32), 'node')} in float32 ({listing(change.float32)})")
+        if change.optimization != self._bench.settings.optimization:
+            parts.append(f"lower the optimization level to {change.optimization!r}")
+        return ", and ".join(parts)
+
+    def _found(self, change: Change, before: Attempt, path: str | os.PathLike[str] | None) -> Workaround:
+        settings, changed, after = self._bench.settings, self._changed(change), self._result(change)
+        if self._needs_new_sessions and before.is_right:  # that was measured with new sessions too
+            before = Attempt(False, max(done.impact for done in self._culprits), self._culprits[0].failure)
+        lines = [f"Workaround: {self._words(change)}.", f"Before, {before}.", f"After, {after}."]
+        if not self._truths:
+            lines.append("The outputs cannot be compared with the CPU's, so only the failure is known to be gone.")
+        if left := [name for name in self._unmended(change) if change.optimization == settings.optimization]:
+            lines.append(f"Left as they are, since they do not spoil the outputs for these inputs: {listing(left)}.")
+        written = None
+        if changed.is_edited:
+            written = publish_model(changed.model, _unused(settings.model) if path is None else path, self._graph.files)
+            lines.append(f"The mended model is {written}.")
+        return Workaround(
+            True,
+            "\n".join(lines),
+            changed.code(str(written or settings.model or "model.onnx")),
+            list(change.on_cpu),
+            None if change.optimization == settings.optimization else change.optimization,
+            list(change.float32),
+            written,
+            before.error,
+            after.error,
+        )
+
+    def _unmended(self, change: Change) -> list[str]:
+        names = dict.fromkeys(
+            self._own_name(done.step.node)
+            for done in self._culprits
+            if done.cause not in (Cause.ROUNDING, Cause.EARLIER_RUN)
+        )
+        return [name for name in names if name not in change.on_cpu + change.float32]
+
+
+def _unused(source: str) -> Path:
+    """In the working folder."""
+    stem = f"{Path(source).stem or 'model'}.mended"
+    names = itertools.chain([f"{stem}.onnx"], (f"{stem}-{number}.onnx" for number in itertools.count(2)))
+    return next(Path(name) for name in names if not (Path(name).exists() or Path(f"{name}.data").exists()))

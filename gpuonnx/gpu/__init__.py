@@ -1,1 +1,0 @@
-"""Adapters, buffers, shaders and dispatch, on wgpu. No ONNX."""

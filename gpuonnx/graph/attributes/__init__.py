@@ -1,0 +1,1 @@
+"""What the attributes of the harder operators mean."""

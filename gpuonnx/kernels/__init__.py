@@ -1,1 +1,0 @@
-"""The kernel decorator, its `ctx`, and the built-in operators."""

@@ -1,1 +1,0 @@
-"""Figures made from plain results. No widget code."""

@@ -1,0 +1,162 @@
+"""onnxruntime on the chosen provider, in a worker that is started again whenever it may be damaged."""
+
+import importlib.util
+import json
+import re
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import onnx
+
+from gpuonnx.errors import Cause, Failure, ProviderError, Unsupported
+from gpuonnx.graph.values import Value
+from gpuonnx.providers.ort.device_selection import choose, install_advice, short_name
+from gpuonnx.providers.ort.process import Worker
+from gpuonnx.providers.ort.session_cache import Loaded
+
+T = TypeVar("T")
+
+_PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { y = Relu(x) }'
+_ON_CPU = "fallback to CPU EP has been explicitly disabled"
+_NO_KERNEL = re.compile("Could not find an implementation|Provider type for .* is not set")
+_REASON = re.compile(r"(?=.*\bnode\b).*(not found|not supported|unsupported|fall.?back to)", re.IGNORECASE)
+
+
+class OrtRuntime:
+    def __init__(
+        self, name: str, adapter: object, options: Mapping[str, Any], libraries: Sequence[str], timeout: float | None
+    ) -> None:
+        if not importlib.util.find_spec("onnxruntime"):
+            raise ProviderError(f"The provider {name!r} needs onnxruntime, which is missing. {install_advice(name)}")
+        self.libraries, self.timeout = list(libraries), timeout
+        self._is_fresh = True
+        self.incidents: list[Failure] = []  # failures that a new worker did not repeat
+        self._worker = Worker()
+        try:
+            survey = self._survey()
+            self.version: str = survey["version"]
+            self.choice = choose(name, adapter, options, survey)
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pid(self) -> int | None:
+        return self._pid if self._worker.alive else None
+
+    def is_loaded(self, key: Hashable) -> bool:
+        return self._worker.alive and self._loaded.worker is self._worker and key in self._loaded
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def run(
+        self,
+        key: Hashable,
+        model: Callable[[], bytes | str],
+        feeds: Mapping[str, Value],
+        level: str,
+        gpu_only: bool,
+        weights: Mapping[str, Value] = MappingProxyType({}),
+        earlier: Sequence[Mapping[str, Value]] = (),
+    ) -> tuple[list[Value], list[str]]:
+        """The outputs and, if the model had to be loaded, the nodes on the CPU. A key of None is not kept loaded.
+
+        With `gpu_only`, raises Unsupported if onnxruntime would put any node on the CPU. `weights` holds the data
+        of initializers that the model marks as external. The `earlier` feeds are run first, in the same session.
+        """
+
+        def attempt(worker: Worker) -> tuple[list[Value], list[str]]:
+            on_cpu = [] if key in self._loaded else _load(worker, key, model(), weights, level, gpu_only)
+            unloaded = [key] if key is None else self._loaded.keep(key, sum(w.nbytes for w in weights.values()))
+            for other in earlier:
+                worker.call("run", key, dict(other), [])
+            return worker.call("run", key, dict(feeds), unloaded), on_cpu
+
+        return self._confirmed(attempt, keeps_model=key is not None)
+
+    def cpu_rejection(self, model: bytes | str, feeds: Mapping[str, Value] | None = None) -> Failure | None:
+        """Why onnxruntime's CPU provider refuses to load the model, or to run it on the feeds."""
+        try:
+            self._confirmed(lambda worker: worker.call("try_on_cpu", model, None if feeds is None else dict(feeds)))
+        except ProviderError as error:
+            return error.failure if error.cause == Cause.PROVIDER_ERROR else None
+        return None
+
+    def optimized(self, model: bytes, level: str) -> onnx.ModelProto:
+        return onnx.load_model_from_string(self._confirmed(lambda worker: worker.call("optimized", model, level)))
+
+    def profile(
+        self, model: bytes | str, folder: str, level: str, series: Sequence[Mapping[str, Value]]
+    ) -> tuple[onnx.ModelProto, list[dict[str, Any]], list[str]]:
+        """The optimized model, the events of a run on each of the feeds, and the verbose log.
+
+        `folder` holds the external data of a model that is given as bytes.
+        """
+        runs = [dict(feeds) for feeds in series]
+        optimized, events = self._confirmed(lambda worker: worker.call("profile", model, folder, level, runs))
+        try:
+            return onnx.load_model_from_string(optimized), json.loads(events, strict=False), self._worker.log()
+        except ValueError as error:
+            raise ProviderError(f"onnxruntime wrote a profile that is not valid JSON: {error}") from error
+
+    def _confirmed(self, attempt: Callable[[Worker], T], keeps_model: bool = False) -> T:
+        """A failure counts only in a new worker: what ran before may have left the memory or the device broken."""
+        earlier = None
+        while True:
+            if not (self._worker.alive and self._loaded.worker is self._worker):  # or its start was interrupted
+                self._worker = Worker()
+                self._survey()
+                self._start()
+            was_fresh, self._is_fresh = self._is_fresh, False
+            try:
+                self._loaded.sweep(before_passing_model=not keeps_model)
+                result = attempt(self._worker)
+            except ProviderError as error:
+                self.close()
+                if was_fresh or error.cause == Cause.HANG:
+                    raise
+                earlier = error.failure
+            else:
+                self.incidents += [earlier] if earlier else []
+                return result
+
+    def _survey(self) -> Any:
+        survey = self._worker.call("survey")
+        self._pid: int = survey["pid"]  # not the child's own: in a Windows venv, that is a launcher
+        return survey
+
+    def _start(self) -> None:
+        provider, probe = self.choice.provider, onnx.parser.parse_model(_PROBE).SerializeToString()
+        try:
+            arguments = self.choice.providers, self.choice.plugin_device, self.libraries, probe
+            if provider in self._worker.call("start", *arguments):
+                self._worker.timeout, self._is_fresh = self.timeout, True
+                self._loaded = Loaded(self._worker, needs_sweeping=short_name(provider) == "webgpu")
+                return
+            cause = " ".join(self._worker.log()[-3:]) or "onnxruntime fell back to the CPU."
+        except ProviderError as error:
+            cause = str(error)
+        self.close()
+        raise ProviderError(f"{provider} fails to start: {cause}\n`gpuonnx doctor` checks the drivers and libraries.")
+
+
+def _load(
+    worker: Worker, key: Hashable, model: bytes | str, weights: Mapping[str, Value], level: str, gpu_only: bool
+) -> list[str]:
+    try:
+        return list(worker.call("load", key, model, dict(weights), level, gpu_only))
+    except ProviderError as error:
+        if gpu_only and _NO_KERNEL.search(str(error)):
+            raise Unsupported(f"onnxruntime has no kernel for it on any provider: {error}") from None
+        if _ON_CPU not in str(error):
+            raise ProviderError(replace(error.failure, while_loading=True)) from None
+    with suppress(ProviderError):  # only the verbose log tells why
+        worker.call("load", key, model, dict(weights), level, gpu_only, True)
+    lines = [line for line in worker.log() if _REASON.match(line) and _ON_CPU not in line] if worker.alive else []
+    reason = re.sub(r",? ?node name:.*", "", lines[0]) if lines else "its log gives no reason"
+    raise Unsupported(f"onnxruntime places it on the CPU: {reason[:200]}")

@@ -1,0 +1,118 @@
+"""Turns the names that a user gives into an execution provider and one of its devices."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpuonnx.errors import AdapterError, ProviderError
+from gpuonnx.providers.wgpu.device.adapters import Adapter, adapters, native_adapters
+from gpuonnx.text import suggestion
+
+CPU = "CPUExecutionProvider"
+_SUFFIX = "ExecutionProvider"
+_ALIASES = {"directml": "dml", "trt": "tensorrt"}
+_PACKAGES = {
+    "coreml": "onnxruntime, on macOS",
+    "cuda": "onnxruntime-gpu",
+    "dml": "onnxruntime-directml, on Windows",
+    "openvino": "onnxruntime-openvino",
+    "qnn": "onnxruntime-qnn",
+    "tensorrt": "onnxruntime-gpu, and TensorRT itself",
+    "webgpu": "onnxruntime and onnxruntime-ep-webgpu",
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    providers: list[tuple[str, dict[str, str]]]  # with their options; the chosen one is first
+    plugin_device: int | None  # its place in the survey
+    device: str  # in words
+    twin: Adapter | None  # the same GPU as wgpu sees it, where that is known
+    plugin: tuple[str, int] | None = None  # its module, and the device's place among its own
+
+    @property
+    def provider(self) -> str:
+        return self.providers[0][0]
+
+
+def is_ort_name(name: object) -> bool:
+    return isinstance(name, str) and (name.lower().startswith("ort:") or name.endswith(_SUFFIX))
+
+
+def short_name(name: str) -> str:
+    short = name.lower().removeprefix("ort:").removesuffix(_SUFFIX.lower())
+    return _ALIASES.get(short, short)
+
+
+def install_advice(name: str) -> str:
+    package = _PACKAGES.get(short_name(name), "a build of onnxruntime that has it")
+    return f"Install {package}. Builds of onnxruntime overwrite each other, so uninstall any other first."
+
+
+def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mapping[str, Any]) -> Choice:
+    provider = _full_name(name, survey)
+    # TensorRT's options take only "True" for true, and some others' only "1".
+    spell = str if short_name(provider) == "tensorrt" else int
+    texts = {key: str(spell(value) if isinstance(value, bool) else value) for key, value in options.items()}
+    listed = [(at, facts) for at, facts in enumerate(survey["devices"]) if facts["provider"] == provider]
+    listed.sort(key=lambda pair: pair[1]["type"] == "CPU")
+    if provider in survey["plugins"]:
+        if not listed:
+            raise ProviderError(f"{provider} is installed, but finds no device. `gpuonnx doctor` lists the drivers.")
+        at, facts = _pick(adapter, listed, provider)
+        return Choice(
+            [(provider, texts)], at, *_identify(facts), (survey["plugins"][provider], listed.index((at, facts)))
+        )
+
+    device, twin = "its default device", None
+    if isinstance(adapter, int) or (isinstance(adapter, str) and adapter.isdigit() and len(adapter) == 1):
+        texts["device_id"] = str(adapter)
+    elif adapter is not None:
+        texts = _pick(adapter, listed, provider)[1]["options"] | texts
+    if "device_id" in texts:
+        same = (facts for _, facts in listed if facts["options"].get("device_id") == texts["device_id"])
+        device, twin = next(map(_identify, same), (f"its device {texts['device_id']}", None))
+    providers = [(provider, texts)]
+    if short_name(provider) == "tensorrt" and "CUDAExecutionProvider" in survey["available"]:
+        # As onnxruntime's documentation advises, CUDA takes the nodes that TensorRT does not.
+        providers.append(("CUDAExecutionProvider", {"device_id": texts.get("device_id", "0")}))
+    return Choice(providers, None, "the CPU" if provider == CPU else device, twin)
+
+
+def _full_name(name: str, survey: Mapping[str, Any]) -> str:
+    available = {short_name(full): str(full) for full in survey["available"]}
+    if short_name(name) in available:
+        return available[short_name(name)]
+    known = {*_PACKAGES, *map(short_name, survey["known"])}
+    hint = f" {install_advice(name)}" if short_name(name) in known else suggestion(short_name(name), known)
+    offered = ", ".join(f"ort:{short}" for short in available)
+    broken = "".join(f"\n{line}" for line in survey["broken"])
+    raise ProviderError(f"onnxruntime {survey['version']} has no provider {name!r}. It has {offered}.{hint}{broken}")
+
+
+def _pick(wanted: object, listed: Sequence[tuple[int, Any]], provider: str) -> tuple[int, Any]:
+    for index, (at, facts) in enumerate(listed):
+        words = f"{facts['name']} {facts['vendor']} {facts['type']} {_identify(facts)[0]}".lower()
+        is_named = isinstance(wanted, str) and not (wanted.isdigit() and len(wanted) == 1) and wanted.lower() in words
+        if is_named or str(wanted or 0) == str(index) or (wanted is not None and wanted == _identify(facts)[1]):
+            return at, facts
+    choices = "".join(f"\n  {index}: {_identify(facts)[0]}" for index, (_, facts) in enumerate(listed))
+    remedy = f"It has:{choices}" if listed else "It lists none by name, so give its device_id as a number."
+    raise AdapterError(f"No device of {provider} matches {wanted!r}. {remedy}")
+
+
+def _identify(facts: Mapping[str, Any]) -> tuple[str, Adapter | None]:
+    if facts["type"] != "CPU":
+        for adapter, native in native_adapters().items():
+            if (native.info["vendor_id"], native.info["device_id"]) == tuple(facts["ids"]):
+                return f"{adapter.name} ({facts['type']})", adapter
+        return f"{facts['name'] or facts['vendor']} ({facts['type']})", None
+    if short_name(facts["provider"]) != "webgpu":
+        return "the CPU", None
+    # Where onnxruntime discovers no GPU, as in containers, this provider picks an adapter without saying which.
+    usable = [adapter for adapter in adapters() if adapter.backend != "OpenGL"]
+    if len(usable) == 1:
+        return str(usable[0]), usable[0]
+    if all(adapter.software for adapter in usable):
+        return "a software adapter", None
+    return "an adapter of its own choosing, which may be a software adapter", None

@@ -1,0 +1,125 @@
+"""Measures the untouched model on an ONNX Runtime provider, from its optimized model, its profile and its log."""
+
+import math
+import re
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from gpuonnx.errors import InputError
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.values import Value, describe
+from gpuonnx.providers.ort.device_selection import CPU
+from gpuonnx.providers.ort.node_mapping import Executed
+from gpuonnx.providers.ort.optimized_run import BY_DESIGN, fill_measurement
+from gpuonnx.providers.ort.provider import OrtProvider
+from gpuonnx.runtime.plan import Task
+from gpuonnx.runtime.profiling.data import Measurement
+from gpuonnx.text import shape_text
+
+Event = dict[str, Any]
+
+_NO_KERNEL = re.compile(r"(.*kernel not found.*Op type: (\S+)),? node name: ?(.*)", re.IGNORECASE)
+_PREFERRED = re.compile(r"Force fallback to CPU execution for node: (.*?) because")
+_WITH_BODIES = ("If", "Loop", "Scan", "SequenceMap")
+_NUMPY_NAMES = {"float": "float32", "double": "float64"}
+_NOTES = [
+    "onnxruntime gives no true GPU time: its profile charges the GPU's work to whichever copy waits for it. "
+    "Only nodes on the CPU are timed.",
+    "onnxruntime tells nothing of GPU memory. Lifetimes follow from the nodes that it ran, without its kernels' "
+    "scratch or its reuse of a tensor in place, and every figure of memory is simulated.",
+]
+
+
+def measure(
+    provider: OrtProvider, graph: Graph, tasks: Sequence[Task], series: Sequence[Mapping[str, Value]]
+) -> list[Measurement]:
+    if any(task.pinned for task in tasks):
+        raise InputError("A profile shows onnxruntime's own placement of the whole model, which on_cpu cannot change.")
+    source = provider.untouched()
+    folder = str(Path(source).absolute().parent) if isinstance(source, str) else ""
+    named = _with_names(source, graph)
+    model, events, log = provider.runtime.profile(named, folder, provider.optimization, [series[0], *series])
+    reasons = {found[1]: BY_DESIGN for found in map(_PREFERRED.search, log) if found and found[1]}
+    for found in filter(None, map(_NO_KERNEL.search, log)):
+        for key in filter(None, (found[3], found[2])):
+            reasons.setdefault(key, f"onnxruntime: {found[1]}")
+    if provider.placement == "cpu":
+        reasons = {node.op_type: "the provider is the CPU" for node in model.graph.node}
+    weights = {
+        weight.name: math.ceil(math.prod(weight.dims) * _itemsize(ir.DataType(weight.data_type)))
+        for weight in model.graph.initializer
+    }
+    on_host = {task.node.name for task in tasks if task.on_host}
+    runs = sorted((event for event in events if event["name"] == "model_run"), key=lambda event: event["ts"])
+    results = []
+    for feeds, run in zip(series, runs[1:], strict=True):
+        inputs = {name: describe(value) for name, value in feeds.items()}
+        result = Measurement(provider.name, provider.device, inputs, tuple(graph.outputs))
+        given = weights | {name: getattr(value, "nbytes", 0) for name, value in feeds.items()}
+        fill_measurement(result, graph, on_host, _executed(model.graph, events, run), given, reasons)
+        result.notes += _NOTES if provider.placement == "gpu" else []
+        if provider.name == "ort:dml":
+            result.notes.append("DirectML's fusion of whole partitions is off while its placement is recorded.")
+        if any(node.op_type in _WITH_BODIES for node in model.graph.node):
+            result.notes.append("A node with a body is shown as one, without the copies and tensors within it.")
+        results.append(result)
+    return results
+
+
+def _with_names(source: bytes | str, graph: Graph) -> bytes | str:
+    """Once onnxruntime has renamed the tensors around a node, only the node's name tells where it came from."""
+    model = onnx.load_from_string(Path(source).read_bytes() if isinstance(source, str) else source)
+    unnamed = [node for node in model.graph.node if not node.name]
+    for node in unnamed:
+        node.name = next((graph.producers[name].name for name in node.output if name in graph.producers), "")
+    return model.SerializeToString() if unnamed else source
+
+
+def _executed(graph: onnx.GraphProto, events: Sequence[Event], run: Event) -> list[Executed]:
+    """Events name their node, but not its tensors. Unnamed nodes are told apart by their order."""
+    waiting: dict[tuple[str, str], deque[onnx.NodeProto]] = defaultdict(deque)
+    for node in graph.node:
+        waiting[node.name, node.op_type].append(node)
+    during = [e for e in events if e["name"].endswith("_kernel_time") and 0 <= e["ts"] - run["ts"] <= run["dur"]]
+    found, busy_until = [], 0
+    for event in sorted(during, key=lambda event: (event["ts"], -event["dur"] * _has_body(event))):
+        facts = event["args"]
+        named = waiting[event["name"].removesuffix("_kernel_time"), facts["op_name"]] or waiting["", facts["op_name"]]
+        if event["ts"] < busy_until or not named:  # it lies within a body
+            continue
+        busy_until = event["ts"] + event["dur"] * _has_body(event)
+        node = named.popleft()
+        typed = [pair for output in facts.get("output_type_shape", []) for pair in output.items()]
+        sizes = [math.ceil(math.prod(shape) * _itemsize(_dtype(name))) for name, shape in typed]
+        found.append(
+            Executed(
+                node.name,
+                node.op_type,
+                facts["provider"] != CPU,
+                tuple(node.input),
+                tuple(node.output),
+                tuple(sizes) if len(sizes) > 1 else (int(facts.get("output_size", 0)),),
+                "".join(f"{_NUMPY_NAMES.get(name, name)}{shape_text(shape)}" for name, shape in typed[:1]),
+                tuple(_NUMPY_NAMES.get(name, name) for read in facts.get("input_type_shape", []) for name in read),
+                (event["ts"] - run["ts"]) * 1e-6,
+                event["dur"] * 1e-6,
+            )
+        )
+    return found
+
+
+def _has_body(event: Event) -> bool:
+    return event["args"]["op_name"] in _WITH_BODIES
+
+
+def _dtype(name: str) -> ir.DataType:
+    return ir.DataType.__members__.get(name.upper().removeprefix("ML"), ir.DataType.UNDEFINED)
+
+
+def _itemsize(dtype: ir.DataType) -> float:
+    return 0 if dtype in (ir.DataType.STRING, ir.DataType.UNDEFINED) else dtype.itemsize

@@ -1,0 +1,1 @@
+"""The provider that runs WGSL kernels through wgpu."""

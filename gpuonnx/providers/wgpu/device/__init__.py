@@ -1,0 +1,1 @@
+"""Adapters, buffers, shaders and dispatch. No ONNX."""

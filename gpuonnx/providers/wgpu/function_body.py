@@ -1,0 +1,128 @@
+"""Runs an operator that has no kernel as its ONNX function body, within its one node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.graph.extract import input_names, one_node_model
+from gpuonnx.graph.functions import function_body
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.op_traits import GENERATORS, MEASURES, is_random, parameter_positions
+from gpuonnx.graph.schema import TypeChecker, require_valid_shapes
+from gpuonnx.graph.values import HALF_FLOATS, Array, DType, dtype_of
+from gpuonnx.providers.wgpu.device.tensor import Tensor
+from gpuonnx.runtime.provider.kernel import Kernel
+
+if TYPE_CHECKING:
+    from gpuonnx.providers.wgpu.context import Context
+
+# An array is made from constants, shapes and parameters alone. Anything that the data has touched is a Tensor.
+Held: TypeAlias = Tensor | Array | None
+RunNode: TypeAlias = Callable[[Node, Sequence[Tensor | None]], list[Tensor]]
+
+_TYPES = TypeChecker()
+
+
+def function_kernel(node: Node, run_node: RunNode) -> Kernel:
+    """A kernel for this one node. `run_node` runs a node of the body on the GPU."""
+    return Kernel(node.domain, node.op_type, node.opset, lambda ctx, *inputs, **_: _run(ctx, run_node, node, inputs))
+
+
+def _run(ctx: Context, run_node: RunNode, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    """Half precision is computed in float32 and rounded once, since the node is judged as a whole."""
+    if node.captures:
+        raise Unsupported(f"a subgraph reads the outer tensor {node.captures[0]!r}, which a function body cannot")
+    require_valid_shapes(node, inputs)
+    inferred = _TYPES.output_dtypes(node, [tensor and tensor.dtype for tensor in inputs])
+    # ONNX infers no types for a node with subgraphs. FlexAttention's result has its first input's.
+    dtypes = [cast(Tensor, inputs[0]).dtype if dtype is None else dtype for dtype in inferred]
+    body = _Body(ctx, run_node, node.op_type, dtypes)
+    arguments = [
+        ctx.read(tensor) if tensor and at in parameter_positions(node) else body.widened(tensor)
+        for at, tensor in enumerate(inputs)
+    ]
+    graph = function_body(node, arguments)
+    names = [declared.name for declared in graph.inputs]
+    results = iter(body.run(graph, dict.fromkeys(names) | dict(zip(names, arguments, strict=False))))
+    return [
+        body.converted(next(results), dtype) if name else ctx.empty([0], np.float32)
+        for name, dtype in zip(node.outputs, dtypes, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class _Body:
+    ctx: Context
+    run_node: RunNode
+    op_type: str
+    output_dtypes: Sequence[DType]
+
+    def run(self, graph: Graph, given: dict[str, Held]) -> list[Held]:
+        live = {"": None, **graph.weights, **given}
+        for node in graph.nodes:
+            try:
+                results = self._results(node, live)
+            except (InvalidNode, Unsupported) as error:
+                # Bodies also fail on some valid nodes, such as empty ones, so the CPU says whose fault it is.
+                raise Unsupported(f"{node.op_type} in the function body of {self.op_type}: {error}") from error
+            live |= {name: self.widened(held) for name, held in zip(node.outputs, results, strict=True) if name}
+            for name in set(node.reads) - {"", *graph.outputs}:
+                if graph.consumers[name][-1] is node:
+                    del live[name]
+        return [live[name] for name in graph.outputs]
+
+    def _results(self, node: Node, live: dict[str, Held]) -> Sequence[Held]:
+        inputs = [live[name] for name in node.inputs]
+        if is_random(node):
+            raise Unsupported("it draws random numbers")
+        if node.operator == "If":
+            branch = "then_branch" if self.ctx.read(self.tensor(inputs[0])).item() else "else_branch"
+            return self.run(node.bodies[branch], {name: live[name] for name in node.captures})
+        if node.operator == "Cast" and (to := dtype_of(node.attributes["to"])) in HALF_FLOATS:
+            if to not in self.output_dtypes:
+                raise Unsupported(f"it rounds to {to.name} on the way, which its result's type does not allow for")
+            node = node.with_attributes(to=TensorProto.FLOAT)
+        if node.operator in MEASURES:
+            inputs = [np.broadcast_to(False, self.tensor(inputs[0]).shape)]
+        if node.operator in GENERATORS or node.bodies or any(isinstance(held, Tensor) for held in inputs):
+            return self.run_node(node, [None if held is None else self.tensor(held) for held in inputs])
+        return _on_host(node, inputs)
+
+    def tensor(self, held: Held) -> Tensor:
+        return held if isinstance(held, Tensor) else self.ctx.tensor(np.asarray(held))
+
+    def converted(self, held: Held, dtype: DType) -> Tensor:
+        tensor = self.tensor(held)
+        return (
+            tensor if tensor.dtype == dtype else self.ctx.op("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(dtype))
+        )
+
+    def widened(self, held: Held) -> Held:
+        if held is None or held.dtype not in HALF_FLOATS:
+            return held
+        return self.converted(held, np.dtype(np.float32)) if isinstance(held, Tensor) else held.astype(np.float32)
+
+
+def _on_host(node: Node, inputs: Sequence[Held]) -> list[Array]:
+    try:
+        evaluator, names = _evaluator(node, tuple(None if held is None else held.dtype for held in inputs))
+        with np.errstate(all="ignore"):
+            results = evaluator.run(None, {name: held for name, held in zip(names, inputs, strict=True) if name})
+    except Exception as error:  # numpy rejects a node with any exception it likes
+        raise Unsupported(str(error)) from error
+    return [np.asarray(result) for result in results]
+
+
+@lru_cache(maxsize=4096)
+def _evaluator(node: Node, dtypes: tuple[DType | None, ...]) -> tuple[Any, list[str]]:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and often never needed
+
+    return ReferenceEvaluator(one_node_model(node, dtypes)), input_names(node)

@@ -1,0 +1,1 @@
+"""Finds unwritten elements, stray writes and races in a kernel."""

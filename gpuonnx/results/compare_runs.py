@@ -1,0 +1,184 @@
+"""`compare`: takes two runs in any of their forms."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from gpuonnx.analysis.numerics.compare import Tolerance
+from gpuonnx.analysis.numerics.precision.probing import shown_by_run
+from gpuonnx.analysis.two_runs.compared_run import Side
+from gpuonnx.analysis.two_runs.divergence import Walk
+from gpuonnx.analysis.two_runs.dumps import Dumped, Loaders, folder_loaders, mapping_loaders, model_names, restored
+from gpuonnx.errors import InputError
+from gpuonnx.files_in_use import INPUT, FilesInUse
+from gpuonnx.graph.graph import Graph, Weights
+from gpuonnx.graph.inputs.read import read_feeds
+from gpuonnx.graph.inputs.validate import checked_feeds
+from gpuonnx.graph.io.load import ModelSource, load_graph
+from gpuonnx.graph.values import Value, describe
+from gpuonnx.providers.cpu.provider import CpuProvider
+from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.results.comparison import Comparison
+from gpuonnx.results.diff import Diff
+from gpuonnx.results.load import load
+from gpuonnx.results.multi_sample import chosen
+from gpuonnx.results.trace import Trace
+from gpuonnx.runtime.executor import Run
+from gpuonnx.runtime.plan import plan_tasks
+from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.tensor_store.config import Storage
+from gpuonnx.text import count, listing
+
+Source: TypeAlias = Diff | Trace | str | os.PathLike[str] | Mapping[str, Any]
+Dump: TypeAlias = tuple[str, Loaders]  # where it came from, and its tensors
+
+
+def compare(
+    a: Source,
+    b: Source,
+    *,
+    model: ModelSource | None = None,
+    sample: int | str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Comparison:
+    """Find where two runs part, which is wrong there, and what differs between their environments. It needs no GPU.
+
+    Args:
+        a: The run that works: a Diff, a Trace or a saved one's path. Or another program's tensors: a folder of .npy
+            or .pb files, an .npz or .safetensors file, or a mapping of names to arrays.
+        b: The run that fails, in any of the same forms.
+        model: The model, where both runs are another program's.
+        sample: Which sample to take from a diff that has several.
+        rtol: With `atol`, replaces the automatic bounds of float tensors.
+        atol: See `rtol`.
+    """
+    return compare_runs(a, b, model, sample, Tolerance(rtol, atol))
+
+
+def compare_runs(
+    a: Source,
+    b: Source,
+    model: ModelSource | None,
+    sample: int | str | None,
+    tolerance: Tolerance,
+    outputs: Iterable[tuple[Path | None, str]] = (),
+) -> Comparison:
+    """`outputs` are the files that the caller goes on to write."""
+    opened = {"a": _open("a", a, sample), "b": _open("b", b, sample)}
+    runs = [side.record for side in opened.values() if isinstance(side, Side)]
+    dumps = {name: dump for name, dump in opened.items() if not isinstance(dump, Side)}
+    if runs and model is not None:
+        raise InputError("model is only for two runs of other programs. A Diff or a Trace holds its own.")
+    graphs = [run.graph for run in runs] if model is None else [load_graph(model)]
+    files = FilesInUse(*(graph.files for graph in graphs))
+    for path in (source for source in (a, b) if isinstance(source, str | os.PathLike)):
+        files.add(path, INPUT)
+    files.plan(outputs)
+    cpu = CpuProvider(Registry(), [])
+    template = runs[0] if runs else _cpu_run(graphs[0], dumps, cpu) if graphs else None
+    notes: list[str] = []
+    first, second = (
+        side if isinstance(side, Side) else _dumped(name, side, template, notes) for name, side in opened.items()
+    )
+    for side in (first, second):
+        if side.record.provider not in ("wgpu", "cpu") and not side.record.probed:
+            side.record = replace(side.record, probed=shown_by_run(side.record, cpu))
+    outcome = Walk(first, second, cpu, tolerance).run()
+    outcome.notes += notes
+    return Comparison(first, second, outcome, files)
+
+
+def _open(name: str, source: Source, sample: int | str | None) -> Side | Dump:
+    label = ""
+    if isinstance(source, str | os.PathLike):
+        label, path = os.fspath(source), Path(source).expanduser()
+        if path.is_dir():
+            return label, folder_loaders(path)
+        if path.suffix.lower() in (".npy", ".pb"):
+            raise InputError(f"{label} is one tensor. Give the folder that holds it.")
+        source = read_feeds(path) if path.suffix.lower() in (".npz", ".safetensors") else load(source)
+    if isinstance(source, Diff):
+        (saved,) = chosen(source, sample)._saved()
+        judgements = {judgement.step.node.name: judgement for judgement in saved.judgements}
+        return Side(name, label, saved.record, judgements, saved.replaced)
+    if isinstance(source, Trace):
+        return Side(name, label, source._record)
+    if isinstance(source, Mapping):
+        return label, mapping_loaders(source)
+    raise InputError(
+        f"Run {name} is {type(source).__name__}, but must be a Diff, a Trace, a path, or a mapping of names to arrays."
+    )
+
+
+def _cpu_run(graph: Graph, dumps: Mapping[str, Dump], cpu: CpuProvider) -> Record:
+    """It tells which nodes run, and each tensor's type and shape."""
+    feeds: dict[str, Value] = {}
+    declared = {given.name: given for given in graph.inputs}
+    for _, loaders in reversed(list(dumps.values())):
+        for label, name in model_names(loaders, [*declared, *graph.producers], graph).items():
+            if name in declared:
+                shape = declared[name].shape
+                sizes = [size for size in shape or () if isinstance(size, int)]
+                feeds[name] = restored(loaders[label](), declared[name].dtype, sizes if tuple(sizes) == shape else None)
+    if lacking := [given.name for given in graph.required_inputs if given.name not in feeds]:
+        raise InputError(f"Neither run holds the model's input {listing(lacking)}. Add it to one of them.")
+    record = Record(graph, cpu.name, cpu.device, budget=Storage(None, None).budget(is_diff=True))
+    record.tensors = record.new_store()
+    for _ in Run(graph, plan_tasks(graph, ()), cpu, cpu, checked_feeds(graph, feeds), record):
+        pass
+    return record
+
+
+def _dumped(name: str, dump: Dump, template: Record | None, notes: list[str]) -> Side:
+    """Adds to `notes` what had to be left out, converted or assumed."""
+    source, loaders = dump
+    if template is None:
+        record = Record(Graph("", [], [], [], Weights({}), {}), "", "")
+        record.tensors = Dumped(loaders)  # type: ignore[assignment]
+        return Side(name, source, record, is_dump=True)
+    graph = template.graph
+    made = [made for step in template.steps for made in step.node.outputs if made]
+    known = list(dict.fromkeys([*(given.name for given in graph.inputs), *made, *graph.weights]))
+    names = model_names(loaders, known, graph)
+    if not names:
+        raise InputError(
+            f"No tensor of run {name} has the name of one of the model's. It has {listing(list(loaders))}, and the "
+            f"model's outputs are {listing(graph.outputs)}."
+        )
+    fitted: Loaders = {}
+    adjusted = []
+    for label, tensor in names.items():
+        like = template.value(tensor) if template.has(tensor) else None
+        dtype, shape = getattr(like, "dtype", None), getattr(like, "shape", None)
+        value = restored(raw := loaders[label](), dtype, shape)
+        if dtype is not None and getattr(value, "dtype", None) != dtype:
+            raise InputError(
+                f"Run {name} does not suit the model: {label!r} is {describe(raw)}, and not {describe(like)}."
+            )
+        fitted[tensor] = partial(_restored, loaders[label], dtype, shape)
+        if describe(value) != describe(raw):
+            adjusted.append(f"{label!r} from {describe(raw)} to {describe(value)}")
+    assumed = [given.name for given in graph.inputs if given.name in template.tensors and given.name not in fitted]
+    fitted |= {given: partial(template.value, given) for given in assumed}
+    if strangers := [label for label in loaders if label not in names]:
+        notes.append(f"Left out of run {name}, since no one tensor of the model has the name: {listing(strangers)}.")
+    if adjusted:
+        notes.append(f"Restored in run {name}, with the values as they were: {adjusted[0]}{_more(adjusted)}.")
+    if assumed:
+        notes.append(f"Run {name} holds no copy of the input {listing(assumed)}, and is taken to have had the other's.")
+    steps = [Step(step.node, "host" if step.placement == "host" else "gpu") for step in template.steps]
+    record = Record(graph, "", "", steps=steps, uncaptured=set(made) - fitted.keys())
+    record.tensors = Dumped({each: fitted[each] for each in known if each in fitted})  # type: ignore[assignment]
+    return Side(name, source, record, is_dump=True, assumed=frozenset(assumed))
+
+
+def _restored(loader: Any, dtype: Any, shape: Any) -> Value:
+    return restored(loader(), dtype, shape)
+
+
+def _more(items: list[str]) -> str:
+    return f", and {count(len(items) - 1, 'other tensor')} likewise" if len(items) > 1 else ""

@@ -1,0 +1,1 @@
+"""Runs If, Loop, Scan and function bodies as plain nodes."""

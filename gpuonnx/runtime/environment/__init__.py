@@ -1,0 +1,1 @@
+"""The packages and GPU libraries of this machine, as plain data."""

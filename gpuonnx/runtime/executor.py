@@ -1,0 +1,228 @@
+"""The run loop. `run`, `trace` and `diff` differ only in what they do between its steps."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpuonnx.errors import Cause, DeviceLost, Failure, InvalidNode, ModelError, NodeError, OutOfMemory, Unsupported
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.limits import output_excess
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.op_traits import MEASURES
+from gpuonnx.graph.values import Value, describe
+from gpuonnx.runtime.control_flow.unroll import unrolled
+from gpuonnx.runtime.interrupts import checkpoint
+from gpuonnx.runtime.messages import LOSS_CAUSES, failure_of, node_title
+from gpuonnx.runtime.plan import Task
+from gpuonnx.runtime.provider.base import Handle, Provider
+from gpuonnx.runtime.provider.kernel_log import Activity
+from gpuonnx.runtime.record import Record, Step
+
+_ABSENT: Any = object()  # None is a value: the empty optional
+
+
+@dataclass
+class _Slot:
+    """A live value: on the host, with the provider, or both."""
+
+    host: Value = _ABSENT
+    handle: Handle = _ABSENT
+    constant: bool = False
+
+    @property
+    def either(self) -> Any:
+        return self.handle if self.host is _ABSENT else self.host
+
+
+class Run:
+    """Iterating runs one node a turn. Between turns, live tensors can be read and replaced.
+
+    A node that fails gets the CPU's result, if there is one. Nodes that lack an input are not reached.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        tasks: Sequence[Task],
+        provider: Provider,
+        cpu: Provider,
+        feeds: Mapping[str, Value],
+        record: Record | None = None,
+    ) -> None:
+        """With a `record`, every tensor is brought to the host and kept there."""
+        self.graph = graph
+        # Views, so that each feed is told from the others by identity.
+        self.feeds = {name: x.view() if isinstance(x, np.ndarray) else x for name, x in feeds.items()}
+        self._tasks = tasks
+        self._provider = provider
+        self._cpu = cpu
+        self._record = record
+        self._slots: dict[str, _Slot] = {}
+        self._losses = provider.losses
+        self._node: Node | None = None  # whose turn it is
+        self.last_uses: Sequence[str] = ()  # the tensors that end with this turn
+        self.holds_all = False  # whether the record takes, for now, what its `capture` leaves out
+        self.sanitize = False
+        self.kept: set[str] = set()  # tensors to keep alive beyond their last use
+        for name, value in self.feeds.items():
+            self.replace(name, value)
+
+    def __iter__(self) -> Iterator[Step]:
+        for task in unrolled(self._tasks, self):
+            checkpoint()
+            self._node, self.last_uses = task.node, task.last_uses
+            step = self._run(task)
+            if self._record:
+                self._record.steps.append(step)
+            yield step
+            for name in task.last_uses:
+                if name not in self.kept:
+                    self._slots.pop(name, None)
+
+    def runs_whole(self, node: Node) -> bool:
+        return self._provider.runs_whole(node)
+
+    def outline(self, name: str) -> Value:
+        """A stand-in with the tensor's shape and dtype, which spares a download."""
+        held = self._slot(name).either
+        return np.broadcast_to(np.zeros((), held.dtype), held.shape) if hasattr(held, "shape") else held
+
+    def has(self, name: str) -> bool:
+        return not name or name in self._slots or name in self.graph.weights
+
+    def value(self, name: str) -> Value:
+        slot = self._slot(name)
+        if slot.host is _ABSENT:
+            slot.host = self._provider.fetch(slot.handle)
+        return slot.host
+
+    def held(self, name: str) -> Handle:
+        """The provider's handle, if it has one, and otherwise the value."""
+        slot = self._slot(name)
+        return slot.host if slot.handle is _ABSENT else slot.handle
+
+    def take(self, name: str) -> Value:
+        """The value as the caller's own: it shares no memory with a weight or another result."""
+        slot = self._slot(name)
+        try:
+            return self._provider.fetch(slot.handle) if slot.host is _ABSENT else copy.deepcopy(slot.host)
+        except OutOfMemory as error:
+            node = self.graph.producers[name]
+            message = f"The result {name!r} of the {node.op_type} node {node.name!r} cannot be read back: {error}"
+            raise NodeError(message, node.name, node.op_type) from error
+
+    def close(self) -> None:
+        """Free the tensors of a run that failed: a notebook keeps the last traceback, and with it this run."""
+        self._slots.clear()
+
+    def replace(self, name: str, value: Value) -> None:
+        self._store(name, _Slot(host=value))
+
+    def _store(self, name: str, slot: _Slot) -> None:
+        if not name:
+            return
+        self._slots[name] = slot
+        if record := self._record:
+            node = self._node
+            if record.capture and node and name in node.outputs and not record.capture.wants(node, name):
+                if not self.holds_all:
+                    record.uncaptured.add(name)
+                    return
+                record.unwanted.add(name)
+            record.tensors[name] = self.value(name)
+
+    def _slot(self, name: str) -> _Slot:
+        if not name:
+            return _Slot(None, None)
+        if name not in self._slots:
+            self._slots[name] = _Slot(host=self.graph.weights[name], constant=True)
+        return self._slots[name]
+
+    def _run(self, task: Task) -> Step:
+        node = task.node
+        step = Step(node, self._provider.placement, steering=task.steering)
+        if node.exit or task.invalid:
+            step.placement, step.reason = "host", "its body was entered, and the nodes there are judged"
+        elif task.on_host:
+            step.placement, step.reason = "host", "constant or shape arithmetic, on the host by design"
+        elif task.on_cpu:
+            step.placement, step.reason = "cpu", "kept on the CPU by on_cpu"
+        elif step.placement == "cpu":
+            step.reason = "the provider is the CPU"
+        needed = node.inputs[: len(node.outputs)] if node.exit else () if task.invalid else node.reads
+        if missing := [name for name in needed if not self.has(name)]:
+            step.reached, step.reason = False, f"never reached: its input {missing[0]!r} was not computed"
+        if node.exit:  # one result that failed does not hold back the others
+            for name, result in zip(node.outputs, needed, strict=True):
+                if self.has(result):
+                    self._store(name, replace(self._slot(result), constant=False))
+        elif missing:
+            return step
+        elif task.invalid:
+            step.cpu_failure = task.invalid.failure
+        elif not (step.placement == "gpu" and self._is_bearable(node) and self._run_on_provider(step)):
+            self._run_on_cpu(step, task.constant)
+        if step.failed:
+            step.inputs = tuple(describe(self._slot(name).either) for name in node.inputs)
+        return step
+
+    def _is_bearable(self, node: Node) -> bool:
+        """The CPU refuses what is not, and says why."""
+        names = node.inputs
+        return not output_excess(node, lambda at: self._slot(names[at]).either, lambda at: self.value(names[at]))
+
+    def _run_on_provider(self, step: Step, is_repeat: bool = False) -> bool:
+        node, activity = step.node, Activity(self.sanitize)
+        try:
+            handles = self._provider.execute(node, [self._handle(name) for name in node.reads], activity)
+            for name, handle in zip(node.outputs, handles, strict=True):
+                self._store(name, _Slot(handle=handle))
+        except Unsupported as reason:
+            step.placement, step.declined, step.reason = "cpu", True, str(reason) or "the kernel declined"
+            return False
+        except ModelError:
+            raise
+        except Exception as error:  # a kernel is the user's code, and may raise anything
+            step.failure = failure_of(error)
+            for name in node.outputs:
+                self._slots.pop(name, None)
+            if self._provider.recover() != self._losses:
+                return self._run_after_loss(step, is_repeat)
+        step.activity = activity
+        return not step.failure
+
+    def _run_after_loss(self, step: Step, is_repeat: bool) -> bool:
+        """Anything on the machine may bring a device down, so a node is blamed only if it does so twice."""
+        self._losses, where = self._provider.losses, f"The GPU device was lost at the {node_title(step.node)}"
+        if not self._record or any(slot.host is _ABSENT for slot in self._slots.values()):
+            raise DeviceLost(f"{where}. {LOSS_CAUSES} The Session has opened it again; `diff` goes on past a loss.")
+        self._slots = {name: replace(slot, handle=_ABSENT) for name, slot in self._slots.items()}
+        if is_repeat:
+            step.failure = Failure(Cause.DEVICE_LOST, f"the device was lost, and so was a new one. {LOSS_CAUSES}")
+            return False
+        self._record.notes.append(f"{where}, which was run again on a new one.")
+        step.failure = None
+        return self._run_on_provider(step, is_repeat=True)
+
+    def _handle(self, name: str) -> Handle:
+        slot = self._slot(name)
+        if slot.handle is _ABSENT:
+            slot.handle = self._provider.adopt(name, slot.host, slot.constant)
+        return slot.handle
+
+    def _run_on_cpu(self, step: Step, constant: bool) -> None:
+        node = step.node
+        read = self.outline if node.operator in MEASURES else self.value
+        try:
+            results = self._cpu.execute(node, [read(name) for name in node.reads], Activity())
+        except (InvalidNode, Unsupported, MemoryError) as error:
+            step.cpu_failure = failure_of(error)
+        except OutOfMemory as error:
+            step.failure = step.failure or error.failure
+            step.cpu_failure = Failure(error.cause, "there is no room to read its inputs back")
+        else:
+            for name, value in zip(node.outputs, results, strict=True):
+                self._store(name, _Slot(host=value, constant=constant))

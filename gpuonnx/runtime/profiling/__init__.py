@@ -1,0 +1,1 @@
+"""Profiles a run node by node."""

@@ -1,0 +1,90 @@
+"""One profiled run, as plain data. A position counts nodes in running order; times are in seconds."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from gpuonnx.runtime.provider.kernel_log import Pass, Scratch
+
+UNKNOWN = math.nan  # a time that the provider does not give truly
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """One tensor's stay in a buffer. Views share that stay."""
+
+    buffer: int
+    tensor: str
+    kind: str  # weight, input, activation, scratch or staging
+    requested: int
+    reserved: int
+    birth: int  # the position of the first node during which it is held
+    death: int  # and of the last; the one after the last node stands for reading the outputs back
+    taken: int  # its place among all takings and returns of buffers
+    returned: int | None  # None if it outlives the run
+    reused: bool = False  # whether the buffer came from the pool
+    pooled: bool = False  # whether it went back there
+
+
+@dataclass(frozen=True)
+class Eviction:
+    """An idle buffer that the pool lets go of."""
+
+    tick: int  # counted as `Allocation.taken` is
+    position: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Transfer:
+    position: int
+    tensor: str
+    direction: Literal["upload", "download"]
+    nbytes: int
+    start: float = UNKNOWN
+    seconds: float = UNKNOWN
+    host_side: tuple[int, ...] | None = None  # the nodes that make or need it there, where names would not tell
+
+
+@dataclass(frozen=True)
+class TimedPass:
+    work: Pass
+    start: float
+    seconds: float
+
+
+@dataclass
+class NodeRun:
+    name: str
+    op_type: str
+    placement: str
+    reason: str
+    reads: tuple[str, ...]
+    outputs: tuple[str, ...]
+    result: str = ""  # the first output's dtype and shape
+    is_exit: bool = False  # it does no work, but data flows through it
+    ran_as: str = ""  # the node of ONNX Runtime's optimized model that does its work
+    start: float = UNKNOWN
+    end: float = UNKNOWN
+    gpu: float = 0.0
+    cpu: float = 0.0
+    compile: float = 0.0
+    passes: list[TimedPass] = field(default_factory=list)
+    scratch: list[Scratch] = field(default_factory=list)
+
+
+@dataclass
+class Measurement:
+    provider: str
+    device: str
+    inputs: dict[str, str]  # each feed's dtype and shape
+    outputs: tuple[str, ...]
+    nodes: list[NodeRun] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
+    evictions: list[Eviction] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    has_gpu_time: bool = False
+    has_pool_log: bool = False  # otherwise lifetimes are derived from the graph, and no buffer was seen
+    idle_before: int = 0  # the bytes in the pool when the run began
+    idle_limit: int = 1 << 30

@@ -1,0 +1,1 @@
+"""What a provider must and may implement."""

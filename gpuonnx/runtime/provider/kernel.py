@@ -1,0 +1,94 @@
+"""The `@kernel` decorator."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from gpuonnx.errors import KernelError
+from gpuonnx.graph.io.from_ir import standard_domain
+from gpuonnx.graph.schema import default_attributes
+
+KINDS = ("exact", "elementwise", "activation", "sum_of_products")
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """An operator's GPU implementation. A `wgpu` Session takes it through `kernels=` or `register`."""
+
+    domain: str
+    op_type: str
+    since: int
+    function: Callable[..., Any]
+    reference: Callable[..., Any] | None = None
+    until: int | None = None
+    cpu_only: bool = False  # its nodes run on the CPU by its author's wish, which is no fallback to warn of
+    kind: str | None = None  # of arithmetic, which decides the bounds of its nodes
+
+    def __post_init__(self) -> None:
+        if not callable(self.function) or not (self.reference is None or callable(self.reference)):
+            raise KernelError("A kernel and its reference must be functions.")
+        if self.kind is not None and self.kind not in KINDS:
+            raise KernelError(f"kind is {self.kind!r}, but must be one of {', '.join(map(repr, KINDS))}.")
+
+    def serves(self, opset: int) -> bool:
+        """Whether the opset is in the kernel's range."""
+        return self.since <= opset and (self.until is None or opset <= self.until)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def _with_defaults(self, signature: inspect.Signature, attributes: Mapping[str, Any], opset: int) -> dict[str, Any]:
+        """The attributes given, and the opset's default for any other that the function names."""
+        defaults = default_attributes(self.domain, self.op_type, opset)
+        return {name: value for name, value in defaults.items() if name in signature.parameters} | dict(attributes)
+
+    def reference_keywords(self, attributes: Mapping[str, Any], opset: int) -> dict[str, Any]:
+        """The attributes that the reference function takes."""
+        if not (inspect.isfunction(self.reference) or isinstance(self.reference, partial)):  # a ufunc has no signature
+            return dict(attributes)
+        return self._with_defaults(inspect.signature(self.reference), attributes, opset)
+
+    def keywords(self, inputs: Sequence[Any], attributes: Mapping[str, Any], opset: int) -> dict[str, Any]:
+        """The attributes that the function takes."""
+        keywords = self._with_defaults(self._signature, attributes, opset)
+        try:
+            self._signature.bind(None, *inputs, **keywords)
+        except TypeError as error:
+            parameters = ", ".join(self._signature.parameters)
+            raise KernelError(
+                f"the kernel's signature ({parameters}) does not fit ctx, {len(inputs)} inputs and the "
+                f"attributes {sorted(attributes)}: {error}"
+            ) from error
+        return keywords
+
+
+def kernel(
+    domain: str,
+    op_type: str,
+    since: int = 1,
+    reference: Callable[..., Any] | None = None,
+    *,
+    until: int | None = None,
+    kind: str | None = None,
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Make a Kernel of `function(ctx, *inputs, **attributes)`, which returns its output tensors.
+
+    It serves the opsets of `domain` from `since` on, up to and including `until`; the standard domain is "".
+    `reference` computes the same operator on numpy arrays. Nothing is registered until a Session is given the Kernel.
+    `kind` chooses the bounds of an operator of your own: "exact", "elementwise", "activation" or "sum_of_products".
+    """
+    if not isinstance(domain, str) or not isinstance(op_type, str) or not isinstance(since, int):
+        raise KernelError('Write @gpuonnx.kernel(domain, op_type, since=1), with "" as the standard domain.')
+    if until is not None and not (isinstance(until, int) and until >= since):
+        raise KernelError(f"until is {until!r}, but must be an opset of at least since, {since}.")
+
+    def decorate(function: Callable[..., Any]) -> Kernel:
+        return Kernel(standard_domain(domain), op_type, since, function, reference, until, kind=kind)
+
+    return decorate

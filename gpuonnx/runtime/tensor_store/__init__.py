@@ -1,0 +1,1 @@
+"""Keeps captured tensors within a memory budget."""

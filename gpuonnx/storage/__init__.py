@@ -1,1 +1,0 @@
-"""Saved results. docs/saving.md describes the file."""

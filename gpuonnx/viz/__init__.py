@@ -1,0 +1,1 @@
+"""Widgets, the HTML report and plots."""

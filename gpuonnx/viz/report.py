@@ -1,0 +1,113 @@
+"""The explorer as one HTML file that needs no network and no Python."""
+
+import base64
+import gzip
+import hashlib
+import html
+import json
+import os
+import zlib
+from collections.abc import Sequence
+from itertools import chain
+from string import Template
+
+from gpuonnx.atomic import replacing
+from gpuonnx.viz.bundle import STATIC, script, style
+from gpuonnx.viz.views.overview import Json, overview
+from gpuonnx.viz.views.queries import Answered, Answers, Question, tensor_question
+from gpuonnx.viz.views.view_model import Subject
+
+_SLICE_BYTES = 2_800_000  # compressed; base64 adds a third
+_MOST_SLICES = 256  # of one tensor
+_MOST_TILES = 16  # of a wrong tensor's worst slice
+_MOST_TURNED = 20_000  # up to this many elements, the first tensor can be cut along any axes
+
+
+def write_report(subject: Subject, summary: str, path: str | os.PathLike[str]) -> None:
+    page = _page(subject, summary)
+    with replacing(path) as file:
+        file.write(page.encode(errors="backslashreplace"))
+
+
+def _page(subject: Subject, summary: str) -> str:
+    samples = [subject.of_sample(at) for at in range(len(subject.samples))] or [subject]
+    shaders: dict[str, int] = {}  # most nodes share theirs with others
+    pool: dict[str, int] = {}  # and most answers on nodes are the same in each sample
+    runs = []
+    for sample, room in zip(samples, _shares(samples), strict=True):
+        answers = Answers(sample)
+        nodes = [(["node", at], answers.answer(["node", at])) for at in range(len(sample.judgements))]
+        for _, node in nodes:
+            node["shaders"] = [shaders.setdefault(source, len(shaders)) for source in node.get("shaders", ())]
+        answered = [*nodes, *_tensor_answers(answers, room)]
+        places = [(question, pool.setdefault(json.dumps(answer), len(pool))) for question, answer in answered]
+        runs.append(overview(sample) | {"answers": places})
+    contents = {"runs": runs, "first": subject.sample, "pool": list(map(json.loads, pool)), "shaders": list(shaders)}
+    return offline_page("report", subject.headline, summary, contents)
+
+
+def _shares(samples: Sequence[Subject]) -> list[float]:
+    """The bytes of slices for each. A sample with a culprit gets the most."""
+    weights = [8 if sample.culprits else 1 for sample in samples]
+    return [_SLICE_BYTES * weight / sum(weights) for weight in weights]
+
+
+def offline_page(entry: str, title: str, summary: str, contents: Json) -> str:
+    """`entry` names the script whose `start` shows the contents."""
+    code = f"{script(entry)}\nmodules.{entry}.start();"
+    return Template((STATIC / "report.html").read_text(encoding="utf-8")).substitute(
+        title=html.escape(title),
+        summary=html.escape(summary),
+        style=style(),
+        # In base64, no name from the model can end the element that holds it.
+        contents=base64.b64encode(gzip.compress(json.dumps(contents).encode(), 6, mtime=0)).decode(),
+        script=code,
+        script_hash=base64.b64encode(hashlib.sha256(code.encode()).digest()).decode(),
+    )
+
+
+def _tensor_answers(answers: Answers, room: float) -> list[Answered]:
+    """Every chosen tensor's summary, and slices while there is room: the worst of each, then the others."""
+    kept: dict[str, Answered] = {}
+
+    def keep(answered: Answered) -> bool:
+        nonlocal room
+        key, is_slice = json.dumps(answered[0]), answered[0][0] == "plane"
+        if key not in kept and is_slice and room > 0:
+            room -= len(zlib.compress(json.dumps(answered).encode(), 1))
+        if room > 0 or not is_slice:
+            kept[key] = answered
+        return room > 0
+
+    summaries = []
+    for question in _tensor_questions(answers.subject):
+        summary, *worst_slice = answers.with_sequel(question) if room > 0 else [(question, answers.answer(question))]
+        summaries += [summary] if worst_slice else []
+        for answered in [summary, *worst_slice]:
+            keep(answered)
+    small = [(question, summary) for question, summary in summaries[:1] if summary["size"] <= _MOST_TURNED]
+    more = chain(
+        *(answers.close_ups(question, summary) for question, summary in summaries),
+        *(answers.tiles(question, summary, _MOST_TILES) for question, summary in summaries if summary["wrong"]),
+        *(answers.other_planes(question, summary, _MOST_SLICES) for question, summary in summaries),
+        *(answers.other_axes(question, summary) for question, summary in small),
+    )
+    for answered in more:
+        if not keep(answered):
+            break
+    return list(kept.values())
+
+
+def _tensor_questions(subject: Subject) -> list[Question]:
+    """Most useful first: the culprits' outputs, their inputs, and the model's outputs."""
+    positions = subject.culprits or [at for at in [subject.opening] if at is not None]
+    nodes = [subject.judgements[at].step.node for at in positions]
+    made = [*subject.first_tensors.values(), *subject.together, *(name for node in nodes for name in node.outputs)]
+    names = dict.fromkeys([*made, *(name for node in nodes for name in node.reads), *subject.record.graph.outputs])
+    questions = [tensor_question(name) for name in names if name and subject.record.has(name)]
+    for name, mismatch in subject.mismatches.items():
+        bases = ["total", "reference"] if mismatch.wrong is None else ["total"]
+        questions += [tensor_question(name, basis) for basis in bases]
+    questions += [tensor_question(name, "total") for name in subject.together]
+    questions += [tensor_question(name, "replacement") for name in names if name in subject.replaced]
+    return questions

@@ -1,0 +1,1 @@
+"""Turns results into the JSON that the front end shows."""

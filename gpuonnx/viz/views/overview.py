@@ -1,0 +1,91 @@
+"""All that the front end knows of a run before it asks: a few facts for each node, in columns."""
+
+import math
+from typing import Any
+
+from gpuonnx.graph.node import Node
+from gpuonnx.runtime.record import Record, Step
+from gpuonnx.text import printable
+from gpuonnx.viz.views.view_model import Subject
+
+Json = dict[str, Any]
+
+
+def overview(subject: Subject) -> Json:
+    record, judgements, producers = subject.record, subject.judgements, subject.producers
+    nodes = [done.step.node for done in judgements]
+    reasons = {reason: at for at, reason in enumerate(dict.fromkeys(done.reason for done in judgements))}
+    feeds = [
+        given.name for given in record.graph.inputs if given.name in record.tensors and given.name not in producers
+    ]
+    readers: dict[str, list[int]] = {name: [] for name in feeds}
+    for at, node in enumerate(nodes):
+        for name in readers.keys() & _drawn_reads(node):
+            readers[name].append(at)
+
+    def described(name: str) -> str:
+        return record.describe(name) if name in record.tensors else ""
+
+    return {
+        "headline": subject.headline,
+        "outputsLine": subject.outputs,
+        "likeCulprits": subject.like_culprits,
+        "notes": [printable(note) for note in subject.notes],
+        "compared": subject.pure is not None,
+        "twoRuns": subject.is_two_runs,
+        "shared": [at for at, node in enumerate(nodes) if node.name in subject.shared],
+        "samples": [label for label, _ in subject.samples],
+        "sample": subject.sample,
+        "elsewhere": _culprits_elsewhere(subject),
+        "opening": subject.opening,
+        "reasons": list(reasons),
+        "nodes": {
+            "name": [node.name for node in nodes],
+            "op": [node.op_type for node in nodes],
+            "result": [described(node.outputs[0]) if node.outputs else "" for node in nodes],
+            "sources": [
+                sorted({producers[name] for name in _drawn_reads(node) if name in producers}) for node in nodes
+            ],
+            "isExit": [node.exit is not None for node in nodes],
+            "groupSize": [len(done.group) for done in judgements],
+            "placement": [_placement(done.step, record) for done in judgements],
+            "verdict": [done.verdict for done in judgements],
+            "reason": [reasons[done.reason] for done in judgements],
+            "computedIn": [done.computed_in if done.lowerings else "" for done in judgements],
+            "impact": [number(done.impact, 4) for done in judgements],
+            "own": [number(done.own_error, 4) for done in judgements],
+            "total": [number(done.total_error, 4) for done in judgements],
+            "ratio": [number(done.bound_ratio, 4) for done in judgements],
+        },
+        "inputs": [{"tensor": name, "result": described(name), "nodes": readers[name]} for name in feeds],
+        "outputs": [
+            {"tensor": name, "result": described(name), "nodes": [producers[name]]}
+            for name in record.graph.outputs
+            if name in producers
+        ],
+    }
+
+
+def _culprits_elsewhere(subject: Subject) -> list[tuple[str, int]]:
+    """The name of each culprit in the other samples, with that sample's position."""
+    others = ((position, other) for position, (_, other) in enumerate(subject.samples) if position != subject.sample)
+    return [(other.judgements[at].step.node.name, position) for position, other in others for at in other.culprits]
+
+
+def _placement(step: Step, record: Record) -> str:
+    """Bare tensors of another program have no provider, and do not tell where a node ran."""
+    if not step.reached:
+        return "none"
+    return step.placement if record.provider or step.placement == "host" else "?"
+
+
+def _drawn_reads(node: Node) -> tuple[str, ...]:
+    """What is left of a node whose body has run only passes the body's results on."""
+    return node.inputs[: len(node.outputs)] if node.exit else node.reads
+
+
+def number(value: float, digits: int = 17) -> float | str | None:
+    """JSON has neither NaN nor infinity. JavaScript's Number() reads these strings."""
+    if math.isfinite(value):
+        return float(f"{value:.{digits}g}")
+    return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

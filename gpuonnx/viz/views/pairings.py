@@ -1,0 +1,97 @@
+"""What the inspector can show a tensor beside, and what to call each side."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuonnx.analysis.numerics.metrics import furthest, is_numeric
+from gpuonnx.errors import UnknownTensorError
+from gpuonnx.graph.values import Array, Value
+from gpuonnx.runtime.record import Record
+from gpuonnx.viz.views.view_model import Subject
+
+_REPLACED = "You replaced this tensor, and both runs go on from the replacement."
+
+
+@dataclass(frozen=True, eq=False)
+class Pairing:
+    got: Value
+    label: str
+    note: str = ""
+    title: str = ""  # in the menu; empty for a tensor that can only be shown alone
+    expected: Value = None
+    other: str = "CPU"
+    wrong: Array | None = None
+    worst: tuple[int, ...] | None = None
+
+
+def pairings(subject: Subject, name: str) -> dict[str, Pairing]:
+    """By basis. The one that decided a verdict comes first."""
+    record, pure = subject.record, subject.pure
+    if not record.has(name):
+        fate = "captured" if name in record.uncaptured else "computed"
+        raise UnknownTensorError(f"The tensor {name!r} was not {fate}.")
+    alone = Pairing(record.value(name), *_origin(subject, name))
+    found = _evidence(subject, name, alone)
+    if name in subject.replaced:
+        found = {basis: replace(each, note=f"{_REPLACED} This is from before.") for basis, each in found.items()}
+        return found | {
+            "replacement": Pairing(alone.got, "Replaced", _REPLACED, "nothing: the replacement" * bool(found))
+        }
+    shown = replace(found["own"], wrong=None, worst=None) if found else alone
+    if pure and subject.is_two_runs and pure.has(name):
+        other = "Stand-in for run a" if _has_failed(pure, name) else "Run a"
+        if name in pure.tensors or name in subject.producers:  # not the weights that both share
+            found["total"] = replace(shown, title="run a", expected=pure.value(name), other=other)
+    # The pure run adopts what it cannot compute, and a tensor that equals itself proves nothing.
+    elif pure and pure.tensors.get(name, alone.got) is not alone.got:
+        found["total"] = replace(shown, title="pure CPU run", expected=pure.tensors[name], other="CPU")
+    first = next(iter(found.values()), alone)
+    if found and not are_comparable(first.got, first.expected):
+        found["reference"] = Pairing(first.expected, first.other, title=f"{first.other}'s result alone")
+    return found or {"": alone}
+
+
+def _evidence(subject: Subject, name: str, alone: Pairing) -> dict[str, Pairing]:
+    """The tensor as a culprit made or read it."""
+    if done := subject.together.get(name):
+        got, wrong = done.together[name], done.wrong_together.get(name)
+        want = subject.record.with_values(done.evidence).value(name)
+        worst = furthest(got, want, wrong) if is_numeric(got) and are_comparable(got, want) and got.size else None
+        labels = f"{alone.label}, as one model", f"{alone.label}, node by node"
+        return {"own": Pairing(got, labels[0], "", "the run node by node", want, labels[1], wrong, worst)}
+    if mismatch := subject.mismatches.get(name):
+        worst = None if mismatch.wrong is None else mismatch.worst
+        facts = {"expected": mismatch.expected, "wrong": mismatch.wrong, "worst": worst}
+        return {"own": replace(alone, got=mismatch.got, title="CPU on the same inputs", **facts)}
+    culprits = (subject.judgements[at] for at in subject.culprits if name in subject.replaced)
+    if done := next((done for done in culprits if name in done.evidence), None):
+        return {"own": replace(alone, got=done.evidence[name], title="nothing: as the culprit met it")}
+    return {}
+
+
+def are_comparable(got: Value, expected: Value) -> bool:
+    if isinstance(got, np.ndarray) and isinstance(expected, np.ndarray):
+        return got.shape == expected.shape and is_numeric(got) == is_numeric(expected)
+    return type(got) is type(expected)
+
+
+def _has_failed(record: Record, name: str) -> bool:
+    return any(step.failed for step in record.steps if name in step.node.outputs)
+
+
+def _origin(subject: Subject, name: str) -> tuple[str, str]:
+    """What computed the tensor, in a word and in a sentence. Only what the GPU made is labelled GPU."""
+    step = subject.judgements[subject.producers[name]].step if name in subject.producers else None
+    if step and (step.failed or not step.reached):
+        where = " in run b" * subject.is_two_runs
+        return "Stand-in", f"The node gave no result{where}, so the CPU's stands in."
+    if subject.is_two_runs:
+        return "Run b", ""
+    if step is None:
+        return ("Input", "") if name in subject.record.feeds else ("Weight", "")
+    if step.node.exit:
+        return _origin(subject, step.node.inputs[step.node.outputs.index(name)])
+    if step.placement == "gpu":
+        return "GPU", ""
+    return "This run", f"Computed on the {'CPU' if step.placement == 'cpu' else 'host'}, not on the GPU."

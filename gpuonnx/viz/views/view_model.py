@@ -1,0 +1,70 @@
+"""What an explorer shows: a run as plain data, with or without its comparison."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from gpuonnx.analysis.diff.verdict import Judgement, ranked
+from gpuonnx.analysis.numerics.compare import Mismatch
+from gpuonnx.runtime.messages import failure_message
+from gpuonnx.runtime.record import Record
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    record: Record
+    judgements: Sequence[Judgement]
+    headline: str
+    notes: Sequence[str]
+    pure: Record | None = None  # None for a trace
+    replaced: frozenset[str] = field(default_factory=frozenset)  # the tensors that the user has set
+    is_two_runs: bool = False  # whether this is run b of a comparison, and `pure` is run a
+    samples: Sequence[tuple[str, "Subject"]] = ()  # of a diff that has several, each with its label
+    sample: int = 0  # which of them this is
+    outputs: str = ""  # how far they are from the right ones, in a sentence
+    shared: frozenset[str] = frozenset()  # of two runs, the nodes that are at fault in both
+    first_tensors: Mapping[str, str] = field(default_factory=dict)  # for some nodes, the tensor to open on
+
+    def of_sample(self, position: int) -> "Subject":
+        return replace(self.samples[position][1], samples=self.samples, sample=position)
+
+    @classmethod
+    def of_trace(cls, record: Record, headline: str, notes: Sequence[str]) -> "Subject":
+        judgements = [
+            Judgement(step, "error", step.reason, failure_message(step))
+            if step.failed
+            else Judgement(step, reason=step.reason)
+            for step in record.steps
+        ]
+        return cls(record, judgements, headline, notes)
+
+    @cached_property
+    def like_culprits(self) -> list[list[int]]:
+        """The culprits' positions, in groups of like ones. The most harmful lead; of two runs, the first."""
+        positions = {id(done): at for at, done in enumerate(self.judgements)}
+        groups = [[positions[id(done)] for done in group] for group in ranked(self.judgements)]
+        return sorted([at] for group in groups for at in group) if self.is_two_runs else groups
+
+    @cached_property
+    def culprits(self) -> list[int]:
+        return [at for group in self.like_culprits for at in group]
+
+    @cached_property
+    def producers(self) -> dict[str, int]:
+        """The position of the node that made each tensor."""
+        return {name: at for at, done in enumerate(self.judgements) for name in done.step.node.outputs if name}
+
+    @cached_property
+    def mismatches(self) -> dict[str, Mismatch]:
+        return {wrong.tensor: wrong for done in self.judgements for wrong in done.mismatches}
+
+    @cached_property
+    def together(self) -> dict[str, Judgement]:
+        """By its wrong tensor, the finding on each group that fails only when it runs as one model."""
+        return {name: done for done in self.judgements for name in done.together}
+
+    @cached_property
+    def opening(self) -> int | None:
+        """The most harmful culprit, or else the last data node."""
+        data = [at for at, done in enumerate(self.judgements) if done.step.placement != "host"]
+        return next(iter(self.culprits or data[::-1] or range(len(self.judgements))), None)

@@ -1,0 +1,45 @@
+"""Shows a result as the last line of a cell."""
+
+import base64
+import html
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+
+from gpuonnx.analysis.diff.verdict import Judgement
+
+_display: Callable[..., Any] = display
+
+
+def display_result(summary: str, widget: Callable[[], Any], plotted: Sequence[Judgement] = ()) -> Callable[[str], None]:
+    """The widget, and under it a static stand-in that stays hidden while the widget is live.
+
+    The stand-in is what a saved notebook shows. It is a second output so that the widget need not wait for it.
+    Returns a function that gives it another summary.
+    """
+    if not hasattr(get_ipython(), "kernel"):  # IPython in a terminal
+        print(summary)
+        return lambda summary: None
+    shown = widget()
+    _display(shown)
+    name = shown.stand_in
+    handle = _display(_stand_in(name, summary, plotted), raw=True, display_id=True)
+    return lambda summary: handle.update(_stand_in(name, summary, ()), raw=True)
+
+
+def _stand_in(css_class: str, summary: str, plotted: Sequence[Judgement]) -> dict[str, str]:
+    static = {"text/plain": summary}
+    content = f'<pre style="white-space: pre-wrap; word-break: normal">{html.escape(summary)}</pre>'
+    if plotted:
+        static["image/png"] = _error_plot(plotted)
+        content += f'<img alt="Error along the graph" src="data:image/png;base64,{static["image/png"]}">'
+    # Both classes keep MathJax away from a dollar sign in a name.
+    return static | {"text/html": f'<div class="{css_class} tex2jax_ignore mathjax_ignore">{content}</div>'}
+
+
+def _error_plot(judgements: Sequence[Judgement]) -> str:
+    from gpuonnx.viz.plots.errors import error_figure
+
+    return base64.b64encode(error_figure(judgements)._repr_png_()).decode()

@@ -1,0 +1,90 @@
+"""The explorer as a notebook widget."""
+
+import uuid
+import weakref
+from typing import Any
+
+import anywidget
+import traitlets
+
+from gpuonnx.errors import InputError
+from gpuonnx.text import suggestion
+from gpuonnx.viz.bundle import script, style
+from gpuonnx.viz.views.overview import overview
+from gpuonnx.viz.views.queries import Answered, Answers, Question, tensor_question
+from gpuonnx.viz.views.view_model import Subject
+
+_FREED = "The tensors have been freed. Run the cell again to see them."
+
+
+class Explorer(anywidget.AnyWidget):
+    """`selected` is the selected node's name: read it, set it or observe it. `close()` frees the tensors."""
+
+    _esm = f"{script('widget')}\nexport default {{ render: modules.widget.render }};"
+    _css = style()
+
+    selected = traitlets.Unicode().tag(sync=True)
+    # The overview, with the answers for its first picture: so that needs neither a round trip nor an idle kernel.
+    _contents = traitlets.Dict().tag(sync=True)
+    views = traitlets.Int()  # how many outputs show it
+    # The class of a static stand-in, which a live view hides.
+    stand_in = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, subject: Subject, *, weak_when_hidden: bool = False) -> None:
+        """With `weak_when_hidden`, a widget whose output was cleared no longer keeps the subject alive."""
+        self._weak_when_hidden = weak_when_hidden
+        self._answers: Answers | None = None
+        self._subject: weakref.ref[Subject] | None = None
+        super().__init__(stand_in=f"gpuonnx-{uuid.uuid4().hex}")
+        self.show(subject, subject.opening)
+        self.on_msg(self._receive)
+
+    def show(self, subject: Subject, node: int | None, tensor: str | None = None) -> None:
+        """Show a run, opened on the node at this position and, if one is named, on a tensor."""
+        self._subject, self._answers = weakref.ref(subject), Answers(subject)
+        runs = [sample for _, sample in subject.samples] or [subject]
+        self._names = {done.step.node.name for run in runs for done in run.judgements}
+        questions: list[Question] = [] if node is None else [["node", node]]
+        questions += [] if tensor is None else [tensor_question(tensor)]
+        answers = [answered for question in questions for answered in self._answers.with_sequel(question)]
+        with self.hold_sync():
+            own: dict[str, Any] = {"answers": answers, "tensor": tensor, "edition": uuid.uuid4().hex}
+            can_reproduce = bool(subject.record.settings) and not subject.is_two_runs
+            self._contents = overview(subject) | own | {"canReproduce": can_reproduce}
+            self.selected = "" if node is None else subject.judgements[node].step.node.name
+
+    def close(self) -> None:
+        """Remove the widget, and let go of its tensors."""
+        self._subject = self._answers = None
+        super().close()
+
+    @traitlets.validate("selected")
+    def _known_node(self, proposal: Any) -> str:
+        if (name := str(proposal["value"])) and name not in self._names:
+            raise InputError(f"No node is called {name!r}.{suggestion(name, self._names)}")
+        return name
+
+    def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
+        if self._answers is None and self._subject and (subject := self._subject()):
+            self._answers = Answers(subject)
+        if message["kind"] == "ask":
+            self.send({"id": message["id"], "answers": self._answered(message["question"], message["sample"])})
+        elif message["kind"] == "close":
+            self.close()
+        else:
+            self.views += 1 if message["kind"] == "shown" else -1
+            if self.views <= 0 and self._weak_when_hidden:
+                self._answers = None
+
+    def _answered(self, question: Question, sample: int) -> list[Answered]:
+        if self._answers is None:
+            return [(question, {"problem": _FREED})]
+        try:
+            if sample != self._answers.subject.sample:
+                self._answers = Answers(self._answers.subject.of_sample(sample))
+            return list(self._answers.with_sequel(question))
+        except Exception as error:  # raised here, it would go to a log, and leave the page waiting
+            return [(question, {"problem": f"This cannot be shown: {type(error).__name__}: {error}"})]
+
+    def __repr__(self) -> str:
+        return "The gpuonnx explorer, which needs a running kernel."

@@ -1,0 +1,146 @@
+"""The profile as a notebook widget and as a page, on the explorer's graph."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import anywidget
+import traitlets
+
+from gpuonnx.analysis.profile.allocator_sim import Usage, side_by_side
+from gpuonnx.analysis.profile.partitions import OUTPUTS, TIMES, Breakdown
+from gpuonnx.analysis.profile.timeline import lanes
+from gpuonnx.errors import InputError
+from gpuonnx.graph.io.from_ir import unused_name
+from gpuonnx.runtime.profiling.data import NodeRun
+from gpuonnx.text import printable, shape_text, suggestion
+from gpuonnx.viz.bundle import script, style
+from gpuonnx.viz.report import offline_page
+from gpuonnx.viz.views.overview import Json
+from gpuonnx.viz.widgets.explorer import Explorer
+
+
+class ProfileView(anywidget.AnyWidget):
+    """`selected` is the selected node's name: read it, set it or observe it."""
+
+    _esm = f"{script('profile_app')}\nexport default {{ render: modules.profile_app.render }};"
+    _css = style()
+
+    selected = traitlets.Unicode().tag(sync=True)
+    stand_in = traitlets.Unicode().tag(sync=True)
+    _contents = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, parts: Breakdown, lines: Sequence[str], beside: Explorer | None = None) -> None:
+        if beside is not None and not isinstance(beside, Explorer):
+            raise InputError(f"beside is {type(beside).__name__}, but must be what `diff.explore()` returns.")
+        super().__init__(stand_in=f"gpuonnx-{uuid.uuid4().hex}", _contents=_contents(parts, lines))
+        self.selected = self._contents["opening"]
+        if beside is not None:
+            _follow(beside, self)
+            _follow(self, beside)
+
+    @traitlets.validate("selected")
+    def _known_node(self, proposal: Any) -> str:
+        if (name := str(proposal["value"])) and name not in self._contents["nodes"]["name"]:
+            raise InputError(f"No node is called {name!r}.{suggestion(name, self._contents['nodes']['name'])}")
+        return name
+
+    def __repr__(self) -> str:
+        return "The gpuonnx profile, which needs a notebook that shows widgets."
+
+
+def _follow(leader: Explorer | ProfileView, follower: Explorer | ProfileView) -> None:
+    """Two runs may take different branches, so a node of one may be missing from the other."""
+
+    def copy(*_: object) -> None:
+        if leader.selected in follower._contents["nodes"]["name"]:
+            follower.selected = leader.selected
+
+    copy()
+    leader.observe(copy, "selected")
+
+
+def profile_page(parts: Breakdown, lines: Sequence[str]) -> str:
+    return offline_page("profile_app", lines[0], "\n".join(lines), _contents(parts, lines))
+
+
+def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
+    """The graph's part has the form of the explorer's overview."""
+    run, nodes, producers = parts.run, parts.run.nodes, parts.producers
+    policies = [usage for (usage,) in side_by_side([run])]
+    axis, bars = lanes(run)
+    # The outputs' download is shown as one more node, since the peak of memory is often there.
+    outputs = NodeRun(
+        unused_name(OUTPUTS, {node.name for node in nodes}), "Outputs", "host", "", tuple(run.outputs), ()
+    )
+    rows = [*parts.nodes, {"partition": None, **dict.fromkeys(TIMES)}]
+    nodes = [*nodes, outputs]
+    reasons = {reason: at for at, reason in enumerate(dict.fromkeys(node.reason for node in nodes))}
+    peak = [nodes[policies[0].peak_position].name]
+    contents = {
+        "lines": lines,
+        "opening": next(iter([row["first"] for row in parts.fallbacks] + peak)),
+        "peakText": printable(repr(parts.name_at(policies[0].peak_position))),
+        "profiled": True,
+        "timed": run.has_gpu_time,
+        "answers": [],
+        "reasons": list(reasons),
+        "nodes": {
+            "name": [node.name for node in nodes],
+            "op": [node.op_type for node in nodes],
+            "result": [node.result for node in nodes],
+            "sources": [sorted({producers[name] for name in node.reads if name in producers}) for node in nodes],
+            "isExit": [node.is_exit for node in nodes],
+            "groupSize": [0] * len(nodes),
+            "placement": [node.placement for node in nodes],
+            "verdict": ["unchecked"] * len(nodes),
+            "reason": [reasons[node.reason] for node in nodes],
+            **{column: [] for column in ("own", "total", "ratio")},
+        },
+        "inputs": [{"tensor": name, "result": text, "nodes": parts.readers[name]} for name, text in run.inputs.items()],
+        "outputs": [],
+        "facts": [
+            {
+                "partition": row["partition"],
+                "ranAs": node.ran_as,
+                "times": [row["gpu_ms"], row["cpu_ms"], row["transfer_ms"], row["compile_ms"]],
+                "passes": [
+                    [p.work.op_type, shape_text(p.work.workgroups), ", ".join(p.work.writes.values()), 1e3 * p.seconds]
+                    for p in node.passes
+                ],
+                "scratch": [[s.name, f"{s.dtype}{shape_text(s.shape)}", s.nbytes] for s in node.scratch],
+            }
+            for node, row in zip(nodes, rows, strict=True)
+        ],
+        "lanes": {"axis": axis, "bars": bars},
+        "transfers": parts.transfers,
+        "fallbacks": parts.fallbacks,
+        "partitions": parts.partitions,
+        "outside": parts.outside_partitions(),
+        "total": {"nodes": len(run.nodes), **parts.total},
+        "byOp": parts.by_op_type(),
+        "byScope": parts.by_scope(2),
+        "lifetimes": [
+            [held.tensor, held.kind, held.requested, held.birth, held.death, held.taken, held.returned]
+            for held in run.allocations
+        ],
+        "policies": [_policy(usage) for usage in policies],
+    }
+    # JSON has no NaN, and six digits are more than any clock gives.
+    return dict(json.loads(json.dumps(contents), parse_constant=lambda _: None, parse_float=_rounded))
+
+
+def _rounded(text: str) -> float:
+    return float(f"{float(text):.6g}")
+
+
+def _policy(usage: Usage) -> Json:
+    return usage.totals() | {
+        "peak": usage.peak_position,
+        "fullest": usage.fullest_ticks(),
+        "baseline": usage.baseline,
+        "stacks": usage.by_position.tolist(),
+        "places": [[held.buffer, held.reserved] for held in usage.allocations],
+        "buckets": usage.buckets(),
+    }
