@@ -23,7 +23,7 @@ import onnxruntime
 import gpuonnx
 
 CASES = {"resnet-50": [(1,), (16,)], "bert-base": [(1, 128), (8, 256)]}
-MOST_ERROR = 1e-4  # of the largest output, against ONNX Runtime's CPU provider
+MAX_ERROR = 1e-4  # of the largest output, against ONNX Runtime's CPU provider
 Feeds = dict[str, np.ndarray]
 Runner = Callable[[Feeds], Any]  # returns the model's output
 
@@ -91,7 +91,7 @@ def measure(contender: Callable[[Path], dict[str, Runner]], path: Path, expected
                 start = time.perf_counter()
                 output = run(feeds)
                 times.append(time.perf_counter() - start)
-                if not (error := np.abs(output - want).max() / np.abs(want).max()) < MOST_ERROR:
+                if not (error := np.abs(output - want).max() / np.abs(want).max()) < MAX_ERROR:
                     raise AssertionError(f"{name} is off by {error:.1e} on {path.stem} at {shape}")
             medians[path.stem, shape, name] = 1000 * statistics.median(times[1:])
     return medians

@@ -23,7 +23,7 @@ from gpuonnx.graph.values import Value
 from gpuonnx.providers.cpu.provider import CpuProvider
 from gpuonnx.providers.ort import profile as ort_profile
 from gpuonnx.providers.ort.device_selection import is_ort_name
-from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.providers.wgpu.device.adapters import Adapter, choose_adapter
 from gpuonnx.providers.wgpu.device.pool import IDLE_LIMIT
 from gpuonnx.providers.wgpu.provider import WgpuProvider
@@ -38,18 +38,18 @@ from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.capture import Capture, Choice
 from gpuonnx.runtime.environment.libraries import loaded_libraries
 from gpuonnx.runtime.environment.snapshot import snapshot
-from gpuonnx.runtime.executor import Run
+from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.lock import SessionLock
 from gpuonnx.runtime.patch import Patch, check_patch
 from gpuonnx.runtime.plain_runs import Feeds, PlainRuns
-from gpuonnx.runtime.plan import plan_tasks
+from gpuonnx.runtime.plan import plan_nodes
 from gpuonnx.runtime.profiling.data import Measurement
-from gpuonnx.runtime.profiling.profiler import Measurer
+from gpuonnx.runtime.profiling.profiler import Profiler
 from gpuonnx.runtime.progress import with_progress
 from gpuonnx.runtime.provider.base import Provider, compute_on
 from gpuonnx.runtime.provider.kernel import Kernel
-from gpuonnx.runtime.record import Record, require_visited
-from gpuonnx.runtime.tensor_store.config import Storage
+from gpuonnx.runtime.record import RunRecord, require_visited
+from gpuonnx.runtime.tensor_store.config import SpillConfig
 from gpuonnx.runtime.unused_arguments import idle_arguments
 from gpuonnx.text import count, suggestion
 
@@ -105,11 +105,11 @@ class Session:
             raise InputError(f"provider_options and custom_op_libraries are for ONNX Runtime, not {provider!r}.")
         if not isinstance(pool_limit, int) or pool_limit < 0:
             raise InputError(f"pool_limit is {pool_limit!r}, but must be a whole number of bytes, 0 or more.")
-        self._storage = Storage(memory_budget, spill_folder)
+        self._storage = SpillConfig(memory_budget, spill_folder)
         self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
         self._progress = progress
         self._lock = SessionLock()
-        self._is_ort, self._kernels = is_ort, Registry()
+        self._is_ort, self._kernels = is_ort, KernelRegistry()
         self._prober: Prober | None = None
         self._calls = 0
         for kernel in kernels if isinstance(kernels, Iterable) else [kernels]:
@@ -136,7 +136,7 @@ class Session:
         if self._ort:
             self._ort.data_files = self._graph.data_files
         self._prober = self._new_prober()
-        self._tasks = plan_tasks(self._graph, on_cpu)
+        self._tasks = plan_nodes(self._graph, on_cpu)
         self._lock.provider = self._provider
         self._steps = partial(with_progress, total=len(self._tasks), shown=progress)
         self._plain = PlainRuns(self._graph, self._tasks, self._provider, self._cpu, self._kernels, self._steps)
@@ -233,7 +233,7 @@ class Session:
         named = {f"seed {seed}": (feeds, seed)} if is_single else named_samples(self._graph, feeds, samples, seed)
         diffs: dict[int | str, Diff] = {}
 
-        def diff_of_branch(name: str, values: Feeds, parent: Record) -> Diff:
+        def diff_of_branch(name: str, values: Feeds, parent: RunRecord) -> Diff:
             return check(values, parent.seed, f"sample {name!r}")._finished()
 
         # The stepper's finalizers would swallow an interrupt outside the lock.
@@ -292,7 +292,7 @@ class Session:
         # The search for a failing fusion may need any tensor.
         judge = Judge(record, self._cpu, tolerance, capture is not None and not self._ort, self._prober)
         ort = self._ort if self._provider.placement == "gpu" else None
-        new_run = partial(Run, self._graph, self._tasks, self._provider, self._cpu, values)
+        new_run = partial(Executor, self._graph, self._tasks, self._provider, self._cpu, values)
 
         def plain_diff(feeds: Feeds) -> Diff:
             return self._step(feeds, seed, label, None, rtol, atol, sanitize, capture)._finished()
@@ -324,7 +324,7 @@ class Session:
             _, record = self._start(values, seed if feeds is None else None, capture=None, is_diff=True)
         return Float16Report(record, tolerance, partial(self._diff_of_other, record))
 
-    def _diff_of_other(self, record: Record, model: ModelSource, feeds: Any) -> Diff:
+    def _diff_of_other(self, record: RunRecord, model: ModelSource, feeds: Any) -> Diff:
         arguments = settings_of(record).session_arguments
         with Session(
             model, record.provider, kernels=record.kernels or (), progress=self._progress, **arguments
@@ -353,7 +353,7 @@ class Session:
                         self._plain.untouched(self._ort, [], feeds, self.diff)
                     raise
             progress = partial(self._steps, label="profile")
-            return Measurer(self._graph, self._tasks, self._provider, self._cpu, progress).series(series)
+            return Profiler(self._graph, self._tasks, self._provider, self._cpu, progress).series(series)
 
     def _review(self, review: Review) -> list[OutputError]:
         review.record.environment = self._environment()
@@ -372,7 +372,7 @@ class Session:
 
     def _environment(self) -> dict[str, Any]:
         environment = snapshot()
-        adapter = self._ort.runtime.choice.twin if self._ort else self.adapter
+        adapter = self._ort.runtime.choice.wgpu_adapter if self._ort else self.adapter
         if self._ort and (pid := self._ort.runtime.pid):
             environment["libraries"] = loaded_libraries(pid) or environment["libraries"]
         return environment | {"driver": adapter and adapter.driver}
@@ -382,9 +382,9 @@ class Session:
             raise InputError("dims and shapes are for generated inputs, and cannot be given together with feeds.")
         return generate_feeds(self._graph, seed, dims, shapes) if feeds is None else checked_feeds(self._graph, feeds)
 
-    def _start(self, values: Feeds, seed: int | None, capture: Choice, is_diff: bool) -> tuple[Run, Record]:
+    def _start(self, values: Feeds, seed: int | None, capture: Choice, is_diff: bool) -> tuple[Executor, RunRecord]:
         graph, provider = self._graph, self._provider
-        record = Record(
+        record = RunRecord(
             graph, provider.name, provider.device, seed, probed=self._prober.results if self._prober else {}
         )
         record.capture = None if capture is None else Capture(graph, capture)
@@ -394,7 +394,7 @@ class Session:
         record.kernels = tuple(self._kernels)
         own = {"on_cpu": pinned, "kernels": [kernel.op_type for kernel in record.kernels], "model": self._path}
         record.settings = provider_settings(self._ort, self.adapter) | own
-        return Run(graph, self._tasks, provider, self._cpu, values, record), record
+        return Executor(graph, self._tasks, provider, self._cpu, values, record), record
 
     def __repr__(self) -> str:
         return f"Session of {count(len(self._tasks), 'node')}: {self._provider.name} on {self._provider.device}"

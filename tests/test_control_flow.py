@@ -137,7 +137,7 @@ def test_a_kernel_for_a_function_is_judged_against_its_body():
 
 
 def test_an_endless_loop_is_an_error(monkeypatch):
-    monkeypatch.setattr("gpuonnx.runtime.control_flow.operators.MOST_OPEN_ITERATIONS", 5)
+    monkeypatch.setattr("gpuonnx.runtime.control_flow.operators.MAX_OPEN_ITERATIONS", 5)
     diff = session_of(LOOP).diff(loop_feeds(2**62, limit=np.inf))
     assert blamed(diff) == [("loop", "error")]
     assert "still running after 5 iterations" in diff.culprits[0].message

@@ -134,7 +134,7 @@ def own(reference):
 
 def test_passes_and_scratch_are_recorded():
     diff = gpuonnx.Session(MODEL, kernels=[as_kernel(square_then_project)]).diff(FEEDS, sanitize=True)
-    activity = diff._judgements[0].step.activity
+    activity = diff._judgements[0].step.kernel_log
     square, product = activity.passes
     assert (square.op_type, square.workgroups, activity.shaders[square.shader]) == ("SquareThenProject", (1,), SQUARE)
     assert (square.reads, square.writes) == ({"x": "x"}, {"y": "scratch 1"})
@@ -235,7 +235,7 @@ def test_raw_commands_keep_their_place_among_the_calls_of_ctx():
         return result
 
     assert (diff := diff_of([kernel], -np.arange(6, dtype=np.float32))).ok, diff
-    assert [each.shader is None for each in diff._judgements[0].step.activity.passes].count(True) == 1
+    assert [each.shader is None for each in diff._judgements[0].step.kernel_log.passes].count(True) == 1
 
 
 @pytest.mark.parametrize(("expression", "is_right"), [("x * x", True), ("x + x", False)])

@@ -33,7 +33,7 @@ def fault_of(kernel, x=X):
 
 
 def activities(diff):
-    return [judgement.step.activity for judgement in diff._judgements]
+    return [judgement.step.kernel_log for judgement in diff._judgements]
 
 
 def test_an_output_element_that_is_never_written():

@@ -6,7 +6,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def fewest(items: Sequence[T], suffices: Callable[[Sequence[T]], bool], most_trials: int) -> tuple[list[T], bool]:
+def minimize(items: Sequence[T], suffices: Callable[[Sequence[T]], bool], most_trials: int) -> tuple[list[T], bool]:
     """Drop ever shorter runs of the items, which suffice as they are, and never all: the caller has tried none.
 
     The second result is whether the search ran to its end, so that no single item can be dropped.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from gpuonnx.diagnostics import dll_search
-from gpuonnx.diagnostics.dll_search import Copy, Place
+from gpuonnx.diagnostics.dll_search import DllFile, SearchFolder
 from gpuonnx.errors import InputError
 from gpuonnx.runtime.environment.binaries import is_older, read_image, version_key
 from gpuonnx.runtime.environment.libraries import Library, describe
@@ -17,17 +17,17 @@ ONNXRUNTIME, DIRECTML = "onnxruntime.dll", "DirectML.dll"
 _SYMPTOM = 'A stale DirectML.dll makes healthy nodes, such as Softmax, fail with "The parameter is incorrect".'
 
 
-class Choice(TypedDict):
+class DllChoice(TypedDict):
     name: str
-    taken: Copy | None
-    others: list[Copy]
+    taken: DllFile | None
+    others: list[DllFile]
     python: str | None  # the version that Python has
 
 
 class Application(TypedDict):
     path: str
     architecture: str | None  # None for what is no Windows program
-    libraries: list[Choice]
+    libraries: list[DllChoice]
     warnings: list[str]
 
 
@@ -60,11 +60,11 @@ def _inspect(program: Path, packaged: Sequence[Library]) -> Application:
         return _listed_only(program, {"onnxruntime": python_onnxruntime, "DirectML": python_directml})
     architecture = image.architecture
 
-    def choose(name: str, places: list[Place], python: str | None) -> Choice:
+    def choose(name: str, places: list[SearchFolder], python: str | None) -> DllChoice:
         searched = dll_search.copies(name, places)
         taken = next((copy for copy in searched if dll_search.fits(copy, architecture)), None)
         everywhere = dll_search.copies(name, places + dll_search.shipped_places(program))
-        return Choice(name=name, taken=taken, others=[copy for copy in everywhere if copy != taken], python=python)
+        return DllChoice(name=name, taken=taken, others=[copy for copy in everywhere if copy != taken], python=python)
 
     onnxruntime = choose(ONNXRUNTIME, dll_search.onnxruntime_places(program, architecture), python_onnxruntime)
     places = dll_search.directml_places(program, architecture, onnxruntime["taken"])
@@ -86,16 +86,16 @@ def _listed_only(program: Path, pythons: dict[str, str | None]) -> Application:
     choices = []
     for kind, python in pythons.items():
         others = [
-            Copy(path=library["path"], version=library["version"], architecture=None, origin="application")
+            DllFile(path=library["path"], version=library["version"], architecture=None, origin="application")
             for library in beside
             if library["kind"] == kind
         ]
-        choices.append(Choice(name=kind, taken=None, others=others, python=python))
+        choices.append(DllChoice(name=kind, taken=None, others=others, python=python))
     warning = f"{program.name} is no Windows program. The libraries beside it are listed, but not which it would load."
     return Application(path=str(program), architecture=None, libraries=choices, warnings=[warning])
 
 
-def _misfits(choices: Sequence[Choice], program: Path, architecture: str) -> Iterator[str]:
+def _misfits(choices: Sequence[DllChoice], program: Path, architecture: str) -> Iterator[str]:
     for choice in choices:
         for copy in choice["others"]:
             if Path(copy["path"]).parent == program.parent and not dll_search.fits(copy, architecture):
@@ -103,7 +103,7 @@ def _misfits(choices: Sequence[Choice], program: Path, architecture: str) -> Ite
                 yield f"{copy['path']} {what}, so this {architecture} application cannot load it."
 
 
-def _onnxruntime_warnings(choice: Choice) -> Iterator[str]:
+def _onnxruntime_warnings(choice: DllChoice) -> Iterator[str]:
     taken, python = choice["taken"], choice["python"]
     if taken is None:
         yield f"The application would find no {ONNXRUNTIME}, unless it has one linked in or loads one by its full path."
@@ -115,7 +115,7 @@ def _onnxruntime_warnings(choice: Choice) -> Iterator[str]:
         yield f"The application's onnxruntime is {taken['version']} and Python's is {python}, so results may differ."
 
 
-def _directml_warnings(choice: Choice, onnxruntime: Copy | None, program: Path) -> Iterator[str]:
+def _directml_warnings(choice: DllChoice, onnxruntime: DllFile | None, program: Path) -> Iterator[str]:
     taken, python = choice["taken"], choice["python"]
     image = read_image(Path(onnxruntime["path"])) if onnxruntime else None
     if onnxruntime and image and image.imports and DIRECTML.lower() not in image.imports:
@@ -140,5 +140,5 @@ def _directml_warnings(choice: Choice, onnxruntime: Copy | None, program: Path) 
         yield f"The application would load {_named(taken)}, which {flaw}. {_SYMPTOM} {remedy}"
 
 
-def _named(copy: Copy) -> str:
+def _named(copy: DllFile) -> str:
     return f"{copy['path']} ({copy['version'] or 'version unknown'})"

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from gpuonnx.diagnostics import probes
 from gpuonnx.diagnostics.application import inspect_application
-from gpuonnx.diagnostics.report import Checkup
+from gpuonnx.diagnostics.report import DoctorReport
 from gpuonnx.diagnostics.run_probe import Facts, in_child
 from gpuonnx.diagnostics.shadowing import packaged_libraries, shadow_warnings
 from gpuonnx.errors import InputError
@@ -17,7 +17,7 @@ from gpuonnx.runtime.environment.snapshot import snapshot
 _NO_DEVICE_OF_ITS_OWN = ("CPUExecutionProvider", "AzureExecutionProvider")
 
 
-def doctor(app: str | os.PathLike[str] | None = None, *, timeout: float = 120) -> Checkup:
+def doctor(app: str | os.PathLike[str] | None = None, *, timeout: float = 120) -> DoctorReport:
     """Test each adapter and onnxruntime provider, and list the GPU libraries that they load.
 
     Args:
@@ -46,7 +46,7 @@ def doctor(app: str | os.PathLike[str] | None = None, *, timeout: float = 120) -
             library["version"] = known or library["version"]
         warnings += shadow_warnings(process["libraries"], packaged)
     warnings += facts["app"]["warnings"] if facts["app"] else []
-    return Checkup({**facts, "warnings": list(dict.fromkeys(warnings))})
+    return DoctorReport({**facts, "warnings": list(dict.fromkeys(warnings))})
 
 
 def _test_adapters(listed: Facts, timeout: float) -> list[str]:

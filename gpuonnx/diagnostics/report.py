@@ -7,7 +7,7 @@ from copy import deepcopy
 from typing import Any
 
 from gpuonnx.diagnostics.application import Application
-from gpuonnx.diagnostics.dll_search import Copy
+from gpuonnx.diagnostics.dll_search import DllFile
 from gpuonnx.diagnostics.run_probe import Facts
 from gpuonnx.providers.wgpu.device.adapters import Adapter
 from gpuonnx.runtime.environment.libraries import Library
@@ -28,7 +28,7 @@ _GRAPHICS_ONLY = re.compile(
 )
 
 
-class Checkup:
+class DoctorReport:
     """What `gpuonnx.doctor` found. It shows as text."""
 
     def __init__(self, facts: Facts) -> None:
@@ -139,6 +139,6 @@ def _application_lines(app: Application) -> Iterator[str]:
             yield f"   {'not loaded' if app['architecture'] else 'beside it'}: {_copy_text(copy)}"
 
 
-def _copy_text(copy: Copy) -> str:
+def _copy_text(copy: DllFile) -> str:
     details = filter(None, (copy["version"] or "version unknown", copy["architecture"], copy["origin"]))
     return f"{copy['path']} ({', '.join(details)})"

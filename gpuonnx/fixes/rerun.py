@@ -14,18 +14,18 @@ from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.cpu.provider import CpuProvider
 from gpuonnx.providers.ort.client import OrtRuntime
-from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.providers.wgpu.device.adapters import choose_adapter
 from gpuonnx.providers.wgpu.provider import WgpuProvider
-from gpuonnx.runtime.executor import Run
+from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.lock import SessionLock
-from gpuonnx.runtime.plan import plan_tasks
+from gpuonnx.runtime.plan import plan_nodes
 from gpuonnx.runtime.provider.base import Provider
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunResult:
     """A model's outputs, or why there are none."""
 
     outputs: Mapping[str, Value] = field(default_factory=dict)
@@ -33,16 +33,16 @@ class Outcome:
     is_flagged: bool = False  # by the sanitizer
 
 
-class Bench:
+class Rerunner:
     """It has a worker of its own, so a result need not keep its Session alive."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: RunRecord) -> None:
         self.settings = settings_of(record)
         self._provider, self._budget = record.provider, record.budget
         self._probed = record.probed
         # A file from someone else must not choose the libraries that this process loads.
         self.may_run = record.kernels is not None or not self.settings.loads_code
-        self._kernels = Registry(record.kernels or ())
+        self._kernels = KernelRegistry(record.kernels or ())
         self.reference = CpuProvider(self._kernels, self.settings.custom_op_libraries if self.may_run else ())
         self._runtime: OrtRuntime | None = None
 
@@ -55,7 +55,7 @@ class Bench:
 
     def run(
         self, graph: Graph, feeds: Mapping[str, Value], optimization: str | None = None, on_cpu: Collection[str] = ()
-    ) -> Outcome:
+    ) -> RunResult:
         """On the provider. `optimization` is for onnxruntime's, and `on_cpu` for the others."""
         settings = self.settings
         if not settings.providers:
@@ -72,39 +72,39 @@ class Bench:
             try:
                 outputs = self._runtime.run(None, lambda: path, feeds, optimization or settings.optimization, False)[0]
             except ProviderError as error:
-                return Outcome(failure=error.failure)
-        return Outcome(dict(zip(graph.outputs, outputs, strict=True)))
+                return RunResult(failure=error.failure)
+        return RunResult(dict(zip(graph.outputs, outputs, strict=True)))
 
-    def run_on_cpu(self, graph: Graph, feeds: Mapping[str, Value]) -> Outcome:
+    def run_on_cpu(self, graph: Graph, feeds: Mapping[str, Value]) -> RunResult:
         """Node by node: as one model, onnxruntime's CPU provider carries float32 between float16 nodes."""
         return self._by_node(graph, feeds, self.reference, ())
 
-    def record(self, graph: Graph, feeds: Mapping[str, Value]) -> Record:
+    def record(self, graph: Graph, feeds: Mapping[str, Value]) -> RunRecord:
         """Every tensor of a run on the CPU."""
         run, record = self.recording(graph, feeds)
         for _ in run:
             pass
         return record
 
-    def recording(self, graph: Graph, feeds: Mapping[str, Value]) -> tuple[Run, Record]:
+    def recording(self, graph: Graph, feeds: Mapping[str, Value]) -> tuple[Executor, RunRecord]:
         """A run on the CPU that has yet to start, and the record that it fills."""
-        record = Record(graph, "cpu", self.reference.device, budget=self._budget, probed=self._probed)
+        record = RunRecord(graph, "cpu", self.reference.device, budget=self._budget, probed=self._probed)
         record.tensors = record.new_store()
-        return Run(graph, plan_tasks(graph, ()), self.reference, self.reference, feeds, record), record
+        return Executor(graph, plan_nodes(graph, ()), self.reference, self.reference, feeds, record), record
 
     def _by_node(
         self, graph: Graph, feeds: Mapping[str, Value], provider: Provider, on_cpu: Collection[str]
-    ) -> Outcome:
-        run = Run(graph, plan_tasks(graph, on_cpu), provider, self.reference, feeds)
+    ) -> RunResult:
+        run = Executor(graph, plan_nodes(graph, on_cpu), provider, self.reference, feeds)
         run.sanitize, is_flagged = self.settings.sanitize, False
         for step in run:
             if step.failed:
-                return Outcome(failure=step.failure or step.cpu_failure)
-            is_flagged |= bool(step.activity.faults)
-        return Outcome({name: run.take(name) for name in graph.outputs}, is_flagged=is_flagged)
+                return RunResult(failure=step.failure or step.cpu_failure)
+            is_flagged |= bool(step.kernel_log.faults)
+        return RunResult({name: run.take(name) for name in graph.outputs}, is_flagged=is_flagged)
 
 
-def unrepeatable(record: Record) -> str:
+def unrepeatable(record: RunRecord) -> str:
     """Why no other run's outputs can be held against those of this CPU run; empty if they can."""
     for step in record.steps:
         node = step.node

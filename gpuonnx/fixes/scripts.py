@@ -86,7 +86,7 @@ def write_values(folder: Path, prefix: str, names: Sequence[str], values: Mappin
         (folder / f"{prefix}_{at}.pb").write_bytes(proto.SerializeToString())
 
 
-class Status(msgspec.Struct):
+class ScriptStatus(msgspec.Struct):
     """What a script writes, as JSON, to the file that REPRO_STATUS_FILE names."""
 
     state: Literal["unavailable", "running", "right", "wrong", "fails"] = "unavailable"
@@ -95,13 +95,13 @@ class Status(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Finished:
+class ScriptResult:
     output: str
-    status: Status
+    status: ScriptStatus
     failure: Failure | None = None  # why the provider gave no result
 
 
-def run_script(script: Path, settings: Settings, runs: int = 1) -> Finished:
+def run_script(script: Path, settings: Settings, runs: int = 1) -> ScriptResult:
     """The script ends itself if the provider hangs; the limit here is for all else."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONIOENCODING": "utf-8"}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -118,17 +118,17 @@ def run_script(script: Path, settings: Settings, runs: int = 1) -> Finished:
             output, code = done.stdout, done.returncode
         except subprocess.TimeoutExpired as expired:
             output, code = (expired.stdout or b"") + b"\nIt gave no answer, and was ended.", 1
-        status = msgspec.json.decode(path.read_bytes(), type=Status) if path.exists() else Status()
+        status = msgspec.json.decode(path.read_bytes(), type=ScriptStatus) if path.exists() else ScriptStatus()
     # faulthandler ends a script that hangs with the code 1.
     has_hung = code == 1 and time.monotonic() - start >= (settings.timeout or math.inf)
     text = _COLOUR.sub("", output.decode(errors="replace").replace("\0", "").replace("\r\n", "\n"))
     # Paths hold users' names, and this goes into a bug report.
     text = _TRACEBACK_FOLDER.sub("", text.replace(f"{script.parent}{os.sep}", "")).strip()
     status.detail = status.detail.replace(f"{script.parent}{os.sep}", "")
-    return Finished(text, status, _failure(status, code, has_hung))
+    return ScriptResult(text, status, _failure(status, code, has_hung))
 
 
-def _failure(status: Status, code: int, has_hung: bool) -> Failure | None:
+def _failure(status: ScriptStatus, code: int, has_hung: bool) -> Failure | None:
     if status.state == "running":
         return Failure(Cause.HANG, "it hung") if has_hung else crash(code)
     return ort_failure(status.detail) if status.state == "fails" else None

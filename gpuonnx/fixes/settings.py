@@ -9,7 +9,7 @@ from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.errors import InputError
 from gpuonnx.providers.ort.provider import OrtProvider
 from gpuonnx.providers.wgpu.device.adapters import Adapter
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Settings:
 
 
 def provider_settings(ort: OrtProvider | None, adapter: Adapter | None) -> dict[str, Any]:
-    """The provider's share of `Record.settings`."""
+    """The provider's share of `RunRecord.settings`."""
     if ort is None:
         return {"adapter": adapter and adapter.index}
     runtime = ort.runtime
@@ -63,12 +63,12 @@ def provider_settings(ort: OrtProvider | None, adapter: Adapter | None) -> dict[
 
 
 def check_settings(tolerance: Tolerance, sanitize: bool) -> dict[str, Any]:
-    """A diff's share of `Record.settings`."""
+    """A diff's share of `RunRecord.settings`."""
     bounds = {name: None if bound is None else float(bound) for name, bound in vars(tolerance).items()}
     return {**bounds, "sanitize": bool(sanitize)}
 
 
-def settings_of(record: Record) -> Settings:
+def settings_of(record: RunRecord) -> Settings:
     """Checked, since they may come from a file, and go into a script."""
     if not record.settings:
         raise InputError("This result does not say how its provider was set up, so it cannot be run again.")

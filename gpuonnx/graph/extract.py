@@ -17,7 +17,7 @@ from gpuonnx.graph.values import Value, type_key, type_proto
 IR_VERSION = 10
 LARGE = 4096  # bytes; shape inference reads only smaller constants
 _PASSABLE = (np.float16, np.float32, np.float64)  # not by kind, which float8_e5m2 shares
-_MOST_EMBEDDED = 1 << 30  # bytes; a serialized model must stay under 2 GB
+_MAX_EMBEDDED = 1 << 30  # bytes; a serialized model must stay under 2 GB
 
 
 def positional(node: Node) -> Node:
@@ -85,10 +85,10 @@ def embeddable(constants: Mapping[str, Value]) -> set[str]:
     """Those that fit into one model, smallest first. The rest must be fed."""
     names = sorted(constants, key=lambda name: constants[name].nbytes)
     totals = accumulate(constants[name].nbytes for name in names)
-    return {name for name, total in zip(names, totals, strict=True) if total <= _MOST_EMBEDDED}
+    return {name for name, total in zip(names, totals, strict=True) if total <= _MAX_EMBEDDED}
 
 
-def best_apart(constants: Mapping[str, Value]) -> dict[str, Value]:
+def external_weights(constants: Mapping[str, Value]) -> dict[str, Value]:
     """Those that are spared a half dozen copies if they are passed beside a model."""
     return {
         name: value

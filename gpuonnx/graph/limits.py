@@ -19,7 +19,7 @@ from gpuonnx.graph.values import DType, Value, dtype_of, type_proto
 from gpuonnx.text import shape_text
 
 LARGEST_TENSOR = psutil.virtual_memory().total // 2  # in bytes
-MOST_NODES = 1_000_000
+MAX_NODES = 1_000_000
 
 _LONGEST_PARAMETER = 128
 # Their output is never larger than their inputs, and they are most of a model's nodes.
@@ -58,7 +58,7 @@ def output_excess(node: Node, outline: Callable[[int], Value], value: Callable[[
     return found and f"its output {found}"
 
 
-def require_bearable(node: Node, inputs: Sequence[Value]) -> None:
+def check_size_limits(node: Node, inputs: Sequence[Value]) -> None:
     if found := output_excess(node, inputs.__getitem__, inputs.__getitem__):
         raise BeyondLimit(found)
 
@@ -74,7 +74,7 @@ def _inferred_excess(node: Node, outlines: Sequence[Any], parameters: dict[int, 
     return next(filter(None, (excess(shape, dtype_of(element)) for shape, element in sized)), "")
 
 
-def require_bearable_calls(model: ir.Model) -> None:
+def check_call_limits(model: ir.Model) -> None:
     """A few functions that each call the next twice stand for more nodes than any machine holds."""
     sizes: dict[ir.Function, int] = {}
 
@@ -88,5 +88,5 @@ def require_bearable_calls(model: ir.Model) -> None:
             total += 1 if function is None else 1 + sizes.get(function, 0)
         return total
 
-    if (total := size(model.graph, 0)) > MOST_NODES:
-        raise ModelError(f"With its functions' bodies the model has {total:,} nodes, but the limit is {MOST_NODES:,}.")
+    if (total := size(model.graph, 0)) > MAX_NODES:
+        raise ModelError(f"With its functions' bodies the model has {total:,} nodes, but the limit is {MAX_NODES:,}.")

@@ -25,7 +25,7 @@ class Imports:
 
 
 @dataclass(frozen=True, eq=False)
-class Exit:
+class SubgraphOutput:
     """Marks what is left of a node whose body has run: it only passes the body's results on.
 
     Such a node's inputs are those results, then the tensors that steered the run. Its captures are all that the
@@ -49,7 +49,7 @@ class Node:
     capture_labels: tuple[str, ...] = ()  # what its subgraphs call them
     overload: str = ""
     bodies: Mapping[str, Graph] = field(default_factory=dict)  # by attribute; "" is the function that it calls
-    exit: Exit | None = None
+    exit: SubgraphOutput | None = None
 
     @property
     def opset(self) -> int:

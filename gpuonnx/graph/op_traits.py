@@ -10,9 +10,9 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value
 
 # Operators that read their input's shape and none of its values.
-MEASURES = frozenset({"Shape", "Size"})
+SHAPE_OPS = frozenset({"Shape", "Size"})
 # They copy a few values out of what may be a model's largest weight, which is not worth copying or widening for them.
-PICKERS = frozenset({"Gather", "GatherElements", "GatherND"})
+GATHER_OPS = frozenset({"Gather", "GatherElements", "GatherND"})
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 # Positions of inputs that set an output's shape or layout, and are not data.
@@ -51,11 +51,11 @@ def parameter_positions(node: Node) -> tuple[int, ...]:
 def host_nodes(graph: Graph) -> set[Node]:
     """The constants and shape arithmetic: no value of the model's data reaches any of them."""
     independent = _independent_of_data(graph)
-    host = {node for node in graph.nodes if node.operator in MEASURES or node.operator == "Constant"}
+    host = {node for node in graph.nodes if node.operator in SHAPE_OPS or node.operator == "Constant"}
 
     sizes: set[str] = set()
     for node in independent:
-        if node.operator in MEASURES or _is_arithmetic_on_sizes(node, sizes, graph):
+        if node.operator in SHAPE_OPS or _is_arithmetic_on_sizes(node, sizes, graph):
             host.add(node)
             sizes.update(node.outputs)
 
@@ -63,7 +63,7 @@ def host_nodes(graph: Graph) -> set[Node]:
         node.inputs[at] for node in graph.nodes for at in parameter_positions(node) if at < len(node.inputs)
     } - {""}
     for node in reversed(independent):
-        if node.operator not in MEASURES and not parameters.isdisjoint(node.outputs):
+        if node.operator not in SHAPE_OPS and not parameters.isdisjoint(node.outputs):
             host.add(node)
             parameters.update(filter(None, node.reads))
     return host
@@ -74,7 +74,7 @@ def _independent_of_data(graph: Graph) -> list[Node]:
     found = []
     for node in graph.nodes:
         is_standard = not node.domain and not node.function
-        if node.operator in MEASURES or (is_standard and known.issuperset(node.reads) and not is_random(node)):
+        if node.operator in SHAPE_OPS or (is_standard and known.issuperset(node.reads) and not is_random(node)):
             found.append(node)
             known.update(node.outputs)
     return found

@@ -8,7 +8,7 @@ from gpuonnx.analysis.diff.branches import Branch, steering_input, unvisited
 from gpuonnx.graph.values import Array, Value
 from gpuonnx.results.diff import Diff
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 _MAX_SAMPLES = 8
 
@@ -16,7 +16,7 @@ Diffs = dict[int | str, Diff]
 
 
 def add_branch_samples(
-    diffs: Diffs, reference: Reference, diff_of: Callable[[str, Mapping[str, Value], Record], Diff]
+    diffs: Diffs, reference: Reference, diff_of: Callable[[str, Mapping[str, Value], RunRecord], Diff]
 ) -> None:
     """`diff_of` judges a sample, given its name, its feeds, and the run whose feeds they are a variant of."""
     tried: set[Branch] = set()

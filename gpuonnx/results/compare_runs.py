@@ -9,9 +9,16 @@ from typing import Any, TypeAlias
 
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.precision.probing import shown_by_run
-from gpuonnx.analysis.two_runs.compared_run import Side
-from gpuonnx.analysis.two_runs.divergence import Walk
-from gpuonnx.analysis.two_runs.dumps import Dumped, Loaders, folder_loaders, mapping_loaders, model_names, restored
+from gpuonnx.analysis.two_runs.compared_run import ComparedRun
+from gpuonnx.analysis.two_runs.divergence import DivergenceFinder
+from gpuonnx.analysis.two_runs.dumps import (
+    DumpedTensors,
+    Loaders,
+    folder_loaders,
+    mapping_loaders,
+    model_names,
+    restored,
+)
 from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import INPUT, FilesInUse
 from gpuonnx.graph.graph import Graph, Weights
@@ -20,16 +27,16 @@ from gpuonnx.graph.inputs.validate import checked_feeds
 from gpuonnx.graph.io.load import ModelSource, load_graph
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.providers.cpu.provider import CpuProvider
-from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.results.comparison import Comparison
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.load import load
 from gpuonnx.results.multi_sample import chosen
 from gpuonnx.results.trace import Trace
-from gpuonnx.runtime.executor import Run
-from gpuonnx.runtime.plan import plan_tasks
-from gpuonnx.runtime.record import Record, Step
-from gpuonnx.runtime.tensor_store.config import Storage
+from gpuonnx.runtime.executor import Executor
+from gpuonnx.runtime.plan import plan_nodes
+from gpuonnx.runtime.record import NodeRecord, RunRecord
+from gpuonnx.runtime.tensor_store.config import SpillConfig
 from gpuonnx.text import count, listing
 
 Source: TypeAlias = Diff | Trace | str | os.PathLike[str] | Mapping[str, Any]
@@ -69,8 +76,8 @@ def compare_runs(
 ) -> Comparison:
     """`outputs` are the files that the caller goes on to write."""
     opened = {"a": _open("a", a, sample), "b": _open("b", b, sample)}
-    runs = [side.record for side in opened.values() if isinstance(side, Side)]
-    dumps = {name: dump for name, dump in opened.items() if not isinstance(dump, Side)}
+    runs = [side.record for side in opened.values() if isinstance(side, ComparedRun)]
+    dumps = {name: dump for name, dump in opened.items() if not isinstance(dump, ComparedRun)}
     if runs and model is not None:
         raise InputError("model is only for two runs of other programs. A Diff or a Trace holds its own.")
     graphs = [run.graph for run in runs] if model is None else [load_graph(model)]
@@ -78,21 +85,21 @@ def compare_runs(
     for path in (source for source in (a, b) if isinstance(source, str | os.PathLike)):
         files.add(path, INPUT)
     files.plan(outputs)
-    cpu = CpuProvider(Registry(), [])
+    cpu = CpuProvider(KernelRegistry(), [])
     template = runs[0] if runs else _cpu_run(graphs[0], dumps, cpu) if graphs else None
     notes: list[str] = []
     first, second = (
-        side if isinstance(side, Side) else _dumped(name, side, template, notes) for name, side in opened.items()
+        side if isinstance(side, ComparedRun) else _dumped(name, side, template, notes) for name, side in opened.items()
     )
     for side in (first, second):
         if side.record.provider not in ("wgpu", "cpu") and not side.record.probed:
             side.record = replace(side.record, probed=shown_by_run(side.record, cpu))
-    outcome = Walk(first, second, cpu, tolerance).run()
+    outcome = DivergenceFinder(first, second, cpu, tolerance).run()
     outcome.notes += notes
     return Comparison(first, second, outcome, files)
 
 
-def _open(name: str, source: Source, sample: int | str | None) -> Side | Dump:
+def _open(name: str, source: Source, sample: int | str | None) -> ComparedRun | Dump:
     label = ""
     if isinstance(source, str | os.PathLike):
         label, path = os.fspath(source), Path(source).expanduser()
@@ -104,9 +111,9 @@ def _open(name: str, source: Source, sample: int | str | None) -> Side | Dump:
     if isinstance(source, Diff):
         (saved,) = chosen(source, sample)._saved()
         judgements = {judgement.step.node.name: judgement for judgement in saved.judgements}
-        return Side(name, label, saved.record, judgements, saved.replaced)
+        return ComparedRun(name, label, saved.record, judgements, saved.replaced)
     if isinstance(source, Trace):
-        return Side(name, label, source._record)
+        return ComparedRun(name, label, source._record)
     if isinstance(source, Mapping):
         return label, mapping_loaders(source)
     raise InputError(
@@ -114,7 +121,7 @@ def _open(name: str, source: Source, sample: int | str | None) -> Side | Dump:
     )
 
 
-def _cpu_run(graph: Graph, dumps: Mapping[str, Dump], cpu: CpuProvider) -> Record:
+def _cpu_run(graph: Graph, dumps: Mapping[str, Dump], cpu: CpuProvider) -> RunRecord:
     """It tells which nodes run, and each tensor's type and shape."""
     feeds: dict[str, Value] = {}
     declared = {given.name: given for given in graph.inputs}
@@ -126,20 +133,20 @@ def _cpu_run(graph: Graph, dumps: Mapping[str, Dump], cpu: CpuProvider) -> Recor
                 feeds[name] = restored(loaders[label](), declared[name].dtype, sizes if tuple(sizes) == shape else None)
     if lacking := [given.name for given in graph.required_inputs if given.name not in feeds]:
         raise InputError(f"Neither run holds the model's input {listing(lacking)}. Add it to one of them.")
-    record = Record(graph, cpu.name, cpu.device, budget=Storage(None, None).budget(is_diff=True))
+    record = RunRecord(graph, cpu.name, cpu.device, budget=SpillConfig(None, None).budget(is_diff=True))
     record.tensors = record.new_store()
-    for _ in Run(graph, plan_tasks(graph, ()), cpu, cpu, checked_feeds(graph, feeds), record):
+    for _ in Executor(graph, plan_nodes(graph, ()), cpu, cpu, checked_feeds(graph, feeds), record):
         pass
     return record
 
 
-def _dumped(name: str, dump: Dump, template: Record | None, notes: list[str]) -> Side:
+def _dumped(name: str, dump: Dump, template: RunRecord | None, notes: list[str]) -> ComparedRun:
     """Adds to `notes` what had to be left out, converted or assumed."""
     source, loaders = dump
     if template is None:
-        record = Record(Graph("", [], [], [], Weights({}), {}), "", "")
-        record.tensors = Dumped(loaders)  # type: ignore[assignment]
-        return Side(name, source, record, is_dump=True)
+        record = RunRecord(Graph("", [], [], [], Weights({}), {}), "", "")
+        record.tensors = DumpedTensors(loaders)  # type: ignore[assignment]
+        return ComparedRun(name, source, record, is_dump=True)
     graph = template.graph
     made = [made for step in template.steps for made in step.node.outputs if made]
     known = list(dict.fromkeys([*(given.name for given in graph.inputs), *made, *graph.weights]))
@@ -170,10 +177,10 @@ def _dumped(name: str, dump: Dump, template: Record | None, notes: list[str]) ->
         notes.append(f"Restored in run {name}, with the values as they were: {adjusted[0]}{_more(adjusted)}.")
     if assumed:
         notes.append(f"Run {name} holds no copy of the input {listing(assumed)}, and is taken to have had the other's.")
-    steps = [Step(step.node, "host" if step.placement == "host" else "gpu") for step in template.steps]
-    record = Record(graph, "", "", steps=steps, uncaptured=set(made) - fitted.keys())
-    record.tensors = Dumped({each: fitted[each] for each in known if each in fitted})  # type: ignore[assignment]
-    return Side(name, source, record, is_dump=True, assumed=frozenset(assumed))
+    steps = [NodeRecord(step.node, "host" if step.placement == "host" else "gpu") for step in template.steps]
+    record = RunRecord(graph, "", "", steps=steps, uncaptured=set(made) - fitted.keys())
+    record.tensors = DumpedTensors({each: fitted[each] for each in known if each in fitted})  # type: ignore[assignment]
+    return ComparedRun(name, source, record, is_dump=True, assumed=frozenset(assumed))
 
 
 def _restored(loader: Any, dtype: Any, shape: Any) -> Value:

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.two_runs.compared_run import Side
-from gpuonnx.analysis.two_runs.divergence import AMPLIFIED, Outcome, Parting, Row
+from gpuonnx.analysis.two_runs.compared_run import ComparedRun
+from gpuonnx.analysis.two_runs.divergence import AMPLIFIED, DivergenceReport, Parting, TensorRow
 from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
 from gpuonnx.results.diff import plain
 from gpuonnx.results.summary import listed, reason_lines
@@ -20,17 +20,17 @@ from gpuonnx.viz.views.two_runs import two_runs
 if TYPE_CHECKING:
     import pandas as pd
 
-    from gpuonnx.viz.views.view_model import Subject
+    from gpuonnx.viz.views.view_model import ViewModel
     from gpuonnx.viz.widgets.explorer import Explorer
 
 _COLUMNS = ["tensor", "node", "op_type", "verdict", "error", "reason"]
-_MOST_DIFFERENCES = 12
+_MAX_DIFFERENCES = 12
 
 
 class Comparison:
     """Where two runs, a and b, part, and what differs between their environments."""
 
-    def __init__(self, a: Side, b: Side, outcome: Outcome, files: FilesInUse) -> None:
+    def __init__(self, a: ComparedRun, b: ComparedRun, outcome: DivergenceReport, files: FilesInUse) -> None:
         self._files = files
         self._a, self._b, self._outcome = a, b, outcome
         self._rows = list(outcome.rows.values())
@@ -63,14 +63,14 @@ class Comparison:
         """The explorer on run b, with run a beside it. A Comparison on the last line of a cell shows one by itself."""
         from gpuonnx.viz.widgets.explorer import Explorer
 
-        return Explorer(self._subject)
+        return Explorer(self._view_model)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the explorer as one file that opens offline."""
         from gpuonnx.viz.report import write_report
 
         self._files.claim(path, HTML_PAGE)
-        write_report(self._subject, repr(self), path)
+        write_report(self._view_model, repr(self), path)
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An infinite error is "inf"."""
@@ -85,7 +85,7 @@ class Comparison:
         }
 
     @property
-    def _results(self) -> list[Row]:
+    def _results(self) -> list[TensorRow]:
         """Equal inputs and constants prove nothing."""
         record = self._b.record
         if not record.steps:
@@ -95,7 +95,7 @@ class Comparison:
         return [row for row, step in pairs if step and (step.placement != "host" or step.node.exit)]
 
     @property
-    def _unexplained(self) -> list[Row]:
+    def _unexplained(self) -> list[TensorRow]:
         return [row for row in self._rows if row.verdict == "unchecked"]
 
     @cached_property
@@ -150,10 +150,10 @@ class Comparison:
                 "follows from its own inputs."
             )
         coarse = max(self._rows, key=_allowance, default=None)
-        if coarse and (allowance := _allowance(coarse)) > AMPLIFIED:
+        if coarse and (conditioning_term := _allowance(coarse)) > AMPLIFIED:
             lines.append(
                 f"A small fault could hide before {coarse.tensor!r}: over so many nodes, rounding may explain "
-                f"an error of about {allowance:.2g}. Capture more tensors between them."
+                f"an error of about {conditioning_term:.2g}. Capture more tensors between them."
             )
         return lines + self._outcome.notes
 
@@ -168,13 +168,13 @@ class Comparison:
             return ["Bare tensors tell no environment. `gpuonnx doctor --app` compares a program's libraries."]
         if not self._differences:
             return ["The two environments are the same."]
-        lines = [f"  {what}: {a or 'none'} -> {b or 'none'}" for what, a, b in self._differences[:_MOST_DIFFERENCES]]
-        if len(self._differences) > _MOST_DIFFERENCES:
-            lines.append(f"  ... and {len(self._differences) - _MOST_DIFFERENCES:,} more, given in `environment`.")
+        lines = [f"  {what}: {a or 'none'} -> {b or 'none'}" for what, a, b in self._differences[:_MAX_DIFFERENCES]]
+        if len(self._differences) > _MAX_DIFFERENCES:
+            lines.append(f"  ... and {len(self._differences) - _MAX_DIFFERENCES:,} more, given in `environment`.")
         return ["From a to b, the environment changes:", *lines]
 
     @cached_property
-    def _subject(self) -> Subject:
+    def _view_model(self) -> ViewModel:
         first, second, *rest = self._context()
         notes = [f"{first} {second}", *rest, *self._environment_lines()]
         return two_runs(self._a, self._b, self._outcome, printable(self._headline()), notes)
@@ -184,7 +184,7 @@ class Comparison:
         from gpuonnx.viz.widgets.explorer import Explorer
 
         if self._b.record.steps:
-            display_result(repr(self), lambda: Explorer(self._subject, weak_when_hidden=True))
+            display_result(repr(self), lambda: Explorer(self._view_model, weak_when_hidden=True))
         else:
             print(self)
 
@@ -193,22 +193,22 @@ class Comparison:
         return printable("\n".join([self._headline(), *self._context(), *partings, "", *self._environment_lines()]))
 
 
-def _first_failure(side: Side) -> str:
+def _first_failure(side: ComparedRun) -> str:
     return next((step.node.name for step in side.record.steps if step.failed), "")
 
 
-def _allowance(row: Row) -> float:
+def _allowance(row: TensorRow) -> float:
     """The error that a check of several nodes at once would have let pass."""
     passed = [each for each in row.standings if each.state == "right" and len(each.nodes) > 1 and each.bound_ratio > 0]
     return max((each.error / each.bound_ratio for each in passed), default=0.0)
 
 
-def _cells(row: Row) -> tuple[Any, ...]:
+def _cells(row: TensorRow) -> tuple[Any, ...]:
     node = row.node
     return row.tensor, node and node.name, node and node.op_type, row.verdict, row.error, row.reason
 
 
-def _described(side: Side) -> str:
+def _described(side: ComparedRun) -> str:
     record = side.record
     held = count(len(record.tensors) - len(side.assumed), "tensor")
     what = f"{held} of another program" if side.is_dump else f"{record.provider} on {record.device}"

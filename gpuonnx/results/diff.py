@@ -10,7 +10,7 @@ from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.numerics.output_error import OutputError, output_errors
 from gpuonnx.files_in_use import HTML_PAGE, SAVED_RUN
 from gpuonnx.fixes.workaround.search import Workaround, find_workaround
@@ -27,8 +27,8 @@ from gpuonnx.results.summary import (
     replaced_lines,
 )
 from gpuonnx.results.trace import Trace
-from gpuonnx.runtime.record import Record
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.runtime.record import RunRecord
+from gpuonnx.viz.views.view_model import ViewModel
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,15 +47,15 @@ class Diff:
 
     def __init__(
         self,
-        record: Record,
-        pure: Record,
-        judgements: Sequence[Judgement],
+        record: RunRecord,
+        pure: RunRecord,
+        judgements: Sequence[NodeVerdict],
         replaced: frozenset[str] = frozenset(),
         outputs: Sequence[OutputError] = (),
     ) -> None:
         self._measured_outputs = outputs
         self._record = record
-        self._pure = pure
+        self._reference_run = pure
         self._judgements = judgements
         self._replaced = replaced
         self.trace = Trace(record)
@@ -126,7 +126,7 @@ class Diff:
     @cached_property
     def _output_errors(self) -> Sequence[OutputError]:
         """A file of format 1 holds only the tensors."""
-        return self._measured_outputs or output_errors(self._record, self._pure)
+        return self._measured_outputs or output_errors(self._record, self._reference_run)
 
     def _output_rows(self) -> list[dict[str, Any]]:
         return [{column: getattr(row, column) for column in _OUTPUT_COLUMNS} for row in self._output_errors]
@@ -149,14 +149,14 @@ class Diff:
         """The explorer, as a widget to keep. A Diff on the last line of a cell shows one by itself."""
         from gpuonnx.viz.widgets.explorer import Explorer
 
-        return Explorer(self._subject)
+        return Explorer(self._view_model)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the explorer as one file that opens offline, with slices of the culprits' tensors."""
         from gpuonnx.viz.report import write_report
 
         self._record.graph.files.claim(path, HTML_PAGE)
-        write_report(self._subject, repr(self), path)
+        write_report(self._view_model, repr(self), path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `gpuonnx.load`, with the verdicts, the model's weights and the tensors of both runs."""
@@ -166,7 +166,11 @@ class Diff:
         write_samples(path, self._saved())
 
     def _saved(self) -> list[Sample]:
-        return [Sample(self._record, self._pure, self._judgements, self._replaced, self.sample, self._output_errors)]
+        return [
+            Sample(
+                self._record, self._reference_run, self._judgements, self._replaced, self.sample, self._output_errors
+            )
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An error that was not measured is None, an infinite one "inf"."""
@@ -176,7 +180,7 @@ class Diff:
             "coverage": self.coverage,
             "provider": self.provider,
             "device": self.device,
-            "reference": self._pure.device,
+            "reference": self._reference_run.device,
             "notes": list(self._record.notes),
             "environment": self.environment,
             "sample": self.sample,
@@ -205,20 +209,24 @@ class Diff:
         ]
 
     @cached_property
-    def _subject(self) -> Subject:
+    def _view_model(self) -> ViewModel:
         record, judgements = self._record, self._judgements
-        notes = context_lines(record, self._pure.device, judgements) + replaced_lines(self._replaced)
+        notes = context_lines(record, self._reference_run.device, judgements) + replaced_lines(self._replaced)
         outputs = outputs_line([self._output_errors], judgements)
-        return Subject(record, judgements, headline(judgements), notes, self._pure, self._replaced, outputs=outputs)
+        return ViewModel(
+            record, judgements, headline(judgements), notes, self._reference_run, self._replaced, outputs=outputs
+        )
 
     def _ipython_display_(self) -> None:
         from gpuonnx.viz.widgets.display import display_result
         from gpuonnx.viz.widgets.explorer import Explorer
 
-        display_result(repr(self), lambda: Explorer(self._subject, weak_when_hidden=True), self._judgements)
+        display_result(repr(self), lambda: Explorer(self._view_model, weak_when_hidden=True), self._judgements)
 
     def __repr__(self) -> str:
-        return diff_summary(self._record, self._pure.device, self._judgements, self._replaced, self._output_errors)
+        return diff_summary(
+            self._record, self._reference_run.device, self._judgements, self._replaced, self._output_errors
+        )
 
 
 def _public(fields: list[tuple[str, Any]]) -> dict[str, Any]:

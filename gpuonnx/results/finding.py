@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.errors import Cause, InputError
 from gpuonnx.fixes.repro.write import Reproducer, write_reproducer
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import printable
 
 
 class _Source:
     """The run that a finding came from. A pickle or a deep copy of the finding leaves it behind."""
 
-    def __init__(self, record: Record, judgement: Judgement) -> None:
+    def __init__(self, record: RunRecord, judgement: NodeVerdict) -> None:
         self.record, self.judgement = record, judgement
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -64,7 +64,7 @@ class Finding:
         return printable(f"{self.verdict}{where}: {self.message}")
 
 
-def findings(judgements: Iterable[Judgement], record: Record) -> list[Finding]:
+def findings(judgements: Iterable[NodeVerdict], record: RunRecord) -> list[Finding]:
     return [
         Finding(
             list(done.group) or [done.step.node.name],

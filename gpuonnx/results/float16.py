@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpuonnx.errors import InputError
-from gpuonnx.fixes.float16.mixed_precision import Survey, Surveyor, Trial
+from gpuonnx.fixes.float16.mixed_precision import Fp16Trial, MixedPrecisionResult, MixedPrecisionSearch
 from gpuonnx.fixes.float16.ranges import Range
-from gpuonnx.fixes.rerun import Bench
+from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.graph.io.save import publish_model, write_model
 from gpuonnx.results.diff import Diff, plain
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing, printable
 
 if TYPE_CHECKING:
@@ -29,18 +29,18 @@ if TYPE_CHECKING:
 
     from gpuonnx.viz.plots.errors import ShownFigure
 
-_MOST_LISTED = 3
+_MAX_LISTED = 3
 _UNFIT = [("Constants that do not fit, and are clamped or rounded to zero", True), ("Tensors that do not fit", False)]
 
 
 class Float16Report:
     """A float32 model's headroom against float16's range, a real float16 run, and the nodes that must not follow."""
 
-    def __init__(self, origin: Record, tolerance: float, diff: Callable[[Path | bytes, Any], Diff]) -> None:
+    def __init__(self, origin: RunRecord, tolerance: float, diff: Callable[[Path | bytes, Any], Diff]) -> None:
         """`diff` judges another model on these feeds, in a Session like the one that made `origin`."""
         self._origin = origin
-        with Bench(origin) as bench, np.errstate(all="ignore"):
-            surveyor = Surveyor(origin, bench, tolerance)
+        with Rerunner(origin) as rerunner, np.errstate(all="ignore"):
+            surveyor = MixedPrecisionSearch(origin, rerunner, tolerance)
             # A model with a second file is read from there for as long as its diff lives.
             self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             path = write_model(surveyor.model([]), Path(self._folder.name, "model.onnx"))
@@ -49,7 +49,9 @@ class Float16Report:
                 self._folder.cleanup()
             self.diff = diff(model, origin.feeds)
             """The model with every node in float16, judged on the Session's provider."""
-            self._survey: Survey = surveyor.survey([name for found in self.diff.culprits for name in found.nodes])
+            self._survey: MixedPrecisionResult = surveyor.survey(
+                [name for found in self.diff.culprits for name in found.nodes]
+            )
 
     @property
     def survives(self) -> bool:
@@ -118,13 +120,13 @@ class Float16Report:
             yield f"Not converted, having a body or no float16 form, {count(len(left), 'node')}: {listing(left)}."
         for label, is_constant in _UNFIT:
             unfit = [r for r in survey.ranges if r.status != "fits" and (r.kind == "constant") == is_constant]
-            shown = ", ".join(f"{each.tensor!r} ({each.largest:.3g})" for each in unfit[:_MOST_LISTED])
-            more = f" and {len(unfit) - _MOST_LISTED:,} more" if len(unfit) > _MOST_LISTED else ""
+            shown = ", ".join(f"{each.tensor!r} ({each.largest:.3g})" for each in unfit[:_MAX_LISTED])
+            more = f" and {len(unfit) - _MAX_LISTED:,} more" if len(unfit) > _MAX_LISTED else ""
             yield from [f"{label}: {shown}{more}."] if unfit else []
         if fitting := [each for each in survey.ranges if each.status == "fits" and each.largest]:
             least = min(fitting, key=lambda each: each.headroom)
             yield f"Least headroom of those that fit: {least.headroom:,.1f} times, in {least.tensor!r}."
-        for finding in self.diff.culprits[:_MOST_LISTED]:
+        for finding in self.diff.culprits[:_MAX_LISTED]:
             yield f"In float16, {finding.verdict}: {finding.message.splitlines()[0]}"
 
     def _outcome_lines(self) -> Iterator[str]:
@@ -153,7 +155,7 @@ class Float16Report:
         return printable("\n".join(self._lines()))
 
 
-def _result(trial: Trial) -> str:
+def _result(trial: Fp16Trial) -> str:
     if trial.failure:
         return f"it fails: {trial.failure}"
     return f"the outputs are off by {trial.on_provider:.2g} on the provider and {trial.on_cpu:.2g} on the CPU"

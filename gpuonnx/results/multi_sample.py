@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.errors import InputError
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.file.sample import Sample, SampleName
@@ -22,7 +22,7 @@ from gpuonnx.results.summary import (
     verdict_sentences,
 )
 from gpuonnx.text import count, listing, printable
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.viz.views.view_model import ViewModel
 
 
 class SampledDiff(Diff):
@@ -34,7 +34,9 @@ class SampledDiff(Diff):
             diff.sample = name
         failing = [diff for diff in diffs.values() if diff.culprits] or [d for d in diffs.values() if not _is_clean(d)]
         self._shown = shown = next(iter(failing or [d for d in diffs.values() if d.ok] or diffs.values()))
-        super().__init__(shown._record, shown._pure, shown._judgements, shown._replaced, shown._measured_outputs)
+        super().__init__(
+            shown._record, shown._reference_run, shown._judgements, shown._replaced, shown._measured_outputs
+        )
         self.sample = shown.sample
 
     @property
@@ -72,7 +74,7 @@ class SampledDiff(Diff):
         return [{**row, "sample": name} for name, diff in self._diffs.items() for row in diff._output_rows()]
 
     @property
-    def _all_judgements(self) -> list[Judgement]:
+    def _all_judgements(self) -> list[NodeVerdict]:
         return [done for diff in self._diffs.values() for done in diff._judgements]
 
     def _saved(self) -> list[Sample]:
@@ -94,11 +96,11 @@ class SampledDiff(Diff):
         return [f"{verdict.removesuffix('.')}, over {count(len(self._diffs), 'sample')}.", samples]
 
     @cached_property
-    def _subject(self) -> Subject:
+    def _view_model(self) -> ViewModel:
         overall, nodes = " ".join(self._overall()), list(self._by_node())
         samples = []
         for name, diff in self._diffs.items():
-            subject, own = diff._subject, {finding.node for finding in diff.culprits}
+            subject, own = diff._view_model, {finding.node for finding in diff.culprits}
             elsewhere = [node for node in nodes if node not in own]
             note = f"In all: {overall}"
             note += f" At fault only in other samples: {listing(elsewhere)}." if elsewhere else ""
@@ -110,7 +112,7 @@ class SampledDiff(Diff):
 
     def _context(self, diff: Diff) -> list[str]:
         records = [each._record for each in self._diffs.values()]
-        return context_lines(diff._record, diff._pure.device, diff._judgements, records)
+        return context_lines(diff._record, diff._reference_run.device, diff._judgements, records)
 
     def __repr__(self) -> str:
         context = {name: self._context(diff) for name, diff in self._diffs.items()}

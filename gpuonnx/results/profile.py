@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _TIMES = " ".join(TIMES)
 _TABLES = ("nodes", "partitions", "transfers", "fallbacks", "passes", "scratch")
-_MOST_FALLBACKS = 5
+_MAX_FALLBACKS = 5
 
 
 class Profile:
@@ -157,13 +157,13 @@ class Profile:
         placed, total = Counter(node.placement for node in run.nodes), parts.total
         labels = {"gpu_ms": "GPU", "cpu_ms": "CPU", "transfer_ms": "copies", "compile_ms": "compiling, once,"}
         times = [f"{label} {time_text(total[name])}" for name, label in labels.items() if not math.isnan(total[name])]
-        more = len(parts.fallbacks) - _MOST_FALLBACKS
+        more = len(parts.fallbacks) - _MAX_FALLBACKS
         off_gpu = "on the host by design" + ", or optimized away" * run.provider.startswith("ort:")
         lines = [
             f"{count(placed['gpu'], 'node')} on the GPU and {placed['cpu']:,} on the CPU, in "
             f"{count(len(parts.stretches), 'partition')}, with {copies_text(len(run.transfers))} "
             f"({size_text(sum(transfer.nbytes for transfer in run.transfers))}).",
-            *map(fallback_sentence, parts.fallbacks[:_MOST_FALLBACKS]),
+            *map(fallback_sentence, parts.fallbacks[:_MAX_FALLBACKS]),
             *([f"`fallbacks` lists {more:,} more."] if more > 0 else []),
             *([f"Time: {'; '.join(times)}."] if times else []),
             *([repr(self.memory())] if run.allocations else []),

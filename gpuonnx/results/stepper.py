@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.diff.breakpoints import Breakpoints
 from gpuonnx.analysis.diff.judge import Judge
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.errors import InputError, SpillError, UnknownTensorError
 from gpuonnx.graph.values import Value, same
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding, findings
 from gpuonnx.results.summary import context_lines, headline, outputs_line, replaced_lines
-from gpuonnx.runtime.executor import Run
+from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.patch import Patch, apply_patch
-from gpuonnx.runtime.record import Record, Step, require_visited
+from gpuonnx.runtime.record import NodeRecord, RunRecord, require_visited
 from gpuonnx.runtime.replacement import replacement
 from gpuonnx.text import count, printable, suggestion
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.viz.views.view_model import ViewModel
 
 if TYPE_CHECKING:
     from gpuonnx.viz.widgets.stepper import StepperWidget
@@ -35,12 +35,12 @@ class Stepper:
 
     def __init__(
         self,
-        run: Run,
-        record: Record,
+        run: Executor,
+        record: RunRecord,
         judge: Judge,
         patch: Patch,
         lock: AbstractContextManager[Any],
-        progress: Callable[[Iterable[Step]], Iterator[Step]],
+        progress: Callable[[Iterable[NodeRecord]], Iterator[NodeRecord]],
         review: Callable[[], Sequence[OutputError]],
     ) -> None:
         """`review` completes a finished run."""
@@ -154,7 +154,7 @@ class Stepper:
         self._widgets.add(widget)
         return widget
 
-    def _advance(self, steps: Iterator[Step], stop: Callable[[Judgement], str | None] | None) -> None:
+    def _advance(self, steps: Iterator[NodeRecord], stop: Callable[[NodeVerdict], str | None] | None) -> None:
         if self._ended == "cut short":
             raise InputError("An exception cut this run short. Start another with session.step().")
         if self._ended:
@@ -176,7 +176,9 @@ class Stepper:
             error.add_note("The error's `partial` is the run, as a Stepper. Its `finish()` goes on from there.")
             raise error
 
-    def _run_to(self, steps: Iterator[Step], stop: Callable[[Judgement], str | None] | None) -> tuple[str | None, str]:
+    def _run_to(
+        self, steps: Iterator[NodeRecord], stop: Callable[[NodeVerdict], str | None] | None
+    ) -> tuple[str | None, str]:
         """Why it stopped, or None at the end; and any problem with the disk."""
         for _ in steps:
             if problem := self._record.budget.problem():
@@ -185,7 +187,7 @@ class Stepper:
                 return reason, ""
         return None, ""
 
-    def _judgements(self) -> list[Judgement]:
+    def _judgements(self) -> list[NodeVerdict]:
         if not self._is_concluded:
             with self._lock:
                 self._judge.conclude()
@@ -210,7 +212,7 @@ class Stepper:
             record.forget(unwanted)
 
     def _refresh(self, tensor: str | None = None) -> None:
-        self.__dict__.pop("_subject", None)
+        self.__dict__.pop("_view_model", None)
         for widget in list(self._widgets):
             widget.refresh(tensor)
         for rewrite in self._stand_ins:
@@ -226,11 +228,11 @@ class Stepper:
         return printable(f"{where} So far: {ran}, {count(len(self.culprits), 'culprit')}.")
 
     @cached_property
-    def _subject(self) -> Subject:
+    def _view_model(self) -> ViewModel:
         pure, judgements, replaced = self._judge.pure, list(self._judgements()), frozenset(self._replaced)
         notes = context_lines(self._record, pure.device, judgements) + replaced_lines(replaced)
         outputs = outputs_line([self._outputs], judgements) if self._outputs else ""
-        return Subject(self._record, judgements, self._status(), notes, pure, replaced, outputs=outputs)
+        return ViewModel(self._record, judgements, self._status(), notes, pure, replaced, outputs=outputs)
 
     def _ipython_display_(self) -> None:
         from gpuonnx.viz.widgets.display import display_result
@@ -242,7 +244,7 @@ class Stepper:
         return f"{self._status()}\n{self.culprits[-1]}" if is_at_culprit else self._status()
 
 
-def _judged_steps(run: Run, judge: Judge, patch: Patch) -> Iterator[Step]:
+def _judged_steps(run: Executor, judge: Judge, patch: Patch) -> Iterator[NodeRecord]:
     for step in run:
         apply_patch(run, step, patch)
         judge.observe(step, run.last_uses)

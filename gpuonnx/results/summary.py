@@ -6,32 +6,32 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from gpuonnx.analysis.diff.branches import unvisited
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement, ranked
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict, ranked
 from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.analysis.outputs.messages import distance_text
 from gpuonnx.errors import Cause
 from gpuonnx.runtime.messages import failure_message
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing, printable
 
-_MOST_FINDINGS = 5
-_MOST_REASONS = 5
-_MOST_BRANCHES = 50
+_MAX_FINDINGS = 5
+_MAX_REASONS = 5
+_MAX_BRANCHES = 50
 LITTLE = 0.5
 
 
-def checked_counts(judgements: Sequence[Judgement]) -> tuple[int, int]:
+def checked_counts(judgements: Sequence[NodeVerdict]) -> tuple[int, int]:
     """How many data nodes were checked, and how many there are."""
     data = [judgement for judgement in judgements if judgement.step.placement != "host"]
     return sum(done.step.placement == "gpu" and done.verdict != "unchecked" for done in data), len(data)
 
 
-def headline(judgements: Sequence[Judgement]) -> str:
+def headline(judgements: Sequence[NodeVerdict]) -> str:
     """The verdict in a sentence or two. A diff that checked little says so first."""
     return verdict_sentences(judgements, sum(done.verdict in CULPRITS for done in judgements))
 
 
-def verdict_sentences(judgements: Sequence[Judgement], culprits: int) -> str:
+def verdict_sentences(judgements: Sequence[NodeVerdict], culprits: int) -> str:
     checked, total = checked_counts(judgements)
     found = f"Found {count(culprits, 'culprit')}." if culprits else "Found no culprit."
     share = f"{checked:,} of {count(total, 'data node')}"
@@ -47,12 +47,12 @@ def verdict_sentences(judgements: Sequence[Judgement], culprits: int) -> str:
     return f"Checked only {share}. {found}" if checked < LITTLE * total else f"{found} Checked {share}."
 
 
-def is_incomplete(judgements: Iterable[Judgement]) -> bool:
+def is_incomplete(judgements: Iterable[NodeVerdict]) -> bool:
     """Whether a lack of memory or a replacement kept a node from being checked."""
     return any(done.cause in (Cause.HOST_MEMORY, Cause.REPLACEMENT) for done in judgements)
 
 
-def outputs_line(samples: Sequence[Sequence[OutputError]], judgements: Sequence[Judgement]) -> str:
+def outputs_line(samples: Sequence[Sequence[OutputError]], judgements: Sequence[NodeVerdict]) -> str:
     """How far the furthest output of any sample is from the right one."""
     rows = [row for sample in samples for row in sample]
     measured = [row for row in rows if not math.isnan(row.error)]
@@ -76,7 +76,7 @@ def outputs_line(samples: Sequence[Sequence[OutputError]], judgements: Sequence[
 
 
 def context_lines(
-    record: Record, reference: str, judgements: Sequence[Judgement], samples: Sequence[Record] = ()
+    record: RunRecord, reference: str, judgements: Sequence[NodeVerdict], samples: Sequence[RunRecord] = ()
 ) -> list[str]:
     """What ran on what, and what was not checked. A branch has run if it did in any of the `samples`."""
     unchecked = (
@@ -87,13 +87,15 @@ def context_lines(
     lines = [f"{_provider_line(record)} Reference: {reference}.", *_inputs_lines(record)]
     lines += reason_lines("Not checked", unchecked)
     if branches := unvisited(samples or [record]):
-        more = f" and {len(branches) - _MOST_BRANCHES:,} more" if len(branches) > _MOST_BRANCHES else ""
-        lines.append(f"Never ran, and so not checked: {', '.join(map(str, branches[:_MOST_BRANCHES]))}{more}.")
-    overlooked = (spot for done in judgements for spot in done.step.activity.blind_spots)
+        more = f" and {len(branches) - _MAX_BRANCHES:,} more" if len(branches) > _MAX_BRANCHES else ""
+        lines.append(f"Never ran, and so not checked: {', '.join(map(str, branches[:_MAX_BRANCHES]))}{more}.")
+    overlooked = (spot for done in judgements for spot in done.step.kernel_log.blind_spots)
     return lines + reason_lines("Sanitizer", overlooked) + record.notes
 
 
-def culprit_lines(judgements: Iterable[Judgement], label: Callable[[Judgement], str] = lambda done: "") -> list[str]:
+def culprit_lines(
+    judgements: Iterable[NodeVerdict], label: Callable[[NodeVerdict], str] = lambda done: ""
+) -> list[str]:
     """The most harmful of each group of like culprits in full, and the others by name. `label` follows a verdict."""
     messages = []
     for first, *others in ranked(judgements):
@@ -111,9 +113,9 @@ def culprit_lines(judgements: Iterable[Judgement], label: Callable[[Judgement], 
 
 
 def diff_summary(
-    record: Record,
+    record: RunRecord,
     reference: str,
-    judgements: Sequence[Judgement],
+    judgements: Sequence[NodeVerdict],
     replaced: Collection[str],
     outputs: Sequence[OutputError],
 ) -> str:
@@ -131,7 +133,7 @@ def replaced_lines(replaced: Collection[str]) -> list[str]:
     return [f"Replaced in the stepper, in both runs: {listing(sorted(replaced))}."] if replaced else []
 
 
-def trace_lines(record: Record) -> list[str]:
+def trace_lines(record: RunRecord) -> list[str]:
     """A headline, and then what ran on what."""
     places = Counter(step.placement if step.reached else "never reached" for step in record.steps)
     where = ", ".join(f"{number:,} {place}" for place, number in places.items())
@@ -140,16 +142,16 @@ def trace_lines(record: Record) -> list[str]:
     return lines + reason_lines("On the CPU", (step.reason for step in record.steps if step.placement == "cpu"))
 
 
-def trace_summary(record: Record) -> str:
+def trace_summary(record: RunRecord) -> str:
     errors = listed([f"error: {failure_message(step)}" for step in record.steps if step.failed])
     return printable("\n".join([*trace_lines(record), *errors]))
 
 
-def _provider_line(record: Record) -> str:
+def _provider_line(record: RunRecord) -> str:
     return f"Provider: {record.provider} on {record.device}."
 
 
-def _inputs_lines(record: Record) -> list[str]:
+def _inputs_lines(record: RunRecord) -> list[str]:
     if record.seed is None:
         return []
     inputs = [f"{given.name} {record.describe(given.name)}" for given in record.graph.required_inputs]
@@ -159,14 +161,14 @@ def _inputs_lines(record: Record) -> list[str]:
 
 def reason_lines(label: str, reasons: Iterable[str], noun: str = "node") -> list[str]:
     ranked = Counter(filter(None, reasons)).most_common()
-    lines = [f"{label}, {count(number, noun)}: {reason}" for reason, number in ranked[:_MOST_REASONS]]
-    if rest := sum(number for _, number in ranked[_MOST_REASONS:]):
+    lines = [f"{label}, {count(number, noun)}: {reason}" for reason, number in ranked[:_MAX_REASONS]]
+    if rest := sum(number for _, number in ranked[_MAX_REASONS:]):
         lines.append(f"{label}, {count(rest, noun)}: other reasons, given in the table")
     return lines
 
 
 def listed(messages: Sequence[str]) -> list[str]:
-    lines = [f"\n{textwrap.indent(message, '  ').lstrip()}" for message in messages[:_MOST_FINDINGS]]
-    if len(messages) > _MOST_FINDINGS:
-        lines.append(f"\n... and {len(messages) - _MOST_FINDINGS:,} more.")
+    lines = [f"\n{textwrap.indent(message, '  ').lstrip()}" for message in messages[:_MAX_FINDINGS]]
+    if len(messages) > _MAX_FINDINGS:
+        lines.append(f"\n... and {len(messages) - _MAX_FINDINGS:,} more.")
     return lines

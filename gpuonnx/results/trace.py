@@ -15,9 +15,9 @@ from gpuonnx.graph.values import Value
 from gpuonnx.results.file.sample import Sample
 from gpuonnx.results.summary import trace_lines, trace_summary
 from gpuonnx.runtime.messages import node_error
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import suggestion
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.viz.views.view_model import ViewModel
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +30,7 @@ class Trace(Mapping[str, Value]):
 
     _file_role = SAVED_RUN
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: RunRecord) -> None:
         self._record = record
 
     def __getitem__(self, name: str) -> Value:
@@ -88,14 +88,14 @@ class Trace(Mapping[str, Value]):
         """The graph and the tensor inspector, as a widget to keep."""
         from gpuonnx.viz.widgets.explorer import Explorer
 
-        return Explorer(self._subject)
+        return Explorer(self._view_model)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the explorer as one file that opens offline."""
         from gpuonnx.viz.report import write_report
 
         self._record.graph.files.claim(path, HTML_PAGE)
-        write_report(self._subject, repr(self), path)
+        write_report(self._view_model, repr(self), path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `gpuonnx.load`, with the tensors and the model's weights."""
@@ -105,15 +105,15 @@ class Trace(Mapping[str, Value]):
         write_samples(path, [Sample(self._record)])
 
     @cached_property
-    def _subject(self) -> Subject:
+    def _view_model(self) -> ViewModel:
         headline, *notes = trace_lines(self._record)
-        return Subject.of_trace(self._record, headline, notes)
+        return ViewModel.of_trace(self._record, headline, notes)
 
     def _ipython_display_(self) -> None:
         from gpuonnx.viz.widgets.display import display_result
         from gpuonnx.viz.widgets.explorer import Explorer
 
-        display_result(repr(self), lambda: Explorer(self._subject, weak_when_hidden=True))
+        display_result(repr(self), lambda: Explorer(self._view_model, weak_when_hidden=True))
 
     def __repr__(self) -> str:
         return trace_summary(self._record)

@@ -11,15 +11,15 @@ from gpuonnx.errors import Cause, DeviceLost, Failure, InvalidNode, ModelError, 
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.limits import output_excess
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.op_traits import MEASURES
+from gpuonnx.graph.op_traits import SHAPE_OPS
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.runtime.control_flow.unroll import unrolled
 from gpuonnx.runtime.interrupts import checkpoint
 from gpuonnx.runtime.messages import LOSS_CAUSES, failure_of, node_title
-from gpuonnx.runtime.plan import Task
+from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.provider.base import Handle, Provider
-from gpuonnx.runtime.provider.kernel_log import Activity
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.provider.kernel_log import KernelLog
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 _ABSENT: Any = object()  # None is a value: the empty optional
 
@@ -37,7 +37,7 @@ class _Slot:
         return self.handle if self.host is _ABSENT else self.host
 
 
-class Run:
+class Executor:
     """Iterating runs one node a turn. Between turns, live tensors can be read and replaced.
 
     A node that fails gets the CPU's result, if there is one. Nodes that lack an input are not reached.
@@ -46,11 +46,11 @@ class Run:
     def __init__(
         self,
         graph: Graph,
-        tasks: Sequence[Task],
+        tasks: Sequence[PlannedNode],
         provider: Provider,
         cpu: Provider,
         feeds: Mapping[str, Value],
-        record: Record | None = None,
+        record: RunRecord | None = None,
     ) -> None:
         """With a `record`, every tensor is brought to the host and kept there."""
         self.graph = graph
@@ -61,7 +61,7 @@ class Run:
         self._cpu = cpu
         self._record = record
         self._slots: dict[str, _Slot] = {}
-        self._losses = provider.losses
+        self._device_loss_count = provider.device_loss_count
         self._node: Node | None = None  # whose turn it is
         self.last_uses: Sequence[str] = ()  # the tensors that end with this turn
         self.holds_all = False  # whether the record takes, for now, what its `capture` leaves out
@@ -70,7 +70,7 @@ class Run:
         for name, value in self.feeds.items():
             self.replace(name, value)
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[NodeRecord]:
         for task in unrolled(self._tasks, self):
             checkpoint()
             self._node, self.last_uses = task.node, task.last_uses
@@ -82,8 +82,8 @@ class Run:
                 if name not in self.kept:
                     self._slots.pop(name, None)
 
-    def runs_whole(self, node: Node) -> bool:
-        return self._provider.runs_whole(node)
+    def has_kernel_for_body(self, node: Node) -> bool:
+        return self._provider.has_kernel_for_body(node)
 
     def outline(self, name: str) -> Value:
         """A stand-in with the tensor's shape and dtype, which spares a download."""
@@ -96,7 +96,7 @@ class Run:
     def value(self, name: str) -> Value:
         slot = self._slot(name)
         if slot.host is _ABSENT:
-            slot.host = self._provider.fetch(slot.handle)
+            slot.host = self._provider.download(slot.handle)
         return slot.host
 
     def held(self, name: str) -> Handle:
@@ -108,7 +108,7 @@ class Run:
         """The value as the caller's own: it shares no memory with a weight or another result."""
         slot = self._slot(name)
         try:
-            return self._provider.fetch(slot.handle) if slot.host is _ABSENT else copy.deepcopy(slot.host)
+            return self._provider.download(slot.handle) if slot.host is _ABSENT else copy.deepcopy(slot.host)
         except OutOfMemory as error:
             node = self.graph.producers[name]
             message = f"The result {name!r} of the {node.op_type} node {node.name!r} cannot be read back: {error}"
@@ -141,9 +141,9 @@ class Run:
             self._slots[name] = _Slot(host=self.graph.weights[name], constant=True)
         return self._slots[name]
 
-    def _run(self, task: Task) -> Step:
+    def _run(self, task: PlannedNode) -> NodeRecord:
         node = task.node
-        step = Step(node, self._provider.placement, steering=task.steering)
+        step = NodeRecord(node, self._provider.placement, steering=task.steering)
         if node.exit or task.invalid:
             step.placement, step.reason = "host", "its body was entered, and the nodes there are judged"
         elif task.on_host:
@@ -163,21 +163,21 @@ class Run:
             return step
         elif task.invalid:
             step.cpu_failure = task.invalid.failure
-        elif not (step.placement == "gpu" and self._is_bearable(node) and self._run_on_provider(step)):
+        elif not (step.placement == "gpu" and self._is_within_limits(node) and self._run_on_provider(step)):
             self._run_on_cpu(step, task.constant)
         if step.failed:
             step.inputs = tuple(describe(self._slot(name).either) for name in node.inputs)
         return step
 
-    def _is_bearable(self, node: Node) -> bool:
+    def _is_within_limits(self, node: Node) -> bool:
         """The CPU refuses what is not, and says why."""
         names = node.inputs
         return not output_excess(node, lambda at: self._slot(names[at]).either, lambda at: self.value(names[at]))
 
-    def _run_on_provider(self, step: Step, is_repeat: bool = False) -> bool:
-        node, activity = step.node, Activity(self.sanitize)
+    def _run_on_provider(self, step: NodeRecord, is_repeat: bool = False) -> bool:
+        node, kernel_log = step.node, KernelLog(self.sanitize)
         try:
-            handles = self._provider.execute(node, [self._handle(name) for name in node.reads], activity)
+            handles = self._provider.execute(node, [self._handle(name) for name in node.reads], kernel_log)
             for name, handle in zip(node.outputs, handles, strict=True):
                 self._store(name, _Slot(handle=handle))
         except Unsupported as reason:
@@ -189,14 +189,17 @@ class Run:
             step.failure = failure_of(error)
             for name in node.outputs:
                 self._slots.pop(name, None)
-            if self._provider.recover() != self._losses:
+            if self._provider.recover() != self._device_loss_count:
                 return self._run_after_loss(step, is_repeat)
-        step.activity = activity
+        step.kernel_log = kernel_log
         return not step.failure
 
-    def _run_after_loss(self, step: Step, is_repeat: bool) -> bool:
+    def _run_after_loss(self, step: NodeRecord, is_repeat: bool) -> bool:
         """Anything on the machine may bring a device down, so a node is blamed only if it does so twice."""
-        self._losses, where = self._provider.losses, f"The GPU device was lost at the {node_title(step.node)}"
+        self._device_loss_count, where = (
+            self._provider.device_loss_count,
+            f"The GPU device was lost at the {node_title(step.node)}",
+        )
         if not self._record or any(slot.host is _ABSENT for slot in self._slots.values()):
             raise DeviceLost(f"{where}. {LOSS_CAUSES} The Session has opened it again; `diff` goes on past a loss.")
         self._slots = {name: replace(slot, handle=_ABSENT) for name, slot in self._slots.items()}
@@ -210,14 +213,14 @@ class Run:
     def _handle(self, name: str) -> Handle:
         slot = self._slot(name)
         if slot.handle is _ABSENT:
-            slot.handle = self._provider.adopt(name, slot.host, slot.constant)
+            slot.handle = self._provider.upload(name, slot.host, slot.constant)
         return slot.handle
 
-    def _run_on_cpu(self, step: Step, constant: bool) -> None:
+    def _run_on_cpu(self, step: NodeRecord, constant: bool) -> None:
         node = step.node
-        read = self.outline if node.operator in MEASURES else self.value
+        read = self.outline if node.operator in SHAPE_OPS else self.value
         try:
-            results = self._cpu.execute(node, [read(name) for name in node.reads], Activity())
+            results = self._cpu.execute(node, [read(name) for name in node.reads], KernelLog())
         except (InvalidNode, Unsupported, MemoryError) as error:
             step.cpu_failure = failure_of(error)
         except OutOfMemory as error:

@@ -41,4 +41,4 @@ class SessionLock:
 
     def _is_newly_lost(self) -> bool:
         """Whether a loss has only now come to light: a run that met one has dealt with it."""
-        return self.provider is not None and self.provider.losses != self.provider.recover()
+        return self.provider is not None and self.provider.device_loss_count != self.provider.recover()

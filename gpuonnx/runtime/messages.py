@@ -13,7 +13,7 @@ import onnx_ir as ir
 from gpuonnx.errors import Cause, Error, Failure, NodeError
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import describe
-from gpuonnx.runtime.record import Step
+from gpuonnx.runtime.record import NodeRecord
 
 _PACKAGE = str(Path(__file__).parent.parent)
 
@@ -46,7 +46,7 @@ def attribute_text(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-def failure_message(step: Step) -> str:
+def failure_message(step: NodeRecord) -> str:
     title, cpu = node_title(step.node), step.cpu_failure
     if step.cause == Cause.HOST_MEMORY:
         headline = f"{title} could not be run: {cpu or step.failure}"
@@ -76,7 +76,7 @@ def _cpu_opinion(cpu: Failure | None) -> str:
     return f"Whether the CPU accepts this node is unknown: {cpu.detail.removesuffix('.')}."
 
 
-def _remedy(step: Step) -> str:
+def _remedy(step: NodeRecord) -> str:
     if step.declined and not step.reason.startswith("no kernel for"):
         return "A kernel's reference= function computes the nodes that it declines."
     return f"Supply the operator, and give it to the Session through kernels=:\n\n{_kernel_stub(step.node)}"
@@ -119,5 +119,5 @@ def failure_of(error: Exception) -> Failure:
     return Failure(Cause.PROVIDER_ERROR, f"{type(error).__name__}: {error} (in {place})")
 
 
-def node_error(step: Step) -> NodeError:
+def node_error(step: NodeRecord) -> NodeError:
     return NodeError(failure_message(step), step.node.name, step.node.op_type)

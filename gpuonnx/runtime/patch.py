@@ -7,8 +7,8 @@ import numpy as np
 
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
-from gpuonnx.runtime.executor import Run
-from gpuonnx.runtime.record import Step
+from gpuonnx.runtime.executor import Executor
+from gpuonnx.runtime.record import NodeRecord
 from gpuonnx.text import suggestion
 
 Patch = Mapping[str, Callable[[Any], Any]]
@@ -27,7 +27,7 @@ def check_patch(graph: Graph, patch: Patch) -> None:
             raise InputError(f"The patch for {name!r} must be a function from an array to an array.")
 
 
-def apply_patch(run: Run, step: Step, patch: Patch) -> None:
+def apply_patch(run: Executor, step: NodeRecord, patch: Patch) -> None:
     names = [name for name in step.node.outputs if name in patch and run.has(name)]
     for name in names:
         value = run.value(name)

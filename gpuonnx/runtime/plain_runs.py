@@ -8,15 +8,15 @@ from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.cpu.provider import CpuProvider
 from gpuonnx.providers.ort.provider import OrtProvider
-from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.providers.wgpu.replay import Reruns
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.trace import Trace
-from gpuonnx.runtime.executor import Run
+from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.messages import node_error
-from gpuonnx.runtime.plan import Task
+from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.provider.base import Provider
-from gpuonnx.runtime.record import Record, Step, require_visited
+from gpuonnx.runtime.record import NodeRecord, RunRecord, require_visited
 from gpuonnx.text import count
 
 Feeds = Mapping[str, Value]
@@ -28,11 +28,11 @@ class PlainRuns:
     def __init__(
         self,
         graph: Graph,
-        tasks: Sequence[Task],
+        tasks: Sequence[PlannedNode],
         provider: Provider,
         cpu: CpuProvider,
-        kernels: Registry,
-        progress: Callable[..., Iterator[Step]],
+        kernels: KernelRegistry,
+        progress: Callable[..., Iterator[NodeRecord]],
     ) -> None:
         self._graph, self._tasks, self._provider, self._cpu = graph, tasks, provider, cpu
         self._kernels, self._progress = kernels, progress
@@ -50,7 +50,7 @@ class PlainRuns:
     ) -> list[Value]:
         """What the user's own program gets. onnxruntime's errors may name no node or an innocent one; `diff` tells."""
         try:
-            outputs = dict(zip(self._graph.outputs, ort.run_untouched(feeds), strict=True))
+            outputs = dict(zip(self._graph.outputs, ort.run_original(feeds), strict=True))
         except ProviderError as error:
             if error.failure.while_loading and ort.cpu_rejection():  # as for too new an opset
                 results = self._by_node(names, feeds)
@@ -66,7 +66,7 @@ class PlainRuns:
             self._announce({name: "onnxruntime places it there" for name in ort.on_cpu if name not in by_design})
         return [outputs[name] for name in names]
 
-    def trace(self, run: Run, record: Record, until: str | None) -> None:
+    def trace(self, run: Executor, record: RunRecord, until: str | None) -> None:
         """Fill the record, up to and including the node or tensor `until`."""
         if until is None and self._reruns.fill(record, run.feeds):
             return
@@ -86,7 +86,7 @@ class PlainRuns:
         require_visited([record], [] if until is None else [until])
 
     def _by_node(self, names: Sequence[str], feeds: Feeds) -> list[Value]:
-        run = Run(self._graph, self._tasks, self._provider, self._cpu, feeds)
+        run = Executor(self._graph, self._tasks, self._provider, self._cpu, feeds)
         run.kept.update(names)
         fallbacks = {}
         for step in self._progress(self._reruns.taping(run, names), label="run"):

@@ -13,20 +13,20 @@ from gpuonnx.text import suggestion
 
 
 @dataclass(frozen=True)
-class Task:
+class PlannedNode:
     node: Node
     on_host: bool = False
     on_cpu: bool = False  # at the user's wish
     last_uses: tuple[str, ...] = ()
     constant: bool = False  # whether its outputs are worth keeping on the device from run to run
-    bodies: Mapping[str, Sequence[Task]] = field(default_factory=dict)
+    bodies: Mapping[str, Sequence[PlannedNode]] = field(default_factory=dict)
     pinned: Collection[str] = ()  # all of on_cpu, for the paths of inner nodes
     steering: tuple[str, ...] = ()
     iterations: Iterator[int] | None = None  # counts those of all loops within the outermost node
     invalid: InvalidNode | None = None  # why its body cannot be run
 
 
-def plan_tasks(graph: Graph, on_cpu: Iterable[str]) -> list[Task]:
+def plan_nodes(graph: Graph, on_cpu: Iterable[str]) -> list[PlannedNode]:
     pinned = {on_cpu} if isinstance(on_cpu, str) else set(on_cpu or ())
     known = {name for node in graph.all_nodes() for name in (node.name, node.op_type)}
     for name in pinned - known:
@@ -36,7 +36,7 @@ def plan_tasks(graph: Graph, on_cpu: Iterable[str]) -> list[Task]:
     return _tasks(graph, pinned, is_body=False)
 
 
-def _tasks(graph: Graph, pinned: set[str], is_body: bool) -> list[Task]:
+def _tasks(graph: Graph, pinned: set[str], is_body: bool) -> list[PlannedNode]:
     host = host_nodes(graph)
     needed = {"", *graph.outputs}
     tasks = []
@@ -46,7 +46,7 @@ def _tasks(graph: Graph, pinned: set[str], is_body: bool) -> list[Task]:
         last_uses = tuple(name for name in names if name not in needed and (name in graph.producers or not is_body))
         needed.update(last_uses)
         tasks.append(
-            Task(
+            PlannedNode(
                 node,
                 on_host=node in host,
                 on_cpu=not pinned.isdisjoint({node.name, node.op_type}),

@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from gpuonnx.runtime.record import Step
+from gpuonnx.runtime.record import NodeRecord
 
 _DELAY_SECONDS = 1.5
 
@@ -17,7 +17,7 @@ progress_target: ContextVar[Callable[[str], None] | None] = ContextVar("progress
 """Where the bar goes in place of a cell's output, which a widget's callback does not have."""
 
 
-def with_progress(steps: Iterable[Step], total: int, label: str, shown: bool | None) -> Iterator[Step]:
+def with_progress(steps: Iterable[NodeRecord], total: int, label: str, shown: bool | None) -> Iterator[NodeRecord]:
     """With `shown` as None, the bar is drawn in notebooks and terminals, and not in logs."""
     show = progress_target.get() or _cell_line()
     file, disable = _Line(show) if show else sys.stderr, None if shown is None else not shown

@@ -11,7 +11,7 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.runtime.capture import Capture
 from gpuonnx.runtime.provider.kernel import Kernel
-from gpuonnx.runtime.provider.kernel_log import Activity
+from gpuonnx.runtime.provider.kernel_log import KernelLog
 from gpuonnx.runtime.tensor_store.store import Budget, Store
 from gpuonnx.text import suggestion
 
@@ -19,7 +19,7 @@ Placement = Literal["gpu", "cpu", "host"]
 
 
 @dataclass
-class Step:
+class NodeRecord:
     """One node's turn."""
 
     node: Node
@@ -31,7 +31,7 @@ class Step:
     inputs: tuple[str, ...] = ()  # the dtype and shape of each, kept only on failure
     failure: Failure | None = None  # the provider's
     cpu_failure: Failure | None = None
-    activity: Activity = field(default_factory=Activity)
+    kernel_log: KernelLog = field(default_factory=KernelLog)
     patched: tuple[str, ...] = ()  # its outputs that `patch` changed
     replaced_reads: frozenset[str] = frozenset()  # the tensors that it read in the stepper's replacement
     originals: dict[str, Value] = field(default_factory=dict)  # what it read or made, where that was replaced later
@@ -61,14 +61,14 @@ class Step:
 
 
 @dataclass
-class Record:
+class RunRecord:
     """A run's steps and the tensors that it captured."""
 
     graph: Graph
     provider: str
     device: str
     seed: int | None = None  # of the inputs, if they were generated
-    steps: list[Step] = field(default_factory=list)
+    steps: list[NodeRecord] = field(default_factory=list)
     tensors: MutableMapping[str, Value] = field(default_factory=dict)  # the feeds, and each node's outputs
     notes: list[str] = field(default_factory=list)  # what holds of the run as a whole
     environment: dict[str, Any] = field(default_factory=dict)
@@ -90,12 +90,12 @@ class Record:
         originals = {name: value for step in reversed(self.steps) for name, value in step.originals.items()}
         return {name: originals.get(name, value) for name, value in self.feeds.items()}
 
-    def leading_to(self, tensors: Collection[str]) -> list[Step]:
+    def leading_to(self, tensors: Collection[str]) -> list[NodeRecord]:
         """The steps that the tensors depend on, in running order."""
         nodes = set(leading_to([step.node for step in self.steps], tensors))
         return [step for step in self.steps if step.node in nodes]
 
-    def with_values(self, values: Mapping[str, Value]) -> "Record":
+    def with_values(self, values: Mapping[str, Value]) -> "RunRecord":
         """A view in which these take the place of its own."""
         return replace(self, tensors=ChainMap(values, self.tensors)) if values else self  # type: ignore[arg-type]
 
@@ -107,7 +107,7 @@ class Record:
                     step.originals.setdefault(name, self.value(name))
         self.tensors[name] = value
 
-    def inputs_of(self, step: Step, changed: Mapping[str, Value]) -> list[Value]:
+    def inputs_of(self, step: NodeRecord, changed: Mapping[str, Value]) -> list[Value]:
         """What the step would read in a run with these changes, none of which passes through a replacement."""
         seen = self.with_values(step.originals)
         return [
@@ -145,7 +145,7 @@ class Record:
         return self.graph.weights[name] if name else None
 
 
-def require_visited(records: Sequence[Record], names: Iterable[str]) -> None:
+def require_visited(records: Sequence[RunRecord], names: Iterable[str]) -> None:
     """A path into a body can be checked only after the runs, one of which must have met it."""
     for name in filter(records[0].graph.is_inner, names):
         steps = (step for record in records for step in record.steps)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from gpuonnx.providers.wgpu.builtin_kernels import Registry
-from gpuonnx.runtime.plan import Task
-from gpuonnx.runtime.record import Record
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
+from gpuonnx.runtime.plan import PlannedNode
+from gpuonnx.runtime.record import RunRecord
 
 
-def idle_arguments(record: Record, tasks: Sequence[Task], kernels: Registry) -> list[str]:
+def idle_arguments(record: RunRecord, tasks: Sequence[PlannedNode], kernels: KernelRegistry) -> list[str]:
     """A misspelt kernel or path leaves the built-in to run, and the diff would seem to pass the user's."""
     nodes = [step.node for step in record.steps]
     used = {kernels.find(node.domain, node.op_type, node.opset) for node in nodes}

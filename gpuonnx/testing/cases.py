@@ -18,7 +18,7 @@ _LARGEST_MIXTURE = 20_000
 
 
 @dataclass(frozen=True)
-class Case:
+class KernelCase:
     sizes: Mapping[str, int]
     special: float | None = None  # a value to plant
     target: int = 0  # in which input
@@ -35,26 +35,26 @@ class Space:
     specials: Sequence[float]
     seed: int
 
-    def cases(self) -> Iterator[Case]:
+    def cases(self) -> Iterator[KernelCase]:
         plain = {name: _PLAIN[at % len(_PLAIN)] for at, name in enumerate(self.names)}
-        yield Case(plain)
+        yield KernelCase(plain)
         for name in self.names:
-            yield from (Case(plain | {name: size}) for size in _AWKWARD if size != plain[name])
+            yield from (KernelCase(plain | {name: size}) for size in _AWKWARD if size != plain[name])
         random = np.random.default_rng(self.seed)
         for _ in range(_MIXTURES if len(self.names) > 1 else 0):
             sizes = {name: int(random.choice(_AWKWARD[1:])) for name in self.names}
             while math.prod(sizes.values()) > _LARGEST_MIXTURE:
                 largest = max(sizes, key=sizes.__getitem__)
                 sizes[largest] = sizes[largest] // 2 + 1 if sizes[largest] > 2 else 1
-            yield Case(sizes)
+            yield KernelCase(sizes)
         for target, given in enumerate(self._given(plain)):
             if isinstance(given, tuple):
-                yield from (Case(plain, special, target) for special in self.specials)
+                yield from (KernelCase(plain, special, target) for special in self.specials)
 
-    def simpler(self, case: Case) -> Iterator[Case]:
+    def simpler(self, case: KernelCase) -> Iterator[KernelCase]:
         """The simplest first."""
         if case.special is not None:
-            yield Case(case.sizes)
+            yield KernelCase(case.sizes)
         for name, size in case.sizes.items():
             nearer = [size - (size >> halvings) for halvings in range(1, size.bit_length())]
             smaller = sorted(other for other in {*_AWKWARD, *nearer} if 0 < other < size)
@@ -63,7 +63,7 @@ class Space:
             size = math.prod(self._given(case.sizes)[case.target])
             yield from (replace(case, places=slice(at, at + 1)) for at in range(0, min(size, 48), 3))
 
-    def arrays(self, case: Case) -> list[Array | None]:
+    def arrays(self, case: KernelCase) -> list[Array | None]:
         arrays: list[Array | None] = []
         for at, given in enumerate(self._given(case.sizes)):
             if isinstance(given, tuple):

@@ -19,7 +19,7 @@ from gpuonnx.providers.wgpu.device.adapters import Adapter
 from gpuonnx.results.diff import Diff
 from gpuonnx.runtime.provider.kernel import Kernel
 from gpuonnx.session import Session
-from gpuonnx.testing.cases import Case, Space, special_values
+from gpuonnx.testing.cases import KernelCase, Space, special_values
 from gpuonnx.text import count, printable
 
 
@@ -87,7 +87,7 @@ def check_kernel(
         raise InputError(f"opset is {version}, which the kernel does not serve.")
     everything = [*kernels, kernel]
 
-    def run(case: Case) -> Diff:
+    def run(case: KernelCase) -> Diff:
         model, feeds = _model(kernel, version, space.arrays(case), attributes or {}, outputs)
         return Session(model, adapter=adapter, kernels=everything, progress=False).diff(feeds, sanitize=True)
 
@@ -149,13 +149,13 @@ def _fails(diff: Diff) -> bool:
     return not _skip_reason(diff) and any(finding.verdict in ("mismatch", "error") for finding in diff.culprits)
 
 
-def _shrunk(space: Space, run: Callable[[Case], Diff], case: Case, diff: Diff) -> tuple[Case, Diff]:
+def _shrunk(space: Space, run: Callable[[KernelCase], Diff], case: KernelCase, diff: Diff) -> tuple[KernelCase, Diff]:
     while found := next(((other, d) for other in space.simpler(case) if _fails(d := run(other))), None):
         case, diff = found
     return case, diff
 
 
-def _failure(kernel: Kernel, case: Case, diff: Diff) -> CheckFailed:
+def _failure(kernel: Kernel, case: KernelCase, diff: Diff) -> CheckFailed:
     settings = [f"{name}={size}" for name, size in case.sizes.items()]
     if case.special is not None:
         settings.append(f"{case.special} in input {case.target}")

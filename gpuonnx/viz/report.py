@@ -14,28 +14,28 @@ from string import Template
 from gpuonnx.atomic import replacing
 from gpuonnx.viz.bundle import STATIC, script, style
 from gpuonnx.viz.views.overview import Json, overview
-from gpuonnx.viz.views.queries import Answered, Answers, Question, tensor_question
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.viz.views.queries import Answered, QueryHandler, Question, tensor_question
+from gpuonnx.viz.views.view_model import ViewModel
 
 _SLICE_BYTES = 2_800_000  # compressed; base64 adds a third
-_MOST_SLICES = 256  # of one tensor
-_MOST_TILES = 16  # of a wrong tensor's worst slice
-_MOST_TURNED = 20_000  # up to this many elements, the first tensor can be cut along any axes
+_MAX_SLICES = 256  # of one tensor
+_MAX_TILES = 16  # of a wrong tensor's worst slice
+_MAX_TURNED = 20_000  # up to this many elements, the first tensor can be cut along any axes
 
 
-def write_report(subject: Subject, summary: str, path: str | os.PathLike[str]) -> None:
+def write_report(subject: ViewModel, summary: str, path: str | os.PathLike[str]) -> None:
     page = _page(subject, summary)
     with replacing(path) as file:
         file.write(page.encode(errors="backslashreplace"))
 
 
-def _page(subject: Subject, summary: str) -> str:
+def _page(subject: ViewModel, summary: str) -> str:
     samples = [subject.of_sample(at) for at in range(len(subject.samples))] or [subject]
     shaders: dict[str, int] = {}  # most nodes share theirs with others
     pool: dict[str, int] = {}  # and most answers on nodes are the same in each sample
     runs = []
     for sample, room in zip(samples, _shares(samples), strict=True):
-        answers = Answers(sample)
+        answers = QueryHandler(sample)
         nodes = [(["node", at], answers.answer(["node", at])) for at in range(len(sample.judgements))]
         for _, node in nodes:
             node["shaders"] = [shaders.setdefault(source, len(shaders)) for source in node.get("shaders", ())]
@@ -46,7 +46,7 @@ def _page(subject: Subject, summary: str) -> str:
     return offline_page("report", subject.headline, summary, contents)
 
 
-def _shares(samples: Sequence[Subject]) -> list[float]:
+def _shares(samples: Sequence[ViewModel]) -> list[float]:
     """The bytes of slices for each. A sample with a culprit gets the most."""
     weights = [8 if sample.culprits else 1 for sample in samples]
     return [_SLICE_BYTES * weight / sum(weights) for weight in weights]
@@ -66,7 +66,7 @@ def offline_page(entry: str, title: str, summary: str, contents: Json) -> str:
     )
 
 
-def _tensor_answers(answers: Answers, room: float) -> list[Answered]:
+def _tensor_answers(answers: QueryHandler, room: float) -> list[Answered]:
     """Every chosen tensor's summary, and slices while there is room: the worst of each, then the others."""
     kept: dict[str, Answered] = {}
 
@@ -85,11 +85,11 @@ def _tensor_answers(answers: Answers, room: float) -> list[Answered]:
         summaries += [summary] if worst_slice else []
         for answered in [summary, *worst_slice]:
             keep(answered)
-    small = [(question, summary) for question, summary in summaries[:1] if summary["size"] <= _MOST_TURNED]
+    small = [(question, summary) for question, summary in summaries[:1] if summary["size"] <= _MAX_TURNED]
     more = chain(
         *(answers.close_ups(question, summary) for question, summary in summaries),
-        *(answers.tiles(question, summary, _MOST_TILES) for question, summary in summaries if summary["wrong"]),
-        *(answers.other_planes(question, summary, _MOST_SLICES) for question, summary in summaries),
+        *(answers.tiles(question, summary, _MAX_TILES) for question, summary in summaries if summary["wrong"]),
+        *(answers.other_planes(question, summary, _MAX_SLICES) for question, summary in summaries),
         *(answers.other_axes(question, summary) for question, summary in small),
     )
     for answered in more:
@@ -98,7 +98,7 @@ def _tensor_answers(answers: Answers, room: float) -> list[Answered]:
     return list(kept.values())
 
 
-def _tensor_questions(subject: Subject) -> list[Question]:
+def _tensor_questions(subject: ViewModel) -> list[Question]:
     """Most useful first: the culprits' outputs, their inputs, and the model's outputs."""
     positions = subject.culprits or [at for at in [subject.opening] if at is not None]
     nodes = [subject.judgements[at].step.node for at in positions]

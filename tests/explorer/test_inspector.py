@@ -12,14 +12,14 @@ from hypothesis.extra.numpy import array_shapes
 
 import gpuonnx
 from gpuonnx.viz.views.downsample import TensorView
-from gpuonnx.viz.views.queries import Answers, tensor_question
+from gpuonnx.viz.views.queries import QueryHandler, tensor_question
 from tests.explorer.models import patched, setting
 from tests.support.graphs import model_of, one_node, op, rand
 
 
 def opened(result, name="y", basis="own", item=0):
     """The tensor's summary and its opening slice, as the page receives them."""
-    answered = list(Answers(result._subject).with_sequel([*tensor_question(name, basis)[:3], item]))
+    answered = list(QueryHandler(result._view_model).with_sequel([*tensor_question(name, basis)[:3], item]))
     return [answer for _, answer in json.loads(json.dumps(answered, allow_nan=False))]
 
 

@@ -165,4 +165,4 @@ def test_rows_that_a_workgroup_shares(kind, vectors, options):
         model, feeds = one_node(kind, x, *(rand(seed, length) for seed in range(vectors)), **options)
         diff = gpuonnx.Session(model).diff(feeds)
         assert diff.ok, diff
-        assert len(diff.trace._record.steps[0].activity.passes) == 1
+        assert len(diff.trace._record.steps[0].kernel_log.passes) == 1

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import gpuonnx
-from gpuonnx.viz.views.tensor_details import TensorFacts
+from gpuonnx.viz.views.tensor_details import TensorDetails
 from tests.support.cases import CASES, build, layernorm_chain
 from tests.support.graphs import op, rand
 from tests.support.hub import downloaded
@@ -81,7 +81,7 @@ def test_one_pass_finds_a_failing_node_and_each_failing_group(webgpu):
 def test_the_inspector_shows_the_fused_result_and_not_the_right_one(webgpu):
     model, feeds = CASES["layernorm_decomposed_large_mean"]()
     diff = webgpu(model).diff(feeds)
-    view = TensorFacts(diff._subject, "y", "own", 0)
+    view = TensorDetails(diff._view_model, "y", "own", 0)
     assert view.summary()["labels"] == ["GPU, as one model", "CPU"]
     assert np.abs(view._got - diff.reference["y"]).max() > 50 * np.abs(diff.trace["y"] - diff.reference["y"]).max()
 

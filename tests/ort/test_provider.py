@@ -95,7 +95,7 @@ def test_a_custom_op_library_serves_the_provider_and_the_reference(webgpu):
 
 def test_repeats_that_disagree_are_told(webgpu, monkeypatch):
     """No race can be had on demand, so noise is added to what the real provider returns."""
-    random, execute, run = np.random.default_rng(0), OrtProvider.execute, OrtProvider.run_untouched
+    random, execute, run = np.random.default_rng(0), OrtProvider.execute, OrtProvider.run_original
 
     def noisy(values):
         return values * np.float32(random.uniform(1.1, 2))
@@ -104,7 +104,7 @@ def test_repeats_that_disagree_are_told(webgpu, monkeypatch):
         return [type(held)(noisy(held.value)) for held in execute(*arguments)]
 
     monkeypatch.setattr(OrtProvider, "execute", racing_node)
-    monkeypatch.setattr(OrtProvider, "run_untouched", lambda *arguments: list(map(noisy, run(*arguments))))
+    monkeypatch.setattr(OrtProvider, "run_original", lambda *arguments: list(map(noisy, run(*arguments))))
     model, feeds = one_node("Neg", rand(0, 4))
     summary = repr(webgpu(model).diff(feeds))
     assert "A repeat on the same inputs disagrees" in summary

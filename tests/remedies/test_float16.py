@@ -11,7 +11,7 @@ import gpuonnx
 from gpuonnx import cli, demo
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.fixes.float16.convert import Converter
-from gpuonnx.fixes.rerun import Bench
+from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.graph.io.save import editable, write_model
 from tests.remedies.running import normalized
 from tests.support.cases import CASES, build, layernorm_chain
@@ -109,7 +109,7 @@ def converted_cases():
 @pytest.mark.parametrize(("model", "feeds"), list(converted_cases()))
 def test_any_choice_of_nodes_gives_a_valid_model_with_the_same_interface(tmp_path, model, feeds):
     record = gpuonnx.Session(model, "cpu").trace(feeds)._record
-    converter = Converter(record, Bench(record).reference, np.float32, np.float16)
+    converter = Converter(record, Rerunner(record).reference, np.float32, np.float16)
     names, want = list(record.graph.nodes_by_name), [record.value(name) for name in record.graph.outputs]
     for chosen in (names, names[::2], names[1::2], names[::3], []):
         path = write_model(converter.convert(editable(record.graph), chosen), tmp_path / "half.onnx")

@@ -7,7 +7,7 @@ from onnx import parser
 
 import gpuonnx
 from gpuonnx import cli, demo
-from gpuonnx.analysis.minimize import fewest
+from gpuonnx.analysis.minimize import minimize
 from tests.ort.test_live_failures import surrounded
 from tests.remedies.running import normalized, pasted
 from tests.support.cases import CASES, build
@@ -165,9 +165,9 @@ def test_a_saved_diff_does_not_choose_what_is_loaded(live, monkeypatch):
 
 @pytest.mark.parametrize("needed", [{0}, {99}, {3, 4, 70}, set(range(100))])
 def test_the_search_finds_just_what_is_needed(needed):
-    assert fewest(range(100), lambda some: needed <= set(some), 1000) == (sorted(needed), True)
+    assert minimize(range(100), lambda some: needed <= set(some), 1000) == (sorted(needed), True)
 
 
 def test_a_search_that_is_cut_short_says_so():
-    kept, is_minimal = fewest(range(100), lambda some: {3, 70} <= set(some), 3)
+    kept, is_minimal = minimize(range(100), lambda some: {3, 70} <= set(some), 3)
     assert ({3, 70} < set(kept), is_minimal) == (True, False)

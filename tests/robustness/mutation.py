@@ -168,7 +168,7 @@ def outcome(content, feeds):
 
 def main(first, count, corpus):
     # Small limits keep the mutants that are just within them quick.
-    limits.LARGEST_TENSOR, control.MOST_OPEN_ITERATIONS, control.MOST_ITERATIONS = 1 << 20, 20, 50
+    limits.LARGEST_TENSOR, control.MAX_OPEN_ITERATIONS, control.MAX_ITERATIONS = 1 << 20, 20, 50
     warnings.simplefilter("ignore")
     faulthandler.enable()
     outcomes = Counter()

@@ -45,7 +45,7 @@ def test_a_fault_is_found_and_no_weight_is_copied(tmp_path):
 
 
 def test_weights_that_do_not_fit_into_one_protobuf_are_fed_to_onnxruntime(webgpu, monkeypatch):
-    monkeypatch.setattr("gpuonnx.graph.extract._MOST_EMBEDDED", 16)
+    monkeypatch.setattr("gpuonnx.graph.extract._MAX_EMBEDDED", 16)
     nodes = [op("Neg", "x", "n"), op("MatMul", "n w", "m"), op("Add", "m b", "y")]
     model = model_of(nodes, {"x": rand(0, 2, 3)}, {"w": rand(1, 3, 4), "b": rand(2, 4)})
     diff = webgpu(model).diff(patch={"n": lambda n: n * 2})  # a culprit has the other nodes run as a group

@@ -220,7 +220,7 @@ def test_packed_empty_and_unaligned_weights(each_way, tmp_path):
 
 def test_many_weights_do_not_use_up_the_file_descriptors(monkeypatch, tmp_path):
     monkeypatch.setattr("gpuonnx.graph.io.external_data.SMALLEST_MAPPED", 1)
-    monkeypatch.setattr("gpuonnx.graph.io.external_data._MOST_MAPPED", 5)
+    monkeypatch.setattr("gpuonnx.graph.io.external_data._MAX_MAPPED", 5)
     weights = {f"w{at}": ints(at) for at in range(200)}
     for is_one_file in (True, False):
         model = model_of([op("Concat", " ".join(weights), "y", axis=0)], {}, weights)

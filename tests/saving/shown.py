@@ -4,7 +4,7 @@ import numpy as np
 
 import gpuonnx
 from gpuonnx.viz.views.overview import overview
-from gpuonnx.viz.views.queries import Answers, tensor_question
+from gpuonnx.viz.views.queries import QueryHandler, tensor_question
 
 
 def exact(value):
@@ -18,8 +18,8 @@ def exact(value):
 
 def explored(result):
     """The explorer's overview, and its answer on every node and on every tensor against each reference."""
-    subject = result._subject
-    answers, record = Answers(subject), subject.record
+    subject = result._view_model
+    answers, record = QueryHandler(subject), subject.record
     questions = [["node", at] for at in range(len(subject.judgements))]
     names = [*record.tensors, *record.graph.weights]
     questions += [tensor_question(name, basis) for name in names for basis in ("own", "total")]

@@ -12,11 +12,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 import gpuonnx
 from gpuonnx import demo
-from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.numerics.compare import Mismatch
 from gpuonnx.results.file.archive import Reader
-from gpuonnx.runtime.provider.kernel_log import Activity, Pass, Scratch
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.provider.kernel_log import KernelLog, Pass, Scratch
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 from tests import test_control_flow as flow
 from tests.explorer.models import hostile_session
 from tests.saving.shown import exact, round_trip, shown
@@ -241,13 +241,13 @@ def test_the_working_folder_may_change_after_loading(flawed):
 
 
 SAVED_FIELDS = {
-    Record: "graph provider device seed steps tensors notes environment settings uncaptured "
+    RunRecord: "graph provider device seed steps tensors notes environment settings uncaptured "
     "kernels budget capture unwanted probed",
-    Step: "node placement reason declined reached steering inputs failure cpu_failure activity",
-    Activity: "sanitize shaders passes scratch faults blind_spots",
+    NodeRecord: "node placement reason declined reached steering inputs failure cpu_failure activity",
+    KernelLog: "sanitize shaders passes scratch faults blind_spots",
     Pass: "op_type shader workgroups reads writes",
     Scratch: "name op_type dtype shape nbytes",
-    Judgement: "step verdict reason message own_error total_error bound_ratio mismatches cpu_rejects group together "
+    NodeVerdict: "step verdict reason message own_error total_error bound_ratio mismatches cpu_rejects group together "
     "is_adopted is_spoilt cause failure computed_in lowerings impacts path earlier_feeds is_vacuous "
     "fallout",
     Mismatch: "tensor got expected wrong worst bound",

@@ -25,8 +25,8 @@ def test_a_trace_keeps_what_is_asked_for_and_the_feeds_and_outputs(capture, kept
 
 def test_a_trace_reads_back_nothing_else(monkeypatch):
     model, feeds = layers(depth=3, rows=4)
-    fetched, fetch = [], WgpuProvider.fetch
-    monkeypatch.setattr(WgpuProvider, "fetch", lambda self, handle: fetched.append(1) or fetch(self, handle))
+    fetched, download = [], WgpuProvider.download
+    monkeypatch.setattr(WgpuProvider, "download", lambda self, handle: fetched.append(1) or download(self, handle))
     gpuonnx.Session(model).trace(feeds, capture="s1")
     assert len(fetched) == 2
 

@@ -15,7 +15,7 @@ from gpuonnx.analysis.numerics import perturbation as rounding_noise
 from gpuonnx.analysis.numerics.metrics import relative_error, typical_size
 from gpuonnx.graph.values import same
 from gpuonnx.providers.cpu.provider import CpuProvider
-from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from tests.scale.models import assert_same_diff, layers, off
 from tests.support.graphs import blamed, model_of, op, rand
 
@@ -91,7 +91,7 @@ def test_the_size_of_the_pieces_changes_nothing(dtype, monkeypatch):
     session = gpuonnx.Session(model)
     whole = session.diff(feeds, patch={"g": last_element_off})
     for most in (7, 120):
-        monkeypatch.setattr(pieces, "_MOST_ELEMENTS", most)
+        monkeypatch.setattr(pieces, "_MAX_ELEMENTS", most)
         diff = session.diff(feeds, patch={"g": last_element_off})
         assert blamed(diff) == [("Gelu_g", "mismatch")]
         for column in ("own_error", "total_error", "bound_ratio"):
@@ -149,7 +149,7 @@ def test_jittered_runs_stop_once_a_result_fits_and_a_wrong_one_gets_them_all(mon
     monkeypatch.setattr(rounding_noise, "changes", lambda *arguments: runs.append(1) or changes(*arguments))
     name = model.graph.output[0].name
     want = diff.trace[name]
-    lazy, full = (rounding_noise.Jitter(diff._record, CpuProvider(Registry()), [name]) for _ in range(2))
+    lazy, full = (rounding_noise.PerturbedRuns(diff._record, CpuProvider(KernelRegistry()), [name]) for _ in range(2))
     results = full.results(name)
     assert len(runs) == 4
     nearby = (want + 3 * (results[0] - want)).astype(want.dtype)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from gpuonnx.providers.ort.provider import Held, OrtProvider
+from gpuonnx.providers.ort.provider import HostTensor, OrtProvider
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 
@@ -24,7 +24,7 @@ def lower(monkeypatch, inputs=None, outputs=None, op_types=None):
     def changed(held, change):
         is_due = change and held and held.value is not None and held.value.dtype == np.float32
         with np.errstate(over="ignore"):
-            return Held(np.asarray(change(held.value)), held.constant) if is_due else held
+            return HostTensor(np.asarray(change(held.value)), held.constant) if is_due else held
 
     def lowered(self, node, handles, activity):
         if op_types and node.op_type not in op_types:

@@ -108,7 +108,7 @@ def test_an_error_in_an_inserted_copy_is_named_after_the_node_on_the_cpu(webgpu,
     def fail_as_three(self, model, *more):
         return (fail if len(onnx.load_from_string(model).graph.node) == 3 else run_model)(self, model, *more)
 
-    monkeypatch.setattr(OrtProvider, "run_untouched", fail)
+    monkeypatch.setattr(OrtProvider, "run_original", fail)
     monkeypatch.setattr(OrtProvider, "run_model", fail_as_three)
     feeds = {"x": rand(0, 3, 3)}
     nodes = [op("Relu", "x", "a"), op("Det", "a", "b"), op("Neg", "b", "y")]

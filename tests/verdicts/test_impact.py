@@ -5,7 +5,7 @@ import pytest
 
 import gpuonnx
 from gpuonnx.analysis.diff import impact
-from gpuonnx.providers.ort.provider import Held, OrtProvider
+from gpuonnx.providers.ort.provider import HostTensor, OrtProvider
 from tests.support.cases import CASES
 from tests.support.graphs import ints, model_of, op, rand
 
@@ -57,7 +57,7 @@ def test_a_culprit_that_changes_no_output_says_so_and_borrows_nothing(webgpu, mo
 
     def wrong_in_the_last_row(self, node, *arguments):
         results = execute(self, node, *arguments)
-        return [Held(results[0].value * np.float16([[1], [2]]))] if node.op_type == "Neg" else results
+        return [HostTensor(results[0].value * np.float16([[1], [2]]))] if node.op_type == "Neg" else results
 
     monkeypatch.setattr(OrtProvider, "execute", wrong_in_the_last_row)
     nodes = [*more[:2], model.graph.node[0], more[2]]

@@ -189,7 +189,7 @@ def test_an_untouched_model_that_alone_is_far_is_no_pass(webgpu, monkeypatch):
     """A fusion may round in another way than the single nodes did, and be within the bound of that."""
     model, feeds = cancelling()
     feeds["x"] = np.round(abs(feeds["x"]) * 2**14 + 1).astype(F32) / 2**14
-    monkeypatch.setattr(OrtProvider, "run_untouched", lambda *arguments: [feeds["x"] + F32(2**-14)])
+    monkeypatch.setattr(OrtProvider, "run_original", lambda *arguments: [feeds["x"] + F32(2**-14)])
     diff = webgpu(model).diff(feeds)
     np.testing.assert_array_equal(diff.trace["y"], feeds["x"])
     assert blamed(diff) == [("Sub_lowered", "unstable")], diff

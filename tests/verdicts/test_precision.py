@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 import gpuonnx
-from gpuonnx.providers.ort.provider import Held, OrtProvider
+from gpuonnx.providers.ort.provider import HostTensor, OrtProvider
 from tests.support import reported_cases as cases
 from tests.support.engines import on_onnxruntime
 from tests.support.graphs import blamed, ints, model_of, one_node, op, rand
@@ -196,7 +196,7 @@ def test_attention_is_judged_as_the_sums_of_products_that_it_is(webgpu, dtype, t
 def test_a_fused_convolution_is_judged_in_tf32_too(webgpu, monkeypatch, activation):
     def on_cpu_in_tf32(self, node, handles, activity):
         x, w = (shortened(held.value) if node.op_type != "Mul" else held.value for held in handles)
-        return [Held(on_onnxruntime(node.op_type, x, w, domain=node.domain, **node.attributes))]
+        return [HostTensor(on_onnxruntime(node.op_type, x, w, domain=node.domain, **node.attributes))]
 
     monkeypatch.setattr(OrtProvider, "execute", on_cpu_in_tf32)
     inputs = rand(0, 1, 32, 9, 9), rand(1, 16, 32, 3, 3, scale=0.05)
@@ -315,6 +315,6 @@ def test_tf32_that_rounds_folded_weights_is_no_fault_where_a_relu_lets_few_value
         product = shortened(given["x"]) @ shortened(weights["w"] * weights["scale"])
         return [np.maximum(product + weights["bias"], 0) + given["rest"]]
 
-    monkeypatch.setattr(OrtProvider, "run_untouched", folded)
+    monkeypatch.setattr(OrtProvider, "run_original", folded)
     diff = gpuonnx.Session(model_of([*nodes, op("Add", "r rest", "y")], feeds, weights), "ort:webgpu").diff(feeds)
     assert diff.ok, diff

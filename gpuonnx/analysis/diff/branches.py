@@ -13,10 +13,10 @@ import numpy as np
 from gpuonnx.analysis.numerics.metrics import is_numeric
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.op_traits import MEASURES
+from gpuonnx.graph.op_traits import SHAPE_OPS
 from gpuonnx.graph.values import Array, Value, is_float
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 _MAX_SETTING = 16  # elements of an input that may be a switch, and of a constant that it may be compared with
 _MAX_COMPUTED_NODES, _MIN_TRIALS = 2000, 4
@@ -32,7 +32,7 @@ class Branch:
         return f"the {'then' if self.is_then else 'else'}_branch of {self.node!r}"
 
 
-def _visits(record: Record) -> Iterator[tuple[Node, Branch, Branch]]:
+def _visits(record: RunRecord) -> Iterator[tuple[Node, Branch, Branch]]:
     """Each visit to an If, with the branch that it took and the other."""
     for node in (step.node for step in record.steps):
         if node.operator == "If" and node.exit and len(node.exit.decisions) == 1:
@@ -40,13 +40,13 @@ def _visits(record: Record) -> Iterator[tuple[Node, Branch, Branch]]:
             yield node, Branch(name, is_true), Branch(name, not is_true)
 
 
-def unvisited(records: Iterable[Record]) -> list[Branch]:
+def unvisited(records: Iterable[RunRecord]) -> list[Branch]:
     visits = [visit for record in records for visit in _visits(record)]
     taken = {branch for _, branch, _ in visits}
     return list(dict.fromkeys(other for _, _, other in visits if other not in taken))
 
 
-def steering_input(record: Record, branch: Branch, reference: Reference) -> tuple[str, Array] | None:
+def steering_input(record: RunRecord, branch: Branch, reference: Reference) -> tuple[str, Array] | None:
     """One input with other values, on which the If takes this branch. None if none is found."""
     condition = next((node.inputs[-1] for node, _, other in _visits(record) if other == branch), None)
     if condition is None:
@@ -61,12 +61,12 @@ def steering_input(record: Record, branch: Branch, reference: Reference) -> tupl
 
 
 def _candidates(
-    record: Record, nodes: Sequence[Node], condition: str, reference: Reference
+    record: RunRecord, nodes: Sequence[Node], condition: str, reference: Reference
 ) -> Iterator[tuple[str, Array]]:
     """The constants that the condition is computed from, their neighbours, and a few plain values."""
     read = {condition: None}  # by value, and not only for its shape; the nearest to the condition first
     for node in reversed(nodes):
-        if node.operator not in MEASURES and not read.keys().isdisjoint(node.outputs):
+        if node.operator not in SHAPE_OPS and not read.keys().isdisjoint(node.outputs):
             read |= dict.fromkeys(filter(None, node.reads))
     weights = record.graph.weights
     constants = {node.outputs[0]: reference.execute(node, [])[0] for node in nodes if node.operator == "Constant"}
@@ -90,7 +90,7 @@ def _is_setting(value: Value) -> bool:
 
 
 def _computed(
-    name: str, nodes: Sequence[Node], feeds: Mapping[str, Array], record: Record, reference: Reference
+    name: str, nodes: Sequence[Node], feeds: Mapping[str, Array], record: RunRecord, reference: Reference
 ) -> Value:
     """The tensor on these other feeds."""
     values: dict[str, Value] = dict(feeds)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.numerics.metrics import is_numeric
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value
-from gpuonnx.runtime.record import Record, require_visited
+from gpuonnx.runtime.record import RunRecord, require_visited
 from gpuonnx.text import suggestion
 
 
@@ -21,7 +21,7 @@ class Breakpoints:
     nonfinite: bool = False
     culprit: bool = False
 
-    def check(self, record: Record) -> None:
+    def check(self, record: RunRecord) -> None:
         """Refuse what can never be hit, since running to the end would spend the stepper."""
         graph, until, op_type = record.graph, self.until, self.op_type
         if until is not None:
@@ -44,7 +44,7 @@ class Breakpoints:
             and not _is_named(node, str(self.until))
         )
 
-    def hit(self, judgement: Judgement, record: Record) -> str | None:
+    def hit(self, judgement: NodeVerdict, record: RunRecord) -> str | None:
         """Why to stop after this node, if at all."""
         step, node = judgement.step, judgement.step.node
         if self.culprit and judgement.verdict in CULPRITS:

@@ -4,21 +4,21 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.numerics.compare import Tolerance, compare
 from gpuonnx.analysis.numerics.overflow import find_overflows
 from gpuonnx.analysis.numerics.replay import Compute
 from gpuonnx.errors import Cause, Error, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 # Opens the other provider, and gives its way to compute a node and the words for where it does so.
 Opener = Callable[[], tuple[Compute, str]]
 
 
 def add_second_opinions(
-    culprits: Sequence[Judgement], record: Record, reference: Reference, tolerance: Tolerance, opener: Opener
+    culprits: Sequence[NodeVerdict], record: RunRecord, reference: Reference, tolerance: Tolerance, opener: Opener
 ) -> None:
     nodes = {step.node.name: step.node for step in record.steps}
     for judgement in culprits:
@@ -34,9 +34,9 @@ def add_second_opinions(
 
 
 def _opinion(
-    judgement: Judgement,
+    judgement: NodeVerdict,
     members: Sequence[Node],
-    record: Record,
+    record: RunRecord,
     reference: Reference,
     tolerance: Tolerance,
     compute: Compute,

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from gpuonnx.analysis.diff.threads import Threads, start
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.numerics.messages import impact_line
 from gpuonnx.analysis.numerics.output_error import error_of
 from gpuonnx.analysis.numerics.replay import Edits, changes
@@ -16,14 +16,14 @@ from gpuonnx.errors import InvalidNode
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, describe, is_float
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 FAIR_SHARE = 0.1  # of an output's error: a culprit that does this much may be all that the model has magnified
 # Each culprit costs up to one run on the CPU. Past both limits, the rest are left unmeasured.
 _MAX_REPLAYS, _MAX_REPLAYED_BYTES = 32, 64 << 30
 
 
-def planted_faults(judgements: Iterable[Judgement], record: Record) -> Edits:
+def planted_faults(judgements: Iterable[NodeVerdict], record: RunRecord) -> Edits:
     edits: dict[str, Callable[[Value], Value]] = {}
     for done in judgements:
         edits |= {
@@ -45,7 +45,7 @@ def _planted(got: Value, expected: Value, wrong: Array | bool | None, value: Val
     return np.where(wrong, got, value)
 
 
-def replay_faults(pure: Record, reference: Reference, edits: Edits) -> tuple[set[str], dict[str, Value]]:
+def replay_faults(pure: RunRecord, reference: Reference, edits: Edits) -> tuple[set[str], dict[str, Value]]:
     """The tensors that the edits change, and the changed outputs. One that could no longer be computed is None."""
     broken: list[Node] = []
 
@@ -64,13 +64,13 @@ def replay_faults(pure: Record, reference: Reference, edits: Edits) -> tuple[set
     return changed, outputs | dict.fromkeys(outputs_reached(pure, broken))
 
 
-def impacts_of(outputs: Mapping[str, Value], pure: Record) -> dict[str, float]:
+def impacts_of(outputs: Mapping[str, Value], pure: RunRecord) -> dict[str, float]:
     """For every output of the model, given those that have changed."""
     changed = {name: error_of(value, pure.value(name)) for name, value in outputs.items() if pure.has(name)}
     return dict.fromkeys(pure.graph.outputs, 0.0) | changed
 
 
-def outputs_reached(record: Record, nodes: Iterable[Node]) -> list[str]:
+def outputs_reached(record: RunRecord, nodes: Iterable[Node]) -> list[str]:
     reached = {name for node in nodes for name in node.outputs if name}
     for step in record.steps if reached else ():
         if not reached.isdisjoint(step.node.reads):
@@ -79,9 +79,9 @@ def outputs_reached(record: Record, nodes: Iterable[Node]) -> list[str]:
 
 
 def measure_impacts(
-    judgements: Sequence[Judgement],
-    record: Record,
-    pure: Record,
+    judgements: Sequence[NodeVerdict],
+    record: RunRecord,
+    pure: RunRecord,
     reference: Reference,
     with_faults: Mapping[str, Value],
 ) -> None:
@@ -100,7 +100,7 @@ def measure_impacts(
         )
         due = due[: max(_MAX_REPLAYS, _MAX_REPLAYED_BYTES // max(work, 1))]
 
-    def alone(done: Judgement) -> dict[str, float]:
+    def alone(done: NodeVerdict) -> dict[str, float]:
         if done.mismatches and sum(bool(other.mismatches) for other in judgements) == 1:
             return impacts_of(with_faults, pure)
         return impacts_of(replay_faults(pure, reference, planted_faults([done], record))[1], pure)
@@ -116,9 +116,9 @@ def measure_impacts(
         threads.close()
 
 
-def _by_priority(culprits: Sequence[Judgement]) -> list[Judgement]:
+def _by_priority(culprits: Sequence[NodeVerdict]) -> list[NodeVerdict]:
     """The worst of each like kind first, then the second worst of each, and so on."""
-    kinds: dict[Hashable, list[Judgement]] = {}
+    kinds: dict[Hashable, list[NodeVerdict]] = {}
     for done in sorted(culprits, key=lambda done: -math.inf if math.isnan(done.own_error) else -done.own_error):
         kinds.setdefault(done.likeness, []).append(done)
     return [done for turn in itertools.zip_longest(*kinds.values()) for done in turn if done]

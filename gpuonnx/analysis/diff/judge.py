@@ -12,12 +12,12 @@ import numpy as np
 
 from gpuonnx.analysis.diff import reference_run as pure_run
 from gpuonnx.analysis.diff.impact import measure_impacts, planted_faults, replay_faults
-from gpuonnx.analysis.diff.nonfinite import is_only_spoilt
+from gpuonnx.analysis.diff.nonfinite import is_caused_by_nonfinite_inputs
 from gpuonnx.analysis.diff.threads import Threads, cores, start
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement, mismatch_cause
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict, mismatch_cause
 from gpuonnx.analysis.numerics.compare import Mismatch, Tolerance
 from gpuonnx.analysis.numerics.high_precision import Float32Run
-from gpuonnx.analysis.numerics.local_check import OwnCheck, check_node
+from gpuonnx.analysis.numerics.local_check import LocalCheck, check_node
 from gpuonnx.analysis.numerics.messages import overflow_message, sanitizer_message
 from gpuonnx.analysis.numerics.overflow import Overflow, at_limit, harmful
 from gpuonnx.analysis.numerics.precision.allowed import allowed, permitted
@@ -28,23 +28,23 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_float, is_half, same
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 Evidence = TypeVar("Evidence", Mismatch, Overflow)
 
-_LEAST_FOR_A_THREAD = 128 << 10  # bytes that a node reads and writes
-_MOST_AHEAD = 192 << 20  # bytes of results that await their verdict; the work on them takes several times that
+_MIN_FOR_A_THREAD = 128 << 10  # bytes that a node reads and writes
+_MAX_AHEAD = 192 << 20  # bytes of results that await their verdict; the work on them takes several times that
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _PendingCheck:
     """The work on one step, which may be under way."""
 
-    judgement: Judgement
-    own: Future[OwnCheck]
+    judgement: NodeVerdict
+    own: Future[LocalCheck]
     pure: Future[tuple[bool, Future[float]]]  # whether the pure run computed the node, and the total error
     wide: Future[None]  # the float32 run's step
-    recheck: Callable[[], OwnCheck | None] | None  # for a node that was checked before the provider had been probed
+    recheck: Callable[[], LocalCheck | None] | None  # for a node that was checked before the provider had been probed
     nbytes: int
     last_uses: Sequence[str]
 
@@ -52,7 +52,7 @@ class _Turn:
 class Judge:
     def __init__(
         self,
-        record: Record,
+        record: RunRecord,
         reference: Reference,
         tolerance: Tolerance,
         forgets: bool = False,
@@ -76,16 +76,16 @@ class Judge:
         # Never dropped: what another run would not give again, and the conditions that a Loop's last step reads.
         self._held: set[str] = set()
         self._threads: Threads | None = None
-        self._turns: deque[_Turn] = deque()
+        self._turns: deque[_PendingCheck] = deque()
         self._bytes_ahead = 0
         self._has_halves = False  # until it does, the float32 run has nothing to do
         self._evidence = record.new_store()
-        self.pure = Record(record.graph, "cpu", reference.device, record.seed, budget=record.budget)
+        self.pure = RunRecord(record.graph, "cpu", reference.device, record.seed, budget=record.budget)
         self.pure.probed = record.probed
         self.pure.tensors = record.new_store("pure")
         self.pure.tensors.update(record.tensors)
         self.float32_run = Float32Run(record, reference)
-        self.judgements: list[Judgement] = []
+        self.judgements: list[NodeVerdict] = []
         self.with_faults: dict[str, Value] = {}  # the pure run's outputs that the planted wrong elements change
 
     @contextmanager
@@ -102,9 +102,9 @@ class Judge:
                 threads.close()
             self._record.budget.tidy()
 
-    def observe(self, step: Step, last_uses: Sequence[str] = ()) -> Judgement:
+    def observe(self, step: NodeRecord, last_uses: Sequence[str] = ()) -> NodeVerdict:
         """Judge the step that the record has just gained. `conclude` may revise what depends on later ones."""
-        judgement = Judgement(step, reason=step.reason, evidence=step.originals)
+        judgement = NodeVerdict(step, reason=step.reason, evidence=step.originals)
         step.replaced_reads = frozenset(self.replaced.intersection(step.node.reads))
         self.judgements.append(judgement)
         node, record = step.node, self._record
@@ -113,44 +113,44 @@ class Judge:
         is_large = False
         if step.reached and all(map(record.has, node.reads + node.outputs)):
             inputs, got = self._values(node.reads), self._values(node.outputs)
-            is_large = made + _nbytes(inputs) >= _LEAST_FOR_A_THREAD
+            is_large = made + _nbytes(inputs) >= _MIN_FOR_A_THREAD
             if not (is_cpus := not (_is_providers(step) or step.patched)):
                 declared = [getattr(record.graph.declared.get(name), "dtype", None) for name in node.outputs]
                 actual = [getattr(value, "dtype", None) for value in got]
                 self._reference.expect(node, [b if a is None else a for a, b in zip(declared, actual, strict=True)])
             check, recheck = self._checks(node, inputs, got, is_cpus)
         else:
-            check, recheck = OwnCheck, None
+            check, recheck = LocalCheck, None
         threads = self._threads if is_large else None
         own = start(threads.unordered if threads else None, check)
         in_order = self._threads if is_large or self._turns else None
-        pure = start(in_order.ordered if in_order else None, self._advance_pure_run, step, own, threads)
+        pure = start(in_order.ordered if in_order else None, self._advance_reference_run, step, own, threads)
         self._has_halves |= any(is_half(record.tensors.get(name)) for name in node.outputs)
         wide = start(
             in_order.wide if in_order and self._has_halves else None, self.float32_run.advance, step, last_uses
         )
-        self._turns.append(_Turn(judgement, own, pure, wide, recheck, made, last_uses))
+        self._turns.append(_PendingCheck(judgement, own, pure, wide, recheck, made, last_uses))
         self._bytes_ahead += made
-        self.settle(min(_MOST_AHEAD, record.budget.limit * 0.4))
+        self.settle(min(_MAX_AHEAD, record.budget.limit * 0.4))
         return judgement
 
     def _checks(
         self, node: Node, inputs: Sequence[Value], got: Sequence[Value], is_cpus: bool
-    ) -> tuple[Callable[[], OwnCheck], Callable[[], OwnCheck | None] | None]:
+    ) -> tuple[Callable[[], LocalCheck], Callable[[], LocalCheck | None] | None]:
         """The check, and what to do if it fails. Probing waits for that, since most providers never need it."""
         check, prober = partial(check_node, node, inputs, got, self._reference, self._tolerance, is_cpus), self._prober
         if prober is None or self._tolerance or prober.covers(node, inputs):
             return partial(check, allowed(node, inputs, self._record.probed)), None
 
-        def recheck() -> OwnCheck | None:
+        def recheck() -> LocalCheck | None:
             prober.cover(node, inputs)
             lowerings = allowed(node, inputs, self._record.probed)
             return check(lowerings) if lowerings != permitted(node) else None
 
         return partial(check, permitted(node)), recheck
 
-    def _advance_pure_run(
-        self, step: Step, own: Future[OwnCheck], threads: Threads | None
+    def _advance_reference_run(
+        self, step: NodeRecord, own: Future[LocalCheck], threads: Threads | None
     ) -> tuple[bool, Future[float]]:
         is_computed = pure_run.advance(self.pure, self._record, step, self._reference, own)
         got, want = self._record.tensors, self.pure.tensors
@@ -183,7 +183,7 @@ class Judge:
                 for record in (self._record, self.pure):
                     record.forget(self._record.unwanted.intersection(turn.last_uses) - self._held)
 
-    def _decide(self, judgement: Judgement, own: OwnCheck) -> None:
+    def _decide(self, judgement: NodeVerdict, own: LocalCheck) -> None:
         step, node = judgement.step, judgement.step.node
         checked, made = self._take(judgement, own), [name for name in node.outputs if name]
         suspect = _origin(self._suspects, step.steering + node.reads)
@@ -201,17 +201,17 @@ class Judge:
             judgement.cause, judgement.failure = checked.cause, checked.failure
             doubts = self._doubts(node) if checked.cpu_rejects else []
             judgement.verdict, judgement.message = "error", "\n".join([failure_message(checked), *doubts])
-        elif step.activity.faults:
+        elif step.kernel_log.faults:
             judgement.verdict, judgement.message = "mismatch", sanitizer_message(step, judgement.message)
             judgement.cause = Cause.SANITIZER
         elif suspect and judgement.mismatches:
             healthy = {name: self.pure.value(name) for name in node.reads if name and self.pure.has(name)}
             wrong = judgement.mismatches
-            self._excuse_if_spoilt(judgement, healthy, f"the fault at {suspect!r}")
-            if judgement.is_spoilt:
+            self._excuse_nonfinite_inputs(judgement, healthy, f"the fault at {suspect!r}")
+            if judgement.has_nonfinite_cause:
                 culprit = next(done for done in self.judgements if done.step.node.name == suspect)
                 culprit.fallout = (*culprit.fallout, *wrong)
-        if spots := " ".join(step.activity.blind_spots):
+        if spots := " ".join(step.kernel_log.blind_spots):
             judgement.reason = ". ".join(filter(None, [judgement.reason, f"Sanitizer: {spots}"]))
         if replacement:
             self._replacements.update(dict.fromkeys(made, replacement))
@@ -221,7 +221,7 @@ class Judge:
         if source := _origin(self._unverified, node.reads):
             self._unverified.update(dict.fromkeys(made, source))
 
-    def _take(self, judgement: Judgement, own: OwnCheck) -> Step:
+    def _take(self, judgement: NodeVerdict, own: LocalCheck) -> NodeRecord:
         """Enter what the check found. Returns the step with any rejection added."""
         step, node, comparison = judgement.step, judgement.step.node, own.comparison
         if own.is_random:
@@ -247,7 +247,7 @@ class Judge:
         """A fault in every layer would otherwise keep most of the run in memory."""
         return replace(evidence, **{key: self._evidence.offloaded(value) for key, value in vars(evidence).items()})
 
-    def _is_victim(self, judgement: Judgement, checked: Step) -> bool:
+    def _is_victim(self, judgement: NodeVerdict, checked: NodeRecord) -> bool:
         """Whether a node downstream of a culprit fails only because of it."""
         step, pure = judgement.step, self.pure
         steering = [name for name in step.steering if name in self._suspects and pure.has(name)]
@@ -259,12 +259,14 @@ class Judge:
         is_misshapen = any(describe(self._record.value(name)) != describe(pure.value(name)) for name in reads)
         return checked.cpu_rejects or is_misshapen
 
-    def _excuse_if_spoilt(self, judgement: Judgement, healthy: Mapping[str, Value], cause: str) -> None:
+    def _excuse_nonfinite_inputs(self, judgement: NodeVerdict, healthy: Mapping[str, Value], cause: str) -> None:
         """Shaders may make anything of a NaN or an infinity, and a healthy run would not have met these."""
         node = judgement.step.node
-        if is_only_spoilt(node, self._values(node.reads), healthy, judgement.mismatches, self._reference):
+        if is_caused_by_nonfinite_inputs(
+            node, self._values(node.reads), healthy, judgement.mismatches, self._reference
+        ):
             judgement.excuse(f"it differs from the CPU only where {cause} fed it NaN or Inf")
-            judgement.is_spoilt = True
+            judgement.has_nonfinite_cause = True
 
     def _doubts(self, node: Node) -> list[str]:
         """What else could have made a node's inputs invalid."""
@@ -293,12 +295,14 @@ class Judge:
         sources = {self._replacements.get(name, name) for name in node.outputs if name} - set(node.outputs)
         return f"\nIts inputs follow from {min(sources)!r}, which was replaced in the stepper." if sources else ""
 
-    def conclude(self) -> list[Judgement]:
+    def conclude(self) -> list[NodeVerdict]:
         """Add the verdicts that depend on what came later in the run."""
         with np.errstate(all="ignore"):
             affected = self._mark_inherited()
             # What overflows only because a culprit fed it too much is not the model's fault.
-            own = [found for found in self._overflows if found.tensor not in affected or self._pure_overflows(found)]
+            own = [
+                found for found in self._overflows if found.tensor not in affected or self._reference_overflows(found)
+            ]
             judgements = {judgement.step.node: judgement for judgement in self.judgements}
             rejected = [node for node, done in judgements.items() if done.verdict == "error" and done.cpu_rejects]
             for harm in harmful(own, self._record, self._reference, rejected):
@@ -310,8 +314,10 @@ class Judge:
                     judgements[node].message += self.replacement_remark(node)
                 for victim in harm.broken:
                     judgements[victim].excuse(f"its inputs were made invalid by the overflow at {node.name!r}")
-                for done in (done for done in self.judgements if done.mismatches and not done.step.activity.faults):
-                    self._excuse_if_spoilt(done, harm.healed(done.step.node.reads), f"the overflow at {node.name!r}")
+                for done in (done for done in self.judgements if done.mismatches and not done.step.kernel_log.faults):
+                    self._excuse_nonfinite_inputs(
+                        done, harm.healed(done.step.node.reads), f"the overflow at {node.name!r}"
+                    )
         return self.judgements
 
     def add_impacts(self) -> None:
@@ -332,7 +338,7 @@ class Judge:
                 judgement.verdict = "inherited"
         return affected
 
-    def _pure_overflows(self, overflow: Overflow) -> bool:
+    def _reference_overflows(self, overflow: Overflow) -> bool:
         value: Value = self.pure.tensors.get(overflow.tensor)
         return is_float(value) and value.shape == overflow.where.shape and bool(at_limit(value)[overflow.where].any())
 
@@ -340,7 +346,7 @@ class Judge:
         return [self._record.value(name) for name in names]
 
 
-def _is_providers(step: Step) -> bool:
+def _is_providers(step: NodeRecord) -> bool:
     return step.placement == "gpu" and not step.failure
 
 

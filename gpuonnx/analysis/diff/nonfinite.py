@@ -12,7 +12,7 @@ from gpuonnx.graph.values import Value, describe, is_float, limits
 from gpuonnx.runtime.provider.reference import Reference
 
 
-def is_only_spoilt(
+def is_caused_by_nonfinite_inputs(
     node: Node,
     inputs: Sequence[Value],
     healthy: Mapping[str, Value],
@@ -20,7 +20,7 @@ def is_only_spoilt(
     reference: Reference,
 ) -> bool:
     """Whether each wrong element depends on an input element that is not finite, but is in the `healthy` tensors."""
-    mended, blanked, is_spoilt = list(inputs), list(inputs), False
+    mended, blanked, has_nonfinite_cause = list(inputs), list(inputs), False
     for at, (name, value) in enumerate(zip(node.reads, inputs, strict=True)):
         right: Value = healthy.get(name)
         if is_float(value) and is_float(right) and right.shape == value.shape and not is_finite(value):
@@ -28,8 +28,8 @@ def is_only_spoilt(
             largest = value.dtype.type(limits(value.dtype)[2])
             mended[at] = np.where(spoilt, np.clip(right, -largest, largest), value).astype(value.dtype)
             blanked[at] = np.where(spoilt, np.nan, value).astype(value.dtype)  # since Sigmoid(20) is Sigmoid(inf)
-            is_spoilt |= bool(spoilt.any())
-    if not is_spoilt:
+            has_nonfinite_cause |= bool(spoilt.any())
+    if not has_nonfinite_cause:
         return False
     try:
         probes = [dict(zip(node.outputs, reference.execute(node, given), strict=True)) for given in (mended, blanked)]

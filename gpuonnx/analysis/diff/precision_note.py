@@ -4,19 +4,19 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.numerics.output_error import error_of
 from gpuonnx.analysis.numerics.precision.formats import Lowering
 from gpuonnx.graph.attributes.matmul_nbits import MATMUL_NBITS
 from gpuonnx.graph.values import Value
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count
 
 _MAX_OP_TYPES = 4
 
 
 def precision_note(
-    judgements: Sequence[Judgement], record: Record, right: Mapping[str, Value], switch: str
+    judgements: Sequence[NodeVerdict], record: RunRecord, right: Mapping[str, Value], switch: str
 ) -> list[str]:
     """`right` holds the outputs of a CPU run with the same faults, and `switch` the provider's way to float32."""
     groups: dict[tuple[str, str], list[str]] = {}
@@ -44,7 +44,7 @@ def _how(lowerings: Sequence[Lowering]) -> str:
     )
 
 
-def _remedy(done: Judgement, switch: str) -> str:
+def _remedy(done: NodeVerdict, switch: str) -> str:
     first, node = done.lowerings[0], done.step.node
     if first == Lowering.HALF_ACCUMULATOR:
         return "keep such sums in float32 in the model"

@@ -3,31 +3,35 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from gpuonnx.analysis.numerics.local_check import OwnCheck
+from gpuonnx.analysis.numerics.local_check import LocalCheck
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 
-def advance(pure: Record, record: Record, step: Step, reference: Reference, own: Future[OwnCheck]) -> bool:
+def advance(
+    pure: RunRecord, record: RunRecord, step: NodeRecord, reference: Reference, own: Future[LocalCheck]
+) -> bool:
     """Returns whether the CPU computed the node from the pure run's own tensors."""
     node = step.node
-    pure_step = Step(node, "host" if step.placement == "host" else "cpu", reached=all(map(pure.has, node.reads)))
-    pure_step.replaced_reads = step.replaced_reads
-    pure.steps.append(pure_step)
+    reference_step = NodeRecord(
+        node, "host" if step.placement == "host" else "cpu", reached=all(map(pure.has, node.reads))
+    )
+    reference_step.replaced_reads = step.replaced_reads
+    pure.steps.append(reference_step)
     results = None
     if step.cpu_rejects and step.placement == "host" and node.bodies:
         return True  # a loop that would not end is not tried again, and gets the benefit of the doubt
-    if pure_step.reached and not is_random(node, inputs := [pure.value(name) for name in node.reads]):
+    if reference_step.reached and not is_random(node, inputs := [pure.value(name) for name in node.reads]):
         if all(map(record.has, node.reads)) and all(map(same, inputs, map(record.value, node.reads))):
             results = own.result().expected
         try:
             results = reference.execute(node, inputs) if results is None else results
         except (InvalidNode, Unsupported) as error:
-            pure_step.reason = str(error)
+            reference_step.reason = str(error)
     if results is None:  # adopting the provider's result keeps the nodes after it comparable
         pure.tensors.update({name: record.tensors[name] for name in node.outputs if name in record.tensors})
         return False

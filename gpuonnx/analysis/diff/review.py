@@ -18,20 +18,20 @@ from gpuonnx.graph.values import Value
 from gpuonnx.providers.ort.precision_switches import full_precision_switch
 from gpuonnx.providers.ort.provider import OrtProvider
 from gpuonnx.results.diff import Diff
-from gpuonnx.runtime.executor import Run
+from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 
 @dataclass(frozen=True, eq=False)
 class Review:
-    record: Record
+    record: RunRecord
     judge: Judge
     reference: Reference
     tolerance: Tolerance
     prober: Prober | None
     ort: OrtProvider | None  # set if the provider is one of ONNX Runtime's that does not run on the CPU
-    new_run: Callable[[Record], Run]  # on the same feeds, to fill that record
+    new_run: Callable[[RunRecord], Executor]  # on the same feeds, to fill that record
     plain_diff: Callable[[Mapping[str, Value]], Diff]  # of these feeds, with no patch
 
     def run(self) -> list[OutputError]:
@@ -63,7 +63,7 @@ class Review:
         if self.prober and not self.tolerance:
             self.prober.cover_run(self.record)
 
-    def _with_all_tensors(self) -> Record:
+    def _with_all_tensors(self) -> RunRecord:
         """Where `capture` has dropped tensors, the provider computes them again."""
         record = self.record
         if not record.uncaptured:

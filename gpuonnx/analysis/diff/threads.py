@@ -9,7 +9,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-_MOST_THREADS = 6  # more would only wait for the pure run, which is one chain, and each costs memory
+_MAX_THREADS = 6  # more would only wait for the pure run, which is one chain, and each costs memory
 
 
 class Threads:
@@ -18,7 +18,7 @@ class Threads:
     def __init__(self) -> None:
         self.ordered = ThreadPoolExecutor(1, "gpuonnx-pure")
         self.wide = ThreadPoolExecutor(1, "gpuonnx-float32")
-        self.unordered = ThreadPoolExecutor(min(cores(), _MOST_THREADS), "gpuonnx-check")
+        self.unordered = ThreadPoolExecutor(min(cores(), _MAX_THREADS), "gpuonnx-check")
 
     def close(self) -> None:
         """Drop what has not started, and wait for the rest."""

@@ -9,15 +9,15 @@ from gpuonnx.analysis.numerics.compare import Mismatch
 from gpuonnx.analysis.numerics.precision.formats import Lowering
 from gpuonnx.errors import Cause, Failure
 from gpuonnx.graph.values import Array, Value
-from gpuonnx.runtime.record import Step
+from gpuonnx.runtime.record import NodeRecord
 
 Verdict = Literal["ok", "inherited", "mismatch", "overflow", "unstable", "error", "unchecked"]
 CULPRITS = ("mismatch", "overflow", "unstable", "error")
 
 
 @dataclass
-class Judgement:
-    step: Step
+class NodeVerdict:
+    step: NodeRecord
     verdict: Verdict = "unchecked"
     reason: str = ""  # why it did not run on the GPU, or was not checked
     message: str = ""  # a culprit's
@@ -39,7 +39,7 @@ class Judgement:
     wrong_together: Mapping[str, Array] = field(default_factory=dict)  # its elements that are beyond their bound
     evidence: Mapping[str, Value] = field(default_factory=dict)  # the tensors that it met, where the run's differ
     is_adopted: bool = False  # whether the pure run had to take the provider's result
-    is_spoilt: bool = False  # whether it differs from the CPU only where a culprit fed it NaN or Inf
+    has_nonfinite_cause: bool = False  # whether it differs from the CPU only where a culprit fed it NaN or Inf
     is_vacuous: bool = False  # whether it had only empty or all-NaN tensors to be compared on
 
     @property
@@ -56,7 +56,7 @@ class Judgement:
     def is_repeatable(self) -> bool:
         """Whether running the node again, beside others, should give the recorded result."""
         step = self.step
-        is_wrong = self.is_spoilt or self.verdict in CULPRITS
+        is_wrong = self.has_nonfinite_cause or self.verdict in CULPRITS
         return step.reached and not (step.failed or step.is_pinned or self.is_adopted or is_wrong)
 
     def excuse(self, reason: str) -> None:
@@ -66,9 +66,9 @@ class Judgement:
         self.own_error = self.bound_ratio = float("nan")
 
 
-def ranked(judgements: Iterable[Judgement]) -> list[list[Judgement]]:
+def ranked(judgements: Iterable[NodeVerdict]) -> list[list[NodeVerdict]]:
     """The culprits in groups of like ones. The most harmful lead, and equally harmful ones keep their order."""
-    groups: dict[Hashable, list[Judgement]] = {}
+    groups: dict[Hashable, list[NodeVerdict]] = {}
     culprits = [done for done in judgements if done.verdict in CULPRITS]
     # One that was not measured may do harm, so it comes before those that do none.
     for done in sorted(culprits, key=lambda done: -(math.ulp(0) if math.isnan(done.impact) else done.impact)):

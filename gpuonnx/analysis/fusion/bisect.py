@@ -12,14 +12,14 @@ import numpy as np
 from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, relative_error
-from gpuonnx.analysis.numerics.perturbation import Jitter, allowed_errors
+from gpuonnx.analysis.numerics.perturbation import PerturbedRuns, allowed_errors
 from gpuonnx.errors import Failure, ProviderError
-from gpuonnx.graph.extract import best_apart, embeddable, sub_model
+from gpuonnx.graph.extract import embeddable, external_weights, sub_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, describe, is_beyond_numpy, is_float, type_key
 from gpuonnx.runtime.provider.history import History
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 
 class Runner(Protocol):
@@ -36,7 +36,7 @@ class Runner(Protocol):
     def incidents(self) -> Sequence[Failure]:
         """The failures so far that a new process did not repeat."""
 
-    def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
+    def run_original(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
         """With a level, in a new session. Without one, in the session that is kept."""
 
     def run_after(self, earlier: Sequence[Mapping[str, Value]], feeds: Mapping[str, Value]) -> list[Value]:
@@ -70,7 +70,7 @@ class Group:
     """Nodes of the main graph. What they read from outside, and what they should give, is in the record."""
 
     nodes: Sequence[Node]
-    record: Record
+    record: RunRecord
     reference: Reference
     tolerance: Tolerance
     opsets: Mapping[str, int] = field(default_factory=dict)  # in place of the model's own
@@ -99,7 +99,7 @@ class Group:
     def symptom(self, runner: Runner, optimization: str | None = None) -> Symptom | None:
         if not self.outputs or not can_cross(self.record, [*self.feeds, *self.outputs]):
             return None
-        apart = best_apart({name: value for name, value in self._given.items() if name not in self.feeds})
+        apart = external_weights({name: value for name, value in self._given.items() if name not in self.feeds})
         try:
             results = runner.run_model(self.model(apart), self.feeds, optimization or runner.optimization, apart)
         except ProviderError as error:
@@ -137,20 +137,20 @@ class Group:
         return wrong if wrong.any() else None
 
     @cached_property
-    def _jitter(self) -> Jitter:
+    def _jitter(self) -> PerturbedRuns:
         members = set(self.nodes)
         steps = [step for owner, step in owned_steps(self.record) if owner in members]
-        return Jitter(replace(self.record, steps=steps), self.reference, self.outputs)
+        return PerturbedRuns(replace(self.record, steps=steps), self.reference, self.outputs)
 
 
-def can_cross(record: Record, names: Sequence[str]) -> bool:
+def can_cross(record: RunRecord, names: Sequence[str]) -> bool:
     """Whether onnxruntime's Python API can take and give these tensors."""
     return not any(is_beyond_numpy(type_key(record.tensors.get(name))) for name in names)
 
 
-def owned_steps(record: Record) -> Iterator[tuple[Node, Step]]:
+def owned_steps(record: RunRecord) -> Iterator[tuple[Node, NodeRecord]]:
     """Each step, with the node of the main graph that it is, or runs within."""
-    inner: list[Step] = []
+    inner: list[NodeRecord] = []
     for step in record.steps:
         inner.append(step)
         if owner := record.graph.nodes_by_name.get(step.node.name):  # a node's own step follows its body's

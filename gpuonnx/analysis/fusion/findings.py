@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.fusion.bisect import Group, Symptom
 from gpuonnx.analysis.fusion.earlier_run import EarlierRun
 from gpuonnx.analysis.numerics.messages import number
@@ -18,7 +18,7 @@ LEVELS = ("none", "basic", "extended", "all")
 def report_group(
     group: Group,
     symptom: Symptom,
-    judgements: Mapping[str, Judgement],
+    judgements: Mapping[str, NodeVerdict],
     clean_level: str | None,
     cpu_rejects: bool,
     operators: Sequence[str] | None,
@@ -43,7 +43,7 @@ def report_group(
         member.reason = "; ".join(filter(None, [member.reason, f"in the group that fails at {carrier!r}"]))
 
 
-def report_earlier_run(group: Group, found: EarlierRun, judgements: Mapping[str, Judgement]) -> None:
+def report_earlier_run(group: Group, found: EarlierRun, judgements: Mapping[str, NodeVerdict]) -> None:
     lines = [
         f"In a session that an earlier run has used, the untouched model {_what(found.symptom, group)}",
         f"A new session gets these inputs right, at the same optimization level. {found.explanation}",
@@ -52,7 +52,7 @@ def report_earlier_run(group: Group, found: EarlierRun, judgements: Mapping[str,
     judgement.earlier_feeds = [past.feeds for past in found.setup]
 
 
-def report_intermittent(group: Group, symptom: Symptom, judgements: Mapping[str, Judgement]) -> None:
+def report_intermittent(group: Group, symptom: Symptom, judgements: Mapping[str, NodeVerdict]) -> None:
     lines = [
         f"In one run, the untouched model {_what(symptom, group)}",
         "A new session at the same optimization level does not show it, which points to a race or to unset memory.",
@@ -60,12 +60,12 @@ def report_intermittent(group: Group, symptom: Symptom, judgements: Mapping[str,
     _blame(_data_nodes(group, judgements), symptom, judgements, _cause(symptom, False, True), lines)
 
 
-def report_unexplained(group: Group, symptom: Symptom, judgements: Mapping[str, Judgement]) -> Judgement:
+def report_unexplained(group: Group, symptom: Symptom, judgements: Mapping[str, NodeVerdict]) -> NodeVerdict:
     lines = [f"The untouched model {_what(symptom, group)}", "Neither a culprit nor rounding explains that much."]
     return _blame(_data_nodes(group, judgements), symptom, judgements, Cause.VALUES, lines)
 
 
-def _data_nodes(group: Group, judgements: Mapping[str, Judgement]) -> list[str]:
+def _data_nodes(group: Group, judgements: Mapping[str, NodeVerdict]) -> list[str]:
     data = [node for node in group.nodes if node.bodies or judgements[node.name].step.placement != "host"]
     return [node.name for node in data or group.nodes]
 
@@ -75,8 +75,8 @@ def _what(symptom: Symptom, group: Group) -> str:
 
 
 def _blame(
-    names: Sequence[str], symptom: Symptom, judgements: Mapping[str, Judgement], cause: Cause, lines: Sequence[str]
-) -> Judgement:
+    names: Sequence[str], symptom: Symptom, judgements: Mapping[str, NodeVerdict], cause: Cause, lines: Sequence[str]
+) -> NodeVerdict:
     """The finding goes to the node that the provider's error points to, or else to the last that has none yet."""
     named, remark = _named_in_error(symptom.failure.node if symptom.failure else "", names, judgements)
     free = [name for name in names if judgements[name].verdict not in CULPRITS]
@@ -91,7 +91,7 @@ def _blame(
     return judgement
 
 
-def _named_in_error(named: str, names: Sequence[str], judgements: Mapping[str, Judgement]) -> tuple[str, str]:
+def _named_in_error(named: str, names: Sequence[str], judgements: Mapping[str, NodeVerdict]) -> tuple[str, str]:
     """The node of the group that stands for the one in onnxruntime's error, and a sentence that says so."""
     if named in names:
         return named, f"onnxruntime's error names the node {named!r}."

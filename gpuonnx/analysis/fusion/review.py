@@ -12,9 +12,9 @@ from google.protobuf.message import EncodeError
 
 from gpuonnx.analysis.diff.cross_check import add_second_opinions
 from gpuonnx.analysis.diff.judge import Judge
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.fusion.findings import LEVELS
-from gpuonnx.analysis.fusion.whole_model import UntouchedCheck
+from gpuonnx.analysis.fusion.whole_model import WholeModelCheck
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.local_check import check_node
 from gpuonnx.analysis.numerics.metrics import relative_error
@@ -26,12 +26,12 @@ from gpuonnx.graph.io.text_formats import is_text_model, read_text_model
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.ort.client import OrtRuntime
 from gpuonnx.providers.ort.provider import OrtProvider
-from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.providers.wgpu.device.adapters import choose_adapter
 from gpuonnx.providers.wgpu.provider import WgpuProvider
 from gpuonnx.runtime.provider.base import compute_on
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 
 def library_paths(libraries: Iterable[str | os.PathLike[str]]) -> list[str]:
@@ -74,7 +74,7 @@ def open_provider(
 
 def review(
     provider: OrtProvider,
-    record: Record,
+    record: RunRecord,
     judge: Judge,
     reference: Reference,
     tolerance: Tolerance,
@@ -99,7 +99,7 @@ def review(
         elif any(done.cause == Cause.HOST_MEMORY for done in judge.judgements):
             record.notes.append("The untouched model was not run, since this machine is out of memory.")
         else:
-            shipped = UntouchedCheck(record, judge, reference, tolerance, provider, is_altered, probe).run()
+            shipped = WholeModelCheck(record, judge, reference, tolerance, provider, is_altered, probe).run()
     if due := [done for done in own if done.verdict in CULPRITS and not any(done is other for other in inherited)]:
         add_second_opinions(due, record, reference, tolerance, lambda: _other_provider(provider))
     incidents, provider.runtime.incidents = provider.runtime.incidents, []
@@ -114,8 +114,8 @@ def review(
 
 def _repeat(
     provider: OrtProvider,
-    judgement: Judgement,
-    record: Record,
+    judgement: NodeVerdict,
+    record: RunRecord,
     reference: Reference,
     tolerance: Tolerance,
     first_user: tuple[str, str] | None,
@@ -146,8 +146,8 @@ def _repeat(
 
 
 def _other_provider(provider: OrtProvider) -> tuple[Compute, str]:
-    twin = provider.runtime.choice.twin
-    adapter = twin or choose_adapter()
-    other = WgpuProvider(adapter, Registry())
-    where = f"the same device, {adapter}," if twin else f"{adapter}, which may be another device,"
+    wgpu_adapter = provider.runtime.choice.wgpu_adapter
+    adapter = wgpu_adapter or choose_adapter()
+    other = WgpuProvider(adapter, KernelRegistry())
+    where = f"the same device, {adapter}," if wgpu_adapter else f"{adapter}, which may be another device,"
     return partial(compute_on, other, lambda name: False), where

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
-from gpuonnx.runtime.record import Record
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import listing
 
 
 def adopt_group_findings(
-    judgements: Sequence[Judgement], record: Record, unaltered: Sequence[Judgement], unaltered_record: Record
+    judgements: Sequence[NodeVerdict], record: RunRecord, unaltered: Sequence[NodeVerdict], unaltered_record: RunRecord
 ) -> None:
     """Give this run the other's findings on groups, each with the tensors that show it."""
     by_name, others = {done.step.node.name: done for done in judgements}, []

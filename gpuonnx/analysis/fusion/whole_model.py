@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuonnx.analysis.diff.impact import FAIR_SHARE, outputs_reached
 from gpuonnx.analysis.diff.judge import Judge
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.fusion.bisect import Group, Runner, Symptom, can_cross, owned_steps, smallest
 from gpuonnx.analysis.fusion.earlier_run import EarlierRun, find_setup
 from gpuonnx.analysis.fusion.findings import LEVELS, report_earlier_run, report_group, report_intermittent
@@ -23,20 +23,20 @@ from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.provider.history import PastRun
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
-_MOST_GROUPS = 16
-_MOST_PLAIN_ERROR, _MOST_PLAIN_LOWERED_ERROR = 1e-4, 1e-2
+_MAX_GROUPS = 16
+_MAX_PLAIN_ERROR, _MAX_PLAIN_LOWERED_ERROR = 1e-4, 1e-2
 
 Results = dict[str, Value] | Symptom  # the outputs by name, or the failure
 
 
-class UntouchedCheck:
+class WholeModelCheck:
     """Holds the provider's run of the whole model against a finished node-by-node run."""
 
     def __init__(
         self,
-        record: Record,
+        record: RunRecord,
         judge: Judge,
         reference: Reference,
         tolerance: Tolerance,
@@ -141,7 +141,7 @@ class UntouchedCheck:
         return [node for node in self._record.graph.nodes if node not in apart and node.operator != "Constant"]
 
     def _run_whole(self, optimization: str | None = None) -> Results:
-        return self._results(lambda: self._runner.run_untouched(self._feeds, optimization))
+        return self._results(lambda: self._runner.run_original(self._feeds, optimization))
 
     def _results(self, run: Callable[[], Sequence[Value]]) -> Results:
         try:
@@ -170,7 +170,7 @@ class UntouchedCheck:
             return False
         is_lowered = any(done.lowerings for done in self._judgements.values())
         return (
-            relative_error(got, want) <= (_MOST_PLAIN_LOWERED_ERROR if is_lowered else _MOST_PLAIN_ERROR)
+            relative_error(got, want) <= (_MAX_PLAIN_LOWERED_ERROR if is_lowered else _MAX_PLAIN_ERROR)
             and excess(got, want, [pure]) <= 1
         )
 
@@ -192,7 +192,7 @@ class UntouchedCheck:
             return f"{subject} is off by {gap:.2g} from this run. Legal rounding can move this model that far."
         return f"{subject} agrees with this run{f' to {gap:.2g}, which is within its bound' if gap else ' exactly'}."
 
-    def _whether_shown(self, judgement: Judgement, results: Results) -> str:
+    def _whether_shown(self, judgement: NodeVerdict, results: Results) -> str:
         if isinstance(results, Symptom):
             if str(results.failure) == str(judgement.failure):
                 return f"The untouched model fails too: {results.failure}"
@@ -216,7 +216,7 @@ class UntouchedCheck:
             return f"The untouched model is wrong too: its output {wrong.tensor!r} is off by {wrong.error:.2g}."
         return f"Whether the untouched model shows this is unknown: other faults do more to {wrong.tensor!r}."
 
-    def _is_own_doing(self, judgement: Judgement, wrong: Symptom) -> bool:
+    def _is_own_doing(self, judgement: NodeVerdict, wrong: Symptom) -> bool:
         """Whether this culprit accounts for a fair share of the error in that output of the untouched model."""
         impact = judgement.impacts.get(wrong.tensor, 0.0)
         if not any(
@@ -231,7 +231,7 @@ class UntouchedCheck:
 
     def _report_groups(self, rest: Group) -> bool:
         self._probe()
-        for found in range(_MOST_GROUPS):
+        for found in range(_MAX_GROUPS):
             if not (symptom := rest.symptom(self._runner)):
                 return found > 0
             group, symptom = smallest(rest, symptom, self._runner)
@@ -240,7 +240,7 @@ class UntouchedCheck:
             operators = self._runner.optimized_operators(group.model())
             report_group(group, symptom, self._judgements, clean, is_refused, operators, is_whole=False)
             rest = replace(rest, nodes=[node for node in rest.nodes if node not in group.nodes])
-        self._record.notes.append(f"More groups may fail: the search ended after {_MOST_GROUPS}.")
+        self._record.notes.append(f"More groups may fail: the search ended after {_MAX_GROUPS}.")
         return True
 
     def _is_refused(self, group: Group, failure: Failure | None) -> bool:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from gpuonnx.analysis.numerics import operators as classes
-from gpuonnx.analysis.numerics.chunks import Piece
+from gpuonnx.analysis.numerics.chunks import Chunk
 from gpuonnx.analysis.numerics.metrics import distance, mask_values, sizes_of, typical_size, widened
 from gpuonnx.analysis.numerics.operators import Kind
 from gpuonnx.analysis.numerics.summation_bias import bias_bound, sequential_biases
@@ -53,9 +53,9 @@ class Bounds:
         self._typical_sizes: dict[int, tuple[float, Array]] = {}  # by id, which the array is kept to hold
         self._found_draws: dict[float, list[list[Value]]] = {}
 
-    def basic(self, result: Array, dtype: DType, piece: Piece | None = None) -> Array:
+    def basic(self, result: Array, dtype: DType, piece: Chunk | None = None) -> Array:
         """For each element of `result`, or of a piece of it, a right value of an output whose own type is `dtype`."""
-        piece = piece or Piece(result.shape)
+        piece = piece or Chunk(result.shape)
         if dtype not in FLOATS or self.kind == Kind.EXACT:
             return np.zeros(piece.of(result).shape)
         size = widened(sizes_of(piece.of(result)))
@@ -69,7 +69,7 @@ class Bounds:
             self._typical_sizes[id(values)] = typical_size(values), values
         return self._typical_sizes[id(values)][0]
 
-    def _rounding(self, size: Array, result: Array, piece: Piece, dtype: DType) -> Array:
+    def _rounding(self, size: Array, result: Array, piece: Chunk, dtype: DType) -> Array:
         """`size` holds the piece's magnitudes, and `result` is whole."""
         node, inputs, step = self.node, self.inputs, unit(dtype)
         if self.kind in (Kind.ROUNDED, Kind.SMOOTH):
@@ -110,7 +110,7 @@ class Bounds:
         terms = max((value.size for value in self.inputs if is_float(value)), default=0) / max(result.size, 1)
         return max(terms, classes.longest_sum(self.node, self.inputs)) if self.kind == Kind.CONTAINS_PRODUCTS else terms
 
-    def _cancellation(self, result: Array, piece: Piece, dtype: DType) -> Array:
+    def _cancellation(self, result: Array, piece: Chunk, dtype: DType) -> Array:
         """The part of a sum's error that goes with the size of its terms, and not with that of the result."""
         if dtype in HALF_FLOATS:
             # The accumulator is float32. Each product may be rounded, and a partial sum, as before a bias is added.
@@ -124,13 +124,13 @@ class Bounds:
         most = max(limits(dtype)[2], 3.4e38)
         return bound if magnitudes.max(initial=0) <= most else np.where(magnitudes > most, np.inf, bound)
 
-    def allowance(self, output: int, truth: Array, dtype: DType) -> Array:
+    def conditioning_term(self, output: int, truth: Array, dtype: DType) -> Array:
         """What a close call gets beyond `basic`. `truth` is the referee's result."""
         if dtype not in FLOATS:
-            return self._integer_allowance(output, truth, dtype)
+            return self._integer_tolerance(output, truth, dtype)
         spread = np.zeros(truth.shape)
-        nudged = self.nudged(output, truth)
-        for up, down in zip(nudged[::2], nudged[1::2], strict=True):
+        perturbed = self.perturbed(output, truth)
+        for up, down in zip(perturbed[::2], perturbed[1::2], strict=True):
             # At a step, such as a rounding inside the operator, only one of the two moves.
             spread = np.maximum(spread, np.minimum(_spread(truth, [up]), _spread(truth, [down])))
         if self.kind not in (Kind.SMOOTH, Kind.NEAR_ONE, Kind.GATED) and truth.ndim:
@@ -152,7 +152,7 @@ class Bounds:
             for bias in sequential_biases(self.terms(truth), self.sum.factors):
                 yield truth * (1 + bias), abs(bias) / 16 * sizes_of(truth)
 
-    def nudged(self, output: int, truth: Array) -> list[Array]:
+    def perturbed(self, output: int, truth: Array) -> list[Array]:
         """The results for inputs a rounding away, in opposite pairs. Empty where that cannot matter."""
         if self.kind in (Kind.EXACT, Kind.ROUNDED, Kind.SUM, Kind.SOFTMAX) or not is_float(truth):
             return []
@@ -171,12 +171,12 @@ class Bounds:
             results = []
             for seed, sign in itertools.product(range(_DRAWS), (1, -1)):
                 random = np.random.default_rng(seed)
-                inputs = [self._nudged(at, random, sign, noise) for at in range(len(self.inputs))]
-                results.append(self._reference.referee(self.node, inputs))
+                inputs = [self._perturbed(at, random, sign, noise) for at in range(len(self.inputs))]
+                results.append(self._reference.execute_fp64(self.node, inputs))
             self._found_draws[noise] = results
         return self._found_draws[noise]
 
-    def _nudged(self, at: int, random: np.random.Generator, sign: int, noise: float) -> Value:
+    def _perturbed(self, at: int, random: np.random.Generator, sign: int, noise: float) -> Value:
         """By a rounding, or else by the noise."""
         value = self.inputs[at]
         if not is_float(value) or at in parameter_positions(self.node):
@@ -191,7 +191,7 @@ class Bounds:
             moves = (moves + random.choice([-1.0, 1.0], (*exact.shape[:-1], 1))) / 2
         return np.where(fixed, exact, exact * (1 + sign * step * moves))
 
-    def _integer_allowance(self, output: int, truth: Array, dtype: DType) -> Array:
+    def _integer_tolerance(self, output: int, truth: Array, dtype: DType) -> Array:
         node, inputs = self.node, self.inputs
         if node.operator in ("Cast", "CastLike") and is_float(inputs[0]) and "int" in dtype.name:
             # ONNX leaves the result undefined where the value does not fit.
@@ -201,7 +201,7 @@ class Bounds:
             at = classes.QUANTIZERS[node.operator]
             step = unit(inputs[at].dtype if is_float(inputs[at]) else np.dtype(np.float32))
             rescaled = [[*inputs[:at], widened(inputs[at]) * (1 + side * step), *inputs[at + 1 :]] for side in (-1, 1)]
-            spread = _spread(truth, [self._reference.referee(node, scaled)[output] for scaled in rescaled])
+            spread = _spread(truth, [self._reference.execute_fp64(node, scaled)[output] for scaled in rescaled])
             # No integer stands for NaN.
             return np.where(np.isnan(inputs[0]), np.inf, spread) if node.operator == "QuantizeLinear" else spread
         if node.operator == "DynamicQuantizeLinear":

@@ -9,11 +9,11 @@ import numpy as np
 from gpuonnx.graph.values import Array
 
 # Much smaller, and threads would spend their time in handing over the interpreter's lock.
-_MOST_ELEMENTS = 1 << 17
+_MAX_ELEMENTS = 1 << 17
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """Some elements of a tensor of this shape; by default all."""
 
     shape: tuple[int, ...]
@@ -24,19 +24,19 @@ class Piece:
         return np.asarray((array if array.shape == self.shape else np.broadcast_to(array, self.shape))[self.index])
 
 
-def pieces(shape: Sequence[int]) -> Iterator[Piece]:
+def pieces(shape: Sequence[int]) -> Iterator[Chunk]:
     shape = tuple(shape)
     axis, inner = len(shape), 1
-    while axis and inner * shape[axis - 1] <= _MOST_ELEMENTS:
+    while axis and inner * shape[axis - 1] <= _MAX_ELEMENTS:
         axis -= 1
         inner *= shape[axis]
     if not axis or 0 in shape:
-        yield Piece(shape)
+        yield Chunk(shape)
         return
-    step = _MOST_ELEMENTS // inner
+    step = _MAX_ELEMENTS // inner
     for outer in np.ndindex(shape[: axis - 1]):
         for start in range(0, shape[axis - 1], step):
-            yield Piece(shape, (*outer, slice(start, start + step)))
+            yield Chunk(shape, (*outer, slice(start, start + step)))
 
 
 def parts(array: Array) -> Iterator[Array]:

@@ -65,7 +65,7 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class NodeComparison:
     error: float
     bound_ratio: float
     mismatches: tuple[Mismatch, ...]
@@ -90,7 +90,7 @@ def compare(
     reference: Reference,
     tolerance: Tolerance,
     allowed: Collection[Lowering] = (),
-) -> Comparison:
+) -> NodeComparison:
     """`allowed` holds the lower precisions that the node may have been computed in."""
     bounds = Bounds(node, inputs, reference)
     found = _joined(_outputs(bounds, got, expected, reference, tolerance, allowed))
@@ -108,26 +108,26 @@ def _outputs(
     reference: Reference,
     tolerance: Tolerance,
     allowed: Collection[Lowering],
-) -> Iterator[Comparison]:
+) -> Iterator[NodeComparison]:
     for output, (name, have, want) in enumerate(zip(bounds.node.outputs, got, expected, strict=True)):
         if not name or same(have, want):
             continue
         if not (is_numeric(have) and is_numeric(want) and have.shape == want.shape and have.dtype == want.dtype):
-            yield Comparison(relative_error(have, want), float("inf"), (Mismatch(name, have, want),))
+            yield NodeComparison(relative_error(have, want), float("inf"), (Mismatch(name, have, want),))
         elif tolerance and is_float(want):
             bound = tolerance.bound(want)
             yield _summed_up(name, have, want, _over(distance(have, want), bound), bound)
         elif (ratio := _plain_ratio(have, want, bounds)) <= 1:
-            yield Comparison(relative_error(have, want), ratio, ())
+            yield NodeComparison(relative_error(have, want), ratio, ())
         else:
             with _CLOSE_LOOK if have.size > _LARGE else nullcontext():
                 found = _close_look(bounds, output, have, want, reference, allowed if is_float(want) else ())
             yield found
 
 
-def _joined(outputs: Iterable[Comparison]) -> Comparison:
+def _joined(outputs: Iterable[NodeComparison]) -> NodeComparison:
     outputs = list(outputs)
-    return Comparison(
+    return NodeComparison(
         max((output.error for output in outputs), default=0.0),
         max((output.bound_ratio for output in outputs), default=0.0),
         tuple(mismatch for output in outputs for mismatch in output.mismatches),
@@ -135,14 +135,14 @@ def _joined(outputs: Iterable[Comparison]) -> Comparison:
     )
 
 
-def _wrong(found: Comparison) -> float:
+def _wrong(found: NodeComparison) -> float:
     """The number of wrong elements."""
     return sum(math.inf if each.wrong is None else int(each.wrong.sum()) for each in found.mismatches)
 
 
 def _stored_in(
     lowering: Lowering, bounds: Bounds, got: Sequence[Value], reference: Reference, allowed: Collection[Lowering]
-) -> Comparison | None:
+) -> NodeComparison | None:
     """Judge a float32 node as one of a half-precision type. Its inputs may have been rounded, saturated or kept."""
     node, dtype, kept = bounds.node, STORED_IN[lowering], parameter_positions(bounds.node)
 
@@ -194,7 +194,7 @@ def _plain_ratio(got: Array, expected: Array, bounds: Bounds) -> float:
 
 def _close_look(
     bounds: Bounds, output: int, got: Array, want: Array, reference: Reference, allowed: Collection[Lowering]
-) -> Comparison:
+) -> NodeComparison:
     """An element outside its bound is still right if it agrees with a second opinion, which then stands for it."""
     fit = find_fit(bounds, output, got, want, allowed)
     expected, bound = fit.expected, bounds.basic(want, want.dtype) + fit.room
@@ -211,15 +211,15 @@ def _close_look(
     return found if fit.expected is want else replace(found, error=relative_error(got, want))
 
 
-def _summed_up(name: str, got: Array, expected: Array, ratio: Array, bound: Array) -> Comparison:
+def _summed_up(name: str, got: Array, expected: Array, ratio: Array, bound: Array) -> NodeComparison:
     error, largest = relative_error(got, expected), float(ratio.max())
     if largest <= 1:
-        return Comparison(error, largest, ())
+        return NodeComparison(error, largest, ())
     # Where the bound is zero all ratios are infinite, and the distance breaks the tie.
     worst = int(np.where(ratio == largest, distance(got, expected), -1).argmax())
     index = tuple(int(at) for at in np.unravel_index(worst, ratio.shape))
     mismatch = Mismatch(name, got, expected, np.asarray(ratio > 1), index, float(bound[index]))
-    return Comparison(error, largest, (mismatch,))
+    return NodeComparison(error, largest, (mismatch,))
 
 
 def _second_opinions(
@@ -230,10 +230,13 @@ def _second_opinions(
     flushed = list(map(_flushed, inputs))
     for version in [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]:
         with suppress(InvalidNode, Unsupported):
-            truth = reference.referee(node, version)[output]
+            truth = reference.execute_fp64(node, version)[output]
             if is_numeric(truth) and truth.shape == expected.shape:
-                yield truth, bounds.basic(truth, expected.dtype) + bounds.allowance(output, truth, expected.dtype)
-                yield from ((other, bounds.basic(other, expected.dtype)) for other in bounds.nudged(output, truth))
+                yield (
+                    truth,
+                    bounds.basic(truth, expected.dtype) + bounds.conditioning_term(output, truth, expected.dtype),
+                )
+                yield from ((other, bounds.basic(other, expected.dtype)) for other in bounds.perturbed(output, truth))
                 yield from bounds.sequential_sums(truth, expected.dtype)
 
 

@@ -14,7 +14,7 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Value, dtype_of, is_float, is_half
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 # The position of the floats that each quantizer rounds, or of the scale that it divides by.
 _DITHERED_INPUTS = {
@@ -26,25 +26,25 @@ _DITHERED_INPUTS = {
 class Float32Run:
     """A half-precision model's run in float32, a step behind the provider's. It keeps only live tensors."""
 
-    def __init__(self, record: Record, reference: Reference) -> None:
+    def __init__(self, record: RunRecord, reference: Reference) -> None:
         self._record, self._reference = record, reference
         self.tensors: dict[str, Value] = {}  # those that differ from the provider's for the wider type
 
-    def advance(self, step: Step, last_uses: Sequence[str]) -> None:
+    def advance(self, step: NodeRecord, last_uses: Sequence[str]) -> None:
         node = step.node
         is_touched = any(name in self.tensors for name in node.reads)
         if is_touched or (node.reads and any(is_half(self._record.tensors.get(name)) for name in node.outputs)):
-            _compute(step, self._record, self.tensors, self._reference.in_float32)
+            _compute(step, self._record, self.tensors, self._reference.execute_fp32)
         for name in last_uses:
             self.tensors.pop(name, None)
 
 
-def float64_run(record: Record, referee: Compute, fixed: Collection[str] = ()) -> Record:
+def float64_run(record: RunRecord, execute_fp64: Compute, fixed: Collection[str] = ()) -> RunRecord:
     """The record's steps from its feeds. Random draws, `fixed` tensors and what the CPU lacks stay the record's."""
     tensors = record.new_store("float64")
     for step in record.steps:
         if step.reached and not step.cpu_failure:
-            _compute(step, record, tensors, referee)
+            _compute(step, record, tensors, execute_fp64)
         for name in set(step.node.outputs).intersection(fixed):
             tensors.pop(name, None)
     return replace(record, tensors=ChainMap(tensors, record.tensors))
@@ -62,12 +62,12 @@ def dithered(reference: Reference, seed: int) -> Compute:
         given = list(inputs)
         if is_quantizer(node) and is_float(value := given[at := _DITHERED_INPUTS[node.op_type]]):
             given[at] = np.asarray(widened(value) * (1 + random.uniform(-1, 1, value.shape) / 256))
-        return reference.referee(node, given)
+        return reference.execute_fp64(node, given)
 
     return compute
 
 
-def _compute(step: Step, record: Record, tensors: MutableMapping[str, Value], compute: Compute) -> None:
+def _compute(step: NodeRecord, record: RunRecord, tensors: MutableMapping[str, Value], compute: Compute) -> None:
     node = step.node
     if all(name in tensors or record.has(name) for name in node.reads):
         inputs = record.inputs_of(step, tensors)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuonnx.analysis.numerics.compare import Comparison, Tolerance, compare, in_providers_order
+from gpuonnx.analysis.numerics.compare import NodeComparison, Tolerance, compare, in_providers_order
 from gpuonnx.analysis.numerics.messages import mismatch_message
 from gpuonnx.analysis.numerics.overflow import Overflow, find_overflows
 from gpuonnx.analysis.numerics.precision.formats import Lowering
@@ -17,9 +17,9 @@ from gpuonnx.runtime.provider.reference import Reference
 
 
 @dataclass(frozen=True)
-class OwnCheck:
+class LocalCheck:
     expected: Sequence[Value] | None = None  # the reference's result
-    comparison: Comparison | None = None
+    comparison: NodeComparison | None = None
     message: str = ""  # for its mismatches
     overflows: Sequence[Overflow] = ()
     is_random: bool = False
@@ -35,23 +35,23 @@ def check_node(
     tolerance: Tolerance,
     is_cpus: bool,
     allowed: Collection[Lowering],
-) -> OwnCheck:
+) -> LocalCheck:
     """A result that `is_cpus` is the reference's own, and can only have overflowed."""
     if is_random(node, inputs):
-        return OwnCheck(is_random=True)
+        return LocalCheck(is_random=True)
     expected, comparison = got, None
     if not is_cpus:
         try:
             expected = list(in_providers_order(node, got, reference.execute(node, inputs)))
         except (InvalidNode, Unsupported) as error:
-            return OwnCheck(cpu_failure=error.failure)
+            return LocalCheck(cpu_failure=error.failure)
         comparison = compare(node, inputs, got, expected, reference, tolerance, allowed)
         if comparison.mismatches:
-            return OwnCheck(expected, comparison, mismatch_message(node, inputs, comparison.mismatches))
+            return LocalCheck(expected, comparison, mismatch_message(node, inputs, comparison.mismatches))
     overflows = find_overflows(node, inputs, got, reference) if node.reads and not node.exit else []
     made = [value for name, value in zip(node.outputs, got, strict=True) if name]
     is_vacuous = all(map(_is_void, made)) and any(_is_void(value) or _has_nan(value) for value in inputs)
-    return OwnCheck(expected, comparison, overflows=overflows, is_vacuous=is_vacuous)
+    return LocalCheck(expected, comparison, overflows=overflows, is_vacuous=is_vacuous)
 
 
 def _is_void(value: Value) -> bool:

@@ -12,7 +12,7 @@ from gpuonnx.analysis.numerics.overflow import Harm
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, describe, limits, same
 from gpuonnx.runtime.messages import node_details, node_title
-from gpuonnx.runtime.record import Step
+from gpuonnx.runtime.record import NodeRecord
 from gpuonnx.text import count, listing, shape_text
 
 
@@ -55,9 +55,9 @@ def _mismatch_lines(mismatch: Mismatch) -> list[str]:
     return lines
 
 
-def sanitizer_message(step: Step, mismatch: str) -> str:
+def sanitizer_message(step: NodeRecord, mismatch: str) -> str:
     """`mismatch` is the message of the value check, if that failed too."""
-    first, *more = step.activity.faults
+    first, *more = step.kernel_log.faults
     return "\n".join(filter(None, [f"{node_title(step.node)} fails the sanitizer: {first}", *more, mismatch]))
 
 

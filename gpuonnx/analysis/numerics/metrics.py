@@ -8,7 +8,7 @@ from gpuonnx.analysis.numerics.chunks import parts
 from gpuonnx.graph.values import HALF_FLOATS, Array, Value, same
 
 # The additive masks in common use run from -1e4 to the most negative float.
-_LEAST_MASK = 9e3
+_MIN_MASK = 9e3
 _MASK_GAP = 100
 _SURELY_MASK = 1e30
 _TINY = float(np.finfo(np.float32).tiny)
@@ -57,7 +57,7 @@ def typical_size(values: Array) -> float:
 
 
 def _may_be_mask(values: Array) -> Array:
-    return np.asarray((values <= -_LEAST_MASK) | (values >= _SURELY_MASK))
+    return np.asarray((values <= -_MIN_MASK) | (values >= _SURELY_MASK))
 
 
 def _survey(values: Array) -> tuple[float, bool]:
@@ -66,7 +66,7 @@ def _survey(values: Array) -> tuple[float, bool]:
     with np.errstate(all="ignore"):
         for part in map(_computable, parts(values)):
             tally = _tally(part)
-            if not (tally[0] < _LEAST_MASK**2 or np.abs(part).max() < _LEAST_MASK):
+            if not (tally[0] < _MIN_MASK**2 or np.abs(part).max() < _MIN_MASK):
                 candidates = _may_be_mask(part)
                 sizes = np.abs(part[candidates])
                 nearest = min(nearest, float(sizes.min(initial=np.inf)))

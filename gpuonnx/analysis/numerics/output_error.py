@@ -10,7 +10,7 @@ import numpy as np
 from gpuonnx.analysis.numerics.chunks import parts
 from gpuonnx.analysis.numerics.metrics import is_numeric, mask_values, widened
 from gpuonnx.graph.values import FLOATS, Array, Value, limits, same
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 FAR = 0.1  # an error that no user would take for rounding
 
@@ -29,7 +29,7 @@ class OutputError:
         return self.error > FAR
 
 
-def output_errors(record: Record, right: Record) -> list[OutputError]:
+def output_errors(record: RunRecord, right: RunRecord) -> list[OutputError]:
     """An output that either run lacks has an error of NaN."""
     return [
         measure(name, record.value(name), right.value(name))

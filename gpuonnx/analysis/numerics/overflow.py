@@ -18,7 +18,7 @@ from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, is_float, limits
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ def find_overflows(node: Node, inputs: Sequence[Value], got: Sequence[Value], re
         return []
     found = []
     with suppress(InvalidNode, Unsupported):
-        for name, value, truth in zip(node.outputs, got, reference.referee(node, inputs), strict=True):
+        for name, value, truth in zip(node.outputs, got, reference.execute_fp64(node, inputs), strict=True):
             if name and is_float(value) and is_float(truth) and value.shape == truth.shape:
                 where = at_limit(value) & np.isfinite(truth) & np.isinf(truth.astype(value.dtype))
                 if where.any():
@@ -55,7 +55,7 @@ class Harm:
     outputs: Sequence[str]  # the model outputs that it changes
     broken: Sequence[Node]  # the nodes whose inputs it makes invalid
     changed: Collection[str]  # all tensors that it changes
-    without: Record  # the run with no overflow
+    without: RunRecord  # the run with no overflow
     impacts: Mapping[str, float]  # each output's error from it alone
 
     def healed(self, names: Sequence[str]) -> dict[str, Value]:
@@ -64,7 +64,7 @@ class Harm:
 
 
 def harmful(
-    overflows: Sequence[Overflow], record: Record, reference: Reference, rejected: Sequence[Node]
+    overflows: Sequence[Overflow], record: RunRecord, reference: Reference, rejected: Sequence[Node]
 ) -> Iterator[Harm]:
     """Each overflow that changes a model output, or is why one of the `rejected` nodes is.
 
@@ -74,10 +74,10 @@ def harmful(
     if not overflows:
         return
     edits = {overflow.tensor: partial(_healed, overflow) for overflow in overflows}
-    healed = replace(record, tensors=ChainMap(replay(record, reference.referee, edits), record.tensors))
+    healed = replace(record, tensors=ChainMap(replay(record, reference.execute_fp64, edits), record.tensors))
     curable = [node for node in rejected if _accepts(node, healed, reference)]
     for overflow in overflows:
-        changed = replay(healed, reference.referee, {overflow.tensor: partial(_overflowed, overflow)})
+        changed = replay(healed, reference.execute_fp64, {overflow.tensor: partial(_overflowed, overflow)})
         broken = [node for node in curable if not changed.keys().isdisjoint(node.reads)]
         outputs = [
             name
@@ -85,7 +85,7 @@ def harmful(
             if name in changed and _is_changed(record.value(name), healed.value(name), changed[name])
         ]
         if not outputs and _escapes(changed, record, reference):
-            outputs = [name for name in record.graph.outputs if _is_spoilt(record.tensors.get(name))]
+            outputs = [name for name in record.graph.outputs if _has_nonfinite(record.tensors.get(name))]
         if outputs or broken:
             # Where it cannot be followed to an output, that is lost.
             impacts = {
@@ -101,11 +101,11 @@ def harmful(
             )
 
 
-def _accepts(node: Node, record: Record, reference: Reference) -> bool:
+def _accepts(node: Node, record: RunRecord, reference: Reference) -> bool:
     if node.bodies or not all(map(record.has, node.reads)):  # a loop that was refused may never end
         return False
     try:
-        reference.referee(node, [record.value(name) for name in node.reads])
+        reference.execute_fp64(node, [record.value(name) for name in node.reads])
     except (InvalidNode, Unsupported):
         return False
     return True
@@ -119,17 +119,17 @@ def _is_changed(recorded: Value, healed: Value, overflowed: Value) -> bool:
     return relative_error(*stored) > unit(recorded.dtype)
 
 
-def _escapes(changed: Mapping[str, Value], record: Record, reference: Reference) -> bool:
+def _escapes(changed: Mapping[str, Value], record: RunRecord, reference: Reference) -> bool:
     """Whether it passes through a node that the reference cannot compute, and so cannot be followed."""
     return any(
         not changed.keys().isdisjoint(step.node.reads)
-        and any(_is_spoilt(record.tensors.get(name)) for name in step.node.outputs)
+        and any(_has_nonfinite(record.tensors.get(name)) for name in step.node.outputs)
         and not _accepts(step.node, record, reference)
         for step in record.steps
     )
 
 
-def _is_spoilt(value: Value) -> bool:
+def _has_nonfinite(value: Value) -> bool:
     return is_float(value) and not np.isfinite(value).all()
 
 

@@ -20,7 +20,7 @@ from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, describe, is_float
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 _SEEDS, _LARGE_SEEDS = 2, 6
 _DRAWS = tuple(itertools.product(range(_SEEDS), (1, -1)))
@@ -30,14 +30,14 @@ _MIN_FREE = 8
 _EXACT_ON_WHOLE = {"Abs", "Add", "Cast", "CastLike", "Clip", "Max", "Min", "Mul", "Neg", "Relu", "Sub"}
 
 
-class Jitter:
+class PerturbedRuns:
     """The named tensors from CPU runs of the record's steps in which every node rounds differently.
 
     A healthy model may amplify that a great deal, as when it tips a quantizer. Each draw is also run negated, so
     that a value near a tie is tipped in one of the two. The runs are made when they are first needed.
     """
 
-    def __init__(self, record: Record, reference: Reference, names: Sequence[str]) -> None:
+    def __init__(self, record: RunRecord, reference: Reference, names: Sequence[str]) -> None:
         self._record = record
         self._reference = reference
         self._results: dict[str, list[Value]] = {name: [] for name in names}
@@ -70,7 +70,7 @@ class Jitter:
                 self._large.append(self._run(*draw))
             yield self._large[at]
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RunRecord]:
         """The runs with all their tensors."""
         for draw in _DRAWS:
             changed = replay(self._record, self._reference.execute, self._edits(*draw))

@@ -7,20 +7,20 @@ from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Value, same
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 Compute = Callable[[Node, Sequence[Value]], Sequence[Value]]
 Edits = Mapping[str, Callable[[Value], Value]]
 
 
-def replay(record: Record, compute: Compute, edits: Edits) -> MutableMapping[str, Value]:
+def replay(record: RunRecord, compute: Compute, edits: Edits) -> MutableMapping[str, Value]:
     """All the `changes`, within the record's memory budget."""
     changed = record.new_store("replay")
     changed.update(changes(record, compute, edits))
     return changed
 
 
-def changes(record: Record, compute: Compute, edits: Edits) -> Iterator[tuple[str, Value]]:
+def changes(record: RunRecord, compute: Compute, edits: Edits) -> Iterator[tuple[str, Value]]:
     """The tensors that differ from the record's when each edit is applied to its tensor.
 
     Only nodes with a changed input are computed. One that is random, or fails, keeps its recorded result.

@@ -94,7 +94,7 @@ class Sum:
             found = self._reference.execute(node, sizes)[0]
             if is_finite(found):
                 return np.asarray(found)
-        return np.asarray(self._reference.referee(node, sizes)[0])
+        return np.asarray(self._reference.execute_fp64(node, sizes)[0])
 
 
 def _powered(value: Value, power: int, is_wide: bool) -> Value:

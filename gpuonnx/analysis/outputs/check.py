@@ -7,31 +7,31 @@ from functools import cached_property
 
 from gpuonnx.analysis.diff.impact import FAIR_SHARE, impacts_of
 from gpuonnx.analysis.diff.judge import Judge
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.fusion.bisect import Group, Symptom
 from gpuonnx.analysis.fusion.findings import report_unexplained
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.output_error import FAR, OutputError, error_of, measure, output_errors
-from gpuonnx.analysis.numerics.perturbation import Jitter
+from gpuonnx.analysis.numerics.perturbation import PerturbedRuns
 from gpuonnx.analysis.outputs.instability import Instability, InstabilityFinder
 from gpuonnx.analysis.outputs.messages import unstable_message
 from gpuonnx.errors import Cause
 from gpuonnx.graph.graph import leading_to
 from gpuonnx.graph.values import Value
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 
 @dataclass(eq=False)
 class OutputCheck:
     """For a finished run whose culprits have their impacts. Call `run` with numpy's warnings off."""
 
-    record: Record
+    record: RunRecord
     judge: Judge
     reference: Reference
     tolerance: Tolerance
     shipped: Mapping[str, Value]  # the untouched model's outputs, where it was run and they can be compared
-    with_all_tensors: Callable[[], Record]  # the record, with what `capture` has dropped from it
+    with_all_tensors: Callable[[], RunRecord]  # the record, with what `capture` has dropped from it
 
     def run(self) -> list[OutputError]:
         """Adds the findings, and returns a row for each output."""
@@ -67,14 +67,14 @@ class OutputCheck:
         return max(impacts, default=0.0) >= FAIR_SHARE * min(error, 1)
 
     @cached_property
-    def _whole_record(self) -> Record:
+    def _whole_record(self) -> RunRecord:
         return self.with_all_tensors()
 
     @cached_property
     def _finder(self) -> InstabilityFinder:
         return InstabilityFinder(self._whole_record, self.reference, self.tolerance, self.judge.replaced)
 
-    def _report(self, row: OutputError, finder: InstabilityFinder, remark: str = "") -> Judgement:
+    def _report(self, row: OutputError, finder: InstabilityFinder, remark: str = "") -> NodeVerdict:
         found, name = finder.find(row.output), row.output
         judgement = self._judgements[found.magnifier.name]
         if judgement.verdict not in CULPRITS:
@@ -88,10 +88,10 @@ class OutputCheck:
             self._keep_evidence(found)
         return judgement
 
-    def _report_untouched(self, row: OutputError) -> Judgement:
+    def _report_untouched(self, row: OutputError) -> NodeVerdict:
         """The untouched model shows no inner tensors, so a CPU run that rounds in another way stands in for it."""
         name, record, truth = row.output, self._whole_record, self._finder.truth.value(row.output)
-        runs = Jitter(record, self.reference, []).records()
+        runs = PerturbedRuns(record, self.reference, []).records()
         stand_in = max(runs, key=lambda run: error_of(run.value(name), truth))
         if error_of(stand_in.value(name), truth) >= min(row.error, 1) / 4:
             remark = "Only the untouched model shows this. The figures within it are from a CPU run that rounds alike."
@@ -101,7 +101,7 @@ class OutputCheck:
         return report_unexplained(group, symptom, self._judgements)
 
     @cached_property
-    def _judgements(self) -> dict[str, Judgement]:
+    def _judgements(self) -> dict[str, NodeVerdict]:
         return {done.step.node.name: done for done in self.judge.judgements}
 
     def _keep_evidence(self, found: Instability) -> None:

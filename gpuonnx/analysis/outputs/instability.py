@@ -20,7 +20,7 @@ from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, is_float, same
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 _INFINITE_ERROR = 10  # what one counts as, so that gains can be compared
 _NOISE_MARGIN = 2
@@ -38,10 +38,12 @@ class Instability:
 
 
 class InstabilityFinder:
-    def __init__(self, record: Record, reference: Reference, tolerance: Tolerance, fixed: Collection[str] = ()) -> None:
+    def __init__(
+        self, record: RunRecord, reference: Reference, tolerance: Tolerance, fixed: Collection[str] = ()
+    ) -> None:
         """Makes the record's float64 run, which takes its `fixed` tensors as they are. Turn numpy's warnings off."""
         self.record, self._fixed = record, fixed
-        self.truth = float64_run(record, reference.referee, fixed)
+        self.truth = float64_run(record, reference.execute_fp64, fixed)
         self._noises: dict[str, float] = {}
         self._reference, self._tolerance = reference, tolerance
         self._producers = {name: step for step in record.steps for name in step.node.outputs if name}
@@ -107,7 +109,7 @@ class InstabilityFinder:
                 return self._passes(node, inputs, at, got)
             bounds = Bounds(node, inputs, self._reference)
             basic = bounds.basic(truth, got.dtype)
-            bound = basic + bounds.allowance(at, truth, got.dtype)
+            bound = basic + bounds.conditioning_term(at, truth, got.dtype)
         except (InvalidNode, Unsupported):
             return False
         # Near a pole, a rounding of the input moves the result further than is ordinary.
@@ -192,7 +194,7 @@ class InstabilityFinder:
         runs = [self.record if read in recorded and self.record.has(read) else self.truth for read in node.reads]
         try:
             inputs = [run.value(read) for run, read in zip(runs, node.reads, strict=True)]
-            return dict(zip(node.outputs, self._reference.referee(node, inputs), strict=True))
+            return dict(zip(node.outputs, self._reference.execute_fp64(node, inputs), strict=True))
         except (InvalidNode, Unsupported, KeyError):
             return {}
 
@@ -214,13 +216,13 @@ class InstabilityFinder:
         made = [name for name in node.outputs if self.error(name) and is_float(self.record.value(name))]
         return bool(made) and not node.exit and all(map(self.record.has, node.reads))
 
-    def _harm(self, node: Node, steps: Sequence[Step], tensor: str) -> float:
+    def _harm(self, node: Node, steps: Sequence[NodeRecord], tensor: str) -> float:
         """The tensor's error in a float64 run in which this node alone rounds as it did."""
         exact = self._exact(node, node.reads)
         edits = {
             name: partial(_rounded_alike, self.record.value(name), exact[name]) for name in exact if self.error(name)
         }
-        replayed = changes(replace(self.truth, steps=list(steps)), self._reference.referee, edits)
+        replayed = changes(replace(self.truth, steps=list(steps)), self._reference.execute_fp64, edits)
         changed = next((value for name, value in replayed if name == tensor), None)
         return 0.0 if changed is None else error_of(changed, self.truth.value(tensor))
 

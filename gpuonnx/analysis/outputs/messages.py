@@ -10,14 +10,14 @@ from gpuonnx.analysis.numerics.output_error import OutputError, error_of
 from gpuonnx.analysis.outputs.instability import Instability
 from gpuonnx.graph.values import describe, is_float
 from gpuonnx.runtime.messages import node_details, node_title
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, shape_text
 
 # They rank values, so that the least rounding of two nearly equal ones changes which is chosen.
 _RANKING = ("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK")
 
 
-def unstable_message(found: Instability, row: OutputError, record: Record, truth: Record) -> str:
+def unstable_message(found: Instability, row: OutputError, record: RunRecord, truth: RunRecord) -> str:
     node, rounder = found.magnifier, found.rounder
     if rounder is node:
         headline = f"{node_title(node)} rounds away its own result"
@@ -45,7 +45,7 @@ def distance_text(row: OutputError, right: str) -> str:
     return f"is off by {row.error:.2g} from {right}{cosine}" if row.error else f"equals that of {right}"
 
 
-def _worst(name: str, record: Record, truth: Record) -> str:
+def _worst(name: str, record: RunRecord, truth: RunRecord) -> str:
     got, want = record.value(name), truth.value(name)
     if not (is_float(got) and is_numeric(want) and got.shape == want.shape and got.size):
         return ""

@@ -7,31 +7,31 @@ from typing import Literal
 
 import numpy as np
 
-from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.output_error import measure
 from gpuonnx.analysis.outputs.instability import InstabilityFinder
 from gpuonnx.analysis.outputs.messages import distance_text, unstable_message
-from gpuonnx.analysis.two_runs.tensor_check import Standing, Stretch, computed_standing
+from gpuonnx.analysis.two_runs.tensor_check import Subgraph, TensorCheck, check_tensor
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, is_float, is_half
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 from gpuonnx.text import count, listing
 
 
 @dataclass(eq=False)
-class Side:
+class ComparedRun:
     """One of two runs. A dump borrows its graph, its steps and any inputs that it lacks from the other."""
 
     name: str
     source: str  # where it came from, in words
-    record: Record
-    judgements: Mapping[str, Judgement] | None = None  # a Diff's, by node
+    record: RunRecord
+    judgements: Mapping[str, NodeVerdict] | None = None  # a Diff's, by node
     replaced: frozenset[str] = frozenset()
     is_dump: bool = False
     assumed: frozenset[str] = frozenset()  # the borrowed inputs
-    _standings: dict[object, Standing] = field(default_factory=dict)
+    _standings: dict[object, TensorCheck] = field(default_factory=dict)
     _finder: InstabilityFinder | None = None  # with its float64 run, once that is needed
 
     def holds(self, name: str) -> bool:
@@ -41,10 +41,10 @@ class Side:
     def producers(self) -> dict[str, int]:
         return {name: at for at, step in enumerate(self.record.steps) for name in step.node.outputs if name}
 
-    def step_of(self, name: str) -> Step | None:
+    def step_of(self, name: str) -> NodeRecord | None:
         return self.record.steps[self.producers[name]] if name in self.producers else None
 
-    def stretch(self, name: str, known: Container[str]) -> Stretch:
+    def stretch(self, name: str, known: Container[str]) -> Subgraph:
         steps, start = self.record.steps, self.producers[name]
         is_suspect: dict[int, bool] = {}
         sources: dict[str, None] = {}
@@ -63,9 +63,9 @@ class Side:
                     pending.append((self.producers[read], carries_data))
         order = sorted(is_suspect)
         suspects = [steps[at].node for at in order if is_suspect[at] and not steps[at].node.exit]
-        return Stretch([steps[at] for at in order], list(sources), suspects or [steps[start].node])
+        return Subgraph([steps[at] for at in order], list(sources), suspects or [steps[start].node])
 
-    def standing(self, name: str, reference: Reference, tolerance: Tolerance) -> Standing:
+    def standing(self, name: str, reference: Reference, tolerance: Tolerance) -> TensorCheck:
         """Of a tensor that the run holds and one of its nodes made. The node's other outputs may count too."""
         stretch = self.stretch(name, self.record.tensors)
         step = stretch.steps[-1]
@@ -74,10 +74,10 @@ class Side:
         if key not in self._standings:
             found = self._recorded(step) if all(map(self._has_passed, stretch.suspects[:-1])) else None
             if found is None or (tolerance and found.state != "overflow"):
-                computed = computed_standing(self.record, stretch, name, is_alone, reference, tolerance)
+                computed = check_tensor(self.record, stretch, name, is_alone, reference, tolerance)
                 found = found if found and computed.state == "unknown" else computed
             if found.state == "wrong" and (overflowed := self._overflowed(stretch, name)):
-                found = Standing("unknown", f"{overflowed!r} has overflowed, and the run may have kept a wider copy")
+                found = TensorCheck("unknown", f"{overflowed!r} has overflowed, and the run may have kept a wider copy")
             self._standings[key] = replace(found, nodes=found.nodes or stretch.suspects, sources=stretch.sources)
         return self._standings[key]
 
@@ -94,7 +94,7 @@ class Side:
         where = f"Rounding grows among {count(len(suspects), 'node')}, {listing(suspects)}"
         return found.tensor, suspects, f"{where}, and so the output {output!r} {distance_text(row, 'a float64 run')}."
 
-    def _overflowed(self, stretch: Stretch, name: str) -> str | None:
+    def _overflowed(self, stretch: Subgraph, name: str) -> str | None:
         """Another program may write a tensor in float16, and itself go on from the float32 that it came from."""
         result: Value = self.record.value(name) if self.is_dump else None
         if not (is_float(result) and np.isfinite(result).all()):
@@ -106,16 +106,16 @@ class Side:
         done = (self.judgements or {}).get(node.name)
         return done is not None and done.verdict in ("ok", "inherited")
 
-    def _recorded(self, step: Step) -> Standing | None:
+    def _recorded(self, step: NodeRecord) -> TensorCheck | None:
         """A Diff's own verdict was reached with the user's reference functions, and on every tensor."""
         if step.failed:
-            return Standing("right")  # the CPU's stand-in
+            return TensorCheck("right")  # the CPU's stand-in
         done = (self.judgements or {}).get(step.node.name)
         if done is None or done.verdict == "unchecked":
             return None
         if done.verdict == "overflow" or done.mismatches:
             state: Literal["wrong", "overflow"] = "overflow" if done.verdict == "overflow" else "wrong"
-            return Standing(state, done.message, [step.node], (), done.own_error, done.bound_ratio, done.mismatches)
+            return TensorCheck(state, done.message, [step.node], (), done.own_error, done.bound_ratio, done.mismatches)
         if done.verdict == "error" and not done.group:
             return None
-        return Standing("right", nodes=[step.node], error=done.own_error, bound_ratio=done.bound_ratio)
+        return TensorCheck("right", nodes=[step.node], error=done.own_error, bound_ratio=done.bound_ratio)

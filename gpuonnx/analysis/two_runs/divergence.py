@@ -11,18 +11,18 @@ from typing import Literal
 
 import numpy as np
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.metrics import is_numeric, relative_error
 from gpuonnx.analysis.numerics.output_error import FAR, error_of
-from gpuonnx.analysis.two_runs.compared_run import Side
-from gpuonnx.analysis.two_runs.tensor_check import Standing, Stretch, gap_text, over_tolerance
+from gpuonnx.analysis.two_runs.compared_run import ComparedRun
+from gpuonnx.analysis.two_runs.tensor_check import Subgraph, TensorCheck, gap_text, over_tolerance
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_float, same
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Step
+from gpuonnx.runtime.record import NodeRecord
 from gpuonnx.text import count, listing, printable
 
 # Without the CPU's word, two results count as one within this many roundings, or times their inputs' difference.
@@ -52,7 +52,7 @@ class Parting:
 
 
 @dataclass
-class Row:
+class TensorRow:
     """A tensor that both runs hold."""
 
     tensor: str
@@ -60,21 +60,21 @@ class Row:
     verdict: Literal["same", "rounding", "inherited", "parts", "random", "unchecked"] = "same"
     error: float = 0.0
     reason: str = ""
-    standings: Sequence[Standing] = ()  # in runs a and b, where it differs
+    standings: Sequence[TensorCheck] = ()  # in runs a and b, where it differs
 
 
 @dataclass
-class Outcome:
-    rows: dict[str, Row] = field(default_factory=dict)
+class DivergenceReport:
+    rows: dict[str, TensorRow] = field(default_factory=dict)
     partings: list[Parting] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     shared: list[str] = field(default_factory=list)  # the nodes that are wrong in both runs alike
 
 
-class Walk:
+class DivergenceFinder:
     """Goes once through the tensors that both runs hold, in running order."""
 
-    def __init__(self, a: Side, b: Side, reference: Reference, tolerance: Tolerance) -> None:
+    def __init__(self, a: ComparedRun, b: ComparedRun, reference: Reference, tolerance: Tolerance) -> None:
         self._a, self._b = a, b
         self._reference = reference
         self._tolerance = tolerance
@@ -82,9 +82,9 @@ class Walk:
         self._origins: dict[str, str] = {}  # for each tensor that differs by more than rounding, where that began
         self._reported: set[str] = set()  # the nodes that have their parting
         self._shared: dict[str, None] = {}  # the nodes that are wrong in both runs alike
-        self._outcome = Outcome()
+        self._outcome = DivergenceReport()
 
-    def run(self) -> Outcome:
+    def run(self) -> DivergenceReport:
         a, b = self._a, self._b
         weights = [] if a.record.graph is b.record.graph else b.record.graph.weights
         with np.errstate(all="ignore"):
@@ -103,9 +103,9 @@ class Walk:
         self._outcome.shared = list(self._shared)
         return self._outcome
 
-    def _row(self, name: str) -> tuple[Row, Value, Value]:
+    def _row(self, name: str) -> tuple[TensorRow, Value, Value]:
         step, first, second = self._b.step_of(name), self._a.record.value(name), self._b.record.value(name)
-        row = Row(name, step.node if step else None)
+        row = TensorRow(name, step.node if step else None)
         if not same(first, second):
             row.verdict, row.error = "unchecked", relative_error(second, first)
         if name in self._common or row.verdict != "same":  # the weights that agree would swamp the table
@@ -127,7 +127,7 @@ class Walk:
         else:
             self._part(row, [], None, f"The {kind} {name!r} differs. {_contrast(first, second)}")
 
-    def _failures(self, first: Step | None, second: Step | None) -> None:
+    def _failures(self, first: NodeRecord | None, second: NodeRecord | None) -> None:
         """The faults that leave no wrong tensor: a node that fails, a fused group, and what the sanitizer finds."""
         sides = (self._a, first), (self._b, second)
         faults = [_hidden_fault(side, step) if step else None for side, step in sides]
@@ -142,7 +142,7 @@ class Walk:
                     f"Run {side.name} has a fault at {node.name!r}, which run {other.name} was not tested for."
                 )
             else:
-                row = Row(next(filter(None, node.outputs), ""), node)
+                row = TensorRow(next(filter(None, node.outputs), ""), node)
                 message = f"Only run {side.name} fails. {fault.message}"
                 self._part(row, fault.group or [node.name], "a" if side is self._a else "b", message)
 
@@ -215,19 +215,21 @@ class Walk:
             if nodes[-1] not in self._reported:
                 self._part(self._outcome.rows.get(tensor, row), nodes, wrong, f"{subject} unstable. {message}")
 
-    def _standing(self, side: Side, stretch: Stretch | None, name: str) -> Standing:
+    def _standing(self, side: ComparedRun, stretch: Subgraph | None, name: str) -> TensorCheck:
         """The worst within the stretch, where one run may hold many more tensors than the other."""
         if stretch is None:
-            return Standing("unknown", f"no node of run {side.name} makes it")
+            return TensorCheck("unknown", f"no node of run {side.name} makes it")
         inner = [made for step in stretch.steps[:-1] for made in step.node.outputs if made not in self._common]
         found = [side.standing(each, self._reference, self._tolerance) for each in [*filter(side.holds, inner), name]]
         worst = next(
             (each for states in (_FAULTY, ["unknown"], ["wider"]) for each in found if each.state in states), found[-1]
         )
         random = next((each for each in found[:-1] if each.state == "random"), None)
-        return Standing("unknown", random.text, stretch.suspects) if random and worst.state == "right" else worst
+        return TensorCheck("unknown", random.text, stretch.suspects) if random and worst.state == "right" else worst
 
-    def _blame(self, row: Row, wrong: Sequence[tuple[Side, Standing]], doubt: Standing | None) -> None:
+    def _blame(
+        self, row: TensorRow, wrong: Sequence[tuple[ComparedRun, TensorCheck]], doubt: TensorCheck | None
+    ) -> None:
         side, found = min(wrong, key=lambda each: len(each[1].nodes))
         nodes = [node.name for node in found.nodes]
         if len(nodes) == 1 and nodes[0] in self._reported:  # one fault that reaches two of a dump's tensors
@@ -238,7 +240,9 @@ class Walk:
             lines.append(_contrast(self._a.record.value(row.tensor), self._b.record.value(row.tensor)))
         self._part(row, nodes, "both" if len(wrong) == 2 else "a" if side is self._a else "b", "\n".join(lines))
 
-    def _part(self, row: Row, nodes: Sequence[str], wrong: Literal["a", "b", "both"] | None, message: str) -> None:
+    def _part(
+        self, row: TensorRow, nodes: Sequence[str], wrong: Literal["a", "b", "both"] | None, message: str
+    ) -> None:
         row.verdict, self._origins[row.tensor] = "parts", row.tensor
         if len(nodes) == 1 or row.tensor not in self._outcome.rows:
             self._reported.update(nodes[-1:])
@@ -251,7 +255,7 @@ class Walk:
             return over_tolerance(second, first, self._tolerance) <= 1
         return error <= min(_ROUNDINGS * max(unit(first.dtype), incoming), AMPLIFIED)
 
-    def _is_same_model(self, stretches: Sequence[Stretch | None]) -> bool:
+    def _is_same_model(self, stretches: Sequence[Subgraph | None]) -> bool:
         first, second = stretches
         if self._a.record.graph is self._b.record.graph:
             return True
@@ -266,7 +270,7 @@ class Walk:
 _FAULTY = ("wrong", "overflow")
 
 
-def _with_narrow_one_blamed(first: Standing, second: Standing) -> list[Standing]:
+def _with_narrow_one_blamed(first: TensorCheck, second: TensorCheck) -> list[TensorCheck]:
     """Where one run escapes a narrow type, the other fails by keeping to it, however rightly."""
     if {first.state, second.state} != {"right", "wider"}:
         return [first, second]
@@ -285,26 +289,26 @@ def _contrast(first: Value, second: Value) -> str:
     return f"In run b {kind}{gap_text(second, first, 'run a')}"
 
 
-def _is_culprit(side: Side, node: Node) -> bool:
+def _is_culprit(side: ComparedRun, node: Node) -> bool:
     done = (side.judgements or {}).get(node.name)
     return done is not None and done.verdict in CULPRITS
 
 
-def _hidden_fault(side: Side, step: Step) -> Judgement | None:
+def _hidden_fault(side: ComparedRun, step: NodeRecord) -> NodeVerdict | None:
     if side.judgements is None:
-        return Judgement(step, "error", message=failure_message(step)) if step.failed else None
+        return NodeVerdict(step, "error", message=failure_message(step)) if step.failed else None
     done = side.judgements[step.node.name]
     return done if done.verdict in ("error", "mismatch") and not done.mismatches else None
 
 
-def _would_show(fault: Judgement, other: Side, step: Step | None) -> bool:
+def _would_show(fault: NodeVerdict, other: ComparedRun, step: NodeRecord | None) -> bool:
     """Whether the other run would have met this fault, if it had it."""
     if step is None or not step.reached:
         return False
     if fault.group:
         return other.judgements is not None
     if fault.verdict == "mismatch":
-        return step.activity.sanitize
+        return step.kernel_log.sanitize
     if not other.is_dump:
         return not step.failed
     reached = set(step.node.outputs)
@@ -314,7 +318,7 @@ def _would_show(fault: Judgement, other: Side, step: Step | None) -> bool:
     return any(map(other.holds, reached))
 
 
-def _blame_lines(wrong: Sequence[tuple[Side, Standing]], doubt: Standing | None) -> Iterator[str]:
+def _blame_lines(wrong: Sequence[tuple[ComparedRun, TensorCheck]], doubt: TensorCheck | None) -> Iterator[str]:
     for side, found in wrong:
         yield f"Run {side.name} {'overflows' if found.state == 'overflow' else 'is wrong'}. {found.text}"
         if assumed := [name for name in found.sources if name in side.assumed]:

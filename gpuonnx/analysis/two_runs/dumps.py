@@ -129,7 +129,7 @@ def restored(value: Value, dtype: DType | None, shape: Sequence[int] | None) -> 
     return value.reshape(shape) if is_flat else value
 
 
-class Dumped(Mapping[str, Value]):
+class DumpedTensors(Mapping[str, Value]):
     """Each tensor is read when it is asked for."""
 
     def __init__(self, loaders: Loaders) -> None:

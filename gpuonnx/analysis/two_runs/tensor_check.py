@@ -10,15 +10,15 @@ from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.compare import Mismatch, Tolerance, compare, in_providers_order
 from gpuonnx.analysis.numerics.messages import mismatch_message, number
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, relative_error
-from gpuonnx.analysis.numerics.perturbation import Jitter, excess
+from gpuonnx.analysis.numerics.perturbation import PerturbedRuns, excess
 from gpuonnx.analysis.numerics.precision.allowed import allowed
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Value, describe, is_float, is_half
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record, Step
-from gpuonnx.runtime.tensor_store.config import Storage
+from gpuonnx.runtime.record import NodeRecord, RunRecord
+from gpuonnx.runtime.tensor_store.config import SpillConfig
 from gpuonnx.text import count, listing, shape_text
 
 # How far from the exact result a run may be that computed float16 nodes in a wider type.
@@ -26,16 +26,16 @@ _ROUNDINGS = 8
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Subgraph:
     """The part of a run that leads from some known tensors to one more."""
 
-    steps: Sequence[Step]  # in running order, the tensor's own last
+    steps: Sequence[NodeRecord]  # in running order, the tensor's own last
     sources: Sequence[str]  # the tensors that it starts from
     suspects: Sequence[Node]  # those that compute on the data, and not only shapes and constants
 
 
 @dataclass(frozen=True, eq=False)
-class Standing:
+class TensorCheck:
     # "wider": right, where a run that keeps to the model's narrow type, as the CPU does, is not
     state: Literal["right", "wider", "wrong", "overflow", "random", "unknown"]
     text: str = ""  # what is wrong, or why it is not known
@@ -46,14 +46,16 @@ class Standing:
     mismatches: Sequence[Mismatch] = ()
 
 
-def computed_standing(
-    record: Record, stretch: Stretch, name: str, is_alone: bool, reference: Reference, tolerance: Tolerance
-) -> Standing:
+def check_tensor(
+    record: RunRecord, stretch: Subgraph, name: str, is_alone: bool, reference: Reference, tolerance: Tolerance
+) -> TensorCheck:
     """Runs the stretch on the CPU, from the run's own tensors."""
     if lacking := [source for source in stretch.sources if not record.has(source)]:
-        return Standing("unknown", f"the run lacks the tensor {lacking[0]!r}")
+        return TensorCheck("unknown", f"the run lacks the tensor {lacking[0]!r}")
     held = {source: record.tensors[source] for source in stretch.sources if source in record.tensors}
-    cpu = Record(record.graph, "cpu", "", steps=list(stretch.steps), budget=Storage(None, None).budget(is_diff=True))
+    cpu = RunRecord(
+        record.graph, "cpu", "", steps=list(stretch.steps), budget=SpillConfig(None, None).budget(is_diff=True)
+    )
     cpu.probed = record.probed
     cpu.tensors = held.copy() if is_alone else cpu.new_store()
     cpu.tensors.update(held)
@@ -61,11 +63,11 @@ def computed_standing(
         node = step.node
         inputs = [cpu.value(read) for read in node.reads]
         if is_random(node, inputs):
-            return Standing("random" if is_alone else "unknown", f"the node {node.name!r} is random")
+            return TensorCheck("random" if is_alone else "unknown", f"the node {node.name!r} is random")
         try:
             results = reference.execute(node, inputs)
         except (InvalidNode, Unsupported) as error:
-            return Standing("unknown", f"the CPU cannot compute the node {node.name!r}: {error}")
+            return TensorCheck("unknown", f"the CPU cannot compute the node {node.name!r}: {error}")
         # Where the run holds one output of a node and not another, later nodes read the run's own.
         cpu.tensors.update({made: value for made, value in zip(node.outputs, results, strict=True) if made not in held})
     if is_alone:
@@ -73,24 +75,24 @@ def computed_standing(
         expected = in_providers_order(node, got, results)
         found = compare(node, inputs, got, expected, reference, tolerance, allowed(node, inputs, record.probed))
         text = mismatch_message(node, inputs, found.mismatches) if found.mismatches else ""
-        return Standing("wrong" if text else "right", text, (), (), found.error, found.bound_ratio, found.mismatches)
+        return TensorCheck("wrong" if text else "right", text, (), (), found.error, found.bound_ratio, found.mismatches)
     return _of_many(cpu, stretch, name, record.value(name), reference, tolerance)
 
 
 def _of_many(
-    cpu: Record, stretch: Stretch, name: str, got: Value, reference: Reference, tolerance: Tolerance
-) -> Standing:
+    cpu: RunRecord, stretch: Subgraph, name: str, got: Value, reference: Reference, tolerance: Tolerance
+) -> TensorCheck:
     want = cpu.value(name)
     error = relative_error(got, want)
     if tolerance and is_float(want) and describe(got) == describe(want):
         ratio = over_tolerance(got, want, tolerance)
     elif (ratio := excess(got, want, [])) > 1:  # the common case is spared the jittered runs
         # All of them, since the ratio of a pass tells how large a fault could hide.
-        jitter = Jitter(cpu, reference, [name])
+        jitter = PerturbedRuns(cpu, reference, [name])
         if (ratio := excess(got, want, jitter.results(name))) > 1:
             ratio = jitter.excess(name, got, want)
     if ratio <= 1:
-        return Standing("right", error=error, bound_ratio=ratio)
+        return TensorCheck("right", error=error, bound_ratio=ratio)
     if wider := _in_wider_type(cpu, stretch, name, got, reference):
         return wider
     sources = [source for source in stretch.sources if not cpu.is_constant(source)]
@@ -102,10 +104,12 @@ def _of_many(
     ]
     if len(names) > 1 and (middle := next(filter(None, stretch.suspects[(len(names) - 1) // 2].outputs), "")):
         lines.append(f"To narrow it down, capture the tensors between them, such as {middle!r}.")
-    return Standing("wrong", "\n".join(lines), error=error, bound_ratio=ratio)
+    return TensorCheck("wrong", "\n".join(lines), error=error, bound_ratio=ratio)
 
 
-def _in_wider_type(cpu: Record, stretch: Stretch, name: str, got: Value, reference: Reference) -> Standing | None:
+def _in_wider_type(
+    cpu: RunRecord, stretch: Subgraph, name: str, got: Value, reference: Reference
+) -> TensorCheck | None:
     """A fused kernel, and onnxruntime's CPU provider, may carry float32 where the model says float16."""
     made = [(step.node, output) for step in stretch.steps for output in step.node.outputs if output]
     narrow = [(node, output) for node, output in made if is_half(cpu.value(output))]
@@ -116,7 +120,7 @@ def _in_wider_type(cpu: Record, stretch: Stretch, name: str, got: Value, referen
     try:
         for node in (step.node for step in stretch.steps):
             inputs = [wide[read] if read in wide else cpu.value(read) for read in node.reads]
-            results = zip(node.outputs, reference.referee(node, inputs), strict=True)
+            results = zip(node.outputs, reference.execute_fp64(node, inputs), strict=True)
             wide.update({output: value for output, value in results if output and output not in stretch.sources})
     except (InvalidNode, Unsupported):
         return None
@@ -130,8 +134,8 @@ def _in_wider_type(cpu: Record, stretch: Stretch, name: str, got: Value, referen
     cause = f"overflows at the node {first.name!r}" if first else "loses it"
     text = f"{name!r} needs more than {dtype.name}, which {cause}"
     if error > _ROUNDINGS * unit(dtype):
-        return Standing("unknown", text)
-    return Standing("wider", text, [first] if first else (), error=error)
+        return TensorCheck("unknown", text)
+    return TensorCheck("wider", text, [first] if first else (), error=error)
 
 
 def over_tolerance(got: Value, want: Value, tolerance: Tolerance) -> float:

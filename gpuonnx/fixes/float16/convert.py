@@ -16,14 +16,14 @@ from numpy.typing import DTypeLike
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.io.from_ir import unused_name
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.op_traits import MEASURES, parameter_positions
+from gpuonnx.graph.op_traits import SHAPE_OPS, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema
 from gpuonnx.graph.values import Array, DType, saturated, type_key
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-_TAKE_ANY_TYPE = {"Cast", *MEASURES}
+_TAKE_ANY_TYPE = {"Cast", *SHAPE_OPS}
 _FIRST_IR_WITH_PLAIN_WEIGHTS = 4
 
 
@@ -39,7 +39,7 @@ class _Plan:
 class Converter:
     """The model's inputs and outputs keep their types, so the result can take the original's place."""
 
-    def __init__(self, record: Record, reference: Reference, old: DTypeLike, new: DTypeLike) -> None:
+    def __init__(self, record: RunRecord, reference: Reference, old: DTypeLike, new: DTypeLike) -> None:
         """`record` is a whole run of the original."""
         self._record = record
         self._reference = reference

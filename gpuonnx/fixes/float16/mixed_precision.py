@@ -7,24 +7,24 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from gpuonnx.analysis.minimize import fewest
+from gpuonnx.analysis.minimize import minimize
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.errors import InputError
 from gpuonnx.fixes.float16.convert import Converter
 from gpuonnx.fixes.float16.ranges import Range, ranges
-from gpuonnx.fixes.rerun import Bench, Outcome, unrepeatable
+from gpuonnx.fixes.rerun import Rerunner, RunResult, unrepeatable
 from gpuonnx.graph.io.save import editable, graph_of
 from gpuonnx.graph.op_traits import host_nodes
 from gpuonnx.graph.values import Value, is_float, same
 from gpuonnx.runtime.messages import node_error
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import listing
 
-_MOST_CPU_TRIALS, _MOST_PROVIDER_TRIALS = 200, 40
+_MAX_CPU_TRIALS, _MAX_PROVIDER_TRIALS = 200, 40
 
 
 @dataclass(frozen=True)
-class Trial:
+class Fp16Trial:
     """The outputs' errors against the float32 model's: infinite for a failure, NaN if they cannot be compared."""
 
     on_cpu: float
@@ -37,30 +37,30 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Survey:
+class MixedPrecisionResult:
     ranges: list[Range]
     tolerance: float
     converted: list[str]  # the nodes that can be
     unconverted: list[str]
-    plain: Trial  # with all of them in float16
+    plain: Fp16Trial  # with all of them in float16
     keep: list[str] | None  # None if no set was found
-    mixed: Trial  # with `keep` in float32, or if there is none with all
+    mixed: Fp16Trial  # with `keep` in float32, or if there is none with all
     is_minimal: bool
     doubt: str  # why the outputs cannot be compared
     model: ir.Model | None
 
 
-class Surveyor:
-    def __init__(self, origin: Record, bench: Bench, tolerance: float) -> None:
+class MixedPrecisionSearch:
+    def __init__(self, origin: RunRecord, rerunner: Rerunner, tolerance: float) -> None:
         """`origin` holds the model and its feeds."""
         if not (isinstance(tolerance, int | float | np.number) and 0 < tolerance < math.inf):
             raise InputError(f"tolerance is {tolerance!r}, but must be a number above 0.")
-        self._bench, self._tolerance = bench, float(tolerance)
+        self._rerunner, self._tolerance = rerunner, float(tolerance)
         self._graph, self._feeds = origin.graph, origin.feeds
-        self._record = bench.record(self._graph, self._feeds)
+        self._record = rerunner.record(self._graph, self._feeds)
         if failed := next((step for step in self._record.steps if step.failed), None):
             raise node_error(failed)
-        self._converter = Converter(self._record, bench.reference, np.float32, np.float16)
+        self._converter = Converter(self._record, rerunner.reference, np.float32, np.float16)
         host = host_nodes(self._graph)  # float16 counts exactly only up to 2,048
         floating = [node for node in self._graph.nodes if node not in host and self._converter.touches(node)]
         self._nodes = [node.name for node in floating if self._converter.can_convert(node)]
@@ -78,31 +78,31 @@ class Surveyor:
     def model(self, keep: Collection[str]) -> ir.Model:
         return self._converter.convert(editable(self._graph), set(self._nodes).difference(keep))
 
-    def survey(self, culprits: Collection[str]) -> Survey:
+    def survey(self, culprits: Collection[str]) -> MixedPrecisionResult:
         """`culprits` are the nodes that a diff blames in the plain float16 model."""
         measured, plain = ranges(self._record), self._trial([])
         keep, is_minimal = (None, False) if self._doubt else self._search(measured, culprits)
         mixed = plain if self._doubt else self._trial(self._nodes if keep is None else keep)
         model = None if keep is None else self.model(keep)
         facts = self._nodes, self._unconverted, plain, keep, mixed, is_minimal, self._doubt, model
-        return Survey(measured, self._tolerance, *facts)
+        return MixedPrecisionResult(measured, self._tolerance, *facts)
 
     def _search(self, measured: Sequence[Range], culprits: Collection[str]) -> tuple[list[str] | None, bool]:
         """First on the CPU, which is quick and holds for any provider. Then for what this provider needs besides."""
         unfit = {each.tensor for each in measured if each.status != "fits"}
         suspects = {node.name for node in self._graph.nodes if not unfit.isdisjoint(node.reads + node.outputs)}
         suspects |= set(culprits)
-        keep, is_minimal = self._fewest([set(), suspects], self._passes_on_cpu, _MOST_CPU_TRIALS)
+        keep, is_minimal = self._fewest([set(), suspects], self._passes_on_cpu, _MAX_CPU_TRIALS)
         if keep is None or self._passes(keep):
             return keep, is_minimal
-        return self._fewest([{*keep, *culprits}, {*keep, *suspects}], self._passes, _MOST_PROVIDER_TRIALS)
+        return self._fewest([{*keep, *culprits}, {*keep, *suspects}], self._passes, _MAX_PROVIDER_TRIALS)
 
     def _fewest(
         self, starts: Sequence[set[str]], passes: Callable[[Sequence[str]], bool], most_trials: int
     ) -> tuple[list[str] | None, bool]:
         ordered = ([name for name in self._nodes if name in start] for start in [*starts, set(self._nodes)])
         start = next(filter(passes, ordered), None)
-        return (None, False) if start is None else fewest(start, passes, most_trials)
+        return (None, False) if start is None else minimize(start, passes, most_trials)
 
     def _passes_on_cpu(self, keep: Sequence[str]) -> bool:
         return self._error(keep, on_provider=False)[0] <= self._tolerance
@@ -110,28 +110,28 @@ class Surveyor:
     def _passes(self, keep: Sequence[str]) -> bool:
         return self._passes_on_cpu(keep) and self._error(keep, on_provider=True)[0] <= self._tolerance
 
-    def _trial(self, keep: Sequence[str]) -> Trial:
+    def _trial(self, keep: Sequence[str]) -> Fp16Trial:
         (on_cpu, rejection), (on_provider, failure) = (self._error(keep, where) for where in (False, True))
-        return Trial(on_cpu, on_provider, failure or rejection)
+        return Fp16Trial(on_cpu, on_provider, failure or rejection)
 
     def _error(self, keep: Sequence[str], on_provider: bool) -> tuple[float, str]:
         key = on_provider, frozenset(keep)
         if key not in self._errors:
-            graph, bench = graph_of(self.model(keep)), self._bench
+            graph, rerunner = graph_of(self.model(keep)), self._rerunner
             if on_provider:
-                outcome = bench.run(graph, self._feeds, on_cpu=bench.settings.on_cpu)
+                outcome = rerunner.run(graph, self._feeds, on_cpu=rerunner.settings.on_cpu)
             else:
-                outcome = bench.run_on_cpu(graph, self._feeds)
+                outcome = rerunner.run_on_cpu(graph, self._feeds)
             self._errors[key] = self._measured(outcome), str(outcome.failure or "")
         return self._errors[key]
 
-    def _measured(self, outcome: Outcome) -> float:
+    def _measured(self, outcome: RunResult) -> float:
         if outcome.failure or self._doubt:
             return math.inf if outcome.failure else math.nan
         return _largest_error(outcome.outputs, self._record)
 
 
-def _largest_error(outputs: Mapping[str, Value], record: Record) -> float:
+def _largest_error(outputs: Mapping[str, Value], record: RunRecord) -> float:
     def error(got: Value, want: Value) -> float:
         # An index or a label that is off by one is simply wrong. A pixel is not.
         is_exact = isinstance(want, np.ndarray) and not is_float(want) and want.dtype not in (np.uint8, np.int8)

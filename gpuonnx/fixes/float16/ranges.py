@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from gpuonnx.graph.values import Array
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 LARGEST = 65504.0
 SMALLEST = 2.0**-24  # the least subnormal
@@ -29,7 +29,7 @@ class Range:
     status: Literal["fits", "overflows", "underflows"]
 
 
-def ranges(record: Record) -> list[Range]:
+def ranges(record: RunRecord) -> list[Range]:
     """In the order in which the run meets them."""
     found: dict[str, Range | None] = {}
     for step in record.steps:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.metrics import is_numeric, mask_values, widened
 from gpuonnx.errors import InputError
-from gpuonnx.fixes.repro.case import Case
+from gpuonnx.fixes.repro.case import ReproCase
 from gpuonnx.fixes.settings import Settings
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node, array_of
@@ -28,7 +28,7 @@ _LIMITS = [
 ]
 
 
-def renamed(case: Case) -> Case:
+def renamed(case: ReproCase) -> ReproCase:
     if any(node.bodies for node in case.nodes):
         raise InputError("A node with a subgraph or a function cannot be anonymized: its body holds names and weights.")
     made = [name for node in case.nodes for name in node.outputs if name]
@@ -62,7 +62,7 @@ def renamed(case: Case) -> Case:
     )
 
 
-def randomized(case: Case, persists: Callable[[Case], bool]) -> tuple[Case, list[str]]:
+def randomized(case: ReproCase, persists: Callable[[ReproCase], bool]) -> tuple[ReproCase, list[str]]:
     """The case with random data, and the names of the data that had to stay. All at once, or else one by one."""
     private = [name for name in case.given if _is_data(case, name)]
     stayed: list[str] = []
@@ -90,7 +90,7 @@ def private_settings(settings: Settings, graph: Graph) -> list[str]:
     return found + ["custom_op_libraries"] * bool(settings.custom_op_libraries)
 
 
-def _is_data(case: Case, name: str) -> bool:
+def _is_data(case: ReproCase, name: str) -> bool:
     """Sizes, axes and a round constant such as an exponent are part of what the nodes compute."""
     value = case.given[name]
     if not is_numeric(value) or not value.size:
@@ -130,7 +130,7 @@ def _without_text(attribute: ir.Attr) -> ir.Attr:
     return ir.Attr(attribute.name, attribute.type, value)
 
 
-def _swaps(case: Case, names: list[str]) -> Iterator[Case]:
+def _swaps(case: ReproCase, names: list[str]) -> Iterator[ReproCase]:
     for draw in range(_DRAWS):
         random = np.random.default_rng([draw, *map(list(case.given).index, names)])
         swapped = {name: _other_than(case.given[name], random, draw) for name in names}

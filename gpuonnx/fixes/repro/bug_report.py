@@ -5,26 +5,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from gpuonnx.analysis.diff.verdict import Judgement
-from gpuonnx.fixes.repro.case import Case
+from gpuonnx.analysis.diff.verdict import NodeVerdict
+from gpuonnx.fixes.repro.case import ReproCase
 from gpuonnx.fixes.scripts import render
 from gpuonnx.fixes.settings import Settings
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.runtime.environment.snapshot import snapshot
 from gpuonnx.runtime.messages import attribute_text
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count
 
-_MOST_NODES = 40
-_MOST_VALUES = 16
+_MAX_NODES = 40
+_MAX_VALUES = 16
 _VERBS = {"error": "fails", "overflow": "overflows", "unstable": "magnifies rounding"}
 
 
 def bug_report(
-    record: Record,
-    judgement: Judgement,
+    record: RunRecord,
+    judgement: NodeVerdict,
     settings: Settings,
-    case: Case,
+    case: ReproCase,
     results: Mapping[str, Value],
     *,
     lines: Sequence[str],
@@ -58,7 +58,7 @@ def bug_report(
     )
 
 
-def _title(record: Record, judgement: Judgement, case: Case) -> str:
+def _title(record: RunRecord, judgement: NodeVerdict, case: ReproCase) -> str:
     subject = _word(judgement.step.node.op_type)
     if case.is_group:
         subject = "A model" if case.whole else f"A group of {count(len(case.nodes), 'node')} that ends in {subject}"
@@ -69,7 +69,7 @@ def _word(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9:]+", " ", text)[:60].strip() or "A node"
 
 
-def _blame(judgement: Judgement) -> list[str]:
+def _blame(judgement: NodeVerdict) -> list[str]:
     if judgement.verdict == "overflow":
         return ["The true result does not fit the tensor's type. That is the model's range, and no provider's bug."]
     if judgement.verdict == "unstable":
@@ -79,36 +79,36 @@ def _blame(judgement: Judgement) -> list[str]:
     return []
 
 
-def _model_lines(case: Case, results: Mapping[str, Value]) -> Iterator[str]:
+def _model_lines(case: ReproCase, results: Mapping[str, Value]) -> Iterator[str]:
     opsets = {**{node.domain: node.opset for node in case.nodes}, **case.opsets}
     yield f"opset  {', '.join(f'{domain!r} {at}' if domain else str(at) for domain, at in opsets.items())}"
     for name, value in case.given.items():
-        values = f" = {value.tolist()}" if 0 < getattr(value, "size", 0) <= _MOST_VALUES else ""
+        values = f" = {value.tolist()}" if 0 < getattr(value, "size", 0) <= _MAX_VALUES else ""
         yield f"{'weight' if name in case.constants else 'input '} {name!r} {describe(value)}{values}"
-    for node in case.nodes[:_MOST_NODES]:
+    for node in case.nodes[:_MAX_NODES]:
         arguments = [*map(repr, node.inputs), *(f"{key}={attribute_text(v)}" for key, v in node.attributes.items())]
         yield f"node   {', '.join(map(repr, node.outputs))} = {node.operator}({', '.join(arguments)})"
-    if len(case.nodes) > _MOST_NODES:
-        yield f"       and {len(case.nodes) - _MOST_NODES:,} more"
+    if len(case.nodes) > _MAX_NODES:
+        yield f"       and {len(case.nodes) - _MAX_NODES:,} more"
     yield from (f"output {name!r} {describe(results[name]) if name in results else ''}" for name in case.outputs)
 
 
-def _environment(record: Record) -> Mapping[str, Any]:
+def _environment(record: RunRecord) -> Mapping[str, Any]:
     """A stepper that has not finished has yet to take it."""
     return record.environment or snapshot()
 
 
-def _installed(record: Record) -> list[Mapping[str, Any]]:
+def _installed(record: RunRecord) -> list[Mapping[str, Any]]:
     found = _environment(record).get("onnxruntime", {})
     return [*(build for build in found.get("builds", ()) if build["state"] == "active"), *found.get("plugins", ())]
 
 
-def _runtime_packages(record: Record, settings: Settings) -> str:
+def _runtime_packages(record: RunRecord, settings: Settings) -> str:
     used = [each for each in _installed(record) if each.get("module", settings.plugin) == settings.plugin]
     return " ".join(f"{each['name']}=={each['version']}" for each in used) or "onnxruntime"
 
 
-def _environment_lines(record: Record, settings: Settings) -> Iterator[str]:
+def _environment_lines(record: RunRecord, settings: Settings) -> Iterator[str]:
     """Without paths, which hold users' names."""
     environment = _environment(record)
     yield f"provider: {record.provider} on {record.device}"

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.fusion.bisect import owned_steps
 from gpuonnx.errors import InputError
 from gpuonnx.fixes.settings import Settings
@@ -21,13 +21,13 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import host_nodes, parameter_positions
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, type_key, type_proto
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
-_MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
+_MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class ReproCase:
     nodes: Sequence[Node]
     given: Mapping[str, Value]  # all that the nodes read from outside
     constants: frozenset[str]  # those of them that are weights
@@ -56,7 +56,7 @@ class Case:
     def model(self, results: Mapping[str, Value]) -> onnx.ModelProto:
         """Outputs take their types from `results`, since ONNX's checker wants them declared."""
         held = self.whole.weights if self.whole else {name: self.given[name] for name in self.constants}
-        if any(_bytes(value) > _MOST_BYTES for value in [list(held.values()), *self.given.values(), *results.values()]):
+        if any(_bytes(value) > _MAX_BYTES for value in [list(held.values()), *self.given.values(), *results.values()]):
             raise InputError("The culprit's tensors are too large for ONNX's test-data layout, whose files hold 2 GB.")
         if self.whole:
             return ir.serde.serialize_model(editable(self.whole))
@@ -72,11 +72,11 @@ def _bytes(value: Value) -> int:
     return sum(map(_bytes, value)) if isinstance(value, list) else value.nbytes if isinstance(value, np.ndarray) else 0
 
 
-def cases(record: Record, judgement: Judgement, settings: Settings) -> Iterator[Case]:
+def cases(record: RunRecord, judgement: NodeVerdict, settings: Settings) -> Iterator[ReproCase]:
     """The models that may show the fault, smallest first."""
     graph = record.graph
     if judgement.earlier_feeds:
-        whole = Case(
+        whole = ReproCase(
             graph.nodes, record.feeds, frozenset(), graph.outputs, settings.optimization, graph.declared, is_group=True
         )
         weights = {name: graph.weights[name] for node in graph.nodes for name in node.reads if name in graph.weights}
@@ -102,15 +102,17 @@ def cases(record: Record, judgement: Judgement, settings: Settings) -> Iterator[
         yield _together(record, wider, settings)
     if record.kernels is not None:
         feeds = record.feeds
-        yield Case(graph.nodes, feeds, frozenset(), graph.outputs, settings.optimization, is_group=True, whole=graph)
+        yield ReproCase(
+            graph.nodes, feeds, frozenset(), graph.outputs, settings.optimization, is_group=True, whole=graph
+        )
 
 
-def _alone(record: Record, node: Node, settings: Settings) -> Case:
+def _alone(record: RunRecord, node: Node, settings: Settings) -> ReproCase:
     """As the diff ran it: unoptimized, and with its real shapes."""
     node = node.exit.whole if node.exit else node
     alone = replace(node, captures=node.capture_labels)
     sources = {name: source for name, source in zip(alone.reads, node.reads, strict=True) if name}
-    return Case(
+    return ReproCase(
         [alone],
         {name: _read(record, source) for name, source in sources.items()},
         frozenset(name for name, source in sources.items() if record.is_constant(source)),
@@ -120,7 +122,7 @@ def _alone(record: Record, node: Node, settings: Settings) -> Case:
     )
 
 
-def _together(record: Record, members: set[Node], settings: Settings) -> Case:
+def _together(record: RunRecord, members: set[Node], settings: Settings) -> ReproCase:
     graph = record.graph
     nodes = [node for node in graph.nodes if node in members]
     made = [name for node in nodes for name in node.outputs if name]
@@ -130,7 +132,9 @@ def _together(record: Record, members: set[Node], settings: Settings) -> Case:
     outputs = [name for name in made if name in graph.outputs or readers[name] - members]
     given = {name: _read(record, name) for name in outside}
     constants = frozenset(filter(record.is_constant, outside))
-    return Case(nodes, given, constants, outputs or made[-1:], settings.optimization, graph.declared, is_group=True)
+    return ReproCase(
+        nodes, given, constants, outputs or made[-1:], settings.optimization, graph.declared, is_group=True
+    )
 
 
 def _outside(nodes: Sequence[Node]) -> list[str]:
@@ -138,7 +142,7 @@ def _outside(nodes: Sequence[Node]) -> list[str]:
     return list(dict.fromkeys(name for node in nodes for name in node.reads if name not in made))
 
 
-def unstable_regions(record: Record, judgement: Judgement) -> list[list[Step]]:
+def unstable_regions(record: RunRecord, judgement: NodeVerdict) -> list[list[NodeRecord]]:
     """The steps from the rounding to the unstable node, all before that node, and all before its far outputs."""
     path = [step for step in record.steps if step.node.name in judgement.path]
     return [path, record.leading_to(judgement.step.node.outputs), record.leading_to(judgement.impacts)]
@@ -153,7 +157,7 @@ def _with_shape_arithmetic(graph: Graph, members: set[Node]) -> set[Node]:
     return found
 
 
-def _read(record: Record, name: str) -> Value:
+def _read(record: RunRecord, name: str) -> Value:
     if not record.has(name):
         raise InputError(f"No reproducer can be made: the result does not hold {name!r}, which the culprit reads.")
     return record.value(name)

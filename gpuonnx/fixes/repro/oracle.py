@@ -9,20 +9,20 @@ from functools import cached_property
 import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import Bounds
-from gpuonnx.analysis.numerics.compare import Comparison, Tolerance, compare, in_providers_order
+from gpuonnx.analysis.numerics.compare import NodeComparison, Tolerance, compare, in_providers_order
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, typical_size, widened
 from gpuonnx.analysis.numerics.output_error import FAR
 from gpuonnx.analysis.numerics.overflow import Overflow, find_overflows
-from gpuonnx.analysis.numerics.perturbation import Jitter, allowed_errors
+from gpuonnx.analysis.numerics.perturbation import PerturbedRuns, allowed_errors
 from gpuonnx.analysis.numerics.precision.allowed import allowed as allowed_lowerings
 from gpuonnx.analysis.outputs.instability import InstabilityFinder
 from gpuonnx.errors import Cause, Failure, InvalidNode, Unsupported
-from gpuonnx.fixes.repro.case import Case
-from gpuonnx.fixes.rerun import Outcome
+from gpuonnx.fixes.repro.case import ReproCase
+from gpuonnx.fixes.rerun import RunResult
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Array, Value, describe, is_float
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 _SHARED_WORDS = 0.7
 
@@ -49,14 +49,14 @@ def _in_type_of(own: Value, truth: Value) -> Value:
     return truth.astype(own.dtype) if is_float(own) and is_float(truth) else truth
 
 
-class Expectation:
+class Oracle:
     """The CPU's run of a case. Call its methods with numpy's warnings off."""
 
-    def __init__(self, case: Case, origin: Record, reference: Reference, tolerance: Tolerance) -> None:
+    def __init__(self, case: ReproCase, origin: RunRecord, reference: Reference, tolerance: Tolerance) -> None:
         self.case = case
         self._reference = reference
         self._tolerance = tolerance
-        self._record = record = Record(
+        self._record = record = RunRecord(
             origin.graph, "cpu", reference.device, tensors=dict(case.given), probed=origin.probed
         )
         self.rejection: Failure | None = None
@@ -70,7 +70,7 @@ class Expectation:
                 self.rejection = error.failure
                 break
             record.tensors.update({name: value for name, value in zip(node.outputs, results, strict=True) if name})
-            record.steps.append(Step(node, "cpu" if node.reads else "host"))
+            record.steps.append(NodeRecord(node, "cpu" if node.reads else "host"))
         self.results = {name: record.tensors[name] for name in case.outputs if not self.rejection}
         if case.is_unstable:
             self._finder = InstabilityFinder(record, reference, tolerance)
@@ -78,7 +78,7 @@ class Expectation:
                 name: _in_type_of(own, self._finder.truth.value(name)) for name, own in self.results.items()
             }
 
-    def fault(self, outcome: Outcome) -> Fault | None:
+    def fault(self, outcome: RunResult) -> Fault | None:
         """By the diff's own rules."""
         if outcome.failure or outcome.is_flagged:
             return Fault(outcome.failure.cause, outcome.failure) if outcome.failure else Fault(Cause.SANITIZER)
@@ -128,10 +128,10 @@ class Expectation:
         at, bounds = node.outputs.index(name), Bounds(node, self._inputs, self._reference)
         allowed = bounds.basic(want, want.dtype)
         with suppress(InvalidNode, Unsupported):
-            truth = self._reference.referee(node, self._inputs)[at]
+            truth = self._reference.execute_fp64(node, self._inputs)[at]
             if is_numeric(truth) and truth.shape == want.shape:
                 apart = np.where(np.isfinite(widened(want)), distance(truth, want), 0)
-                wider = bounds.basic(truth, want.dtype) + bounds.allowance(at, truth, want.dtype) + apart
+                wider = bounds.basic(truth, want.dtype) + bounds.conditioning_term(at, truth, want.dtype) + apart
                 allowed = np.maximum(allowed, np.where(np.isfinite(apart), wider, 0))
         return np.asarray(np.nan_to_num(allowed, posinf=np.inf))
 
@@ -142,7 +142,7 @@ class Expectation:
         gap = distance(got, want)
         return float(np.max(np.where(gap == 0, 0, gap / self._tolerance.bound(want)), initial=0))
 
-    def _comparison(self, got: Mapping[str, Value]) -> Comparison:
+    def _comparison(self, got: Mapping[str, Value]) -> NodeComparison:
         node = self.case.nodes[0]
         have, want = ([values.get(name) for name in node.outputs] for values in (got, self.results))
         expected, lowerings = (
@@ -156,5 +156,5 @@ class Expectation:
         return [self._record.value(name) for name in self.case.nodes[0].reads]
 
     @cached_property
-    def _jitter(self) -> Jitter:
-        return Jitter(self._record, self._reference, self.case.outputs)
+    def _jitter(self) -> PerturbedRuns:
+        return PerturbedRuns(self._record, self._reference, self.case.outputs)

@@ -5,67 +5,69 @@ from dataclasses import dataclass, field
 
 from gpuonnx.errors import Failure
 from gpuonnx.fixes.repro.anonymize import private_settings, randomized, renamed
-from gpuonnx.fixes.repro.case import Case
-from gpuonnx.fixes.repro.oracle import Expectation, Fault, is_same_failure
+from gpuonnx.fixes.repro.case import ReproCase
+from gpuonnx.fixes.repro.oracle import Fault, Oracle, is_same_failure
 from gpuonnx.fixes.repro.shrink import shrunk
-from gpuonnx.fixes.rerun import Bench
+from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.graph.io.load import load_graph
 from gpuonnx.graph.values import Value
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
-_MOST_SHRINKING_RUNS = 100
+_MAX_SHRINKING_RUNS = 100
 # A reproducer that is barely past its bound would convince nobody.
 _CLEAR_RATIO = 4
 
 
 @dataclass(frozen=True)
-class Refined:
-    case: Case
+class ReducedCase:
+    case: ReproCase
     got: Mapping[str, Value] = field(default_factory=dict)  # the provider's results, where they are known
     notes: list[str] = field(default_factory=list)
     private: list[str] | None = None  # what still holds real data; None if nothing was swapped
 
 
-def refined(cases: Iterable[Case], record: Record, bench: Bench, shrink: bool, anonymize: bool) -> Refined | None:
+def reduce_case(
+    cases: Iterable[ReproCase], record: RunRecord, rerunner: Rerunner, shrink: bool, anonymize: bool
+) -> ReducedCase | None:
     """None if there is nothing to keep private, and no case shows a fault that could be shrunk."""
     candidates = [renamed(case) if anonymize else case for case in cases if not case.whole]
-    trials = _Trials(record, bench)
+    trials = _Trials(record, rerunner)
     case = next(filter(trials.persists, candidates), None)
-    settings = private_settings(bench.settings, record.graph)
+    settings = private_settings(rerunner.settings, record.graph)
     if case is None:
         # With no fault to preserve, any random values will do.
         case, private = randomized(candidates[0], lambda swapped: True)
-        return Refined(case, private=private + settings) if anonymize else None
+        return ReducedCase(case, private=private + settings) if anonymize else None
     notes = []
     if shrink:
         before = case.size
-        case = shrunk(case, lambda smaller: trials.runs <= _MOST_SHRINKING_RUNS and trials.persists(smaller))
+        case = shrunk(case, lambda smaller: trials.runs <= _MAX_SHRINKING_RUNS and trials.persists(smaller))
         smaller = f"Its tensors were shrunk from {before:,} elements to {case.size:,}."
         notes.append(smaller if case.size < before else "No smaller tensors were found that show it.")
     if not anonymize:
-        return Refined(case, trials.got, notes)
+        return ReducedCase(case, trials.got, notes)
     case, private = randomized(case, trials.persists)
-    return Refined(case, trials.got, notes, private + settings)
+    return ReducedCase(case, trials.got, notes, private + settings)
 
 
 class _Trials:
-    def __init__(self, record: Record, bench: Bench) -> None:
+    def __init__(self, record: RunRecord, rerunner: Rerunner) -> None:
         self._record = record
-        self._bench = bench
+        self._rerunner = rerunner
         self._first: Fault | None = None
         self._rejection: Failure | None = None  # the CPU's, of the first case
         self.runs = 0
         self.got: Mapping[str, Value] = {}  # for the latest case in which the fault persisted
 
-    def persists(self, case: Case) -> bool:
+    def persists(self, case: ReproCase) -> bool:
         """The first case that shows any fault says which is meant."""
-        bench, first = self._bench, self._first
-        expectation = Expectation(case, self._record, bench.reference, bench.settings.tolerance)
+        rerunner, first = self._rerunner, self._first
+        expectation = Oracle(case, self._record, rerunner.reference, rerunner.settings.tolerance)
         rejection = expectation.rejection
         if first and not is_same_failure(self._rejection, rejection):
             return False
         self.runs += 1
-        outcome = bench.run(load_graph(case.model(expectation.results)), case.feeds, case.optimization)
+        outcome = rerunner.run(load_graph(case.model(expectation.results)), case.feeds, case.optimization)
         fault = expectation.fault(outcome)
         if not fault or (first and not _is_like(first, fault)):
             return False

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuonnx.fixes.repro.case import Case
+from gpuonnx.fixes.repro.case import ReproCase
 from gpuonnx.graph.values import Array, Value
 
 Axes = frozenset[tuple[str, int]]  # of equal length, and cut together
 _SHORT = 8
 
 
-def shrunk(case: Case, persists: Callable[[Case], bool]) -> Case:
+def shrunk(case: ReproCase, persists: Callable[[ReproCase], bool]) -> ReproCase:
     """`persists` also refuses the cuts that make the case invalid, and so needs no rule for any operator."""
     refused: set[tuple[Axes, int, int, int]] = set()
     while True:
@@ -25,7 +25,7 @@ def shrunk(case: Case, persists: Callable[[Case], bool]) -> Case:
             return case
 
 
-def _cuts(case: Case) -> Iterator[tuple[Axes, int, int, int]]:
+def _cuts(case: ReproCase) -> Iterator[tuple[Axes, int, int, int]]:
     """The longest axes first. Those of one length are likely to be tied: all of them, in pairs, then each alone."""
     by_length: dict[int, list[tuple[str, int]]] = {}
     for name, value in case.given.items():
@@ -48,7 +48,7 @@ def _windows(length: int) -> Iterator[tuple[int, int]]:
         yield 0, length - 1
 
 
-def _cut(case: Case, axes: Axes, length: int, start: int, kept: int) -> Case:
+def _cut(case: ReproCase, axes: Axes, length: int, start: int, kept: int) -> ReproCase:
     def part(name: str, value: Value) -> Value:
         if not isinstance(value, np.ndarray):
             return value

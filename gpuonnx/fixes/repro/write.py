@@ -10,17 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.errors import InputError
 from gpuonnx.fixes.repro.bug_report import bug_report
 from gpuonnx.fixes.repro.case import cases
 from gpuonnx.fixes.repro.folder import checked_folder, move_into, writing
-from gpuonnx.fixes.repro.oracle import Expectation, is_same_failure
-from gpuonnx.fixes.repro.reduce import Refined, refined
-from gpuonnx.fixes.rerun import Bench
+from gpuonnx.fixes.repro.oracle import Oracle, is_same_failure
+from gpuonnx.fixes.repro.reduce import ReducedCase, reduce_case
+from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.fixes.scripts import (
-    Finished,
-    Status,
+    ScriptResult,
+    ScriptStatus,
     adapter_argument,
     kernel_imports,
     render,
@@ -29,7 +29,7 @@ from gpuonnx.fixes.scripts import (
 )
 from gpuonnx.graph.values import Array, Value
 from gpuonnx.runtime.provider.kernel import Kernel
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing, printable
 
 
@@ -65,14 +65,19 @@ class Reproducer:
 
 
 def write_reproducer(
-    record: Record, judgement: Judgement, folder: str | os.PathLike[str], shrink: bool, anonymize: bool
+    record: RunRecord, judgement: NodeVerdict, folder: str | os.PathLike[str], shrink: bool, anonymize: bool
 ) -> Reproducer:
     record = record.with_values(judgement.evidence)
     target = checked_folder(folder, record.graph.files)
-    with Bench(record) as bench, np.errstate(all="ignore"), writing(target), tempfile.TemporaryDirectory() as scratch:
+    with (
+        Rerunner(record) as rerunner,
+        np.errstate(all="ignore"),
+        writing(target),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         drafts = []
-        for at, choice in enumerate(_choices(record, judgement, bench, shrink, anonymize)):
-            drafts.append(_Draft(record, judgement, bench, choice, Path(scratch, str(at))).write())
+        for at, choice in enumerate(_choices(record, judgement, rerunner, shrink, anonymize)):
+            drafts.append(_Draft(record, judgement, rerunner, choice, Path(scratch, str(at))).write())
             if drafts[-1].reproduced:
                 break
         best = drafts[-1] if drafts[-1].reproduced else drafts[0]
@@ -80,32 +85,34 @@ def write_reproducer(
     return replace(best, folder=target)
 
 
-def _choices(record: Record, judgement: Judgement, bench: Bench, shrink: bool, anonymize: bool) -> list[Refined]:
-    step, candidates = judgement.step, list(cases(record, judgement, bench.settings))
+def _choices(
+    record: RunRecord, judgement: NodeVerdict, rerunner: Rerunner, shrink: bool, anonymize: bool
+) -> list[ReducedCase]:
+    step, candidates = judgement.step, list(cases(record, judgement, rerunner.settings))
     got = {name: record.tensors[name] for name in step.node.outputs if name in record.tensors}
     if (shrink or anonymize) and judgement.earlier_feeds:
         raise InputError(
             "A fault that an earlier run sets up needs the whole model, and cannot be shrunk or anonymized."
         )
     if shrink or anonymize:
-        if record.kernels is None and (not bench.may_run or step.node.op_type in bench.settings.kernels):
+        if record.kernels is None and (not rerunner.may_run or step.node.op_type in rerunner.settings.kernels):
             raise InputError("To shrink or anonymize, diff the model again: a saved run holds no code to run.")
-        if choice := refined(candidates, record, bench, shrink, anonymize):
+        if choice := reduce_case(candidates, record, rerunner, shrink, anonymize):
             return [choice]
-    return [Refined(case, {} if step.failed else got) for case in candidates]
+    return [ReducedCase(case, {} if step.failed else got) for case in candidates]
 
 
 @dataclass(frozen=True)
 class _Draft:
-    record: Record
-    judgement: Judgement
-    bench: Bench
-    choice: Refined
+    record: RunRecord
+    judgement: NodeVerdict
+    rerunner: Rerunner
+    choice: ReducedCase
     folder: Path
 
     def write(self) -> Reproducer:
-        case, settings, folder = self.choice.case, self.bench.settings, self.folder
-        expectation = Expectation(case, self.record, self.bench.reference, settings.tolerance)
+        case, settings, folder = self.choice.case, self.rerunner.settings, self.folder
+        expectation = Oracle(case, self.record, self.rerunner.reference, settings.tolerance)
         expected, allowed = dict(expectation.results), expectation.allowed(self.choice.got)
         if self.judgement.verdict == "overflow":
             expected |= {found.tensor: _narrowest(found.truth) for found in expectation.overflows(self.choice.got)}
@@ -139,15 +146,15 @@ class _Draft:
     def _kernels(self) -> list[Kernel]:
         """Any of them may be called by the culprit's kernel, but one that cannot be imported must not be in the way."""
         operators = {(node.domain, node.op_type) for node in self.choice.case.nodes}
-        called = {each.op_type for each in self.judgement.step.activity.passes}
+        called = {each.op_type for each in self.judgement.step.kernel_log.passes}
         return [k for k in self.record.kernels or () if (k.domain, k.op_type) in operators or k.op_type in called]
 
     @property
     def _is_users_kernel(self) -> bool:
-        return self.judgement.step.node.op_type in self.bench.settings.kernels
+        return self.judgement.step.node.op_type in self.rerunner.settings.kernels
 
     def _script(self, expected: Mapping[str, Value]) -> str:
-        case, settings = self.choice.case, self.bench.settings
+        case, settings = self.choice.case, self.rerunner.settings
         sequences = [
             f"{prefix}_{at}.pb"
             for prefix, values in (("input", case.feeds), ("output", expected))
@@ -169,16 +176,16 @@ class _Draft:
             diff_arguments="".join(f", {name}={_number(value)}" for name, value in checks.items() if value is not None),
         )
 
-    def _run(self) -> tuple[bool, str, Finished]:
+    def _run(self) -> tuple[bool, str, ScriptResult]:
         """Whether it shows the fault, that in a sentence, and what the script told."""
         script, where = self.folder / "repro.py", "in a fresh process"
-        if not self.bench.may_run:
+        if not self.rerunner.may_run:
             verdict = "Not run: the saved run names provider options or libraries. Read repro.py, then run it."
-            return False, verdict, Finished("", Status())
+            return False, verdict, ScriptResult("", ScriptStatus())
         if kernel_imports(self._kernels) is None:
             finished, where = self._run_here(script), "with your kernel, which repro.py has yet to be given"
         else:
-            finished = run_script(script, self.bench.settings)
+            finished = run_script(script, self.rerunner.settings)
         size = "the whole model" if self.choice.case.whole else count(len(self.choice.case.nodes), "node")
         if finished.status.state == "unavailable":
             return False, "Not reproduced: the script cannot be run on this machine.", finished
@@ -195,15 +202,15 @@ class _Draft:
             return False, f"Not reproduced: {size} alone goes wrong in another way, {where}.", finished
         return True, f"Reproduced with {size}, {where}.", finished
 
-    def _run_here(self, script: Path) -> Finished:
+    def _run_here(self, script: Path) -> ScriptResult:
         printed: list[str] = []
-        told = [Status()]
+        told = [ScriptStatus()]
         main = runpy.run_path(str(script))["main"]
-        main(self._kernels, printed.append, lambda *facts, **more: told.append(Status(*facts, **more)))
-        return Finished("\n".join(printed), told[-1])
+        main(self._kernels, printed.append, lambda *facts, **more: told.append(ScriptStatus(*facts, **more)))
+        return ScriptResult("\n".join(printed), told[-1])
 
-    def _is_same_fault(self, finished: Finished) -> bool:
-        if self.bench.settings.providers:
+    def _is_same_fault(self, finished: ScriptResult) -> bool:
+        if self.rerunner.settings.providers:
             return is_same_failure(self.judgement.failure, finished.failure)
         return finished.status.verdict == self.judgement.verdict
 

@@ -11,13 +11,13 @@ import onnx_ir as ir
 
 from gpuonnx.errors import Cause, Failure
 from gpuonnx.fixes.float16.convert import Converter
-from gpuonnx.fixes.rerun import Bench, Outcome
+from gpuonnx.fixes.rerun import Rerunner, RunResult
 from gpuonnx.fixes.scripts import adapter_argument, kernel_imports, render, run_script
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.save import editable, graph_of, write_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 _BY_NAME, _BY_MARK = "session.name_based_layer_assignment", "session.layer_assignment_settings"
 _MARK = "keep_on_cpu"
@@ -31,17 +31,17 @@ class Change:
     float32: tuple[str, ...] = ()
 
 
-class Changed:
+class PatchedModel:
     """A model with a change made."""
 
-    def __init__(self, change: Change, record: Record, converter: Converter, bench: Bench) -> None:
-        self._change, self._record, self._bench = change, record, bench
+    def __init__(self, change: Change, record: RunRecord, converter: Converter, rerunner: Rerunner) -> None:
+        self._change, self._record, self._rerunner = change, record, rerunner
         self.model = model = editable(record.graph)
         self.is_edited = bool(change.float32)
         pinned = [copy for node, copy in _counterparts(record.graph, model.graph, model) if node.name in change.on_cpu]
         if change.float32:
             converter.convert(model, change.float32)
-        self._entries = self._pin(pinned) if pinned and bench.settings.providers else {}
+        self._entries = self._pin(pinned) if pinned and rerunner.settings.providers else {}
 
     def _pin(self, pinned: Sequence[ir.Node]) -> dict[str, str]:
         """onnxruntime matches parts of names. Where that would catch other nodes, the model gets marks instead."""
@@ -57,7 +57,7 @@ class Changed:
 
     def code(self, path: str) -> str:
         """Python that opens `session` on the model at this path."""
-        change, settings = self._change, self._bench.settings
+        change, settings = self._change, self._rerunner.settings
         if not settings.providers:
             kernels = self._record.kernels or ()
             return render(
@@ -74,13 +74,13 @@ class Changed:
 
     @property
     def _all_on_cpu(self) -> list[str]:
-        return [*self._bench.settings.on_cpu, *self._change.on_cpu]
+        return [*self._rerunner.settings.on_cpu, *self._change.on_cpu]
 
-    def run(self, samples: Sequence[Mapping[str, Value]]) -> list[Outcome]:
-        settings = self._bench.settings
+    def run(self, samples: Sequence[Mapping[str, Value]]) -> list[RunResult]:
+        settings = self._rerunner.settings
         if not settings.providers:
             graph = graph_of(self.model)
-            return [self._bench.run(graph, feeds, on_cpu=self._all_on_cpu) for feeds in samples]
+            return [self._rerunner.run(graph, feeds, on_cpu=self._all_on_cpu) for feeds in samples]
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
             folder = Path(name)
             code = self.code(str(write_model(self.model, folder / "model.onnx")))
@@ -90,9 +90,9 @@ class Changed:
             finished = run_script(folder / "confirm.py", settings, len(samples))
             if finished.status.state != "right":
                 failure = finished.failure or Failure(Cause.PROVIDER_ERROR, finished.output[-300:])
-                return [Outcome(failure=failure)] * len(samples)
+                return [RunResult(failure=failure)] * len(samples)
             results = pickle.loads((folder / "outputs").read_bytes())
-        return [Outcome(dict(zip(self._record.graph.outputs, outputs, strict=True))) for outputs in results]
+        return [RunResult(dict(zip(self._record.graph.outputs, outputs, strict=True))) for outputs in results]
 
 
 def _counterparts(graph: Graph, copy: ir.Graph, model: ir.Model) -> Iterator[tuple[Node, ir.Node]]:

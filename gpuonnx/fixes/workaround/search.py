@@ -10,24 +10,24 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.fusion.bisect import Group, owned_steps
 from gpuonnx.analysis.fusion.findings import LEVELS
-from gpuonnx.analysis.minimize import fewest
+from gpuonnx.analysis.minimize import minimize
 from gpuonnx.errors import Cause, InputError
 from gpuonnx.files_in_use import NEW_MODEL
 from gpuonnx.fixes.float16.convert import Converter
 from gpuonnx.fixes.repro.case import unstable_regions
-from gpuonnx.fixes.rerun import Bench, unrepeatable
-from gpuonnx.fixes.workaround.apply import Change, Changed
+from gpuonnx.fixes.rerun import Rerunner, unrepeatable
+from gpuonnx.fixes.workaround.apply import Change, PatchedModel
 from gpuonnx.fixes.workaround.confirm import Attempt, RightOutputs
-from gpuonnx.fixes.workaround.upcast import Unmendable, overflow_region
+from gpuonnx.fixes.workaround.upcast import NoWorkaround, overflow_region
 from gpuonnx.graph.io.save import editable, graph_of, publish_model
 from gpuonnx.graph.node import Node
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing, printable
 
-_MOST_TRIALS = 24
+_MAX_TRIALS = 24
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +59,7 @@ class Workaround:
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _NodeFix:
     """What is done about one culprit."""
 
     on_cpu: tuple[str, ...] = ()
@@ -67,7 +67,7 @@ class _Piece:
 
 
 def find_workaround(
-    runs: Sequence[tuple[Record, Sequence[Judgement]]], path: str | os.PathLike[str] | None
+    runs: Sequence[tuple[RunRecord, Sequence[NodeVerdict]]], path: str | os.PathLike[str] | None
 ) -> Workaround:
     """One change for all the runs, which are of one Session."""
     record = runs[0][0]
@@ -78,16 +78,16 @@ def find_workaround(
         )
     if path is not None:
         record.graph.files.claim(path, NEW_MODEL)
-    with Bench(record) as bench, np.errstate(all="ignore"):
+    with Rerunner(record) as rerunner, np.errstate(all="ignore"):
         try:
-            return _Search(runs, bench).workaround(path)
-        except Unmendable as reason:
+            return _Search(runs, rerunner).workaround(path)
+        except NoWorkaround as reason:
             return Workaround(False, f"No workaround was found: {reason}.")
 
 
 class _Search:
-    def __init__(self, runs: Sequence[tuple[Record, Sequence[Judgement]]], bench: Bench) -> None:
-        self._record, self._bench = runs[0][0], bench
+    def __init__(self, runs: Sequence[tuple[RunRecord, Sequence[NodeVerdict]]], rerunner: Rerunner) -> None:
+        self._record, self._rerunner = runs[0][0], rerunner
         self._graph = self._record.graph
         self._records = [record for record, _ in runs]
         self._samples = [record.original_feeds for record in self._records]
@@ -102,10 +102,10 @@ class _Search:
         if not self._culprits and not self._pinned:
             return Workaround(False, "There is nothing to work around: the diff found no culprit.")
         if rejected := next((done for done in self._culprits if done.cpu_rejects), None):
-            raise Unmendable(f"the CPU cannot run {rejected.step.node.name!r} either, so the model must be mended")
-        before = self._result(Change(self._bench.settings.optimization))
+            raise NoWorkaround(f"the CPU cannot run {rejected.step.node.name!r} either, so the model must be mended")
+        before = self._result(Change(self._rerunner.settings.optimization))
         if before.is_right and self._needs_new_sessions:
-            return self._found(Change(self._bench.settings.optimization), before, path)
+            return self._found(Change(self._rerunner.settings.optimization), before, path)
         if before.is_right:
             message = f"No workaround is needed for these inputs: as the model is shipped, {before}."
             return Workaround(False, message, error_before=before.error)
@@ -116,17 +116,19 @@ class _Search:
         lines = [f"No workaround was found. As it is, {before}.", *(["Tried:", *tried] if tried else [])]
         return Workaround(False, "\n".join(lines), error_before=before.error)
 
-    def _candidates(self) -> Iterator[tuple[str, list[_Piece]]]:
+    def _candidates(self) -> Iterator[tuple[str, list[_NodeFix]]]:
         """Float32 keeps a node on the GPU, and so comes before the CPU. A lower level slows the whole model."""
-        settings = self._bench.settings
+        settings = self._rerunner.settings
         alone = [done for done in self._culprits if not done.group and done.verdict in ("mismatch", "error")]
-        base = [_Piece(float32=tuple(self._region))] * bool(self._region) + [_Piece((name,)) for name in self._pinned]
-        on_cpu = [_Piece((self._own_name(done.step.node),)) for done in alone]
+        base = [_NodeFix(float32=tuple(self._region))] * bool(self._region) + [
+            _NodeFix((name,)) for name in self._pinned
+        ]
+        on_cpu = [_NodeFix((self._own_name(done.step.node),)) for done in alone]
         wider = [
-            _Piece(float32=piece.on_cpu) if done.mismatches and self._converter.can_convert(done.step.node) else piece
+            _NodeFix(float32=piece.on_cpu) if done.mismatches and self._converter.can_convert(done.step.node) else piece
             for done, piece in zip(alone, on_cpu, strict=True)
         ]
-        groups = [_Piece(done.group) for done in self._culprits if done.group and done.cause != Cause.EARLIER_RUN]
+        groups = [_NodeFix(done.group) for done in self._culprits if done.group and done.cause != Cause.EARLIER_RUN]
         lower = LEVELS[: LEVELS.index(settings.optimization)][::-1] if settings.providers else ()
         for level in lower if groups else (settings.optimization, *lower):
             for steadying, pieces in itertools.product(self._steadying(), (wider, on_cpu)):
@@ -137,25 +139,25 @@ class _Search:
                 for each in self._steadying()
             )
 
-    def _steadying(self) -> Iterator[list[_Piece]]:
+    def _steadying(self) -> Iterator[list[_NodeFix]]:
         """For the unstable nodes: float32 and then the CPU, from where each one's error began, or from the start."""
         regions = [unstable_regions(record, done) for record, done in self._unstable]
         for is_wider, reach in itertools.product((True, False), (0, -1)) if regions else ():
             nodes = [step.node for each in regions for step in each[reach] if step.placement != "host"]
             if not is_wider:
-                yield [_Piece((self._own_name(node),)) for node in nodes]
-            elif wider := [_Piece(float32=(node.name,)) for node in nodes if self._converter.can_convert(node)]:
+                yield [_NodeFix((self._own_name(node),)) for node in nodes]
+            elif wider := [_NodeFix(float32=(node.name,)) for node in nodes if self._converter.can_convert(node)]:
                 yield wider
         yield from [] if regions else [[]]
 
-    def _reduced(self, level: str, pieces: Sequence[_Piece]) -> Change:
-        def suffices(some: Sequence[_Piece]) -> bool:
+    def _reduced(self, level: str, pieces: Sequence[_NodeFix]) -> Change:
+        def suffices(some: Sequence[_NodeFix]) -> bool:
             return self._result(self._change(level, some)).is_right
 
-        return self._change(level, [] if suffices([]) else fewest(pieces, suffices, _MOST_TRIALS)[0])
+        return self._change(level, [] if suffices([]) else minimize(pieces, suffices, _MAX_TRIALS)[0])
 
     @staticmethod
-    def _change(level: str, pieces: Sequence[_Piece]) -> Change:
+    def _change(level: str, pieces: Sequence[_NodeFix]) -> Change:
         on_cpu = dict.fromkeys(name for piece in pieces for name in piece.on_cpu)
         return Change(level, tuple(on_cpu), tuple(dict.fromkeys(name for piece in pieces for name in piece.float32)))
 
@@ -173,43 +175,43 @@ class _Search:
                 self._results[change] = Attempt(all(one.is_right for one in each), max(one.error for one in each))
         return self._results[change]
 
-    def _changed(self, change: Change) -> Changed:
-        return Changed(change, self._record, self._converter, self._bench)
+    def _changed(self, change: Change) -> PatchedModel:
+        return PatchedModel(change, self._record, self._converter, self._rerunner)
 
     @cached_property
     def _truths(self) -> list[RightOutputs]:
         """For each sample, a CPU run in which nothing overflows. Empty if all that can be asked is that it runs."""
-        graph, bench = self._graph, self._bench
+        graph, rerunner = self._graph, self._rerunner
         if self._region:
             graph = graph_of(self._converter.convert(editable(graph), self._region))
-        records = [bench.record(graph, feeds) for feeds in self._samples]
+        records = [rerunner.record(graph, feeds) for feeds in self._samples]
         if reason := next(filter(None, map(unrepeatable, records)), ""):
             if all(done.verdict == "error" for done in self._culprits):
                 return []
-            raise Unmendable(f"none could be confirmed, since {reason}")
+            raise NoWorkaround(f"none could be confirmed, since {reason}")
         unstable = {output for _, done in self._unstable for output in done.impacts}
         return [
-            RightOutputs(Group(graph.nodes, record, bench.reference, bench.settings.tolerance), unstable)
+            RightOutputs(Group(graph.nodes, record, rerunner.reference, rerunner.settings.tolerance), unstable)
             for record in records
         ]
 
     @cached_property
     def _converter(self) -> Converter:
-        record, bench = self._record, self._bench
+        record, rerunner = self._record, self._rerunner
         is_whole = all(record.has(name) for node in self._graph.nodes for name in node.outputs)
-        types = record if is_whole else bench.record(self._graph, self._samples[0])
-        return Converter(types, bench.reference, np.float16, np.float32)
+        types = record if is_whole else rerunner.record(self._graph, self._samples[0])
+        return Converter(types, rerunner.reference, np.float16, np.float32)
 
     @cached_property
     def _region(self) -> list[str]:
         seeds = [done.step.node for done in self._culprits if done.verdict == "overflow"]
-        return overflow_region(self._graph, self._samples, seeds, self._converter, self._bench) if seeds else []
+        return overflow_region(self._graph, self._samples, seeds, self._converter, self._rerunner) if seeds else []
 
     @cached_property
     def _pinned(self) -> list[str]:
         """onnxruntime's untouched model knows nothing of the Session's on_cpu, which may be hiding a culprit."""
-        steps = [step for record in self._records for step in record.steps if self._bench.settings.providers]
-        kept = (step.node for step in steps if step.is_pinned and self._bench.settings.on_cpu)
+        steps = [step for record in self._records for step in record.steps if self._rerunner.settings.providers]
+        kept = (step.node for step in steps if step.is_pinned and self._rerunner.settings.on_cpu)
         return list(dict.fromkeys(map(self._own_name, kept)))
 
     def _own_name(self, node: Node) -> str:
@@ -226,12 +228,12 @@ class _Search:
             parts.append(f"keep {count(len(change.on_cpu), 'node')} on the CPU ({listing(change.on_cpu)})")
         if change.float32:
             parts.append(f"keep {count(len(change.float32), 'node')} in float32 ({listing(change.float32)})")
-        if change.optimization != self._bench.settings.optimization:
+        if change.optimization != self._rerunner.settings.optimization:
             parts.append(f"lower the optimization level to {change.optimization!r}")
         return ", and ".join(parts)
 
     def _found(self, change: Change, before: Attempt, path: str | os.PathLike[str] | None) -> Workaround:
-        settings, changed, after = self._bench.settings, self._changed(change), self._result(change)
+        settings, changed, after = self._rerunner.settings, self._changed(change), self._result(change)
         if self._needs_new_sessions and before.is_right:  # that was measured with new sessions too
             before = Attempt(False, max(done.impact for done in self._culprits), self._culprits[0].failure)
         lines = [f"Workaround: {self._words(change)}.", f"Before, {before}.", f"After, {after}."]

@@ -7,20 +7,24 @@ import numpy as np
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.fixes.float16.convert import Converter
-from gpuonnx.fixes.rerun import Bench
+from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.save import editable, graph_of
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, is_float
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 
-class Unmendable(Exception):
+class NoWorkaround(Exception):
     """The argument says why, as a clause."""
 
 
 def overflow_region(
-    graph: Graph, samples: Sequence[Mapping[str, Value]], seeds: Sequence[Node], converter: Converter, bench: Bench
+    graph: Graph,
+    samples: Sequence[Mapping[str, Value]],
+    seeds: Sequence[Node],
+    converter: Converter,
+    rerunner: Rerunner,
 ) -> list[str]:
     """Each overflowing node, and those after it until the values fit again. One overflow may hide the next."""
 
@@ -28,32 +32,32 @@ def overflow_region(
         return graph_of(converter.convert(editable(graph), names))
 
     all_wide = widened(graph.nodes_by_name)
-    too_large = {name for feeds in samples for name in _too_large(bench.record(all_wide, feeds))}
+    too_large = {name for feeds in samples for name in _too_large(rerunner.record(all_wide, feeds))}
     region: set[str] = set()
     while seeds:
         for seed in seeds:
             if seed.name in region or not converter.can_convert(seed):
-                raise Unmendable(_obstacle(seed, graph))
+                raise NoWorkaround(_obstacle(seed, graph))
         region.update(seed.name for seed in seeds)
         for node in graph.nodes:
             sources = (graph.producers[name] for name in too_large.intersection(node.reads) if name in graph.producers)
             if any(source.name in region for source in sources) and converter.can_convert(node):
                 region.add(node.name)
         mended = widened(region)
-        seeds = [node for feeds in samples for node in _overflowing(mended, feeds, bench)]
+        seeds = [node for feeds in samples for node in _overflowing(mended, feeds, rerunner)]
     return [node.name for node in graph.nodes if node.name in region]
 
 
-def _too_large(record: Record) -> list[str]:
+def _too_large(record: RunRecord) -> list[str]:
     def is_too_large(value: Value) -> bool:
         return is_float(value) and bool((np.isinf(value.astype(np.float16)) & np.isfinite(value)).any())
 
     return [name for name in record.tensors if is_too_large(record.tensors[name])]
 
 
-def _overflowing(graph: Graph, feeds: Mapping[str, Value], bench: Bench) -> list[Node]:
-    run, record = bench.recording(graph, feeds)
-    judge = Judge(record, bench.reference, Tolerance())
+def _overflowing(graph: Graph, feeds: Mapping[str, Value], rerunner: Rerunner) -> list[Node]:
+    run, record = rerunner.recording(graph, feeds)
+    judge = Judge(record, rerunner.reference, Tolerance())
     for step in run:
         judge.observe(step)
     return [done.step.node for done in judge.conclude() if done.verdict == "overflow"]

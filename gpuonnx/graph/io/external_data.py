@@ -15,7 +15,7 @@ from gpuonnx.graph.io.file_magic import HEAD, PLACEHOLDERS, foreign_kind
 # Smaller files are read: Windows lets nobody overwrite a file that is mapped.
 SMALLEST_MAPPED = 64 << 20
 # Each mapping holds a file descriptor, and some exporters write a file for each weight.
-_MOST_MAPPED = os.sysconf("SC_OPEN_MAX") // 4 if hasattr(os, "sysconf") else 4096
+_MAX_MAPPED = os.sysconf("SC_OPEN_MAX") // 4 if hasattr(os, "sysconf") else 4096
 
 
 def attach_external_data(model: ir.Model, path: Path | None) -> "list[DataFile]":
@@ -120,7 +120,7 @@ class _Files:
                 raise ModelError(f"{subject}, which leads outside the model's folder. Such a file is never read.")
             if not path.is_file():
                 raise ModelError(f"{subject}, but there is no such file in {folder}. It must travel with the model.")
-            file = DataFile(path, may_map=self._mapped < _MOST_MAPPED)
+            file = DataFile(path, may_map=self._mapped < _MAX_MAPPED)
         except OSError as error:
             raise ModelError(f"{subject}, which cannot be read: {error.strerror}.") from error
         self._mapped += file.is_mapped

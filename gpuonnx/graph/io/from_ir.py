@@ -18,11 +18,11 @@ def standard_domain(domain: str) -> str:
 
 def build_graph(source: ir.Graph, imports: Imports) -> Graph:
     tensors = _tensors(source)
-    return replace(_build(source, _Place(imports, tensors)), weights=Weights(tensors))
+    return replace(_build(source, _NameScope(imports, tensors)), weights=Weights(tensors))
 
 
 @dataclass(frozen=True)
-class _Place:
+class _NameScope:
     """Where in the model a graph stands."""
 
     imports: Imports
@@ -32,7 +32,7 @@ class _Place:
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)  # of the enclosing function call
 
 
-def _build(source: ir.Graph, place: _Place) -> Graph:
+def _build(source: ir.Graph, place: _NameScope) -> Graph:
     if len(place.path) > DEEPEST:
         raise ModelError(f"Subgraphs and function calls nest more than {DEEPEST} deep under {place.path[0]!r}.")
     nodes = [_node(node, name, place) for node, name in zip(source, _unique_names(list(source)), strict=True)]
@@ -50,7 +50,7 @@ def _tensors(source: ir.Graph) -> dict[str, ir.TensorProtocol]:
     return {name: value.const_value for name, value in source.initializers.items() if value.const_value is not None}
 
 
-def _hoist(name: str, tensor: ir.TensorProtocol, place: _Place) -> str:
+def _hoist(name: str, tensor: ir.TensorProtocol, place: _NameScope) -> str:
     name = unused_name("/".join([*place.path, name]), place.model_tensors)
     place.model_tensors[name] = tensor
     return name
@@ -62,7 +62,7 @@ def unused_name(name: str, *taken: Container[str]) -> str:
     return name
 
 
-def _node(source: ir.Node, name: str, place: _Place) -> Node:
+def _node(source: ir.Node, name: str, place: _NameScope) -> Node:
     attributes = {}
     for key, attribute in source.attributes.items():
         given = place.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
@@ -85,11 +85,11 @@ def _node(source: ir.Node, name: str, place: _Place) -> Node:
     return replace(node, bodies=bodies) if bodies else node
 
 
-def _bodies(node: Node, place: _Place) -> dict[str, Graph]:
+def _bodies(node: Node, place: _NameScope) -> dict[str, Graph]:
     if function := node.function:
         imports = replace(place.imports, opsets={**place.imports.opsets, **function.opset_imports})
         arguments = {**function.attributes, **node.source}
-        inside = _Place(imports, place.model_tensors, (*place.path, node.name), arguments=arguments)
+        inside = _NameScope(imports, place.model_tensors, (*place.path, node.name), arguments=arguments)
         return {"": _build(function.graph, inside)}
     outer = frozenset(node.captures)  # each is checked where this node reads it
     return {

@@ -21,8 +21,8 @@ from gpuonnx.graph.io.file_magic import HEAD, IR_VERSION, foreign_kind
 from gpuonnx.graph.io.from_ir import build_graph
 from gpuonnx.graph.io.normalize import stored_array, text_of, tidy
 from gpuonnx.graph.io.text_formats import is_text_model, read_text_model
-from gpuonnx.graph.io.zero_copy import Irregular, read_apart
-from gpuonnx.graph.limits import require_bearable_calls
+from gpuonnx.graph.io.zero_copy import Irregular, read_zero_copy
+from gpuonnx.graph.limits import check_call_limits
 from gpuonnx.graph.node import Imports
 from gpuonnx.graph.schema import require_attribute_types
 from gpuonnx.graph.values import Array
@@ -39,7 +39,7 @@ def load_graph(source: ModelSource) -> Graph:
     with _refusals(label):
         model = _model_of(*_without_weights(*_proto_of(path or source, label)), label)
         data_files = attach_external_data(model, path and path.absolute())
-        require_bearable_calls(model)
+        check_call_limits(model)
         graph = build_graph(model.graph, Imports(dict(model.opset_imports), dict(model.functions)))
         for node in graph.all_nodes():
             require_attribute_types(node)
@@ -111,7 +111,7 @@ def _read(path: Path) -> tuple[bytes, dict[int, Array]]:
             if (size := os.fstat(file.fileno()).st_size) <= _LARGEST_PROTO:
                 if size and file.seekable() and file.peek().startswith(IR_VERSION):
                     with suppress(Irregular):
-                        return read_apart(file, size)
+                        return read_zero_copy(file, size)
                     file.seek(0)
                 return file.read(), {}
             _require_not_foreign(file.read(HEAD), str(path))

@@ -13,7 +13,7 @@ from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.from_ir import build_graph
 from gpuonnx.graph.node import Imports
 
-_MOST_INLINE_BYTES = 1 << 30  # protobuf's limit is twice that
+_MAX_INLINE_BYTES = 1 << 30  # protobuf's limit is twice that
 
 
 def editable(graph: Graph) -> ir.Model:
@@ -30,7 +30,7 @@ def graph_of(model: ir.Model) -> Graph:
 def write_model(model: ir.Model, path: Path) -> Path:
     """Weights too large for one file go into a second, whose name has ".data" added."""
     tensors = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
-    if sum(tensor.nbytes for tensor in tensors) > _MOST_INLINE_BYTES:
+    if sum(tensor.nbytes for tensor in tensors) > _MAX_INLINE_BYTES:
         ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
     else:
         ir.save(model, path, format="protobuf")

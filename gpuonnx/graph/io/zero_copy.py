@@ -14,8 +14,8 @@ _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
-_LEAST_APART = 4096  # bytes
-_MOST_PARTS = 64  # of an initializer; strings and unpacked numbers are a field each
+_MIN_APART = 4096  # bytes
+_MAX_PARTS = 64  # of an initializer; strings and unpacked numbers are a field each
 _ALIGNMENT = 64
 
 
@@ -30,7 +30,7 @@ class _Field(NamedTuple):
     end: int
 
 
-def read_apart(file: io.BufferedReader, size: int) -> tuple[bytes, dict[int, Array]]:
+def read_zero_copy(file: io.BufferedReader, size: int) -> tuple[bytes, dict[int, Array]]:
     """The model without its large initializers' `raw_data`, and those bytes by each initializer's position."""
     model, spans, position = [], {}, 0
     for outer in _fields(file, 0, size):
@@ -40,7 +40,7 @@ def read_apart(file: io.BufferedReader, size: int) -> tuple[bytes, dict[int, Arr
         graph = []
         for field in _fields(file, outer.body, outer.end):
             is_large = _is_large(field, _INITIALIZER)
-            parts = list(islice(_fields(file, field.body, field.end), _MOST_PARTS if is_large else 0))
+            parts = list(islice(_fields(file, field.body, field.end), _MAX_PARTS if is_large else 0))
             data = [part for part in parts if part.number == _RAW_DATA]
             if len(data) == 1 and _is_large(data[0], _RAW_DATA) and parts[-1].end == field.end:
                 spans[position] = data[0]
@@ -66,7 +66,7 @@ def _contents(file: io.BufferedReader, spans: dict[int, _Field]) -> dict[int, Ar
 
 
 def _is_large(field: _Field, number: int) -> bool:
-    return field.number == number and field.end - field.body >= _LEAST_APART
+    return field.number == number and field.end - field.body >= _MIN_APART
 
 
 def _fields(file: io.BufferedReader, start: int, end: int) -> Iterator[_Field]:

@@ -13,7 +13,7 @@ import onnx
 from gpuonnx.errors import Cause, Failure, Unsupported
 from gpuonnx.graph.extract import input_names, one_node_model
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.op_traits import PICKERS
+from gpuonnx.graph.op_traits import GATHER_OPS
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, type_key
 from gpuonnx.providers.ort_import import import_onnxruntime
@@ -115,7 +115,7 @@ def _numpy_runner(node: Node, types: Sequence[Any]) -> Runner:
     lock = threading.Lock()  # its operators keep state
 
     def run(feeds: dict[str, Value]) -> list[Value]:
-        if node.operator not in PICKERS:  # some of its operators write to their inputs
+        if node.operator not in GATHER_OPS:  # some of its operators write to their inputs
             feeds = {name: value.copy() if hasattr(value, "copy") else value for name, value in feeds.items()}
         with lock:
             return [np.asarray(value) if np.isscalar(value) else value for value in evaluator.run(None, feeds)]

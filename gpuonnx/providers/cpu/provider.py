@@ -11,18 +11,18 @@ from onnx import TensorProto
 
 from gpuonnx.errors import HostOutOfMemory, InvalidNode, Unsupported
 from gpuonnx.graph.attributes.matmul_nbits import MATMUL_NBITS
-from gpuonnx.graph.limits import require_bearable
-from gpuonnx.graph.node import Exit, Node
-from gpuonnx.graph.op_traits import PICKERS, parameter_positions
+from gpuonnx.graph.limits import check_size_limits
+from gpuonnx.graph.node import Node, SubgraphOutput
+from gpuonnx.graph.op_traits import GATHER_OPS, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema, require_valid_shapes
 from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_beyond_numpy, is_float, same, type_key
 from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine, ort_failure
 from gpuonnx.providers.cpu.ops import from_table
 from gpuonnx.providers.cpu.ops.activations import with_limits
 from gpuonnx.providers.cpu.user_reference import BrokenReference, call_reference, retyped
-from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.runtime.provider.kernel import Kernel
-from gpuonnx.runtime.provider.kernel_log import Activity
+from gpuonnx.runtime.provider.kernel_log import KernelLog
 
 # Stands for a finite result too large even for float64, and can still be squared.
 _HUGE = 1e150
@@ -31,9 +31,9 @@ _HUGE = 1e150
 class CpuProvider:
     name = "cpu"
     placement: Literal["cpu"] = "cpu"
-    losses = 0
+    device_loss_count = 0
 
-    def __init__(self, custom: Registry, libraries: Sequence[str] = ()) -> None:
+    def __init__(self, custom: KernelRegistry, libraries: Sequence[str] = ()) -> None:
         self._custom = custom
         self._libraries = libraries
         self._types = TypeChecker()
@@ -46,19 +46,19 @@ class CpuProvider:
     def is_thread_safe(self) -> bool:
         return not self._libraries and not any(kernel.reference for kernel in self._custom)
 
-    def runs_whole(self, node: Node) -> bool:
+    def has_kernel_for_body(self, node: Node) -> bool:
         return False
 
     def recover(self) -> int:
-        return self.losses
+        return self.device_loss_count
 
-    def adopt(self, name: str, value: Value, constant: bool) -> Value:
+    def upload(self, name: str, value: Value, constant: bool) -> Value:
         return value
 
-    def fetch(self, handle: Value) -> Value:
+    def download(self, handle: Value) -> Value:
         return handle
 
-    def execute(self, node: Node, inputs: Sequence[Value], activity: Activity | None = None) -> list[Value]:
+    def execute(self, node: Node, inputs: Sequence[Value], kernel_log: KernelLog | None = None) -> list[Value]:
         """Raises InvalidNode if the CPU rejects the node, and Unsupported if it cannot compute it."""
         if node.exit:
             return _leave(node, node.exit, inputs, self.execute)
@@ -74,39 +74,39 @@ class CpuProvider:
             if node.operator == "Constant":  # checking its type would copy its tensor
                 return from_table("OVERRIDES", node, inputs)
             dtypes = self._types.output_dtypes(node, [type_key(value) for value in inputs])
-            require_bearable(node, inputs)
+            check_size_limits(node, inputs)
             with suppress(Unsupported):
                 return from_table("OVERRIDES", node, inputs)
             if any(dtype is None for name, dtype in zip(node.outputs, dtypes, strict=True) if name):
                 return self._from_engines(node, inputs, dtypes)
             # Half precision is computed in float32 and rounded once: onnx.reference keeps sums in float16.
-            wide = inputs if node.operator in PICKERS else _converted(node, inputs, HALF_FLOATS, np.float32)
+            wide = inputs if node.operator in GATHER_OPS else _converted(node, inputs, HALF_FLOATS, np.float32)
             results = self._from_engines(node, wide, dtypes)
             return [
                 value.astype(dtype, copy=False) if is_float(value) else value
                 for value, dtype in zip(results, dtypes, strict=True)
             ]
 
-    def in_float32(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    def execute_fp32(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         if node.exit:
-            return _leave(node, node.exit, inputs, self.in_float32)
+            return _leave(node, node.exit, inputs, self.execute_fp32)
         if self._users_kernel(node):  # whose results would be rounded to the types that it is expected to give
-            return self.referee(node, inputs)
+            return self.execute_fp64(node, inputs)
         node, inputs = self._as_specified(node, inputs)
         if node.operator == "Cast" and dtype_of(node.attributes["to"]) in HALF_FLOATS:
             node = node.with_attributes(to=TensorProto.FLOAT)
         return self.execute(
-            node, inputs if node.operator in PICKERS else _converted(node, inputs, HALF_FLOATS, np.float32)
+            node, inputs if node.operator in GATHER_OPS else _converted(node, inputs, HALF_FLOATS, np.float32)
         )
 
-    def referee(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    def execute_fp64(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """The node in float64, not rounded to its output's dtype; in float32 if only onnxruntime has it."""
         if node.exit:
-            return _leave(node, node.exit, inputs, self.referee)
+            return _leave(node, node.exit, inputs, self.execute_fp64)
         node, inputs = self._as_specified(node, inputs)
         if node.operator == "Cast" and dtype_of(node.attributes["to"]) in FLOATS:
             node = node.with_attributes(to=TensorProto.DOUBLE)
-        is_picker = node.operator in PICKERS and not self._users_kernel(node)
+        is_picker = node.operator in GATHER_OPS and not self._users_kernel(node)
         wide = inputs if is_picker else _converted(node, inputs, FLOATS, np.float64)
         overflows: list[object] = []
         with _rejections(), np.errstate(all="ignore", over="call", call=lambda *flag: overflows.append(flag)):
@@ -185,7 +185,7 @@ class CpuProvider:
 
 
 def _leave(
-    node: Node, exit: Exit, inputs: Sequence[Value], compute: Callable[[Node, Sequence[Value]], list[Value]]
+    node: Node, exit: SubgraphOutput, inputs: Sequence[Value], compute: Callable[[Node, Sequence[Value]], list[Value]]
 ) -> list[Value]:
     """The body's results hold only if these inputs would have steered it the same way."""
     results, steering = inputs[: len(node.outputs)], inputs[len(node.outputs) : len(node.inputs)]

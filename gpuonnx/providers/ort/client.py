@@ -15,7 +15,7 @@ from gpuonnx.errors import Cause, Failure, ProviderError, Unsupported
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.ort.device_selection import choose, install_advice, short_name
 from gpuonnx.providers.ort.process import Worker
-from gpuonnx.providers.ort.session_cache import Loaded
+from gpuonnx.providers.ort.session_cache import SessionCache
 
 T = TypeVar("T")
 
@@ -136,7 +136,7 @@ class OrtRuntime:
             arguments = self.choice.providers, self.choice.plugin_device, self.libraries, probe
             if provider in self._worker.call("start", *arguments):
                 self._worker.timeout, self._is_fresh = self.timeout, True
-                self._loaded = Loaded(self._worker, needs_sweeping=short_name(provider) == "webgpu")
+                self._loaded = SessionCache(self._worker, needs_sweeping=short_name(provider) == "webgpu")
                 return
             cause = " ".join(self._worker.log()[-3:]) or "onnxruntime fell back to the CPU."
         except ProviderError as error:

@@ -23,11 +23,11 @@ _PACKAGES = {
 
 
 @dataclass(frozen=True)
-class Choice:
+class DeviceSelection:
     providers: list[tuple[str, dict[str, str]]]  # with their options; the chosen one is first
     plugin_device: int | None  # its place in the survey
     device: str  # in words
-    twin: Adapter | None  # the same GPU as wgpu sees it, where that is known
+    wgpu_adapter: Adapter | None  # the same GPU as wgpu sees it, where that is known
     plugin: tuple[str, int] | None = None  # its module, and the device's place among its own
 
     @property
@@ -49,7 +49,7 @@ def install_advice(name: str) -> str:
     return f"Install {package}. Builds of onnxruntime overwrite each other, so uninstall any other first."
 
 
-def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mapping[str, Any]) -> Choice:
+def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mapping[str, Any]) -> DeviceSelection:
     provider = _full_name(name, survey)
     # TensorRT's options take only "True" for true, and some others' only "1".
     spell = str if short_name(provider) == "tensorrt" else int
@@ -60,23 +60,23 @@ def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mappi
         if not listed:
             raise ProviderError(f"{provider} is installed, but finds no device. `gpuonnx doctor` lists the drivers.")
         at, facts = _pick(adapter, listed, provider)
-        return Choice(
+        return DeviceSelection(
             [(provider, texts)], at, *_identify(facts), (survey["plugins"][provider], listed.index((at, facts)))
         )
 
-    device, twin = "its default device", None
+    device, wgpu_adapter = "its default device", None
     if isinstance(adapter, int) or (isinstance(adapter, str) and adapter.isdigit() and len(adapter) == 1):
         texts["device_id"] = str(adapter)
     elif adapter is not None:
         texts = _pick(adapter, listed, provider)[1]["options"] | texts
     if "device_id" in texts:
         same = (facts for _, facts in listed if facts["options"].get("device_id") == texts["device_id"])
-        device, twin = next(map(_identify, same), (f"its device {texts['device_id']}", None))
+        device, wgpu_adapter = next(map(_identify, same), (f"its device {texts['device_id']}", None))
     providers = [(provider, texts)]
     if short_name(provider) == "tensorrt" and "CUDAExecutionProvider" in survey["available"]:
         # As onnxruntime's documentation advises, CUDA takes the nodes that TensorRT does not.
         providers.append(("CUDAExecutionProvider", {"device_id": texts.get("device_id", "0")}))
-    return Choice(providers, None, "the CPU" if provider == CPU else device, twin)
+    return DeviceSelection(providers, None, "the CPU" if provider == CPU else device, wgpu_adapter)
 
 
 def _full_name(name: str, survey: Mapping[str, Any]) -> str:

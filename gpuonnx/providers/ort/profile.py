@@ -17,7 +17,7 @@ from gpuonnx.providers.ort.device_selection import CPU
 from gpuonnx.providers.ort.node_mapping import Executed
 from gpuonnx.providers.ort.optimized_run import BY_DESIGN, fill_measurement
 from gpuonnx.providers.ort.provider import OrtProvider
-from gpuonnx.runtime.plan import Task
+from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.profiling.data import Measurement
 from gpuonnx.text import shape_text
 
@@ -36,7 +36,7 @@ _NOTES = [
 
 
 def measure(
-    provider: OrtProvider, graph: Graph, tasks: Sequence[Task], series: Sequence[Mapping[str, Value]]
+    provider: OrtProvider, graph: Graph, tasks: Sequence[PlannedNode], series: Sequence[Mapping[str, Value]]
 ) -> list[Measurement]:
     if any(task.pinned for task in tasks):
         raise InputError("A profile shows onnxruntime's own placement of the whole model, which on_cpu cannot change.")

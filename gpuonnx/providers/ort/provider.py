@@ -9,20 +9,20 @@ from typing import Any, Literal
 import numpy as np
 
 from gpuonnx.errors import Failure, ProviderError, Unsupported
-from gpuonnx.graph.extract import LARGE, best_apart, embeddable, positional, sub_model
+from gpuonnx.graph.extract import LARGE, embeddable, external_weights, positional, sub_model
 from gpuonnx.graph.io.external_data import DataFile, changed_file
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
 from gpuonnx.providers.ort.client import OrtRuntime
 from gpuonnx.providers.ort.device_selection import CPU, short_name
-from gpuonnx.providers.ort.session_cache import UNTOUCHED
+from gpuonnx.providers.ort.session_cache import WHOLE_MODEL
 from gpuonnx.runtime.provider.history import History
-from gpuonnx.runtime.provider.kernel_log import Activity
+from gpuonnx.runtime.provider.kernel_log import KernelLog
 
 
 @dataclass(frozen=True)
-class Held:
+class HostTensor:
     """Tensors stay on the host between nodes, since each node is a model of its own."""
 
     value: Value
@@ -33,7 +33,7 @@ class Held:
 
 
 class OrtProvider:
-    losses = 0  # a worker that has lost its device is started again, and holds no tensors
+    device_loss_count = 0  # a worker that has lost its device is started again, and holds no tensors
 
     def __init__(self, runtime: OrtRuntime, model: bytes | str, optimization: str) -> None:
         """`model` is the untouched model, or its path."""
@@ -58,21 +58,21 @@ class OrtProvider:
         self._label, self.first_users = label, {}
         self._openers = {key: opener for key, opener in self._openers.items() if self.runtime.is_loaded(key)}
 
-    def runs_whole(self, node: Node) -> bool:
+    def has_kernel_for_body(self, node: Node) -> bool:
         return False
 
     def recover(self) -> int:
-        return self.losses
+        return self.device_loss_count
 
-    def adopt(self, name: str, value: Value, constant: bool) -> Held:
+    def upload(self, name: str, value: Value, constant: bool) -> HostTensor:
         if value is None or is_beyond_numpy(type_key(value)):
             raise Unsupported(f"onnxruntime's Python API cannot pass {name!r}, {describe(value)}")
-        return Held(value, name if constant else "")
+        return HostTensor(value, name if constant else "")
 
-    def fetch(self, handle: Held) -> Value:
+    def download(self, handle: HostTensor) -> Value:
         return handle.value
 
-    def execute(self, node: Node, inputs: Sequence[Held | None], activity: Activity) -> list[Held]:
+    def execute(self, node: Node, inputs: Sequence[HostTensor | None], kernel_log: KernelLog) -> list[HostTensor]:
         values = [held and held.value for held in inputs]
         if any(map(is_beyond_numpy, self._types.output_dtypes(node, [type_key(value) for value in values]))):
             raise Unsupported("onnxruntime's Python API cannot return its output's type")
@@ -89,7 +89,7 @@ class OrtProvider:
         key = label, node.signature, tuple(map(describe, values)), contents
         if key in self._declined:
             raise Unsupported(self._declined[key])
-        apart = best_apart({name: given[name] for name in constants})
+        apart = external_weights({name: given[name] for name in constants})
 
         def model() -> bytes:
             outputs, opsets = [name for name in alone.outputs if name], {node.domain: oldest_equal_opset(node)}
@@ -103,7 +103,7 @@ class OrtProvider:
         except Unsupported as reason:
             self._declined[key] = str(reason)
             raise
-        return [Held(next(results) if name else None) for name in node.outputs]
+        return [HostTensor(next(results) if name else None) for name in node.outputs]
 
     def _session_for(self, key: Hashable, node: Node) -> Hashable:
         """Note which run and node first used this session. Returns the key."""
@@ -122,12 +122,12 @@ class OrtProvider:
         finally:
             self._keeps_sessions = True
 
-    def run_untouched(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
+    def run_original(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
         """With a level, in a new session. Without one, in the session that is kept, as a user's program keeps it."""
         if optimization:
             return self.run_model(self.untouched(), feeds, optimization, {})
         self._require_same_data()  # a kept session may have mapped it
-        outputs, on_cpu = self.runtime.run(UNTOUCHED, self.untouched, feeds, self.optimization, gpu_only=False)
+        outputs, on_cpu = self.runtime.run(WHOLE_MODEL, self.untouched, feeds, self.optimization, gpu_only=False)
         self.on_cpu = on_cpu or self.on_cpu
         self.history.add(self._label, feeds)
         return outputs

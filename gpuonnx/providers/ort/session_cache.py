@@ -10,25 +10,25 @@ import onnx
 from gpuonnx.providers.ort.process import Worker
 
 # Layers repeat, but each has weights of its own, which the worker holds twice: as given, and on the device.
-_MOST_MODELS, _MOST_WEIGHT_BYTES = 32, 32 << 20
+_MAX_MODELS, _MAX_WEIGHT_BYTES = 32, 32 << 20
 # While any session is open, WebGPU frees the weights of closed ones only when it packs another's, as for a Conv.
 _SWEEPER = """<ir_version: 8, opset_import: ["": 13]>
 sweeper (float[1, 2, 2, 2] x) => (y) <float[2, 2, 1, 2] w = {1, 1, 1, 1, 1, 1, 1, 1}> { y = Conv(x, w) }"""
 
-UNTOUCHED = "untouched"  # the key of the whole model, which stays loaded so that what one run leaves meets the next
+WHOLE_MODEL = "untouched"  # the key of the whole model, which stays loaded so that what one run leaves meets the next
 
 
-class _Model(NamedTuple):
+class _CachedModel(NamedTuple):
     weight_bytes: int
     charged: int  # what counts toward the limit
 
 
-class Loaded:
+class SessionCache:
     def __init__(self, worker: Worker, needs_sweeping: bool) -> None:
         self.worker = worker
         self._needs_sweeping = needs_sweeping
-        self._models: dict[Hashable, _Model] = {}  # the last used last
-        self._just_unloaded: deque[Hashable] = deque(maxlen=_MOST_MODELS)
+        self._models: dict[Hashable, _CachedModel] = {}  # the last used last
+        self._just_unloaded: deque[Hashable] = deque(maxlen=_MAX_MODELS)
         self._unswept = 0.0
 
     def __contains__(self, key: Hashable) -> bool:
@@ -38,10 +38,10 @@ class Loaded:
         """Returns the models that must be unloaded to make room, which may be this one."""
         models, unloaded = self._models, []
         # One that comes back soon is in a loop, and would be loaded again on every turn.
-        models[key] = models.pop(key, _Model(weight_bytes, 0 if key in self._just_unloaded else weight_bytes))
-        while (are_many := len(models) > _MOST_MODELS) or sum(m.charged for m in models.values()) > _MOST_WEIGHT_BYTES:
+        models[key] = models.pop(key, _CachedModel(weight_bytes, 0 if key in self._just_unloaded else weight_bytes))
+        while (are_many := len(models) > _MAX_MODELS) or sum(m.charged for m in models.values()) > _MAX_WEIGHT_BYTES:
             unloaded.append(
-                next(other for other, model in models.items() if (model.charged or are_many) and other != UNTOUCHED)
+                next(other for other, model in models.items() if (model.charged or are_many) and other != WHOLE_MODEL)
             )
             self._unswept += models.pop(unloaded[-1]).weight_bytes
         self._just_unloaded += unloaded
@@ -49,7 +49,7 @@ class Loaded:
 
     def sweep(self, before_passing_model: bool) -> None:
         """Free what has piled up. A passing model, which is not kept, may leave any amount for the next sweep."""
-        if self._needs_sweeping and self._unswept > _MOST_WEIGHT_BYTES:
+        if self._needs_sweeping and self._unswept > _MAX_WEIGHT_BYTES:
             self.worker.call("load", "sweeper", onnx.parser.parse_model(_SWEEPER).SerializeToString(), {}, "all", False)
             self._unswept = 0
         if before_passing_model:

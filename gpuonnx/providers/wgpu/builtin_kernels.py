@@ -13,7 +13,7 @@ from gpuonnx.providers.wgpu import ops
 from gpuonnx.runtime.provider.kernel import Kernel
 
 
-class Registry:
+class KernelRegistry:
     """Kernels by domain, op type and first opset."""
 
     def __init__(self, kernels: Iterable[Kernel] = ()) -> None:
@@ -52,7 +52,7 @@ def _redefines(new: Kernel, old: Kernel) -> bool:
     return new.function is not old.function and len(names) == 1 and "<" not in names.pop()[1]
 
 
-def no_kernel(custom: Registry, domain: str, op_type: str, opset: int) -> str:
+def no_kernel(custom: KernelRegistry, domain: str, op_type: str, opset: int) -> str:
     """Says that the operator has no kernel, and which kernels come near it."""
     # Next to a standard operator, another one is no misspelling.
     is_standard = find_schema(domain, op_type, opset) is not None
@@ -69,11 +69,11 @@ def _title(kernel: Kernel) -> str:
 
 
 @cache
-def builtin_kernels() -> Registry:
+def builtin_kernels() -> KernelRegistry:
     kernels = []
     for module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
         for member in vars(importlib.import_module(module.name)).values():
             for candidate in member if isinstance(member, list) else [member]:
                 if isinstance(candidate, Kernel):
                     kernels.append(candidate)
-    return Registry(kernels)
+    return KernelRegistry(kernels)

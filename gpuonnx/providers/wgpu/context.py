@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from gpuonnx.errors import KernelError, Unsupported
 from gpuonnx.graph.io.from_ir import standard_domain
 from gpuonnx.graph.values import FLOATS, Array, DType, describe
-from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.providers.wgpu.device.adapters import Adapter
 from gpuonnx.providers.wgpu.device.params import pack_params
 from gpuonnx.providers.wgpu.device.tensor import Tensor
@@ -154,7 +154,7 @@ class Context:
         return self._workspace.encoder(self._op_type)
 
 
-def run_node(workspace: Workspace, custom: Registry) -> list[Tensor | None]:
+def run_node(workspace: Workspace, custom: KernelRegistry) -> list[Tensor | None]:
     """Submit the GPU work of the workspace's node. An output that the node omits may be None."""
     calls, stream = Calls(custom), workspace.stream
     outputs: list[Tensor | None] = []

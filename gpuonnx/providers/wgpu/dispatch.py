@@ -14,7 +14,7 @@ from gpuonnx.graph.functions import call_node, is_function
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, find_schema
 from gpuonnx.graph.values import describe, type_key
-from gpuonnx.providers.wgpu.builtin_kernels import Registry, builtin_kernels, no_kernel
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry, builtin_kernels, no_kernel
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.function_body import function_kernel
 from gpuonnx.runtime.provider.kernel import Kernel
@@ -38,7 +38,7 @@ class Call:
 class Calls:
     """The stack of kernels that are running for one node."""
 
-    def __init__(self, custom: Registry) -> None:
+    def __init__(self, custom: KernelRegistry) -> None:
         self._custom = custom
         self._stack: list[Call] = []
 

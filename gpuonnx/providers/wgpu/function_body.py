@@ -15,7 +15,7 @@ from gpuonnx.graph.extract import input_names, one_node_model
 from gpuonnx.graph.functions import function_body
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.op_traits import GENERATORS, MEASURES, is_random, parameter_positions
+from gpuonnx.graph.op_traits import GENERATORS, SHAPE_OPS, is_random, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, require_valid_shapes
 from gpuonnx.graph.values import HALF_FLOATS, Array, DType, dtype_of
 from gpuonnx.providers.wgpu.device.tensor import Tensor
@@ -90,7 +90,7 @@ class _Body:
             if to not in self.output_dtypes:
                 raise Unsupported(f"it rounds to {to.name} on the way, which its result's type does not allow for")
             node = node.with_attributes(to=TensorProto.FLOAT)
-        if node.operator in MEASURES:
+        if node.operator in SHAPE_OPS:
             inputs = [np.broadcast_to(False, self.tensor(inputs[0]).shape)]
         if node.operator in GENERATORS or node.bodies or any(isinstance(held, Tensor) for held in inputs):
             return self.run_node(node, [None if held is None else self.tensor(held) for held in inputs])

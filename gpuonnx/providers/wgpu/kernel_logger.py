@@ -5,15 +5,15 @@ from weakref import WeakKeyDictionary
 
 from gpuonnx.graph.values import DType
 from gpuonnx.providers.wgpu.device.shaders import Binding
-from gpuonnx.providers.wgpu.device.tensor import Storage, Tensor
-from gpuonnx.runtime.provider.kernel_log import Activity, Pass, Scratch
+from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
+from gpuonnx.runtime.provider.kernel_log import KernelLog, Pass, Scratch
 
 
-class Journal:
+class KernelLogger:
     """Tensors go by number until `close`: only then is it known which of them are outputs."""
 
-    def __init__(self, activity: Activity, input_names: Sequence[str], inputs: Sequence[Tensor | None]) -> None:
-        self._activity = activity
+    def __init__(self, kernel_log: KernelLog, input_names: Sequence[str], inputs: Sequence[Tensor | None]) -> None:
+        self._kernel_log = kernel_log
         self._names = {at: name for at, name in enumerate(input_names) if name}
         self._numbers = WeakKeyDictionary({tensor.storage: at for at, tensor in enumerate(inputs) if tensor})
         self._first_made = len(inputs)
@@ -30,7 +30,7 @@ class Journal:
         return self._numbers[tensor.storage]
 
     def shader(self, wgsl: str) -> int:
-        shaders = self._activity.shaders
+        shaders = self._kernel_log.shaders
         if wgsl not in shaders:
             shaders.append(wgsl)
         return shaders.index(wgsl)
@@ -42,7 +42,7 @@ class Journal:
         self._passes.append((op_type, shader, grid, numbered))
 
     def close(self, output_names: Sequence[str], outputs: Sequence[Tensor | None]) -> None:
-        names, scratch = self._names, self._activity.scratch
+        names, scratch = self._names, self._kernel_log.scratch
         for name, tensor in zip(output_names, outputs, strict=False):
             if name and tensor and tensor.storage in self._numbers:
                 names.setdefault(self._numbers[tensor.storage], name)
@@ -53,8 +53,8 @@ class Journal:
         for op_type, shader, grid, bound in self._passes:
             reads = {binding.name: names[number] for binding, number in bound if not binding.writable}
             writes = {binding.name: names[number] for binding, number in bound if binding.writable}
-            self._activity.passes.append(Pass(op_type, shader, grid, reads, writes))
+            self._kernel_log.passes.append(Pass(op_type, shader, grid, reads, writes))
 
-    def name_of(self, storage: Storage) -> str:
+    def name_of(self, storage: BufferStorage) -> str:
         """Only after `close`."""
         return self._names[self._numbers[storage]]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from onnx import defs
 
 from gpuonnx.graph.functions import is_function
-from gpuonnx.graph.op_traits import MEASURES
+from gpuonnx.graph.op_traits import SHAPE_OPS
 from gpuonnx.providers.wgpu.builtin_kernels import builtin_kernels
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def operators() -> pd.DataFrame:
 
 
 def _runs_as(domain: str, op_type: str, opset: int) -> str:
-    if op_type in MEASURES or op_type == "Constant":
+    if op_type in SHAPE_OPS or op_type == "Constant":
         return "host"
     if opset >= _ENTERED.get(op_type, opset + 1):
         return "control flow"

@@ -13,24 +13,24 @@ import numpy as np
 
 from gpuonnx.errors import InvalidNode, KernelError
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.op_traits import MEASURES
+from gpuonnx.graph.op_traits import SHAPE_OPS
 from gpuonnx.graph.values import Value
-from gpuonnx.providers.wgpu.device.recording import Tape
-from gpuonnx.providers.wgpu.device.recording_stream import TapingStream
+from gpuonnx.providers.wgpu.device.recording import Recording
+from gpuonnx.providers.wgpu.device.recording_stream import RecordingStream
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.provider import WgpuProvider
-from gpuonnx.runtime.executor import Run
+from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.interrupts import checkpoint
 from gpuonnx.runtime.provider.base import Provider
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
-_MOST_SHAPES = 16
+_MAX_SHAPES = 16
 
 
 @dataclass
 class _Rerun:
-    tape: Tape
-    steps: list[Step] = field(default_factory=list)
+    tape: Recording
+    steps: list[NodeRecord] = field(default_factory=list)
     names: set[str] = field(default_factory=set)  # of its results
     operators: dict[tuple[str, str, int], Node] = field(default_factory=dict)  # a node of each
 
@@ -39,7 +39,7 @@ class Reruns:
     def __init__(self, provider: Provider) -> None:
         self._provider = provider if isinstance(provider, WgpuProvider) else None
         self._by_shapes: OrderedDict[Hashable, _Rerun] = OrderedDict()
-        self._losses = 0  # of the device, each of which ends all tapes
+        self._device_loss_count = 0  # of the device, each of which ends all tapes
 
     def outputs(self, names: Sequence[str], feeds: Mapping[str, Value]) -> list[Value] | None:
         """None if there is no tape for them."""
@@ -50,7 +50,7 @@ class Reruns:
                 return [results[name] for name in names]
         return None
 
-    def fill(self, record: Record, feeds: Mapping[str, Value]) -> bool:
+    def fill(self, record: RunRecord, feeds: Mapping[str, Value]) -> bool:
         """Capture every tensor, if there is a tape and they all fit in memory."""
         if not (self._provider and record.capture is None and (rerun := self._find(feeds))):
             return False
@@ -67,22 +67,22 @@ class Reruns:
         return True
 
     def _find(self, feeds: Mapping[str, Value]) -> _Rerun | None:
-        if self._provider and self._provider.losses != self._losses:
-            self._losses, self._by_shapes = self._provider.losses, OrderedDict()
+        if self._provider and self._provider.device_loss_count != self._device_loss_count:
+            self._device_loss_count, self._by_shapes = self._provider.device_loss_count, OrderedDict()
         rerun = self._by_shapes.get(key := _shapes(feeds))
         if not (self._provider and rerun and rerun.tape.is_playable(self._provider.stream)):
             return None
         self._by_shapes.move_to_end(key)
-        return None if any(map(self._provider.runs_whole, rerun.operators.values())) else rerun
+        return None if any(map(self._provider.has_kernel_for_body, rerun.operators.values())) else rerun
 
-    def taping(self, run: Run, outputs: Collection[str] = ()) -> Iterator[Step]:
+    def taping(self, run: Executor, outputs: Collection[str] = ()) -> Iterator[NodeRecord]:
         """The run's steps. If they all succeed, it is kept to be repeated, most likely for these outputs."""
         provider, key = self._provider, _shapes(run.feeds)
         if provider is None or key is None:
             yield from run
             return
         plain, varying = provider.stream, set(run.feeds)
-        stream = TapingStream(plain, run.feeds)
+        stream = RecordingStream(plain, run.feeds)
         rerun, steps = _Rerun(stream.tape), iter(run)
         while stream.tape.is_whole:
             provider.stream = stream
@@ -94,7 +94,7 @@ class Reruns:
             if step is None:
                 self._keep(provider, key, rerun, outputs)
                 return
-            if not _is_repeatable(step, run, varying) or provider.runs_whole(step.node):
+            if not _is_repeatable(step, run, varying) or provider.has_kernel_for_body(step.node):
                 stream.give_up()
             else:
                 _note(step, run, stream, rerun)
@@ -108,7 +108,7 @@ class Reruns:
             stream.readback(rerun.tape.staging_bytes(outputs), "results")  # so that a rerun creates no buffer
             self._by_shapes[key] = rerun
             self._by_shapes.move_to_end(key)
-        while len(self._by_shapes) > _MOST_SHAPES:
+        while len(self._by_shapes) > _MAX_SHAPES:
             self._by_shapes.popitem(last=False)[1].tape.erase()
         constants = sum(lease.buffer.size for kept in self._by_shapes.values() for lease in kept.tape.constants)
         stream.pool.trim(max(stream.pool.idle_limit - constants, 0))
@@ -120,7 +120,7 @@ def _shapes(feeds: Mapping[str, Value]) -> Hashable:
     return frozenset((name, value.dtype, value.shape) for name, value in feeds.items())
 
 
-def _is_repeatable(step: Step, run: Run, varying: set[str]) -> bool:
+def _is_repeatable(step: NodeRecord, run: Executor, varying: set[str]) -> bool:
     """Adds the step's outputs to `varying` if they depend on the values of the feeds."""
     node = step.node
     if step.failed or not step.reached or step.placement == "cpu":
@@ -130,13 +130,13 @@ def _is_repeatable(step: Step, run: Run, varying: set[str]) -> bool:
         varying.update(passed)
         is_steady = varying.isdisjoint(node.inputs[len(node.outputs) :])
         return is_steady and all(isinstance(run.held(name), Tensor) for name in passed)
-    if varying.isdisjoint(node.reads) or (node.operator in MEASURES and step.placement == "host"):
+    if varying.isdisjoint(node.reads) or (node.operator in SHAPE_OPS and step.placement == "host"):
         return True
     varying.update(filter(None, node.outputs))
     return step.placement == "gpu"
 
 
-def _note(step: Step, run: Run, stream: TapingStream, rerun: _Rerun) -> None:
+def _note(step: NodeRecord, run: Executor, stream: RecordingStream, rerun: _Rerun) -> None:
     node = step.node
     rerun.steps.append(step)
     rerun.operators[node.domain, node.op_type, node.opset] = node

@@ -13,23 +13,23 @@ from gpuonnx.providers.wgpu.device.params import Params
 from gpuonnx.providers.wgpu.device.pool import Purpose
 from gpuonnx.providers.wgpu.device.shaders import Pipeline
 from gpuonnx.providers.wgpu.device.stream import Stream
-from gpuonnx.providers.wgpu.device.tensor import Storage, Tensor
-from gpuonnx.providers.wgpu.kernel_logger import Journal
-from gpuonnx.runtime.provider.kernel_log import Activity
+from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
+from gpuonnx.providers.wgpu.kernel_logger import KernelLogger
+from gpuonnx.runtime.provider.kernel_log import KernelLog
 
 
 class Workspace:
     """The sanitizer varies a run by overriding `_prime` and `_launch`."""
 
-    def __init__(self, stream: Stream, node: Node, inputs: Sequence[Tensor | None], activity: Activity) -> None:
+    def __init__(self, stream: Stream, node: Node, inputs: Sequence[Tensor | None], kernel_log: KernelLog) -> None:
         self.stream = stream
         self.node = node
         self.inputs = inputs
-        self.activity = activity
-        self.journal = Journal(activity, node.inputs, inputs)
+        self.kernel_log = kernel_log
+        self.journal = KernelLogger(kernel_log, node.inputs, inputs)
         self.is_exposed = False  # whether the kernel holds wgpu's own objects
-        self._own: WeakSet[Storage] = WeakSet()
-        self._private: dict[Storage, Storage] = {}
+        self._own: WeakSet[BufferStorage] = WeakSet()
+        self._private: dict[BufferStorage, BufferStorage] = {}
         self._pinned: list[Tensor] = []
         self._is_encoding = False
 
@@ -49,7 +49,7 @@ class Workspace:
         return tensor
 
     def tensor(self, array: Array) -> Tensor:
-        storage = Storage(self.purpose(), host=array)
+        storage = BufferStorage(self.purpose(), host=array)
         self._own.add(storage)
         return Tensor(array.shape, array.dtype, storage)
 

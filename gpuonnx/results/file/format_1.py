@@ -15,7 +15,7 @@ _OPENINGS = {
 }
 
 
-def migrate(index: schema.Index) -> None:
+def migrate(index: schema.IndexEntry) -> None:
     for sample in index.samples:
         for step in sample.run.steps:
             step.provider_failure = _failure(step.failure, Cause.PROVIDER_ERROR)
@@ -28,13 +28,13 @@ def migrate(index: schema.Index) -> None:
             judgement.cause = _cause(step, judgement)
 
 
-def _failure(text: str, otherwise: Cause) -> schema.Failure | None:
+def _failure(text: str, otherwise: Cause) -> schema.FailureEntry | None:
     detail = text.removeprefix(_UNLOADABLE)
     cause = next((cause for opening, cause in _OPENINGS.items() if detail.startswith(opening)), otherwise)
-    return schema.Failure(cause, detail, while_loading=detail != text) if text else None
+    return schema.FailureEntry(cause, detail, while_loading=detail != text) if text else None
 
 
-def _cause(step: schema.Step, judgement: schema.Judgement) -> Cause | None:
+def _cause(step: schema.StepEntry, judgement: schema.VerdictEntry) -> Cause | None:
     if judgement.cpu_rejects:
         return step.cpu_failure.cause if step.cpu_failure else Cause.INVALID_MODEL
     if judgement.failure and not (judgement.group and judgement.failure.cause == Cause.PROVIDER_ERROR):
@@ -48,4 +48,4 @@ def _cause(step: schema.Step, judgement: schema.Judgement) -> Cause | None:
 
 
 def _outline(value: schema.Value) -> object:
-    return (value.dtype, value.shape) if isinstance(value, schema.Tensor) else type(value)
+    return (value.dtype, value.shape) if isinstance(value, schema.TensorEntry) else type(value)

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from gpuonnx.errors import FileError
 from gpuonnx.graph.graph import Declared, Graph, Weights
 from gpuonnx.graph.io.from_ir import build_graph
-from gpuonnx.graph.node import Exit, Imports, Node, array_of
+from gpuonnx.graph.node import Imports, Node, SubgraphOutput, array_of
 from gpuonnx.graph.values import Array
 from gpuonnx.results.file import schema
 from gpuonnx.results.file.archive import Reader, Writer
@@ -35,7 +35,7 @@ class ModelWriter:
         self._writer = writer
         self._positions: dict[Node, int] = {}
         self._scopes: dict[Imports, int] = {}
-        self.entry = schema.Model(
+        self.entry = schema.ModelEntry(
             name=graph.name,
             scopes=[],
             nodes=[],
@@ -55,12 +55,14 @@ class ModelWriter:
             self.entry.nodes.append(entry)
         return self._positions[node]
 
-    def _node(self, node: Node) -> schema.Node:
+    def _node(self, node: Node) -> schema.NodeEntry:
         writer, exit = self._writer, None
         if node.exit:
-            exit = schema.Exit(self.position(node.exit.whole), [write_value(writer, v) for v in node.exit.decisions])
+            exit = schema.ExitEntry(
+                self.position(node.exit.whole), [write_value(writer, v) for v in node.exit.decisions]
+            )
         attributes = onnx.NodeProto(attribute=map(_attribute_proto, node.source.values()))
-        return schema.Node(
+        return schema.NodeEntry(
             name=node.name,
             op_type=node.op_type,
             scope=self._scope(node.imports),
@@ -80,13 +82,13 @@ class ModelWriter:
             functions = onnx.ModelProto(functions=map(ir.serde.serialize_function, imports.functions.values()))
             blob = self._writer.blob(functions.SerializeToString()) if imports.functions else None
             self._scopes[imports] = len(self.entry.scopes)
-            self.entry.scopes.append(schema.Scope(dict(imports.opsets), blob))
+            self.entry.scopes.append(schema.ScopeEntry(dict(imports.opsets), blob))
         return self._scopes[imports]
 
 
-def _declared_entry(declared: Declared) -> schema.Declared:
+def _declared_entry(declared: Declared) -> schema.DeclaredEntry:
     dtype = None if declared.dtype is None else dtype_name(declared.dtype)
-    return schema.Declared(declared.name, dtype, None if declared.shape is None else list(declared.shape))
+    return schema.DeclaredEntry(declared.name, dtype, None if declared.shape is None else list(declared.shape))
 
 
 def _attribute_proto(attribute: ir.Attr) -> onnx.AttributeProto:
@@ -95,7 +97,7 @@ def _attribute_proto(attribute: ir.Attr) -> onnx.AttributeProto:
     return ir.serde.serialize_attribute(attribute)
 
 
-def read_model(reader: Reader, model: schema.Model) -> tuple[Graph, list[Node]]:
+def read_model(reader: Reader, model: schema.ModelEntry) -> tuple[Graph, list[Node]]:
     """The main graph, and the table of all nodes."""
     scopes = [Imports(scope.opsets, _Deferred(partial(_functions, reader, scope.functions))) for scope in model.scopes]
     nodes: list[Node] = []
@@ -116,12 +118,12 @@ def pick(reader: Reader, table: Sequence[V], position: int) -> V:
     return table[position]
 
 
-def _read_declared(reader: Reader, entry: schema.Declared) -> Declared:
+def _read_declared(reader: Reader, entry: schema.DeclaredEntry) -> Declared:
     dtype = None if entry.dtype is None else read_dtype(reader, entry.dtype)
     return Declared(entry.name, dtype, None if entry.shape is None else tuple(entry.shape))
 
 
-def _read_node(reader: Reader, entry: schema.Node, imports: Imports, earlier: Sequence[Node]) -> Node:
+def _read_node(reader: Reader, entry: schema.NodeEntry, imports: Imports, earlier: Sequence[Node]) -> Node:
     exit = None
     if entry.exit:
         if len(entry.inputs) < len(entry.outputs) or set(entry.inputs) & set(entry.outputs) - {""}:
@@ -129,7 +131,7 @@ def _read_node(reader: Reader, entry: schema.Node, imports: Imports, earlier: Se
         for decision in entry.exit.decisions:
             check_value(reader, decision)
         decisions = tuple(read_value(reader, decision) for decision in entry.exit.decisions)
-        exit = Exit(pick(reader, earlier, entry.exit.whole), decisions)
+        exit = SubgraphOutput(pick(reader, earlier, entry.exit.whole), decisions)
     built = cache(partial(_built, reader, entry, imports))  # a Constant's attribute may be as large as a weight
     return Node(
         name=entry.name,
@@ -147,7 +149,7 @@ def _read_node(reader: Reader, entry: schema.Node, imports: Imports, earlier: Se
     )
 
 
-def _built(reader: Reader, entry: schema.Node, imports: Imports) -> Node:
+def _built(reader: Reader, entry: schema.NodeEntry, imports: Imports) -> Node:
     """The node's attributes and bodies, from a graph that holds it alone."""
     with _parsing(reader, f"the attributes of the node {entry.name!r}"):
         proto = _parsed(reader, entry.attributes, onnx.NodeProto())
@@ -210,7 +212,7 @@ class _Deferred(Mapping[K, V]):
 
 
 class _SavedWeights(Weights):
-    def __init__(self, reader: Reader, entries: Mapping[str, schema.Tensor]) -> None:
+    def __init__(self, reader: Reader, entries: Mapping[str, schema.TensorEntry]) -> None:
         self._entries = entries
         self._values = SavedValues(reader, entries)
 

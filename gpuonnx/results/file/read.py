@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.numerics.compare import Mismatch
 from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.errors import Failure
@@ -15,15 +15,15 @@ from gpuonnx.results.file.archive import INDEX, Reader
 from gpuonnx.results.file.model import pick, read_model
 from gpuonnx.results.file.sample import Sample
 from gpuonnx.results.file.values import SavedValues
-from gpuonnx.runtime.provider.kernel_log import Activity, Pass, Scratch
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.provider.kernel_log import KernelLog, Pass, Scratch
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 
 def read_samples(path: str | os.PathLike[str]) -> list[Sample]:
     """One sample without a name, or the named samples of a diff."""
     reader = Reader(path)
     try:
-        index = msgspec.convert(reader.document(INDEX), schema.Index)
+        index = msgspec.convert(reader.document(INDEX), schema.IndexEntry)
     except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
         raise reader.damaged(f"its index breaks the format: {error}") from error
     named = {entry.name for entry in index.samples if entry.check and entry.name is not None}
@@ -36,12 +36,12 @@ def read_samples(path: str | os.PathLike[str]) -> list[Sample]:
 
 
 class _Loader:
-    def __init__(self, reader: Reader, index: schema.Index) -> None:
+    def __init__(self, reader: Reader, index: schema.IndexEntry) -> None:
         self._reader = reader
         self._shaders = index.shaders
         self._graph, self._nodes = read_model(reader, index.model)
 
-    def sample(self, entry: schema.Sample) -> Sample:
+    def sample(self, entry: schema.SampleEntry) -> Sample:
         reader, check = self._reader, entry.check
         tensors = SavedValues(reader, entry.run.tensors)
         record = self._record(entry.run, tensors)
@@ -63,14 +63,14 @@ class _Loader:
         ]
         return Sample(record, pure, judgements, frozenset(check.replaced), entry.name, outputs)
 
-    def _record(self, run: schema.Run, tensors: Any) -> Record:
+    def _record(self, run: schema.RunEntry, tensors: Any) -> RunRecord:
         steps = [self._step(step) for step in run.steps]
         made = [name for step in steps for name in step.node.outputs if name]
         if len(set(made)) < len(made):
             raise self._reader.damaged("two of its nodes make the same tensor")
         if not all(given.name in tensors for given in self._graph.required_inputs):
             raise self._reader.damaged("it lacks an input of the model")
-        return Record(
+        return RunRecord(
             self._graph,
             run.provider,
             run.device,
@@ -84,8 +84,8 @@ class _Loader:
             probed={name: list(shown) for name, shown in run.probed.items()},
         )
 
-    def _step(self, entry: schema.Step) -> Step:
-        activity = Activity(
+    def _step(self, entry: schema.StepEntry) -> NodeRecord:
+        kernel_log = KernelLog(
             sanitize=entry.sanitized,
             shaders=[pick(self._reader, self._shaders, position) for position in entry.shaders],
             passes=[
@@ -98,7 +98,7 @@ class _Loader:
             faults=entry.faults,
             blind_spots=entry.blind_spots,
         )
-        return Step(
+        return NodeRecord(
             node=pick(self._reader, self._nodes, entry.node),
             placement=entry.placement,
             reason=entry.reason,
@@ -108,17 +108,17 @@ class _Loader:
             inputs=tuple(entry.inputs),
             failure=_failure(entry.provider_failure),
             cpu_failure=_failure(entry.cpu_failure),
-            activity=activity,
+            kernel_log=kernel_log,
             patched=tuple(entry.patched),
         )
 
-    def _judgement(self, step: Step, entry: schema.Judgement) -> Judgement:
+    def _judgement(self, step: NodeRecord, entry: schema.VerdictEntry) -> NodeVerdict:
         if entry.verdict in CULPRITS and entry.cause is None:
             raise self._reader.damaged(f"the verdict on {step.node.name!r} has no cause")
         for name, wrong in entry.wrong_together.items():
             if wrong.dtype != "bool" or not _fit(wrong.shape, [0] * len(wrong.shape), [entry.together.get(name)]):
                 raise self._reader.damaged(f"the wrong elements of {name!r} do not fit that tensor")
-        return Judgement(
+        return NodeVerdict(
             step=step,
             verdict=entry.verdict,
             reason=entry.reason,
@@ -147,7 +147,7 @@ class _Loader:
 class _SavedMismatch(Mismatch):
     _values: SavedValues
 
-    def __init__(self, reader: Reader, entry: schema.Mismatch) -> None:
+    def __init__(self, reader: Reader, entry: schema.MismatchEntry) -> None:
         wrong = entry.wrong
         if wrong and not (wrong.dtype == "bool" and _fit(wrong.shape, entry.worst, [entry.got, entry.expected])):
             raise reader.damaged(f"the wrong elements of {entry.tensor!r} do not fit that tensor")
@@ -161,10 +161,10 @@ class _SavedMismatch(Mismatch):
 
 def _fit(shape: Sequence[int], index: Sequence[int], values: Sequence[schema.Value]) -> bool:
     is_within = len(index) == len(shape) and all(at < size for at, size in zip(index, shape, strict=True))
-    return is_within and all(isinstance(value, schema.Tensor) and value.shape == shape for value in values)
+    return is_within and all(isinstance(value, schema.TensorEntry) and value.shape == shape for value in values)
 
 
-def _failure(entry: schema.Failure | None) -> Failure | None:
+def _failure(entry: schema.FailureEntry | None) -> Failure | None:
     return None if entry is None else Failure(entry.cause, entry.detail, entry.while_loading, entry.node)
 
 

@@ -21,38 +21,38 @@ class _Entry(msgspec.Struct, omit_defaults=True):
     pass
 
 
-class Tensor(_Entry, tag_field="kind", tag="tensor"):
+class TensorEntry(_Entry, tag_field="kind", tag="tensor"):
     dtype: str  # as numpy and ml_dtypes name it, or "string"
     shape: Annotated[list[Count], msgspec.Meta(max_length=64)]
     data: Blob
 
 
-class Sequence(_Entry, tag_field="kind", tag="sequence"):
+class SequenceEntry(_Entry, tag_field="kind", tag="sequence"):
     items: list[Value]
 
 
-class Map(_Entry, tag_field="kind", tag="map"):
-    keys: Tensor
-    values: Tensor
+class MapEntry(_Entry, tag_field="kind", tag="map"):
+    keys: TensorEntry
+    values: TensorEntry
 
 
-Value: TypeAlias = Tensor | Sequence | Map | None  # None is the empty optional
+Value: TypeAlias = TensorEntry | SequenceEntry | MapEntry | None  # None is the empty optional
 
 
-class Declared(_Entry):
+class DeclaredEntry(_Entry):
     name: str
     dtype: str | None = None
     shape: list[int | str | None] | None = None
 
 
-class Exit(_Entry):
+class ExitEntry(_Entry):
     """The node's body was entered: its first inputs are the body's results, and the rest steered the run."""
 
     whole: Count  # the node as the model has it, which stands earlier in Model.nodes
     decisions: list[Value] = []  # the values of the steering inputs
 
 
-class Node(_Entry):
+class NodeEntry(_Entry):
     name: str
     op_type: str
     scope: Count  # a position in Model.scopes
@@ -64,26 +64,26 @@ class Node(_Entry):
     has_bodies: bool = False
     captures: list[str] = []  # the outer tensors that its bodies read
     capture_labels: list[str] = []  # what the bodies call them
-    exit: Exit | None = None
+    exit: ExitEntry | None = None
 
 
-class Scope(_Entry):
+class ScopeEntry(_Entry):
     opsets: dict[str, Count]
     functions: Blob | None = None  # an ONNX ModelProto that holds only functions
 
 
-class Model(_Entry):
+class ModelEntry(_Entry):
     name: str
-    scopes: list[Scope]
-    nodes: list[Node]  # those of the main graph, and those of each visit to a body
+    scopes: list[ScopeEntry]
+    nodes: list[NodeEntry]  # those of the main graph, and those of each visit to a body
     graph: list[Count]  # the main graph's positions in `nodes`, in running order
-    inputs: list[Declared]
-    outputs: list[Declared]
-    declared: list[Declared]
-    weights: dict[str, Tensor]
+    inputs: list[DeclaredEntry]
+    outputs: list[DeclaredEntry]
+    declared: list[DeclaredEntry]
+    weights: dict[str, TensorEntry]
 
 
-class Pass(_Entry):
+class PassEntry(_Entry):
     op_type: str
     shader: Count | None = None  # a position in Step.shaders
     workgroups: list[int] = []
@@ -91,7 +91,7 @@ class Pass(_Entry):
     writes: dict[str, str] = {}
 
 
-class Scratch(_Entry):
+class ScratchEntry(_Entry):
     name: str
     op_type: str
     dtype: str
@@ -99,14 +99,14 @@ class Scratch(_Entry):
     nbytes: Count
 
 
-class Failure(_Entry):
+class FailureEntry(_Entry):
     cause: Cause
     detail: str
     while_loading: bool = False
     node: str = ""
 
 
-class Step(_Entry):
+class StepEntry(_Entry):
     node: Count  # a position in Model.nodes
     placement: Literal["gpu", "cpu", "host"]
     reason: str = ""
@@ -114,8 +114,8 @@ class Step(_Entry):
     unreached: bool = False
     steering: list[str] = []
     inputs: list[str] = []
-    provider_failure: Failure | None = None
-    cpu_failure: Failure | None = None
+    provider_failure: FailureEntry | None = None
+    cpu_failure: FailureEntry | None = None
     # Format 1 has these four in place of the two above.
     failure: str = ""
     cpu_rejection: str = ""
@@ -123,17 +123,17 @@ class Step(_Entry):
     beyond_limit: bool = False
     sanitized: bool = False
     shaders: list[Count] = []  # positions in Index.shaders
-    passes: list[Pass] = []
-    scratch: list[Scratch] = []
+    passes: list[PassEntry] = []
+    scratch: list[ScratchEntry] = []
     faults: list[str] = []
     blind_spots: list[str] = []
     patched: list[str] = []
 
 
-class Run(_Entry):
+class RunEntry(_Entry):
     provider: str
     device: str
-    steps: list[Step]
+    steps: list[StepEntry]
     tensors: dict[str, Value]
     seed: int | None = None
     uncaptured: list[str] = []  # the tensors that were computed, and not kept
@@ -143,29 +143,29 @@ class Run(_Entry):
     probed: dict[str, list[Lowering]] = {}
 
 
-class Mismatch(_Entry):
+class MismatchEntry(_Entry):
     tensor: str
     got: Value
     expected: Value
-    wrong: Tensor | None = None  # of booleans; None where the shape or type is what is wrong
+    wrong: TensorEntry | None = None  # of booleans; None where the shape or type is what is wrong
     worst: list[Count] = []
     bound: Measure = None
 
 
-class Judgement(_Entry):
+class VerdictEntry(_Entry):
     verdict: Literal["ok", "inherited", "mismatch", "overflow", "unstable", "error", "unchecked"]
     reason: str = ""
     message: str = ""
     cause: Cause | None = None
-    failure: Failure | None = None
+    failure: FailureEntry | None = None
     own_error: Measure = None
     total_error: Measure = None
     bound_ratio: Measure = None
-    mismatches: list[Mismatch] = []
+    mismatches: list[MismatchEntry] = []
     cpu_rejects: bool = False
     group: list[str] = []
     together: dict[str, Value] = {}
-    wrong_together: dict[str, Tensor] = {}  # of booleans
+    wrong_together: dict[str, TensorEntry] = {}  # of booleans
     evidence: dict[str, Value] = {}  # the tensors as the node met them, where the stepper replaced them
     adopted: bool = False
     vacuous: bool = False
@@ -176,7 +176,7 @@ class Judgement(_Entry):
     earlier_feeds: list[dict[str, Value]] = []
 
 
-class Output(_Entry):
+class OutputEntry(_Entry):
     output: str
     error: Measure = None
     cosine: Annotated[float, msgspec.Meta(ge=-1, le=1)] | None = None
@@ -185,23 +185,23 @@ class Output(_Entry):
     excuse: str = ""
 
 
-class Check(_Entry):
+class CheckEntry(_Entry):
     """What a diff has beyond a trace."""
 
-    reference: Run
-    judgements: list[Judgement]  # one for each step of the provider's run
+    reference: RunEntry
+    judgements: list[VerdictEntry]  # one for each step of the provider's run
     shared: list[str] = []  # the reference's tensors that it took from the provider's run, and did not compute
     replaced: list[str] = []
-    outputs: list[Output] = []
+    outputs: list[OutputEntry] = []
 
 
-class Sample(_Entry):
-    run: Run
-    check: Check | None = None  # None in a trace
+class SampleEntry(_Entry):
+    run: RunEntry
+    check: CheckEntry | None = None  # None in a trace
     name: int | str | None = None  # None unless the diff was given samples
 
 
-class Index(_Entry):
-    model: Model
-    samples: Annotated[list[Sample], msgspec.Meta(min_length=1)]
+class IndexEntry(_Entry):
+    model: ModelEntry
+    samples: Annotated[list[SampleEntry], msgspec.Meta(min_length=1)]
     shaders: list[str] = []

@@ -35,9 +35,9 @@ def write_value(writer: Writer, value: Value) -> schema.Value:
     if value is None:
         return None
     if isinstance(value, list | tuple):
-        return schema.Sequence([write_value(writer, item) for item in value])
+        return schema.SequenceEntry([write_value(writer, item) for item in value])
     if isinstance(value, dict):
-        return schema.Map(*(write_tensor(writer, _column(list(part))) for part in (value, value.values())))
+        return schema.MapEntry(*(write_tensor(writer, _column(list(part))) for part in (value, value.values())))
     return write_tensor(writer, np.asarray(value))
 
 
@@ -45,13 +45,13 @@ def _column(items: list[Any]) -> Array:
     return np.array(items, object if any(isinstance(item, str | bytes) for item in items) else None)
 
 
-def write_tensor(writer: Writer, array: Array) -> schema.Tensor:
+def write_tensor(writer: Writer, array: Array) -> schema.TensorEntry:
     name = dtype_name(array.dtype)
     if name == "string":
         content: bytes | memoryview = json.dumps([_text(item) for item in array.flat]).encode()
     else:
         content = np.ascontiguousarray(array, DTYPES[name]).reshape(-1).view(np.uint8).data
-    return schema.Tensor(name, list(array.shape), writer.blob(content))
+    return schema.TensorEntry(name, list(array.shape), writer.blob(content))
 
 
 def _text(item: object) -> str | list[int]:
@@ -62,10 +62,10 @@ def _text(item: object) -> str | list[int]:
 
 def check_value(reader: Reader, entry: schema.Value) -> None:
     """All that can be known of an entry without reading its data."""
-    if isinstance(entry, schema.Sequence):
+    if isinstance(entry, schema.SequenceEntry):
         for item in entry.items:
             check_value(reader, item)
-    elif isinstance(entry, schema.Map):
+    elif isinstance(entry, schema.MapEntry):
         check_value(reader, entry.keys)
         check_value(reader, entry.values)
         if len(entry.keys.shape) != 1 or entry.values.shape[:1] != entry.keys.shape:
@@ -88,9 +88,9 @@ def read_value(reader: Reader, entry: schema.Value) -> Value:
     """The entry must have passed `check_value`."""
     if entry is None:
         return None
-    if isinstance(entry, schema.Sequence):
+    if isinstance(entry, schema.SequenceEntry):
         return [read_value(reader, item) for item in entry.items]
-    if isinstance(entry, schema.Map):
+    if isinstance(entry, schema.MapEntry):
         keys, values = read_value(reader, entry.keys), read_value(reader, entry.values)
         return dict(zip(keys.tolist(), values.tolist() if values.ndim == 1 else values, strict=True))
     flat = _strings(reader, entry) if entry.dtype == "string" else reader.read(entry.data).view(DTYPES[entry.dtype])
@@ -99,7 +99,7 @@ def read_value(reader: Reader, entry: schema.Value) -> Value:
     return array
 
 
-def _strings(reader: Reader, entry: schema.Tensor) -> Array:
+def _strings(reader: Reader, entry: schema.TensorEntry) -> Array:
     try:
         items = msgspec.convert(reader.document(entry.data), list[str | list[int]])
         texts = np.array([item if isinstance(item, str) else bytes(item) for item in items], object)
@@ -110,9 +110,9 @@ def _strings(reader: Reader, entry: schema.Tensor) -> Array:
 
 def describe_entry(entry: schema.Value) -> str:
     """What `describe` would say of the value."""
-    if isinstance(entry, schema.Tensor):
+    if isinstance(entry, schema.TensorEntry):
         return f"{entry.dtype}{shape_text(entry.shape)}"
-    return describe(entry.items if isinstance(entry, schema.Sequence) else entry and {})
+    return describe(entry.items if isinstance(entry, schema.SequenceEntry) else entry and {})
 
 
 class SavedValues(Mapping[str, Value]):
@@ -133,7 +133,7 @@ class SavedValues(Mapping[str, Value]):
     def __getitem__(self, name: str) -> Value:
         if name in self._lenders:
             return self._lenders[name][name]
-        held = self._arrays if isinstance(self._entries[name], schema.Tensor) else self._others
+        held = self._arrays if isinstance(self._entries[name], schema.TensorEntry) else self._others
         if (value := held.get(name)) is None:
             value = held[name] = read_value(self._reader, self._entries[name])
         return value

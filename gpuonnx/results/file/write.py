@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.numerics.compare import Mismatch
 from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.analysis.numerics.precision.formats import Lowering
@@ -18,7 +18,7 @@ from gpuonnx.results.file.archive import INDEX, Writer, writing
 from gpuonnx.results.file.model import ModelWriter
 from gpuonnx.results.file.sample import Sample
 from gpuonnx.results.file.values import write_tensor, write_value
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 
 def write_samples(path: str | os.PathLike[str], samples: Sequence[Sample]) -> None:
@@ -26,7 +26,7 @@ def write_samples(path: str | os.PathLike[str], samples: Sequence[Sample]) -> No
     with writing(path) as writer:
         saver = _Saver(writer, samples[0].record.graph)
         entries = [saver.sample(sample) for sample in samples]
-        writer.document(INDEX, msgspec.to_builtins(schema.Index(saver.model.entry, entries, list(saver.shaders))))
+        writer.document(INDEX, msgspec.to_builtins(schema.IndexEntry(saver.model.entry, entries, list(saver.shaders))))
 
 
 class _Saver:
@@ -35,24 +35,24 @@ class _Saver:
         self.model = ModelWriter(writer, graph)
         self.shaders: dict[str, int] = {}
 
-    def sample(self, sample: Sample) -> schema.Sample:
+    def sample(self, sample: Sample) -> schema.SampleEntry:
         record, pure = sample.record, sample.pure
         run = self._run(record, {})
         if pure is None:
-            return schema.Sample(run)
+            return schema.SampleEntry(run)
         shared = {name: run.tensors[name] for name in pure.tensors if _is_shared(name, record, pure)}
         judgements = [self._judgement(judgement) for judgement in sample.judgements]
-        check = schema.Check(
+        check = schema.CheckEntry(
             self._run(pure, shared),
             judgements,
             list(shared),
             sorted(sample.replaced),
             list(map(_output, sample.outputs)),
         )
-        return schema.Sample(run, check, sample.name)
+        return schema.SampleEntry(run, check, sample.name)
 
-    def _run(self, record: Record, written: Mapping[str, schema.Value]) -> schema.Run:
-        return schema.Run(
+    def _run(self, record: RunRecord, written: Mapping[str, schema.Value]) -> schema.RunEntry:
+        return schema.RunEntry(
             provider=record.provider,
             device=record.device,
             steps=[self._step(step) for step in record.steps],
@@ -68,9 +68,9 @@ class _Saver:
             probed={name: list(map(Lowering, shown)) for name, shown in record.probed.items()},
         )
 
-    def _step(self, step: Step) -> schema.Step:
-        activity = step.activity
-        return schema.Step(
+    def _step(self, step: NodeRecord) -> schema.StepEntry:
+        kernel_log = step.kernel_log
+        return schema.StepEntry(
             node=self.model.position(step.node),
             placement=step.placement,
             reason=step.reason,
@@ -80,23 +80,23 @@ class _Saver:
             inputs=list(step.inputs),
             provider_failure=_failure(step.failure),
             cpu_failure=_failure(step.cpu_failure),
-            sanitized=bool(activity.sanitize),
-            shaders=[self.shaders.setdefault(source, len(self.shaders)) for source in activity.shaders],
+            sanitized=bool(kernel_log.sanitize),
+            shaders=[self.shaders.setdefault(source, len(self.shaders)) for source in kernel_log.shaders],
             passes=[
-                schema.Pass(each.op_type, each.shader, _whole(each.workgroups), each.reads, each.writes)
-                for each in activity.passes
+                schema.PassEntry(each.op_type, each.shader, _whole(each.workgroups), each.reads, each.writes)
+                for each in kernel_log.passes
             ],
             scratch=[
-                schema.Scratch(each.name, each.op_type, each.dtype, _whole(each.shape), int(each.nbytes))
-                for each in activity.scratch
+                schema.ScratchEntry(each.name, each.op_type, each.dtype, _whole(each.shape), int(each.nbytes))
+                for each in kernel_log.scratch
             ],
-            faults=list(activity.faults),
-            blind_spots=list(activity.blind_spots),
+            faults=list(kernel_log.faults),
+            blind_spots=list(kernel_log.blind_spots),
             patched=list(step.patched),
         )
 
-    def _judgement(self, judgement: Judgement) -> schema.Judgement:
-        return schema.Judgement(
+    def _judgement(self, judgement: NodeVerdict) -> schema.VerdictEntry:
+        return schema.VerdictEntry(
             verdict=judgement.verdict,
             reason=judgement.reason,
             message=judgement.message,
@@ -123,9 +123,9 @@ class _Saver:
     def _values(self, values: Mapping[str, Value]) -> dict[str, schema.Value]:
         return {name: write_value(self._writer, value) for name, value in values.items()}
 
-    def _mismatch(self, mismatch: Mismatch) -> schema.Mismatch:
+    def _mismatch(self, mismatch: Mismatch) -> schema.MismatchEntry:
         wrong = mismatch.wrong
-        return schema.Mismatch(
+        return schema.MismatchEntry(
             tensor=mismatch.tensor,
             got=write_value(self._writer, mismatch.got),
             expected=write_value(self._writer, mismatch.expected),
@@ -135,17 +135,19 @@ class _Saver:
         )
 
 
-def _is_shared(name: str, record: Record, pure: Record) -> bool:
+def _is_shared(name: str, record: RunRecord, pure: RunRecord) -> bool:
     return name in record.tensors and pure.tensors[name] is record.tensors[name]
 
 
-def _output(row: OutputError) -> schema.Output:
+def _output(row: OutputError) -> schema.OutputEntry:
     cosine = None if math.isnan(row.cosine) else row.cosine
-    return schema.Output(row.output, _measure(row.error), cosine, row.nonfinite, row.is_against_float64, row.excuse)
+    return schema.OutputEntry(
+        row.output, _measure(row.error), cosine, row.nonfinite, row.is_against_float64, row.excuse
+    )
 
 
-def _failure(failure: Failure | None) -> schema.Failure | None:
-    return None if failure is None else schema.Failure(**vars(failure))
+def _failure(failure: Failure | None) -> schema.FailureEntry | None:
+    return None if failure is None else schema.FailureEntry(**vars(failure))
 
 
 def _whole(numbers: Sequence[int]) -> list[int]:

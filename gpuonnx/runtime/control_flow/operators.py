@@ -11,8 +11,8 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.runtime.control_flow.scope import Scope, Tasks
 
-MOST_ITERATIONS = 100_000  # of one Loop or Scan, together with those inside it
-MOST_OPEN_ITERATIONS = 10_000  # of a Loop that only its condition can end within that
+MAX_ITERATIONS = 100_000  # of one Loop or Scan, together with those inside it
+MAX_OPEN_ITERATIONS = 10_000  # of a Loop that only its condition can end within that
 
 Control = Callable[[Scope], Tasks[list[str]]]
 
@@ -46,17 +46,17 @@ def _loop(scope: Scope) -> Tasks[list[str]]:
     stacks = yield from _Stacks.start(scope, declared[1 + len(state) :])
     trips: Any = scope.decide(limit, "the trip count M") if limit else None
     condition = condition or (yield from scope.constant("", "condition", np.array(True)))
-    is_open = trips is None or trips > MOST_ITERATIONS
-    for turn in range(MOST_OPEN_ITERATIONS + 1 if is_open else trips):
+    is_open = trips is None or trips > MAX_ITERATIONS
+    for turn in range(MAX_OPEN_ITERATIONS + 1 if is_open else trips):
         if not scope.decide(condition, "the condition"):
             break
         if is_open and turn == 1 and _has_fixed_condition(scope.node.bodies["body"]):
             end = "it never ends" if trips is None else f"it takes all of its {trips:,} iterations"
-            raise BeyondLimit(f"its condition cannot change, so {end}; the limit is {MOST_ITERATIONS:,} iterations")
-        if is_open and turn == MOST_OPEN_ITERATIONS:
+            raise BeyondLimit(f"its condition cannot change, so {end}; the limit is {MAX_ITERATIONS:,} iterations")
+        if is_open and turn == MAX_OPEN_ITERATIONS:
             raise BeyondLimit(
-                f"it is still running after {MOST_OPEN_ITERATIONS:,} iterations, the limit for a Loop with no trip "
-                f"count of at most {MOST_ITERATIONS:,}"
+                f"it is still running after {MAX_OPEN_ITERATIONS:,} iterations, the limit for a Loop with no trip "
+                f"count of at most {MAX_ITERATIONS:,}"
             )
         _count_iteration(scope)
         path = f"iteration {turn}"
@@ -78,8 +78,8 @@ def _has_fixed_condition(body: Graph) -> bool:
 
 
 def _count_iteration(scope: Scope) -> None:
-    if next(scope.iterations) >= MOST_ITERATIONS:
-        raise BeyondLimit(f"it passes the limit of {MOST_ITERATIONS:,} iterations, which nested loops share")
+    if next(scope.iterations) >= MAX_ITERATIONS:
+        raise BeyondLimit(f"it passes the limit of {MAX_ITERATIONS:,} iterations, which nested loops share")
 
 
 def _scan(scope: Scope) -> Tasks[list[str]]:
@@ -94,8 +94,8 @@ def _scan(scope: Scope) -> Tasks[list[str]]:
         scope, declared, *(_per_tensor(node, f"scan_output_{name}", len(declared)) for name in ("axes", "directions"))
     )
     length = _common_length([np.shape(scope.live.outline(name)) for name in scanned], axes)
-    if length > MOST_ITERATIONS:
-        raise BeyondLimit(f"it scans {length:,} steps, but the limit is {MOST_ITERATIONS:,} iterations")
+    if length > MAX_ITERATIONS:
+        raise BeyondLimit(f"it scans {length:,} steps, but the limit is {MAX_ITERATIONS:,} iterations")
     for turn in range(length):
         _count_iteration(scope)
         path, given = f"iteration {turn}", list(state)

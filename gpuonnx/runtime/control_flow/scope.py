@@ -12,11 +12,11 @@ from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.from_ir import unused_name
 from gpuonnx.graph.node import Imports, Node
 from gpuonnx.graph.values import Array, Value, describe
-from gpuonnx.runtime.plan import Task
+from gpuonnx.runtime.plan import PlannedNode
 
 T = TypeVar("T")
 # Yields tasks, each of which has run by the time it resumes, and returns a T.
-Tasks: TypeAlias = Generator[Task, None, T]
+Tasks: TypeAlias = Generator[PlannedNode, None, T]
 
 _GLUE = Imports({"": 21}, {})
 
@@ -29,7 +29,7 @@ class Live(Protocol):
     def has(self, name: str) -> bool: ...
     def value(self, name: str) -> Value: ...
     def outline(self, name: str) -> Value: ...
-    def runs_whole(self, node: Node) -> bool: ...
+    def has_kernel_for_body(self, node: Node) -> bool: ...
 
 
 class Stalled(Exception):
@@ -39,7 +39,9 @@ class Stalled(Exception):
 class Scope:
     """One visit to a node with bodies."""
 
-    def __init__(self, task: Task, live: Live, unroll: Callable[[Sequence[Task], Live], Iterator[Task]]) -> None:
+    def __init__(
+        self, task: PlannedNode, live: Live, unroll: Callable[[Sequence[PlannedNode], Live], Iterator[PlannedNode]]
+    ) -> None:
         self.node = task.node
         self.live = live
         self.decisions: dict[str, Value] = {}
@@ -85,7 +87,7 @@ class Scope:
         node = Node(self._node_name(path, f"({label})"), op_type, "", tuple(inputs), (output,), source, _GLUE)
         released, self._released = tuple(self._released), []
         self.made.add(output)
-        yield self._placed(Task(node, on_host=op_type == "Constant", last_uses=released))
+        yield self._placed(PlannedNode(node, on_host=op_type == "Constant", last_uses=released))
         return output
 
     def constant(self, path: str, label: str, value: Array) -> Tasks[str]:
@@ -99,7 +101,7 @@ class Scope:
     def leftovers(self) -> tuple[str, ...]:
         return (*self._released, *self.made)
 
-    def _placed(self, task: Task) -> Task:
+    def _placed(self, task: PlannedNode) -> PlannedNode:
         outer = self._task
         on_cpu = task.on_cpu or outer.on_cpu or task.node.name in outer.pinned
         # A Loop's trip count and its latest condition, which follows from the earlier ones.

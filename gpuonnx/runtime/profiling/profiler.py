@@ -11,18 +11,18 @@ from gpuonnx.graph.values import Value, describe
 from gpuonnx.providers.wgpu.device.pool import PoolEvent
 from gpuonnx.providers.wgpu.device.timing import MeteredStream, Span
 from gpuonnx.providers.wgpu.provider import WgpuProvider
-from gpuonnx.runtime.executor import Run
+from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.messages import node_error
-from gpuonnx.runtime.plan import Task
+from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.profiling.data import UNKNOWN, Allocation, Eviction, Measurement, NodeRun, TimedPass, Transfer
 from gpuonnx.runtime.provider.base import Provider
-from gpuonnx.runtime.record import Step
+from gpuonnx.runtime.record import NodeRecord
 from gpuonnx.text import listing
 
-Progress = Callable[[Iterable[Step]], Iterator[Step]]
+Progress = Callable[[Iterable[NodeRecord]], Iterator[NodeRecord]]
 
 
-class _NamingRun(Run):
+class _NamingRun(Executor):
     """Tells the meter which tensor a download is for."""
 
     meter: MeteredStream | None = None
@@ -44,9 +44,9 @@ class _NamingRun(Run):
             return super().take(name)
 
 
-class Measurer:
+class Profiler:
     def __init__(
-        self, graph: Graph, tasks: Sequence[Task], provider: Provider, cpu: Provider, progress: Progress
+        self, graph: Graph, tasks: Sequence[PlannedNode], provider: Provider, cpu: Provider, progress: Progress
     ) -> None:
         self._graph, self._tasks, self._provider, self._cpu, self._progress = graph, tasks, provider, cpu, progress
 
@@ -125,15 +125,15 @@ class Measurer:
         return ends
 
 
-def _node_run(step: Step, spans: Sequence[Span], start: float, end: float) -> NodeRun:
-    node, activity = step.node, step.activity
+def _node_run(step: NodeRecord, spans: Sequence[Span], start: float, end: float) -> NodeRun:
+    node, kernel_log = step.node, step.kernel_log
     reads = node.inputs[: len(node.outputs)] if node.exit else node.reads
     run = NodeRun(node.name, node.op_type, step.placement, step.reason, reads, node.outputs, start=start, end=end)
     dispatches = (span for span in spans if span.what == "pass")
-    for work in activity.passes:
+    for work in kernel_log.passes:
         span = Span("pass", start, UNKNOWN) if work.shader is None else next(dispatches)  # raw commands have no stamps
         run.passes.append(TimedPass(work, span.start, span.seconds))
-    run.is_exit, run.scratch = node.exit is not None, activity.scratch
+    run.is_exit, run.scratch = node.exit is not None, kernel_log.scratch
     run.gpu = sum((timed.seconds for timed in run.passes), 0.0)
     run.compile = sum((span.seconds for span in spans if span.what == "compile"), 0.0)
     run.cpu = end - start - sum(span.seconds for span in spans if span.what != "pass")

@@ -26,7 +26,7 @@ class Scratch:
 
 
 @dataclass
-class Activity:
+class KernelLog:
     """Filled in as the node runs, so that it is kept when the node fails."""
 
     sanitize: bool = False

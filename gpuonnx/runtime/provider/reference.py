@@ -26,8 +26,8 @@ class Reference(Protocol):
     def execute(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """The node's outputs in their own dtypes."""
 
-    def in_float32(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    def execute_fp32(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """The node's outputs with nothing rounded to half precision."""
 
-    def referee(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
+    def execute_fp64(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """The node's outputs as exactly as they can be had, floats in float64."""

@@ -16,7 +16,7 @@ _DIFF_BUDGET = 512 << 20
 _TRACE_SHARE = 0.25
 
 
-class Storage:
+class SpillConfig:
     def __init__(self, memory_budget: float | str | None, spill_folder: str | os.PathLike[str] | None) -> None:
         self._limit = None if memory_budget is None else _bytes(memory_budget)
         self._shared: Budget | None = None

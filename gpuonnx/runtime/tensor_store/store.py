@@ -17,7 +17,7 @@ from gpuonnx.runtime.tensor_store.heap import Heap
 from gpuonnx.runtime.tensor_store.spill_file import SpillFile
 from gpuonnx.text import size_text
 
-_LEAST_SPILLED = 4096  # bytes; a smaller array would not repay its bookkeeping
+_MIN_SPILLED = 4096  # bytes; a smaller array would not repay its bookkeeping
 _AHEAD = 0.6  # the share of the limit that spilling ahead leaves in memory
 _GROWTH = 2  # times the limit: what is kept, and the work on it
 
@@ -166,4 +166,4 @@ class Store(MutableMapping[str, Value]):
 
 
 def _can_spill(value: Value) -> bool:
-    return isinstance(value, np.ndarray) and value.nbytes >= _LEAST_SPILLED and not value.dtype.hasobject
+    return isinstance(value, np.ndarray) and value.nbytes >= _MIN_SPILLED and not value.dtype.hasobject

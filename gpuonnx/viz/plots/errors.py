@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.text import printable
 
 _LOWEST, _HIGHEST = -9, 12  # powers of ten
 _FLOOR = 10.0**_LOWEST
-_MOST_LABELS = 3
+_MAX_LABELS = 3
 _LONGEST_LABEL = 48
 
 
@@ -28,7 +28,7 @@ class ShownFigure(Figure):
         return picture.getvalue()
 
 
-def error_figure(judgements: Sequence[Judgement]) -> ShownFigure:
+def error_figure(judgements: Sequence[NodeVerdict]) -> ShownFigure:
     data = [done for done in judgements if done.step.placement != "host" or done.verdict in CULPRITS]
     own, total, ratio = (
         np.array([getattr(done, name) for done in data]) for name in ("own_error", "total_error", "bound_ratio")
@@ -56,7 +56,7 @@ def error_figure(judgements: Sequence[Judgement]) -> ShownFigure:
     heights = np.nan_to_num(own[culprits], nan=ceiling)
     if culprits:
         axes.plot(culprits, heights, "X", color="#D55E00", markersize=11, label="culprit")
-    for rank, (at, height) in enumerate(zip(culprits[:_MOST_LABELS], heights, strict=False)):
+    for rank, (at, height) in enumerate(zip(culprits[:_MAX_LABELS], heights, strict=False)):
         name, is_left = printable(data[at].step.node.name).replace("\n", "\\n"), at < len(data) / 2
         axes.annotate(
             name if len(name) <= _LONGEST_LABEL else f"…{name[-_LONGEST_LABEL:]}",
@@ -69,7 +69,7 @@ def error_figure(judgements: Sequence[Judgement]) -> ShownFigure:
             parse_math=False,
             usetex=False,
         )
-    headroom = 0.05 + 0.13 * min(len(culprits), _MOST_LABELS)
+    headroom = 0.05 + 0.13 * min(len(culprits), _MAX_LABELS)
     axes.set_ylim(_FLOOR / 3, ceiling * (ceiling / _FLOOR) ** headroom)
     axes.set_yticks(list(ticks), list(ticks.values()))
     axes.minorticks_off()

@@ -26,7 +26,7 @@ from gpuonnx.viz.plots.style import (
 
 _KINDS = {"input": GREEN, "activation": BLUE, "scratch": RED, "staging": PURPLE}
 _ORDER = "nodes, in running order"
-_MOST_ROWS = 14
+_MAX_ROWS = 14
 
 
 def usage_figure(usage: Usage, names: Sequence[str]) -> ShownFigure:
@@ -60,7 +60,7 @@ def lifetime_figure(usage: Usage) -> ShownFigure:
             edge = "white" if usage.positions < 200 else colour
             axes.add_collection(PolyCollection(boxes, facecolor=colour, edgecolor=edge, linewidth=0.4, label=kind))
     axes.axvline(usage.peak_position + 0.5, color="black", linestyle=":", linewidth=1, label="peak")
-    labelled = list(rows)[:: -(len(rows) // _MOST_ROWS + 1)]
+    labelled = list(rows)[:: -(len(rows) // _MAX_ROWS + 1)]
     axes.set_yticks(
         [rows[buffer] for buffer in labelled], [size_text(sizes[buffer]) for buffer in labelled], fontsize=9
     )
@@ -72,7 +72,7 @@ def lifetime_figure(usage: Usage) -> ShownFigure:
 def alive_figure(alive: Sequence[Allocation], node: str, label: str) -> ShownFigure:
     """Weights are the same at every node, so only their sum is told."""
     others = [held for held in alive if held.kind != "weight"]
-    shown, total = others[:_MOST_ROWS], sum(held.requested for held in others)
+    shown, total = others[:_MAX_ROWS], sum(held.requested for held in others)
     figure, axes = canvas(f"Alive at {short(node)}: {label}", 1.5 + 0.2 * len(shown), 0.34)
     unit, unit_name = unit_for(max((held.requested for held in shown), default=0))
     for kind, colour in _KINDS.items():

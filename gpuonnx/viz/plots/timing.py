@@ -20,7 +20,7 @@ _BARS = {
     "gpu": (2, BLUE, "on the GPU"),
 }
 _TIMES = {"gpu_ms": (BLUE, "GPU"), "cpu_ms": (ORANGE, "CPU"), "transfer_ms": (RED, "copies")}
-_MOST_ROWS = 14
+_MAX_ROWS = 14
 
 
 def lane_figure(run: Measurement) -> ShownFigure:
@@ -40,7 +40,7 @@ def lane_figure(run: Measurement) -> ShownFigure:
 
 def time_figure(rows: Sequence[Mapping[str, Any]], column: str, run: Measurement) -> ShownFigure:
     caveat = "" if run.has_gpu_time else f": {run.provider} gives no GPU time, so only the CPU's is shown"
-    shown = rows[:_MOST_ROWS]
+    shown = rows[:_MAX_ROWS]
     longest = max((len(row[column]) for row in shown), default=0)
     figure, axes = canvas(f"Time by {column.replace('_', ' ')}{caveat}", 4.2, min(0.36, 0.1 + longest / 130))
     left = np.zeros(len(shown))

@@ -9,7 +9,7 @@ import numpy as np
 from gpuonnx.analysis.numerics.metrics import distance, mask_values, typical_size, widened
 from gpuonnx.graph.values import Array
 
-MOST_CELLS = 128
+MAX_CELLS = 128
 """Along each side of a plane."""
 _BINS = 40
 _TINY = 1e-300
@@ -92,7 +92,7 @@ class TensorView:
         top, left = window or (0, 0)
         scores = cut(self._notability)
         if window:
-            scores = scores[top : top + MOST_CELLS, left : left + MOST_CELLS]
+            scores = scores[top : top + MAX_CELLS, left : left + MAX_CELLS]
         block, row, column = _best_of_blocks(scores)
         at = row + top, column + left
         expected, wrong = (None if values is None else cut(values)[at] for values in (self.expected, self.wrong))
@@ -100,7 +100,7 @@ class TensorView:
 
 
 def _best_of_blocks(scores: Array) -> tuple[tuple[int, int], Array, Array]:
-    tall, wide = (-(-size // MOST_CELLS) for size in scores.shape)
+    tall, wide = (-(-size // MAX_CELLS) for size in scores.shape)
     padded = np.pad(scores, [(0, -scores.shape[0] % tall), (0, -scores.shape[1] % wide)], constant_values=-np.inf)
     height, width = padded.shape[0] // tall, padded.shape[1] // wide
     best = padded.reshape(height, tall, width, wide).swapaxes(1, 2).reshape(height, width, -1).argmax(-1)

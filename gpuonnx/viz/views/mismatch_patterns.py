@@ -12,10 +12,10 @@ from gpuonnx.text import count, shape_text
 # A region is named only if this much of it is wrong. Not all: a dropped write is right wherever the truth is 0.
 _FILLED = 0.4
 # A shorter run of right elements at the start is likely to be chance.
-_LEAST_PREFIX = 16
+_MIN_PREFIX = 16
 # A law must account for all but this share of the error.
 _UNEXPLAINED = 0.1
-_LEAST_SAMPLES = 3
+_MIN_SAMPLES = 3
 
 
 def hints(mismatch: Mismatch) -> list[str]:
@@ -50,7 +50,7 @@ def _places(wrong: Array) -> Iterator[str]:
     rest = wrong.size - first
     if first and total == rest:
         yield f"Everything from flat index {first:,} on is wrong, and everything before it is right."
-    elif first >= _LEAST_PREFIX and total >= _FILLED * rest and not along_axes:
+    elif first >= _MIN_PREFIX and total >= _FILLED * rest and not along_axes:
         yield f"Everything before flat index {first:,} is right. From there on, {total:,} of {rest:,} are wrong."
 
 
@@ -124,7 +124,7 @@ def _reordering(got: Array, expected: Array, have: Array, want: Array, rounding:
 
 
 def _constant_law(have: Array, want: Array, rounding: float) -> str:
-    if have.size < _LEAST_SAMPLES or want.min() == want.max():  # then a factor and an offset would both fit
+    if have.size < _MIN_SAMPLES or want.min() == want.max():  # then a factor and an offset would both fit
         return ""
     factor, offset = np.vdot(have, want) / np.vdot(want, want), np.median(have - want)
     if _explains(have, factor * want, have - want, rounding):
@@ -136,11 +136,11 @@ def _constant_law(have: Array, want: Array, rounding: float) -> str:
 
 def _row_factors(got: Array, expected: Array, wrong: Array, rounding: float) -> Iterator[str]:
     """What a wrong sum or norm leaves behind."""
-    if got.ndim < 2 or got.shape[-1] < _LEAST_SAMPLES:
+    if got.ndim < 2 or got.shape[-1] < _MIN_SAMPLES:
         return
     have, want = got[wrong.any(-1)], expected[wrong.any(-1)]
     factors = (have * want).sum(-1, keepdims=True) / (want * want).sum(-1, keepdims=True)
-    is_telling = np.median(np.count_nonzero(want, axis=-1)) >= _LEAST_SAMPLES
+    is_telling = np.median(np.count_nonzero(want, axis=-1)) >= _MIN_SAMPLES
     if is_telling and _explains(have, factors * want, have - want, rounding):
         yield (
             "Each wrong row (along the last axis) is the right one times a factor of its own, "

@@ -9,14 +9,14 @@ from gpuonnx.runtime.provider.kernel_log import Pass, Scratch
 from gpuonnx.text import count, shape_text
 from gpuonnx.viz.views.mismatch_patterns import hints
 from gpuonnx.viz.views.overview import Json
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.viz.views.view_model import ViewModel
 
-_MOST_LISTED = 32  # a recurrent node has a pass for each time step
+_MAX_LISTED = 32  # a recurrent node has a pass for each time step
 
 
-def node_facts(subject: Subject, position: int) -> Json:
+def node_details(subject: ViewModel, position: int) -> Json:
     judgement = subject.judgements[position]
-    node, activity = judgement.step.node, judgement.step.activity
+    node, kernel_log = judgement.step.node, judgement.step.kernel_log
     inputs, outputs = ([_tensor(subject, name) for name in names if name] for names in (node.reads, node.outputs))
     shown = [*filter(None, [subject.first_tensors.get(node.name)]), *judgement.together]
     shown += [*(wrong.tensor for wrong in judgement.mismatches), *_magnified(subject, position)]
@@ -34,14 +34,14 @@ def node_facts(subject: Subject, position: int) -> Json:
         "attributes": [[name, attribute_text(value)] for name, value in node.attributes.items()],
         "inputs": inputs,
         "outputs": outputs,
-        "shaders": list(activity.shaders),
-        "passes": _listed([_pass(number, each) for number, each in enumerate(activity.passes, 1)]),
-        "scratch": _listed([_scratch(each) for each in activity.scratch]),
+        "shaders": list(kernel_log.shaders),
+        "passes": _listed([_pass(number, each) for number, each in enumerate(kernel_log.passes, 1)]),
+        "scratch": _listed([_scratch(each) for each in kernel_log.scratch]),
         "opening": shown[0] if shown else None,
     }
 
 
-def _magnified(subject: Subject, position: int) -> list[str]:
+def _magnified(subject: ViewModel, position: int) -> list[str]:
     """The outputs of an unstable node, the furthest from the CPU's first. Indices win a tie."""
     done, record, pure = subject.judgements[position], subject.record, subject.pure
     if done.verdict != "unstable" or pure is None:
@@ -51,8 +51,8 @@ def _magnified(subject: Subject, position: int) -> list[str]:
 
 
 def _listed(rows: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    rest = len(rows) - _MOST_LISTED
-    return rows if rest <= 0 else [*rows[:_MOST_LISTED], (f"and {rest:,} more", "")]
+    rest = len(rows) - _MAX_LISTED
+    return rows if rest <= 0 else [*rows[:_MAX_LISTED], (f"and {rest:,} more", "")]
 
 
 def _pass(number: int, given: Pass) -> tuple[str, str]:
@@ -70,7 +70,7 @@ def _scratch(given: Scratch) -> tuple[str, str]:
     )
 
 
-def _tensor(subject: Subject, name: str) -> Json:
+def _tensor(subject: ViewModel, name: str) -> Json:
     record = subject.record
     if name in record.tensors:
         text = record.describe(name)

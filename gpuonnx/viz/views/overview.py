@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 from gpuonnx.graph.node import Node
-from gpuonnx.runtime.record import Record, Step
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 from gpuonnx.text import printable
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.viz.views.view_model import ViewModel
 
 Json = dict[str, Any]
 
 
-def overview(subject: Subject) -> Json:
+def overview(subject: ViewModel) -> Json:
     record, judgements, producers = subject.record, subject.judgements, subject.producers
     nodes = [done.step.node for done in judgements]
     reasons = {reason: at for at, reason in enumerate(dict.fromkeys(done.reason for done in judgements))}
@@ -66,13 +66,13 @@ def overview(subject: Subject) -> Json:
     }
 
 
-def _culprits_elsewhere(subject: Subject) -> list[tuple[str, int]]:
+def _culprits_elsewhere(subject: ViewModel) -> list[tuple[str, int]]:
     """The name of each culprit in the other samples, with that sample's position."""
     others = ((position, other) for position, (_, other) in enumerate(subject.samples) if position != subject.sample)
     return [(other.judgements[at].step.node.name, position) for position, other in others for at in other.culprits]
 
 
-def _placement(step: Step, record: Record) -> str:
+def _placement(step: NodeRecord, record: RunRecord) -> str:
     """Bare tensors of another program have no provider, and do not tell where a node ran."""
     if not step.reached:
         return "none"

@@ -7,8 +7,8 @@ import numpy as np
 from gpuonnx.analysis.numerics.metrics import furthest, is_numeric
 from gpuonnx.errors import UnknownTensorError
 from gpuonnx.graph.values import Array, Value
-from gpuonnx.runtime.record import Record
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.runtime.record import RunRecord
+from gpuonnx.viz.views.view_model import ViewModel
 
 _REPLACED = "You replaced this tensor, and both runs go on from the replacement."
 
@@ -25,7 +25,7 @@ class Pairing:
     worst: tuple[int, ...] | None = None
 
 
-def pairings(subject: Subject, name: str) -> dict[str, Pairing]:
+def pairings(subject: ViewModel, name: str) -> dict[str, Pairing]:
     """By basis. The one that decided a verdict comes first."""
     record, pure = subject.record, subject.pure
     if not record.has(name):
@@ -52,7 +52,7 @@ def pairings(subject: Subject, name: str) -> dict[str, Pairing]:
     return found or {"": alone}
 
 
-def _evidence(subject: Subject, name: str, alone: Pairing) -> dict[str, Pairing]:
+def _evidence(subject: ViewModel, name: str, alone: Pairing) -> dict[str, Pairing]:
     """The tensor as a culprit made or read it."""
     if done := subject.together.get(name):
         got, wrong = done.together[name], done.wrong_together.get(name)
@@ -76,11 +76,11 @@ def are_comparable(got: Value, expected: Value) -> bool:
     return type(got) is type(expected)
 
 
-def _has_failed(record: Record, name: str) -> bool:
+def _has_failed(record: RunRecord, name: str) -> bool:
     return any(step.failed for step in record.steps if name in step.node.outputs)
 
 
-def _origin(subject: Subject, name: str) -> tuple[str, str]:
+def _origin(subject: ViewModel, name: str) -> tuple[str, str]:
     """What computed the tensor, in a word and in a sentence. Only what the GPU made is labelled GPU."""
     step = subject.judgements[subject.producers[name]].step if name in subject.producers else None
     if step and (step.failed or not step.reached):

@@ -17,26 +17,26 @@ import numpy as np
 from gpuonnx.errors import Error
 from gpuonnx.fixes.repro.folder import unused_folder
 from gpuonnx.fixes.repro.write import write_reproducer
-from gpuonnx.viz.views.node_details import node_facts
+from gpuonnx.viz.views.node_details import node_details
 from gpuonnx.viz.views.overview import Json, overview
-from gpuonnx.viz.views.tensor_details import TensorFacts
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.viz.views.tensor_details import TensorDetails
+from gpuonnx.viz.views.view_model import ViewModel
 
 Question = Sequence[Any]
 Answered = tuple[Question, Json]
 
 
-class Answers:
-    def __init__(self, subject: Subject) -> None:
+class QueryHandler:
+    def __init__(self, subject: ViewModel) -> None:
         self.subject = subject
-        self._latest: tuple[Question, TensorFacts] | None = None  # one only: it holds arrays of the tensor's size
+        self._latest: tuple[Question, TensorDetails] | None = None  # one only: it holds arrays of the tensor's size
 
     def answer(self, question: Question) -> Json:
         kind, *arguments = question
         try:
             with np.errstate(all="ignore"):
                 if kind == "node":
-                    return node_facts(self.subject, *arguments)
+                    return node_details(self.subject, *arguments)
                 if kind == "sample":
                     return overview(self.subject)
                 if kind == "repro":
@@ -91,9 +91,9 @@ class Answers:
         written = write_reproducer(record, judgement, unused_folder("gpuonnx-repro"), shrink, anonymize)
         return {"reproduced": written.reproduced, "message": repr(written)}
 
-    def _facts(self, choice: Question) -> TensorFacts:
+    def _facts(self, choice: Question) -> TensorDetails:
         if self._latest is None or self._latest[0] != list(choice):
-            self._latest = list(choice), TensorFacts(self.subject, *choice)
+            self._latest = list(choice), TensorDetails(self.subject, *choice)
         return self._latest[1]
 
 

@@ -10,20 +10,20 @@ import numpy as np
 from gpuonnx.analysis.numerics.metrics import is_numeric, widened
 from gpuonnx.errors import UnknownTensorError
 from gpuonnx.graph.values import Array, Value, describe
-from gpuonnx.viz.views.downsample import MOST_CELLS, Index, TensorView, Window, histograms, ordinary
+from gpuonnx.viz.views.downsample import MAX_CELLS, Index, TensorView, Window, histograms, ordinary
 from gpuonnx.viz.views.overview import Json, number
 from gpuonnx.viz.views.pairings import are_comparable, pairings
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.viz.views.view_model import ViewModel
 
-_MOST_NOTABLE = 6
-_MOST_TEXTS = 100
+_MAX_NOTABLE = 6
+_MAX_TEXTS = 100
 _LONGEST_TEXT = 300
 
 
-class TensorFacts:
+class TensorDetails:
     """`basis` names one of the tensor's pairings, and gives way to the first. `item` picks from a sequence."""
 
-    def __init__(self, subject: Subject, name: str, basis: str, item: int) -> None:
+    def __init__(self, subject: ViewModel, name: str, basis: str, item: int) -> None:
         self._pairings = pairings(subject, name)
         self._basis = basis if basis in self._pairings else next(iter(self._pairings))
         self._pairing = pairing = self._pairings[self._basis]
@@ -58,13 +58,13 @@ class TensorFacts:
         view = self.view
         if view is None:
             return facts | {"texts": [_texts(value) for value in both], "size": int(getattr(self._got, "size", 0))}
-        samples, notable = [ordinary(values) for values in both], view.notable(_MOST_NOTABLE)
+        samples, notable = [ordinary(values) for values in both], view.notable(_MAX_NOTABLE)
         low, high, counts = histograms(samples, whole=view.got.dtype.kind in "biu")
         return facts | {
             "shape": view.got.shape,
             "size": view.got.size,
             "axes": view.opening_axes(),
-            "window": MOST_CELLS,
+            "window": MAX_CELLS,
             "differing": 0 if view.gap is None else int(np.count_nonzero(view.gap)),
             "wrong": None if view.wrong is None else int(view.wrong.sum()),
             "statistics": [_statistics(values, sample) for values, sample in zip(both, samples, strict=True)],
@@ -125,9 +125,9 @@ def _spelled(element: Value, style: str = "") -> str:
 
 def _texts(value: Value) -> list[str]:
     if isinstance(value, np.ndarray):
-        elements = value.flat[:_MOST_TEXTS].tolist()
+        elements = value.flat[:_MAX_TEXTS].tolist()
     else:
-        elements = [f"{key}: {item}" for key, item in value.items()][:_MOST_TEXTS] if isinstance(value, dict) else []
+        elements = [f"{key}: {item}" for key, item in value.items()][:_MAX_TEXTS] if isinstance(value, dict) else []
     texts = (item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item) for item in elements)
     return [text[:_LONGEST_TEXT] for text in texts]
 

@@ -2,20 +2,22 @@
 
 from collections.abc import Container, Sequence
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, Judgement
-from gpuonnx.analysis.two_runs.compared_run import Side
-from gpuonnx.analysis.two_runs.divergence import Outcome, Parting, Row
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
+from gpuonnx.analysis.two_runs.compared_run import ComparedRun
+from gpuonnx.analysis.two_runs.divergence import DivergenceReport, Parting, TensorRow
 from gpuonnx.errors import InputError
 from gpuonnx.graph.io.from_ir import unused_name
 from gpuonnx.graph.node import Node
 from gpuonnx.runtime.messages import failure_message
-from gpuonnx.runtime.record import Step
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.runtime.record import NodeRecord
+from gpuonnx.viz.views.view_model import ViewModel
 
 _GRAVITY = ("same", "rounding", "inherited", "random", "unchecked", "parts")
 
 
-def two_runs(a: Side, b: Side, outcome: Outcome, headline: str, notes: Sequence[str]) -> Subject:
+def two_runs(
+    a: ComparedRun, b: ComparedRun, outcome: DivergenceReport, headline: str, notes: Sequence[str]
+) -> ViewModel:
     if not b.record.steps:
         raise InputError("The explorer needs a graph. Give compare the model, with model=.")
     judgements = {
@@ -44,7 +46,7 @@ def two_runs(a: Side, b: Side, outcome: Outcome, headline: str, notes: Sequence[
     for name in shared:
         _mark_shared(judgements[name], a, b)
     shown = [*given, *judgements.values()]
-    return Subject(
+    return ViewModel(
         b.record,
         shown,
         headline,
@@ -56,18 +58,18 @@ def two_runs(a: Side, b: Side, outcome: Outcome, headline: str, notes: Sequence[
     )
 
 
-def _given(parting: Parting, b: Side, row: Row, taken: Container[str]) -> Judgement:
+def _given(parting: Parting, b: ComparedRun, row: TensorRow, taken: Container[str]) -> NodeVerdict:
     """An input or a weight that differs is shown as a node, so that it can be selected and searched for."""
     kind = "Input" if parting.tensor in b.record.feeds else "Weight"
     node = Node(unused_name(parting.tensor, taken), kind, "", (), (parting.tensor,), {}, b.record.steps[0].node.imports)
-    return Judgement(Step(node, "host"), "mismatch", message=parting.message, total_error=row.error)
+    return NodeVerdict(NodeRecord(node, "host"), "mismatch", message=parting.message, total_error=row.error)
 
 
-def _show_evidence(done: Judgement, recorded: Judgement) -> None:
+def _show_evidence(done: NodeVerdict, recorded: NodeVerdict) -> None:
     done.together, done.wrong_together, done.evidence = recorded.together, recorded.wrong_together, recorded.evidence
 
 
-def _mark_shared(done: Judgement, a: Side, b: Side) -> None:
+def _mark_shared(done: NodeVerdict, a: ComparedRun, b: ComparedRun) -> None:
     name = done.step.node.name
     recorded = (side.judgements.get(name) for side in (b, a) if side.judgements)
     found = next((each for each in recorded if each and each.verdict in CULPRITS), None)
@@ -79,11 +81,11 @@ def _mark_shared(done: Judgement, a: Side, b: Side) -> None:
         _show_evidence(done, found)
 
 
-def _judgement(step: Step, rows: Sequence[Row]) -> Judgement:
+def _judgement(step: NodeRecord, rows: Sequence[TensorRow]) -> NodeVerdict:
     if not rows:
-        return Judgement(step, reason="one of the runs does not hold its result")
+        return NodeVerdict(step, reason="one of the runs does not hold its result")
     row = max(rows, key=lambda row: _GRAVITY.index(row.verdict))
-    done = Judgement(step, total_error=max(row.error for row in rows))
+    done = NodeVerdict(step, total_error=max(row.error for row in rows))
     if row.verdict in ("same", "rounding"):
         done.verdict = "ok"
     elif row.verdict in ("inherited", "parts"):  # the node of the parting itself is marked afterwards

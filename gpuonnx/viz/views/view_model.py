@@ -4,36 +4,36 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gpuonnx.analysis.diff.verdict import Judgement, ranked
+from gpuonnx.analysis.diff.verdict import NodeVerdict, ranked
 from gpuonnx.analysis.numerics.compare import Mismatch
 from gpuonnx.runtime.messages import failure_message
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
-    record: Record
-    judgements: Sequence[Judgement]
+class ViewModel:
+    record: RunRecord
+    judgements: Sequence[NodeVerdict]
     headline: str
     notes: Sequence[str]
-    pure: Record | None = None  # None for a trace
+    pure: RunRecord | None = None  # None for a trace
     replaced: frozenset[str] = field(default_factory=frozenset)  # the tensors that the user has set
     is_two_runs: bool = False  # whether this is run b of a comparison, and `pure` is run a
-    samples: Sequence[tuple[str, "Subject"]] = ()  # of a diff that has several, each with its label
+    samples: Sequence[tuple[str, "ViewModel"]] = ()  # of a diff that has several, each with its label
     sample: int = 0  # which of them this is
     outputs: str = ""  # how far they are from the right ones, in a sentence
     shared: frozenset[str] = frozenset()  # of two runs, the nodes that are at fault in both
     first_tensors: Mapping[str, str] = field(default_factory=dict)  # for some nodes, the tensor to open on
 
-    def of_sample(self, position: int) -> "Subject":
+    def of_sample(self, position: int) -> "ViewModel":
         return replace(self.samples[position][1], samples=self.samples, sample=position)
 
     @classmethod
-    def of_trace(cls, record: Record, headline: str, notes: Sequence[str]) -> "Subject":
+    def of_trace(cls, record: RunRecord, headline: str, notes: Sequence[str]) -> "ViewModel":
         judgements = [
-            Judgement(step, "error", step.reason, failure_message(step))
+            NodeVerdict(step, "error", step.reason, failure_message(step))
             if step.failed
-            else Judgement(step, reason=step.reason)
+            else NodeVerdict(step, reason=step.reason)
             for step in record.steps
         ]
         return cls(record, judgements, headline, notes)
@@ -59,7 +59,7 @@ class Subject:
         return {wrong.tensor: wrong for done in self.judgements for wrong in done.mismatches}
 
     @cached_property
-    def together(self) -> dict[str, Judgement]:
+    def together(self) -> dict[str, NodeVerdict]:
         """By its wrong tensor, the finding on each group that fails only when it runs as one model."""
         return {name: done for done in self.judgements for name in done.together}
 

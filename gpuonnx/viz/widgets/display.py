@@ -8,12 +8,14 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from gpuonnx.analysis.diff.verdict import Judgement
+from gpuonnx.analysis.diff.verdict import NodeVerdict
 
 _display: Callable[..., Any] = display
 
 
-def display_result(summary: str, widget: Callable[[], Any], plotted: Sequence[Judgement] = ()) -> Callable[[str], None]:
+def display_result(
+    summary: str, widget: Callable[[], Any], plotted: Sequence[NodeVerdict] = ()
+) -> Callable[[str], None]:
     """The widget, and under it a static stand-in that stays hidden while the widget is live.
 
     The stand-in is what a saved notebook shows. It is a second output so that the widget need not wait for it.
@@ -29,7 +31,7 @@ def display_result(summary: str, widget: Callable[[], Any], plotted: Sequence[Ju
     return lambda summary: handle.update(_stand_in(name, summary, ()), raw=True)
 
 
-def _stand_in(css_class: str, summary: str, plotted: Sequence[Judgement]) -> dict[str, str]:
+def _stand_in(css_class: str, summary: str, plotted: Sequence[NodeVerdict]) -> dict[str, str]:
     static = {"text/plain": summary}
     content = f'<pre style="white-space: pre-wrap; word-break: normal">{html.escape(summary)}</pre>'
     if plotted:
@@ -39,7 +41,7 @@ def _stand_in(css_class: str, summary: str, plotted: Sequence[Judgement]) -> dic
     return static | {"text/html": f'<div class="{css_class} tex2jax_ignore mathjax_ignore">{content}</div>'}
 
 
-def _error_plot(judgements: Sequence[Judgement]) -> str:
+def _error_plot(judgements: Sequence[NodeVerdict]) -> str:
     from gpuonnx.viz.plots.errors import error_figure
 
     return base64.b64encode(error_figure(judgements)._repr_png_()).decode()

@@ -11,8 +11,8 @@ from gpuonnx.errors import InputError
 from gpuonnx.text import suggestion
 from gpuonnx.viz.bundle import script, style
 from gpuonnx.viz.views.overview import overview
-from gpuonnx.viz.views.queries import Answered, Answers, Question, tensor_question
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.viz.views.queries import Answered, QueryHandler, Question, tensor_question
+from gpuonnx.viz.views.view_model import ViewModel
 
 _FREED = "The tensors have been freed. Run the cell again to see them."
 
@@ -30,18 +30,18 @@ class Explorer(anywidget.AnyWidget):
     # The class of a static stand-in, which a live view hides.
     stand_in = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, subject: Subject, *, weak_when_hidden: bool = False) -> None:
+    def __init__(self, subject: ViewModel, *, weak_when_hidden: bool = False) -> None:
         """With `weak_when_hidden`, a widget whose output was cleared no longer keeps the subject alive."""
         self._weak_when_hidden = weak_when_hidden
-        self._answers: Answers | None = None
-        self._subject: weakref.ref[Subject] | None = None
+        self._answers: QueryHandler | None = None
+        self._view_model: weakref.ref[ViewModel] | None = None
         super().__init__(stand_in=f"gpuonnx-{uuid.uuid4().hex}")
         self.show(subject, subject.opening)
         self.on_msg(self._receive)
 
-    def show(self, subject: Subject, node: int | None, tensor: str | None = None) -> None:
+    def show(self, subject: ViewModel, node: int | None, tensor: str | None = None) -> None:
         """Show a run, opened on the node at this position and, if one is named, on a tensor."""
-        self._subject, self._answers = weakref.ref(subject), Answers(subject)
+        self._view_model, self._answers = weakref.ref(subject), QueryHandler(subject)
         runs = [sample for _, sample in subject.samples] or [subject]
         self._names = {done.step.node.name for run in runs for done in run.judgements}
         questions: list[Question] = [] if node is None else [["node", node]]
@@ -55,7 +55,7 @@ class Explorer(anywidget.AnyWidget):
 
     def close(self) -> None:
         """Remove the widget, and let go of its tensors."""
-        self._subject = self._answers = None
+        self._view_model = self._answers = None
         super().close()
 
     @traitlets.validate("selected")
@@ -65,8 +65,8 @@ class Explorer(anywidget.AnyWidget):
         return name
 
     def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
-        if self._answers is None and self._subject and (subject := self._subject()):
-            self._answers = Answers(subject)
+        if self._answers is None and self._view_model and (subject := self._view_model()):
+            self._answers = QueryHandler(subject)
         if message["kind"] == "ask":
             self.send({"id": message["id"], "answers": self._answered(message["question"], message["sample"])})
         elif message["kind"] == "close":
@@ -81,7 +81,7 @@ class Explorer(anywidget.AnyWidget):
             return [(question, {"problem": _FREED})]
         try:
             if sample != self._answers.subject.sample:
-                self._answers = Answers(self._answers.subject.of_sample(sample))
+                self._answers = QueryHandler(self._answers.subject.of_sample(sample))
             return list(self._answers.with_sequel(question))
         except Exception as error:  # raised here, it would go to a log, and leave the page waiting
             return [(question, {"problem": f"This cannot be shown: {type(error).__name__}: {error}"})]

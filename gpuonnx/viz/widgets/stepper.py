@@ -11,7 +11,7 @@ import numpy as np
 from gpuonnx.errors import Error, InputError
 from gpuonnx.graph.values import Value, is_float
 from gpuonnx.runtime.progress import progress_target
-from gpuonnx.viz.views.view_model import Subject
+from gpuonnx.viz.views.view_model import ViewModel
 from gpuonnx.viz.widgets.explorer import Explorer
 
 
@@ -21,23 +21,23 @@ class Steppable(Protocol):
     @property
     def live(self) -> list[str]: ...
     @property
-    def _subject(self) -> Subject: ...
+    def _view_model(self) -> ViewModel: ...
     def next(self) -> object: ...
     def run(self, until: str | None, *, op_type: str | None, nonfinite: bool, culprit: bool) -> object: ...
     def __setitem__(self, name: str, value: Value) -> None: ...
 
 
-def _from_cpu(subject: Subject, name: str) -> Value:
+def _from_cpu(subject: ViewModel, name: str) -> Value:
     return (subject.pure or subject.record).value(name)
 
 
-def _zeros(subject: Subject, name: str) -> Value:
+def _zeros(subject: ViewModel, name: str) -> Value:
     if not isinstance(value := subject.record.value(name), np.ndarray):
         raise InputError(f"{name!r} is not a tensor.")
     return np.zeros_like(value)
 
 
-def _finite(subject: Subject, name: str) -> Value:
+def _finite(subject: ViewModel, name: str) -> Value:
     value = subject.record.value(name)
     return np.where(np.isfinite(value), value, np.zeros((), value.dtype)) if is_float(value) else value
 
@@ -52,8 +52,8 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
         """`weak_when_hidden` is as for an Explorer."""
         self._stepper: weakref.ref[Steppable] | None = weakref.ref(stepper)
         self._held: Steppable | None = stepper
-        graph = stepper._subject.record.graph
-        self.explorer = Explorer(stepper._subject, weak_when_hidden=weak_when_hidden)
+        graph = stepper._view_model.record.graph
+        self.explorer = Explorer(stepper._view_model, weak_when_hidden=weak_when_hidden)
         if weak_when_hidden:
             self.explorer.observe(self._hold_while_shown, "views")
         self.stand_in = self.explorer.stand_in
@@ -90,7 +90,7 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
         """Show the last node, or the given tensor with the node that made it."""
         if not (stepper := self._living()):
             return
-        subject = stepper._subject
+        subject = stepper._view_model
         last = len(subject.judgements) - 1 if subject.judgements else None
         live = stepper.live[::-1]
         if tensor is None and last is None:
@@ -143,8 +143,8 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
 
     def _replace(self, stepper: Steppable) -> None:
         if name := self._tensor.value:
-            stepper[name] = _REPLACEMENTS[self._replacement.value](stepper._subject, name)
-            if name not in stepper._subject.replaced:
+            stepper[name] = _REPLACEMENTS[self._replacement.value](stepper._view_model, name)
+            if name not in stepper._view_model.replaced:
                 self._problem.value = "Both runs already had that value."
 
     def __repr__(self) -> str:

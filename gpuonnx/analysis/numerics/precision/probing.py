@@ -22,7 +22,7 @@ from gpuonnx.graph.attributes.matmul_nbits import MATMUL_NBITS
 from gpuonnx.graph.node import Imports, Node
 from gpuonnx.graph.values import HALF_FLOATS, Array, DType, Value, describe, is_float, limits
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import Record
+from gpuonnx.runtime.record import RunRecord
 
 _ACTIVATIONS = "x"
 _MAX_NODES_AS_PROBES = 8
@@ -60,7 +60,7 @@ class Prober:
                     self.results[name] = sorted(str(each) for each in set().union(*ran))
                 self._tried.add(name)
 
-    def cover_run(self, record: Record) -> None:
+    def cover_run(self, record: RunRecord) -> None:
         """Run the probes that any node of a finished run needs."""
         for node in (step.node for step in record.steps if step.placement == "gpu"):
             if inputs := [record.value(name) for name in node.reads[:3] if record.has(name)]:
@@ -74,7 +74,7 @@ class Prober:
         return set(_lowerings(node, inputs, got, self._reference))
 
 
-def shown_by_run(record: Record, reference: Reference) -> dict[str, list[str]]:
+def shown_by_run(record: RunRecord, reference: Reference) -> dict[str, list[str]]:
     """Probe results for another program's tensors, with its own float32 nodes as the probes.
 
     One node that alone loses its mantissa is a fault, so a lower precision counts only where two show it.
@@ -122,7 +122,7 @@ class _Probe:
         return self._with_rounded_operands()
 
     def _in_half_precision(self) -> Sequence[Lowering]:
-        (truth,) = self._reference.referee(self._node, self._inputs)
+        (truth,) = self._reference.execute_fp64(self._node, self._inputs)
         if typical_size(widened(self._got) - truth) <= _MAX_WIDE_ERROR * limits(self._got.dtype)[0] * typical_size(
             truth
         ):

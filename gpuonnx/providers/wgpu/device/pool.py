@@ -21,7 +21,7 @@ Kind = Literal["weight", "input", "activation", "scratch", "staging"]
 _USAGE = wgpu.BufferUsage
 _STORAGE = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_SRC | _USAGE.COPY_DST
 _STAGING = _USAGE.MAP_READ | _USAGE.COPY_DST
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 IDLE_LIMIT = 1 << 30
 _POOLS: WeakSet[Pool] = WeakSet()
 
@@ -105,7 +105,7 @@ class Pool:
 
     def _holdings(self) -> str:
         held = sorted(self.held(), key=lambda event: -event.reserved)
-        largest = [f"{e.purpose.tensor!r} ({e.purpose.kind}, {size_text(e.reserved)})" for e in held[:_MOST_LISTED]]
+        largest = [f"{e.purpose.tensor!r} ({e.purpose.kind}, {size_text(e.reserved)})" for e in held[:_MAX_LISTED]]
         neighbours = [pool for pool in list(_POOLS) if pool.device is self.device and pool is not self]
         others = sum(event.reserved for pool in neighbours for event in pool.held())
         return (

@@ -88,7 +88,7 @@ class Result:
 Command: TypeAlias = Dispatch | Upload | Copy | Check | Result
 
 
-class Tape:
+class Recording:
     def __init__(self) -> None:
         self.commands: list[Command] = []
         self.constants: list[Lease] = []
@@ -183,7 +183,7 @@ class Tape:
             del buffers
 
 
-def _erase(tape: ReferenceType[Tape], _buffer: object) -> None:
+def _erase(tape: ReferenceType[Recording], _buffer: object) -> None:
     if alive := tape():
         alive.erase()
 

@@ -12,26 +12,26 @@ from gpuonnx.providers.wgpu.device.recording import (
     Copy,
     Dispatch,
     Place,
+    Recording,
     Region,
     Result,
-    Tape,
     Upload,
 )
 from gpuonnx.providers.wgpu.device.shaders import Pipeline
 from gpuonnx.providers.wgpu.device.stream import Stream
-from gpuonnx.providers.wgpu.device.tensor import Storage, Tensor
+from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
 
 _LONGEST_TAPE = 100_000
 
 
-class TapingStream(Stream):
+class RecordingStream(Stream):
     def __init__(self, plain: Stream, feeds: Mapping[str, Array]) -> None:
         """No two feeds may be the same object."""
         super().__init__(plain.device)
         self.pool = plain.pool
-        self.tape = Tape()
+        self.tape = Recording()
         self._feeds = {id(value): name for name, value in feeds.items()}
-        self._places: WeakKeyDictionary[Storage, Place] = WeakKeyDictionary()
+        self._places: WeakKeyDictionary[BufferStorage, Place] = WeakKeyDictionary()
 
     def give_up(self) -> None:
         """The commands depend on more than the shapes of the feeds."""

@@ -13,7 +13,7 @@ from gpuonnx.providers.wgpu.device.params import Params
 from gpuonnx.providers.wgpu.device.pool import Lease, Pool, Purpose
 from gpuonnx.providers.wgpu.device.readback import Readback
 from gpuonnx.providers.wgpu.device.shaders import Pipeline, cause_of
-from gpuonnx.providers.wgpu.device.tensor import Storage, Tensor
+from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
 from gpuonnx.runtime.profiling.buckets import whole_words
 from gpuonnx.text import count, shape_text
 
@@ -35,7 +35,7 @@ class Stream:
         self._pipeline: Any = None  # the one that the pass has set
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], purpose: Purpose) -> Tensor:
-        tensor = Tensor(shape, dtype, Storage(purpose))
+        tensor = Tensor(shape, dtype, BufferStorage(purpose))
         self.resident(tensor)
         return tensor
 

@@ -13,7 +13,7 @@ from gpuonnx.providers.wgpu.device.pool import Lease, Purpose
 
 
 @dataclass(eq=False)
-class Storage:
+class BufferStorage:
     """The bytes behind a tensor and its views. Host data is uploaded when a shader first needs it."""
 
     purpose: Purpose
@@ -27,7 +27,7 @@ class Tensor:
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    storage: Storage = field(repr=False)
+    storage: BufferStorage = field(repr=False)
     offset: int = field(default=0, repr=False)  # in bytes, for one piece of a tensor too large to bind whole
 
     @property

@@ -17,7 +17,7 @@ from gpuonnx.providers.wgpu.device.shaders import Pipeline
 from gpuonnx.providers.wgpu.device.stream import Stream
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 
-_MOST_QUERIES = 512
+_MAX_QUERIES = 512
 _USAGE = wgpu.BufferUsage
 
 
@@ -54,9 +54,9 @@ class MeteredStream(Stream):
         self.device.pipeline = pipeline  # type: ignore[assignment]
         native = self.device.native
         self.period = _seconds_per_tick(native)
-        self._queries = native.create_query_set(type="timestamp", count=_MOST_QUERIES) if self.period else None
+        self._queries = native.create_query_set(type="timestamp", count=_MAX_QUERIES) if self.period else None
         self._ticks, self._readable = (
-            native.create_buffer(label="timestamps", size=8 * _MOST_QUERIES, usage=usage)
+            native.create_buffer(label="timestamps", size=8 * _MAX_QUERIES, usage=usage)
             for usage in (_USAGE.QUERY_RESOLVE | _USAGE.COPY_SRC, _USAGE.MAP_READ | _USAGE.COPY_DST)
         )
 
@@ -92,7 +92,7 @@ class MeteredStream(Stream):
             return super().download(tensor)
 
     def dispatch(self, pipeline: Pipeline, params: Params, tensors: Sequence[Tensor], grid: Sequence[int]) -> None:
-        if 2 * (len(self._submitted) + len(self._encoded)) == _MOST_QUERIES:
+        if 2 * (len(self._submitted) + len(self._encoded)) == _MAX_QUERIES:
             self.settle()
         self.encoder()  # timestamps go with a compute pass, so each dispatch gets its own
         super().dispatch(pipeline, params, tensors, grid)

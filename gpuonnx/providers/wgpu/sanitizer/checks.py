@@ -10,12 +10,12 @@ import numpy as np
 
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Array, describe
-from gpuonnx.providers.wgpu.builtin_kernels import Registry
+from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.providers.wgpu.context import run_node
 from gpuonnx.providers.wgpu.device.tensor import Tensor
-from gpuonnx.providers.wgpu.sanitizer.poisoned_run import Overrun, Trial
+from gpuonnx.providers.wgpu.sanitizer.poisoned_run import Overrun, PoisonedRun
 from gpuonnx.providers.wgpu.workspace import Workspace
-from gpuonnx.runtime.provider.kernel_log import Activity
+from gpuonnx.runtime.provider.kernel_log import KernelLog
 from gpuonnx.text import count, shape_text
 
 # Any one pattern may be a right value, but these two differ in every byte. As float32 the first is a
@@ -31,24 +31,24 @@ class _Run:
     failure: str = ""
 
 
-def sanitize(normal: Workspace, outputs: Sequence[Tensor | None], custom: Registry) -> None:
+def sanitize(normal: Workspace, outputs: Sequence[Tensor | None], custom: KernelRegistry) -> None:
     """Add faults and blind spots to the activity of a node that has just run."""
-    trials = [Trial(normal, poison, "guarded") for poison in _POISONS]
-    mirror = Trial(normal, _POISONS[0], "mirrored")
+    trials = [PoisonedRun(normal, poison, "guarded") for poison in _POISONS]
+    mirror = PoisonedRun(normal, _POISONS[0], "mirrored")
     base, first, second = _Run(normal, _downloaded(normal, outputs)), _run(trials[0], custom), _run(trials[1], custom)
-    faults = normal.activity.faults
+    faults = normal.kernel_log.faults
     faults += _unwritten(first, second)
     overruns = trials[1].overruns | trials[0].overruns
-    faults += [_overrun(overrun, normal.activity) for overrun in overruns.values()]
+    faults += [_overrun(overrun, normal.kernel_log) for overrun in overruns.values()]
     faults += _modified_inputs(normal)
     if not is_random(normal.node):
         faults += _unsteady(first, second, _run(mirror, custom), custom) or _stale(base, first, second, trials)
-    normal.activity.blind_spots += [*trials[0].blind_spots.values(), *mirror.blind_spots.values()]
+    normal.kernel_log.blind_spots += [*trials[0].blind_spots.values(), *mirror.blind_spots.values()]
     if normal.is_exposed:
-        normal.activity.blind_spots.append("Raw wgpu commands get no guard zones and no other order of invocations.")
+        normal.kernel_log.blind_spots.append("Raw wgpu commands get no guard zones and no other order of invocations.")
 
 
-def _run(workspace: Workspace, custom: Registry) -> _Run:
+def _run(workspace: Workspace, custom: KernelRegistry) -> _Run:
     try:
         return _Run(workspace, _downloaded(workspace, run_node(workspace, custom)))
     except Exception as error:  # poison that reaches the host may make a kernel raise anything
@@ -66,8 +66,8 @@ def _unwritten(first: _Run, second: _Run) -> Iterator[str]:
             yield f"output elements are never written: {_elements(marked, name, values)}."
 
 
-def _overrun(overrun: Overrun, activity: Activity) -> str:
-    name = activity.passes[overrun.at].writes.get(overrun.binding) if overrun.at < len(activity.passes) else None
+def _overrun(overrun: Overrun, kernel_log: KernelLog) -> str:
+    name = kernel_log.passes[overrun.at].writes.get(overrun.binding) if overrun.at < len(kernel_log.passes) else None
     first, last = overrun.first // overrun.dtype.itemsize, (overrun.last + 3) // overrun.dtype.itemsize
     place = f"flat index {first:,}" if first == last else f"flat indices {first:,} to {last:,}"
     return (
@@ -85,17 +85,17 @@ def _modified_inputs(normal: Workspace) -> Iterator[str]:
                 yield f"an input is modified: {_elements(marked, name, before)}. Other nodes may read it too."
 
 
-def _unsteady(first: _Run, second: _Run, mirrored: _Run, custom: Registry) -> list[str]:
+def _unsteady(first: _Run, second: _Run, mirrored: _Run, custom: KernelRegistry) -> list[str]:
     """Each comparison is of two runs with the same poison."""
     for earlier, poison in zip((first, second), _POISONS, strict=True):
-        if where := _difference(earlier, _run(Trial(earlier.workspace, poison), custom)):
+        if where := _difference(earlier, _run(PoisonedRun(earlier.workspace, poison), custom)):
             return [f"results differ between repeats: {where}. {_RACE}"]
     if where := _difference(first, mirrored):
         return [f"results differ between repeats, once the invocations run in reverse order: {where}. {_RACE}"]
     return []
 
 
-def _stale(base: _Run, first: _Run, second: _Run, trials: Sequence[Trial]) -> list[str]:
+def _stale(base: _Run, first: _Run, second: _Run, trials: Sequence[PoisonedRun]) -> list[str]:
     """Poison that has been computed with, where `_unwritten` finds that which is merely left."""
     both = [name for name in first.outputs if name in second.outputs]
     left = {name: _still_poison(first.outputs[name], second.outputs[name]) for name in both}

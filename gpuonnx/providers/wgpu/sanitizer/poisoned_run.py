@@ -18,7 +18,7 @@ from gpuonnx.providers.wgpu.sanitizer.shader_variants import (
 )
 from gpuonnx.providers.wgpu.workspace import Workspace
 from gpuonnx.runtime.profiling.buckets import whole_words
-from gpuonnx.runtime.provider.kernel_log import Activity
+from gpuonnx.runtime.provider.kernel_log import KernelLog
 
 Variant: TypeAlias = Literal["plain", "guarded", "mirrored"]
 
@@ -36,9 +36,9 @@ class Overrun:
     last: int
 
 
-class Trial(Workspace):
+class PoisonedRun(Workspace):
     def __init__(self, normal: Workspace, poison: int, variant: Variant = "plain") -> None:
-        super().__init__(normal.stream, normal.node, normal.inputs, Activity())
+        super().__init__(normal.stream, normal.node, normal.inputs, KernelLog())
         self.poison = poison
         self.users_tensors: list[Tensor] = []
         self.overruns: dict[tuple[str, str], Overrun] = {}  # the first for each shader and binding
