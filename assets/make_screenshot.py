@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gpuonnx
 from gpuonnx import demo
-from tests.explorer.driving import chromium, place_of
+from tests.viz.driving import chromium, place_of
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:

@@ -11,8 +11,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from tests.explorer.driving import Lab, chromium, command, run_cell
 from tests.support.hub import downloaded
+from tests.viz.driving import Lab, chromium, command, run_cell
 
 KERNELS, REPEATS, CLICKS = 3, 3, 30
 # The feeds, and the node that is given a fault so that the explorer opens on a culprit.

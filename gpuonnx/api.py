@@ -35,6 +35,7 @@ from gpuonnx.results.memory import Growth, Memory
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
+from gpuonnx.runtime.provider.base import Provider, ProviderOptions
 from gpuonnx.runtime.provider.kernel import Kernel, kernel
 from gpuonnx.session import Session
 
@@ -60,7 +61,9 @@ __all__ = [
     "NodeError",
     "Parting",
     "Profile",
+    "Provider",
     "ProviderError",
+    "ProviderOptions",
     "Reproducer",
     "Session",
     "SpillError",

@@ -6,51 +6,36 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from gpuonnx.analysis.diff.judge import Judge
-from gpuonnx.analysis.diff.review import Review
-from gpuonnx.analysis.fusion import review as ort_session
+from gpuonnx.analysis.diff.driver import DiffDriver, DiffOptions, new_prober
 from gpuonnx.analysis.numerics.compare import Tolerance
-from gpuonnx.analysis.numerics.output_error import OutputError
-from gpuonnx.analysis.numerics.precision.probing import Prober, is_weight
-from gpuonnx.errors import InputError, ProviderError, SpillError
-from gpuonnx.fixes.settings import check_settings, provider_settings, settings_of
+from gpuonnx.errors import InputError, SpillError
 from gpuonnx.graph.inputs.generate import generate_feeds
 from gpuonnx.graph.inputs.samples import are_samples, named_samples
 from gpuonnx.graph.inputs.validate import checked_feeds
 from gpuonnx.graph.io.background import loading
 from gpuonnx.graph.io.load import ModelSource
 from gpuonnx.graph.values import Value
-from gpuonnx.providers.cpu.provider import CpuProvider
-from gpuonnx.providers.ort import profile as ort_profile
-from gpuonnx.providers.ort.device_selection import is_ort_name
-from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
-from gpuonnx.providers.wgpu.device.adapters import Adapter, choose_adapter
-from gpuonnx.providers.wgpu.device.pool import IDLE_LIMIT
-from gpuonnx.providers.wgpu.provider import WgpuProvider
+from gpuonnx.providers.registry import find_provider, library_paths, open_provider, open_reference, require_accepted
 from gpuonnx.results.branch_samples import add_branch_samples
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.float16 import Float16Report
 from gpuonnx.results.memory import Growth
 from gpuonnx.results.multi_sample import SampledDiff
+from gpuonnx.results.plain_runs import PlainRuns
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
-from gpuonnx.runtime.capture import Capture, Choice
-from gpuonnx.runtime.environment.libraries import loaded_libraries
-from gpuonnx.runtime.environment.snapshot import snapshot
-from gpuonnx.runtime.executor import Executor
+from gpuonnx.runtime.capture import Choice
 from gpuonnx.runtime.lock import SessionLock
 from gpuonnx.runtime.patch import Patch, check_patch
-from gpuonnx.runtime.plain_runs import Feeds, PlainRuns
 from gpuonnx.runtime.plan import plan_nodes
 from gpuonnx.runtime.profiling.data import Measurement
-from gpuonnx.runtime.profiling.profiler import Profiler
-from gpuonnx.runtime.progress import with_progress
-from gpuonnx.runtime.provider.base import Provider, compute_on
-from gpuonnx.runtime.provider.kernel import Kernel
+from gpuonnx.runtime.provider.abilities import Feeds
+from gpuonnx.runtime.provider.base import ProviderOptions
+from gpuonnx.runtime.provider.kernel import Kernel, KernelRegistry
 from gpuonnx.runtime.record import RunRecord, require_visited
+from gpuonnx.runtime.run_setup import RunSetup
 from gpuonnx.runtime.tensor_store.config import SpillConfig
-from gpuonnx.runtime.unused_arguments import idle_arguments
 from gpuonnx.text import count, suggestion
 
 Dims = Mapping[str, int]
@@ -62,13 +47,13 @@ class Session:
 
     Args:
         model: A path, the bytes of a model, or an `onnx.ModelProto`.
-        provider: "wgpu" for our own kernels, "cpu" for the reference alone, or one of ONNX Runtime's, as
-            "ort:dml" or "DmlExecutionProvider".
+        provider: "wgpu" for our own kernels, "cpu" for the reference alone, one of ONNX Runtime's, as
+            "ort:dml" or "DmlExecutionProvider", or one that another package adds.
         adapter: An index, or part of a name, vendor, type or backend, among the provider's own devices.
         kernels: Your own kernels for `wgpu`, which take the place of built-in ones.
         on_cpu: Names of nodes or op types to keep on the CPU.
         progress: Whether long runs show a progress bar. By default they do in a notebook or a terminal.
-        pool_limit: The most bytes of idle GPU buffers that `wgpu` keeps for reuse.
+        pool_limit: The most bytes of idle GPU buffers that `wgpu` keeps for reuse; by default 1 GiB.
         memory_budget: The bytes of tensors that one trace or diff may hold in memory, as a number or as "2GiB". The
             rest go to disk. By default 512 MiB for a diff, and a quarter of the free memory for a trace.
         spill_folder: Where they go; by default the system's folder for temporary files.
@@ -83,11 +68,11 @@ class Session:
         model: ModelSource,
         provider: str = "wgpu",
         *,
-        adapter: int | str | Adapter | None = None,
+        adapter: object = None,
         kernels: Iterable[Kernel] = (),
         on_cpu: Iterable[str] = (),
         progress: bool | None = None,
-        pool_limit: int = IDLE_LIMIT,
+        pool_limit: int | None = None,
         memory_budget: float | str | None = None,
         spill_folder: str | os.PathLike[str] | None = None,
         provider_options: Mapping[str, Any] | None = None,
@@ -95,67 +80,49 @@ class Session:
         custom_op_libraries: Iterable[str | os.PathLike[str]] = (),
         timeout: float | None = 300,
     ) -> None:
-        is_ort, libraries = is_ort_name(provider), ort_session.library_paths(custom_op_libraries)
-        if not is_ort and provider not in ("wgpu", "cpu"):
-            raise InputError(
-                f"There is no provider {provider!r}. The providers are 'wgpu', 'cpu' and ONNX Runtime's, "
-                "such as 'ort:dml', 'ort:cuda' and 'ort:webgpu'."
-            )
-        if not is_ort and (provider_options or libraries):
-            raise InputError(f"provider_options and custom_op_libraries are for ONNX Runtime, not {provider!r}.")
-        if not isinstance(pool_limit, int) or pool_limit < 0:
+        provider_class, libraries = find_provider(provider), library_paths(custom_op_libraries)
+        if pool_limit is not None and (not isinstance(pool_limit, int) or pool_limit < 0):
             raise InputError(f"pool_limit is {pool_limit!r}, but must be a whole number of bytes, 0 or more.")
-        self._storage = SpillConfig(memory_budget, spill_folder)
-        self._path = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
-        self._progress = progress
-        self._lock = SessionLock()
-        self._is_ort, self._kernels = is_ort, KernelRegistry()
-        self._prober: Prober | None = None
-        self._calls = 0
-        for kernel in kernels if isinstance(kernels, Iterable) else [kernels]:
-            self.register(kernel)
-
-        self._ort = None
+        spill, self._lock = SpillConfig(memory_budget, spill_folder), SessionLock()
+        self._kernels = KernelRegistry(kernels if isinstance(kernels, Iterable) else [kernels])
+        if list(self._kernels):
+            require_accepted(provider_class, provider, "kernels")
+        options = ProviderOptions(
+            provider,
+            model,
+            adapter,
+            self._kernels,
+            provider_options or {},
+            optimization,
+            libraries,
+            timeout,
+            pool_limit,
+        )
         with loading(model) as loaded, self._lock:
-            if is_ort:
-                options = provider_options or {}
-                self._ort = ort_session.open_provider(
-                    model, provider, adapter, options, optimization, libraries, timeout
-                )
-                self._lock.on_interrupt = self._ort.runtime.close
-            self._cpu = CpuProvider(self._kernels, libraries)
-            self.adapter = choose_adapter(adapter) if provider == "wgpu" else None
-            """The adapter of a `wgpu` Session; None for any other."""
-            self._provider: Provider = self._ort or self._cpu
-            if self.adapter:
-                self._provider = WgpuProvider(self.adapter, self._kernels)
-                self._provider.stream.pool.idle_limit = pool_limit
-        self._graph = loaded()
+            self._provider = open_provider(options)
+            self._cpu = open_reference(self._kernels, libraries)
+        self._graph = graph = loaded()
+        self._provider.attach(graph)
         for library in libraries:
-            self._graph.files.add(library, "a custom-op library")
-        if self._ort:
-            self._ort.data_files = self._graph.data_files
-        self._prober = self._new_prober()
-        self._tasks = plan_nodes(self._graph, on_cpu)
+            graph.files.add(library, "a custom-op library")
+        self.adapter = self._provider.adapter
+        """The adapter of a `wgpu` Session; None for any other."""
+        path = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+        self._setup = RunSetup(graph, plan_nodes(graph, on_cpu), self._provider, self._cpu, spill, path, progress)
         self._lock.provider = self._provider
-        self._steps = partial(with_progress, total=len(self._tasks), shown=progress)
-        self._plain = PlainRuns(self._graph, self._tasks, self._provider, self._cpu, self._kernels, self._steps)
+        self._prober, self._plain = new_prober(self._setup), PlainRuns(self._setup)
 
     def register(self, kernel: Kernel) -> None:
         """Use this kernel from now on, in place of any other for its domain, op type and opset."""
-        if self._is_ort:
-            raise InputError(
-                "Kernels run only on the 'wgpu' provider. Give ONNX Runtime its operators with custom_op_libraries=."
-            )
+        require_accepted(type(self._provider), self._provider.name, "kernels")
         with self._lock:
             self._kernels.add(kernel)
-            self._prober = self._prober and self._new_prober()
+            self._prober = new_prober(self._setup)
 
     def close(self) -> None:
-        """End an ONNX Runtime provider's process now, and not with the Session. Another call starts it again."""
-        if self._ort:
-            with self._lock:
-                self._ort.runtime.close()
+        """End the provider's process now, if it has one, and not with the Session. Another call starts it again."""
+        with self._lock:
+            self._provider.close()
 
     def __enter__(self) -> Self:
         return self
@@ -171,7 +138,7 @@ class Session:
                 raise InputError(f"The model has no output {name!r}.{suggestion(name, self._graph.outputs)}")
         values = checked_feeds(self._graph, feeds)
         with self._lock:
-            self._begin("run")
+            self._setup.begin("run")
             return self._plain.outputs(names, values, self.diff)
 
     def trace(
@@ -192,13 +159,14 @@ class Session:
         `shapes`.
         """
         with self._lock:
-            self._begin("trace")
+            self._setup.begin("trace")
             values = self._feeds(feeds, seed, dims, shapes)
-            run, record = self._start(values, seed if feeds is None else None, capture, is_diff=False)
+            run, record = self._setup.start(values, seed if feeds is None else None, capture, is_diff=False)
             self._plain.trace(run, record, until)
-            if self._ort and self._prober:  # `compare` judges a trace when the provider is long gone
+            record.probed = self._prober.results if self._prober else {}
+            if self._prober and self._provider.may_lower_float32:  # `compare` judges a trace without the provider
                 self._prober.cover_run(record)
-            record.environment = self._environment()
+            record.environment = self._setup.environment()
             del run  # its finalizers would swallow an interrupt outside the lock
         trace = Trace(record)
         if errors := trace.errors:
@@ -228,7 +196,7 @@ class Session:
         says, and the culprits' tensors are kept. Generated inputs get more samples for the branches that they miss.
         The rest is as for `trace`.
         """
-        check = partial(self._step, patch=patch, rtol=rtol, atol=atol, sanitize=sanitize, capture=capture)
+        check = partial(self._step, self._diff_options(patch, rtol, atol, sanitize, capture))
         is_single = samples is None and not are_samples(self._graph, feeds)
         named = {f"seed {seed}": (feeds, seed)} if is_single else named_samples(self._graph, feeds, samples, seed)
         diffs: dict[int | str, Diff] = {}
@@ -237,7 +205,7 @@ class Session:
             return check(values, parent.seed, f"sample {name!r}")._finished()
 
         # The stepper's finalizers would swallow an interrupt outside the lock.
-        with self._lock, self._storage.one_budget():
+        with self._lock, self._setup.spill.one_budget():
             try:
                 for name, (given, own) in named.items():
                     values, label = self._feeds(given, own, dims, shapes), "" if is_single else f"sample {name!r}"
@@ -264,41 +232,21 @@ class Session:
         shapes: Shapes | None = None,
     ) -> Stepper:
         """The same run as `diff`, paused before its first node."""
-        values = self._feeds(feeds, seed, dims, shapes)
-        return self._step(values, seed if feeds is None else None, "", patch, rtol, atol, sanitize, capture)
+        options = self._diff_options(patch, rtol, atol, sanitize, capture)
+        return self._step(options, self._feeds(feeds, seed, dims, shapes), seed if feeds is None else None, "")
 
-    def _step(
-        self,
-        values: Feeds,
-        seed: int | None,
-        label: str,
-        patch: Patch | None,
-        rtol: float | None,
-        atol: float | None,
-        sanitize: bool,
-        capture: Choice,
-    ) -> Stepper:
-        """`seed` is that of generated values, and `label` what later runs call this one."""
+    def _diff_options(
+        self, patch: Patch | None, rtol: float | None, atol: float | None, sanitize: bool, capture: Choice
+    ) -> DiffOptions:
         check_patch(self._graph, patch or {})
-        if sanitize and self._ort:
-            raise InputError("sanitize looks inside our own kernels' buffers, and needs the 'wgpu' provider.")
-        tolerance = Tolerance(rtol, atol)
+        if sanitize:
+            require_accepted(type(self._provider), self._provider.name, "sanitize")
+        return DiffOptions(patch or {}, Tolerance(rtol, atol), sanitize, capture)
+
+    def _step(self, options: DiffOptions, values: Feeds, seed: int | None, label: str) -> Stepper:
         with self._lock:
-            self._begin("diff", label)
-            run, record = self._start(values, seed, capture, is_diff=True)
-        run.sanitize, run.holds_all = sanitize, True
-        record.settings |= check_settings(tolerance, sanitize)
-        progress = partial(self._steps, label="diff")
-        # The search for a failing fusion may need any tensor.
-        judge = Judge(record, self._cpu, tolerance, capture is not None and not self._ort, self._prober)
-        ort = self._ort if self._provider.placement == "gpu" else None
-        new_run = partial(Executor, self._graph, self._tasks, self._provider, self._cpu, values)
-
-        def plain_diff(feeds: Feeds) -> Diff:
-            return self._step(feeds, seed, label, None, rtol, atol, sanitize, capture)._finished()
-
-        review = Review(record, judge, self._cpu, tolerance, self._prober, ort, new_run, plain_diff)
-        return Stepper(run, record, judge, patch or {}, self._lock, progress, partial(self._review, review))
+            driver = DiffDriver(self._setup, self._prober, options, values, seed, label)
+        return Stepper(driver, self._lock, partial(self._setup.progress, label="diff"))
 
     def profile(
         self, feeds: Any = None, *, seed: int = 0, dims: Dims | None = None, shapes: Shapes | None = None
@@ -321,13 +269,14 @@ class Session:
         """
         with self._lock:
             values = self._feeds(feeds, seed, dims, shapes)
-            _, record = self._start(values, seed if feeds is None else None, capture=None, is_diff=True)
+            _, record = self._setup.start(values, seed if feeds is None else None, capture=None, is_diff=True)
+            record.probed = self._prober.results if self._prober else {}
         return Float16Report(record, tolerance, partial(self._diff_of_other, record))
 
     def _diff_of_other(self, record: RunRecord, model: ModelSource, feeds: Any) -> Diff:
-        arguments = settings_of(record).session_arguments
+        arguments: dict[str, Any] = self._provider.session_arguments(record.settings) | {"on_cpu": self._setup.on_cpu}
         with Session(
-            model, record.provider, kernels=record.kernels or (), progress=self._progress, **arguments
+            model, record.provider, kernels=record.kernels or (), progress=self._setup.shows_progress, **arguments
         ) as like:
             like._graph.files.include(self._graph.files)
             return like.diff(feeds)
@@ -341,60 +290,16 @@ class Session:
     def trim(self) -> int:
         """Give the pool's idle GPU buffers back to the device, and return their bytes. Weights stay."""
         with self._lock:
-            return self._provider.stream.pool.trim() if isinstance(self._provider, WgpuProvider) else 0
+            return self._provider.trim()
 
-    def _measure(self, series: Sequence[Mapping[str, Value]]) -> list[Measurement]:
+    def _measure(self, series: Sequence[Feeds]) -> list[Measurement]:
         with self._lock:
-            if self._ort:
-                try:
-                    return ort_profile.measure(self._ort, self._graph, self._tasks, series)
-                except ProviderError:
-                    for feeds in series:  # a plain run's error names the node
-                        self._plain.untouched(self._ort, [], feeds, self.diff)
-                    raise
-            progress = partial(self._steps, label="profile")
-            return Profiler(self._graph, self._tasks, self._provider, self._cpu, progress).series(series)
-
-    def _review(self, review: Review) -> list[OutputError]:
-        review.record.environment = self._environment()
-        review.record.notes += idle_arguments(review.record, self._tasks, self._kernels)
-        return review.run()
-
-    def _begin(self, kind: str, label: str = "") -> None:
-        self._calls += 1
-        if self._ort:
-            self._ort.begin(label or f"this Session's call number {self._calls}, a {kind}")
-
-    def _new_prober(self) -> Prober | None:
-        """WGSL has no float32 of lower precision, so on `wgpu` any such loss is a kernel's fault."""
-        compute = partial(compute_on, self._provider, is_weight if self._ort else lambda name: False)
-        return Prober(compute, self._cpu, may_lower_float32=self._is_ort) if self._provider.placement == "gpu" else None
-
-    def _environment(self) -> dict[str, Any]:
-        environment = snapshot()
-        adapter = self._ort.runtime.choice.wgpu_adapter if self._ort else self.adapter
-        if self._ort and (pid := self._ort.runtime.pid):
-            environment["libraries"] = loaded_libraries(pid) or environment["libraries"]
-        return environment | {"driver": adapter and adapter.driver}
+            return self._plain.profile(series, self.diff)
 
     def _feeds(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> Mapping[str, Value]:
         if feeds is not None and (dims or shapes):
             raise InputError("dims and shapes are for generated inputs, and cannot be given together with feeds.")
         return generate_feeds(self._graph, seed, dims, shapes) if feeds is None else checked_feeds(self._graph, feeds)
 
-    def _start(self, values: Feeds, seed: int | None, capture: Choice, is_diff: bool) -> tuple[Executor, RunRecord]:
-        graph, provider = self._graph, self._provider
-        record = RunRecord(
-            graph, provider.name, provider.device, seed, probed=self._prober.results if self._prober else {}
-        )
-        record.capture = None if capture is None else Capture(graph, capture)
-        record.budget = self._storage.budget(is_diff)
-        record.tensors = record.new_store()
-        pinned = sorted(name for task in self._tasks[:1] for name in task.pinned)
-        record.kernels = tuple(self._kernels)
-        own = {"on_cpu": pinned, "kernels": [kernel.op_type for kernel in record.kernels], "model": self._path}
-        record.settings = provider_settings(self._ort, self.adapter) | own
-        return Executor(graph, self._tasks, provider, self._cpu, values, record), record
-
     def __repr__(self) -> str:
-        return f"Session of {count(len(self._tasks), 'node')}: {self._provider.name} on {self._provider.device}"
+        return f"Session of {count(len(self._setup.plan), 'node')}: {self._provider.name} on {self._provider.device}"

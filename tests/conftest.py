@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 import gpuonnx
 from gpuonnx import demo
 
+pytest_plugins = ["tests.support.ledger"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )

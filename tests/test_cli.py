@@ -10,6 +10,7 @@ import pytest
 
 from gpuonnx import demo
 from gpuonnx.cli import main
+from tests import ROOT
 from tests.support import cases
 from tests.support.graphs import one_node, rand
 
@@ -36,7 +37,7 @@ def test_the_demo_finds_the_flawed_softmax_without_onnxruntime():
 
 
 def test_the_demo_model_is_what_its_script_makes():
-    script = runpy.run_path(Path(__file__).parent.parent / "assets" / "make_attention.py")
+    script = runpy.run_path(ROOT / "assets" / "make_attention.py")
     assert script["attention_model"]() == onnx.load(DEMO)
 
 

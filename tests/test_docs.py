@@ -4,15 +4,14 @@ import re
 import shlex
 import shutil
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gpuonnx
 from gpuonnx import cli, demo
+from tests import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 MODULES = ["gpuonnx", "gpuonnx.backend", "gpuonnx.demo", "gpuonnx.testing"]
 

@@ -9,7 +9,7 @@ import pytest
 
 import gpuonnx
 from gpuonnx import cli
-from tests.remedies.running import everything_in
+from tests.fixes.running import everything_in
 from tests.support.graphs import model_of, op, rand
 
 

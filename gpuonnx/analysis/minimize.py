@@ -1,12 +1,15 @@
 """The fewest of some things that are enough."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def minimize(items: Sequence[T], suffices: Callable[[Sequence[T]], bool], most_trials: int) -> tuple[list[T], bool]:
+def minimize(
+    items: Sequence[T], suffices: Callable[[Sequence[T]], bool], most_trials: float = math.inf
+) -> tuple[list[T], bool]:
     """Drop ever shorter runs of the items, which suffice as they are, and never all: the caller has tried none.
 
     The second result is whether the search ran to its end, so that no single item can be dropped.

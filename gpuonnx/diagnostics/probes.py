@@ -13,7 +13,7 @@ import onnx.parser
 from gpuonnx import demo
 from gpuonnx.diagnostics.run_probe import Facts
 from gpuonnx.errors import AdapterError, Error
-from gpuonnx.providers.cpu.engines import ort_failure
+from gpuonnx.providers.ort_errors import ort_failure
 from gpuonnx.providers.ort_import import import_onnxruntime
 from gpuonnx.providers.wgpu.device.adapters import choose_adapter, native_adapters
 from gpuonnx.providers.wgpu.device.device import open_device
@@ -73,7 +73,7 @@ def try_provider(name: str, plugin: str | None, helped: bool) -> Iterator[Facts]
     if helped:
         os.environ.setdefault(_SOFTWARE, "1")
     ort = import_onnxruntime()
-    if helped and HELP[name] == _PRELOAD and hasattr(ort, "preload_dlls"):
+    if helped and HELP[name] == _PRELOAD:
         ort.preload_dlls()
     options = ort.SessionOptions()
     options.enable_mem_pattern = False  # as DirectML requires

@@ -3,46 +3,38 @@
 import ctypes
 import importlib
 import json
-import re
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from gpuonnx.runtime.child_process import describe_exit, log_lines, run_python
 from gpuonnx.runtime.environment.libraries import loaded_libraries
 
 Facts = dict[str, Any]
-# Not multiprocessing, whose spawn runs the caller's script again.
-_START = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as c; c.serve(*sys.argv[2:])"
-# Colours, and the time and place that start a line of onnxruntime's log.
-_LOG_NOISE = re.compile(r"\x1b\[[\d;]*m|[\d-]{10} [\d:.]+ \[\w:onnxruntime[^]]*\]")
+_START = f"import sys, {__name__} as child; child.serve(*sys.argv[1:])"
 
 
 def in_child(probe: Callable[..., Iterator[Facts]], *arguments: object, timeout: float) -> Facts:
     """All that the probe yielded before it ended, with its "libraries" and its "failure", which is None for none."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # Facts go to a file, because drivers print what they like.
-        answers, log = Path(folder, "facts"), Path(folder, "log")
+        answers = Path(folder, "facts")
         answers.touch()
-        call = [json.dumps([str(entry) for entry in sys.path]), probe.__module__, probe.__name__, json.dumps(arguments)]
+        call = probe.__module__, probe.__name__, json.dumps(arguments), str(answers)
         try:
-            with log.open("wb") as output:
-                command = [sys.executable, "-P", "-c", _START, *call, str(answers)]
-                done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, timeout=timeout)
-            failure = _exit_text(done.returncode) if done.returncode else None
-        except subprocess.TimeoutExpired:
-            failure = f"gave no answer in {timeout:g} s"
+            code, printed = run_python("-c", _START, *call, timeout=timeout)
+            failure = (
+                f"gave no answer in {timeout:g} s" if code is None else code and f"crashed ({describe_exit(code)})"
+            )
         except OSError as error:
-            failure = f"Python could not be started: {error}"
+            failure, printed = f"Python could not be started: {error}", ""
         facts: Facts = {"libraries": []}
         for line in answers.read_text(encoding="utf-8").split("\n")[:-1]:
             facts |= json.loads(line)
-        printed = _log_lines(log.read_bytes())
     facts["failure"] = facts.get("failure") or failure or (None if "failure" in facts else "ended early")
-    facts["output"] = printed[-5:] if facts["failure"] else []
+    facts["output"] = log_lines(printed)[-5:] if facts["failure"] else []
     return facts
 
 
@@ -61,14 +53,3 @@ def serve(module: str, name: str, arguments: str, answers: str) -> None:
         tell({"failure": str(error).strip() or type(error).__name__})
     else:
         tell({"failure": None})
-
-
-def _log_lines(log: bytes) -> list[str]:
-    text = _LOG_NOISE.sub("", log.replace(b"\0", b"").decode(errors="replace"))  # on Windows, onnxruntime writes UTF-16
-    return [line.strip() for line in text.splitlines() if line.strip()]
-
-
-def _exit_text(code: int) -> str:
-    if code < 0:
-        return f"crashed ({signal.strsignal(-code) or f'signal {-code}'})"
-    return f"crashed (status {code:#x})" if code > 255 else f"exited with code {code}"

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Collection, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -12,15 +13,13 @@ from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.save import editable, write_model
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Value
-from gpuonnx.providers.cpu.provider import CpuProvider
-from gpuonnx.providers.ort.client import OrtRuntime
-from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
-from gpuonnx.providers.wgpu.device.adapters import choose_adapter
-from gpuonnx.providers.wgpu.provider import WgpuProvider
+from gpuonnx.providers.registry import find_provider, open_provider, open_reference
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.lock import SessionLock
 from gpuonnx.runtime.plan import plan_nodes
-from gpuonnx.runtime.provider.base import Provider
+from gpuonnx.runtime.provider.abilities import Feeds, RunsWholeModels, WritesScripts
+from gpuonnx.runtime.provider.base import Provider, ProviderOptions
+from gpuonnx.runtime.provider.kernel import KernelRegistry
 from gpuonnx.runtime.record import RunRecord
 
 
@@ -34,43 +33,43 @@ class RunResult:
 
 
 class Rerunner:
-    """It has a worker of its own, so a result need not keep its Session alive."""
+    """It opens the provider for itself, so a result need not keep its Session alive."""
 
     def __init__(self, record: RunRecord) -> None:
         self.settings = settings_of(record)
-        self._provider, self._budget = record.provider, record.budget
-        self._probed = record.probed
+        self._budget, self._probed = record.budget, record.probed
+        self.provider_class = provider = find_provider(record.provider)
+        self.scripts = provider if issubclass(provider, WritesScripts) else None
+        self.runs_whole_models = issubclass(provider, RunsWholeModels)
+        self.session_arguments = provider.session_arguments(record.settings)
         # A file from someone else must not choose the libraries that this process loads.
-        self.may_run = record.kernels is not None or not self.settings.loads_code
-        self._kernels = KernelRegistry(record.kernels or ())
-        self.reference = CpuProvider(self._kernels, self.settings.custom_op_libraries if self.may_run else ())
-        self._runtime: OrtRuntime | None = None
+        self.may_run = record.kernels is not None or not provider.may_load_code(record.settings)
+        kernels = KernelRegistry(record.kernels or ())
+        self._options = ProviderOptions(record.provider, kernels=kernels, **self.session_arguments)
+        self.reference = open_reference(kernels, self._options.custom_op_libraries if self.may_run else ())
+        self._kept: RunsWholeModels | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._runtime:
-            self._runtime.close()
+        if self._kept:
+            self._kept.close()
 
     def run(
-        self, graph: Graph, feeds: Mapping[str, Value], optimization: str | None = None, on_cpu: Collection[str] = ()
+        self, graph: Graph, feeds: Feeds, optimization: str | None = None, on_cpu: Collection[str] = ()
     ) -> RunResult:
-        """On the provider. `optimization` is for onnxruntime's, and `on_cpu` for the others."""
-        settings = self.settings
-        if not settings.providers:
-            if self._provider != "wgpu":
-                return self.run_on_cpu(graph, feeds)
-            with SessionLock():
-                provider = WgpuProvider(choose_adapter(settings.adapter), self._kernels)
-                return self._by_node(graph, feeds, provider, on_cpu)
-        name, options = settings.providers[0]
-        if self._runtime is None:
-            self._runtime = OrtRuntime(name, settings.adapter, options, settings.custom_op_libraries, settings.timeout)
+        """On the provider, as `Session.run` would: as one model if it can, and no node is kept on the CPU."""
+        with SessionLock():
+            provider = self._kept or open_provider(self._options)
+            if not isinstance(provider, RunsWholeModels) or on_cpu:
+                with closing(provider):  # it may keep the weights by name, so each model gets a new one
+                    return self._by_node(graph, feeds, provider, on_cpu)
+        self._kept = provider
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = str(write_model(editable(graph), Path(folder, "model.onnx")))
             try:
-                outputs = self._runtime.run(None, lambda: path, feeds, optimization or settings.optimization, False)[0]
+                outputs = provider.run_model(path, feeds, optimization or self.settings.optimization, {})
             except ProviderError as error:
                 return RunResult(failure=error.failure)
         return RunResult(dict(zip(graph.outputs, outputs, strict=True)))

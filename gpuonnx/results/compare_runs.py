@@ -26,8 +26,7 @@ from gpuonnx.graph.inputs.read import read_feeds
 from gpuonnx.graph.inputs.validate import checked_feeds
 from gpuonnx.graph.io.load import ModelSource, load_graph
 from gpuonnx.graph.values import Value, describe
-from gpuonnx.providers.cpu.provider import CpuProvider
-from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
+from gpuonnx.providers.registry import find_provider, open_reference
 from gpuonnx.results.comparison import Comparison
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.load import load
@@ -35,6 +34,8 @@ from gpuonnx.results.multi_sample import chosen
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.plan import plan_nodes
+from gpuonnx.runtime.provider.base import Provider
+from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import NodeRecord, RunRecord
 from gpuonnx.runtime.tensor_store.config import SpillConfig
 from gpuonnx.text import count, listing
@@ -85,14 +86,14 @@ def compare_runs(
     for path in (source for source in (a, b) if isinstance(source, str | os.PathLike)):
         files.add(path, INPUT)
     files.plan(outputs)
-    cpu = CpuProvider(KernelRegistry(), [])
+    cpu = open_reference()
     template = runs[0] if runs else _cpu_run(graphs[0], dumps, cpu) if graphs else None
     notes: list[str] = []
     first, second = (
         side if isinstance(side, ComparedRun) else _dumped(name, side, template, notes) for name, side in opened.items()
     )
     for side in (first, second):
-        if side.record.provider not in ("wgpu", "cpu") and not side.record.probed:
+        if find_provider(side.record.provider, default=Provider).may_lower_float32 and not side.record.probed:
             side.record = replace(side.record, probed=shown_by_run(side.record, cpu))
     outcome = DivergenceFinder(first, second, cpu, tolerance).run()
     outcome.notes += notes
@@ -121,7 +122,7 @@ def _open(name: str, source: Source, sample: int | str | None) -> ComparedRun | 
     )
 
 
-def _cpu_run(graph: Graph, dumps: Mapping[str, Dump], cpu: CpuProvider) -> RunRecord:
+def _cpu_run(graph: Graph, dumps: Mapping[str, Dump], cpu: Reference) -> RunRecord:
     """It tells which nodes run, and each tensor's type and shape."""
     feeds: dict[str, Value] = {}
     declared = {given.name: given for given in graph.inputs}

@@ -158,7 +158,7 @@ class Profile:
         labels = {"gpu_ms": "GPU", "cpu_ms": "CPU", "transfer_ms": "copies", "compile_ms": "compiling, once,"}
         times = [f"{label} {time_text(total[name])}" for name, label in labels.items() if not math.isnan(total[name])]
         more = len(parts.fallbacks) - _MAX_FALLBACKS
-        off_gpu = "on the host by design" + ", or optimized away" * run.provider.startswith("ort:")
+        off_gpu = "on the host by design" + ", or optimized away" * run.is_optimized
         lines = [
             f"{count(placed['gpu'], 'node')} on the GPU and {placed['cpu']:,} on the CPU, in "
             f"{count(len(parts.stretches), 'partition')}, with {copies_text(len(run.transfers))} "

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.diff.breakpoints import Breakpoints
-from gpuonnx.analysis.diff.judge import Judge
+from gpuonnx.analysis.diff.driver import DiffDriver
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
-from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.errors import InputError, SpillError, UnknownTensorError
-from gpuonnx.graph.values import Value, same
+from gpuonnx.graph.values import Value
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding, findings
 from gpuonnx.results.summary import context_lines, headline, outputs_line, replaced_lines
-from gpuonnx.runtime.executor import Executor
-from gpuonnx.runtime.patch import Patch, apply_patch
-from gpuonnx.runtime.record import NodeRecord, RunRecord, require_visited
+from gpuonnx.runtime.provider.abilities import Progress
+from gpuonnx.runtime.record import NodeRecord, require_visited
 from gpuonnx.runtime.replacement import replacement
 from gpuonnx.text import count, printable, suggestion
 from gpuonnx.viz.views.view_model import ViewModel
@@ -33,37 +30,20 @@ if TYPE_CHECKING:
 class Stepper:
     """Runs and judges a model a node at a time. Between nodes, `stepper[name]` reads or replaces a live tensor."""
 
-    def __init__(
-        self,
-        run: Executor,
-        record: RunRecord,
-        judge: Judge,
-        patch: Patch,
-        lock: AbstractContextManager[Any],
-        progress: Callable[[Iterable[NodeRecord]], Iterator[NodeRecord]],
-        review: Callable[[], Sequence[OutputError]],
-    ) -> None:
-        """`review` completes a finished run."""
-        self._review = review
-        self._outputs: Sequence[OutputError] = ()
-        self._run = run
-        self._record = record
-        self._judge = judge
-        self._steps = _judged_steps(run, judge, patch)
-        self._patched = list(patch)
+    def __init__(self, driver: DiffDriver, lock: AbstractContextManager[Any], progress: Progress) -> None:
+        self._driver, self._record, self._judge = driver, driver.record, driver.judge
         self._progress = progress
         self._lock = lock
         self._ended = ""  # how, once it has
         self._stop = ""
         self._is_concluded = True
-        self._replaced = judge.replaced
         self._stand_ins: list[Callable[[str], None]] = []  # each rewrites the text that a saved notebook shows
         self._widgets: weakref.WeakSet[StepperWidget] = weakref.WeakSet()
 
     def next(self) -> Stepper:
         """Run up to and including the next data node. Constants and shape arithmetic stop it only by failing."""
         self._advance(
-            self._steps, lambda done: "" if done.step.placement != "host" or done.verdict in CULPRITS else None
+            self._driver.steps, lambda done: "" if done.step.placement != "host" or done.verdict in CULPRITS else None
         )
         return self
 
@@ -81,7 +61,7 @@ class Stepper:
         breakpoints = Breakpoints(until, op_type, nonfinite, culprit)
         breakpoints.check(self._record)
         stop = None if breakpoints == Breakpoints() else lambda done: breakpoints.hit(done, self._record)
-        self._advance(self._progress(self._steps), stop)
+        self._advance(self._progress(self._driver.steps), stop)
         if until is not None and (self.done or breakpoints.is_past(self._record.steps[-1].node, self._record.graph)):
             require_visited([self._record], [until])
         return self
@@ -89,12 +69,14 @@ class Stepper:
     def finish(self) -> Diff:
         """Run to the end, and return the result."""
         diff = self._finished()
-        require_visited([self._record], self._patched)
+        require_visited([self._record], self._driver.options.patch)
         return diff
 
     def _finished(self) -> Diff:
         self.run()
-        return Diff(self._record, self._judge.pure, self._judgements(), frozenset(self._replaced), self._outputs)
+        return Diff(
+            self._record, self._judge.pure, self._judgements(), frozenset(self._judge.replaced), self._driver.outputs
+        )
 
     @property
     def done(self) -> bool:
@@ -119,7 +101,7 @@ class Stepper:
     @property
     def live(self) -> list[str]:
         """The names of the tensors that the last node used or a later one needs, without the weights."""
-        return [name for name in self._record.tensors if self._run.has(name)]
+        return [name for name in self._record.tensors if self._driver.executor.has(name)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.live)
@@ -133,14 +115,11 @@ class Stepper:
     def __setitem__(self, name: str, value: Value) -> None:
         """Replace a live tensor or a weight, for this run only. Both runs go on from it, so no node is blamed."""
         old = self[name]
-        if self.done or not self._run.has(name):
+        if self.done or not self._driver.executor.has(name):
             raise InputError(f"The tensor {name!r} is no longer live: no node that is still to run reads it.")
         new = replacement(old, value, name)
         self._judgements()  # what has run is judged on the old value
-        pure = self._judge.pure
-        if not (same(new, old) and pure.has(name) and same(new, pure.value(name))):
-            self._judge.replace(name, new)
-            self._run.replace(name, new)
+        self._driver.replace(name, new)
         self._refresh(name)
 
     def explore(self) -> StepperWidget:
@@ -190,26 +169,9 @@ class Stepper:
     def _judgements(self) -> list[NodeVerdict]:
         if not self._is_concluded:
             with self._lock:
-                self._judge.conclude()
-                if self._ended == "finished":
-                    self._outputs = self._review()
-                    self._forget_unwanted()
+                self._driver.conclude(self._ended == "finished")
             self._is_concluded = True
         return self._judge.judgements
-
-    def _forget_unwanted(self) -> None:
-        """What a culprit read and made is the evidence, and stays whatever `capture` says."""
-        judgements = self._judge.judgements
-        blamed = {
-            name
-            for done in judgements
-            if done.verdict in CULPRITS
-            for name in (done.step.node.name, *done.group, *done.path)
-        }
-        nodes = (done.step.node for done in judgements if done.step.node.name in blamed)
-        unwanted = self._record.unwanted - {name for node in nodes for name in node.reads + node.outputs}
-        for record in (self._record, self._judge.pure):
-            record.forget(unwanted)
 
     def _refresh(self, tensor: str | None = None) -> None:
         self.__dict__.pop("_view_model", None)
@@ -229,9 +191,9 @@ class Stepper:
 
     @cached_property
     def _view_model(self) -> ViewModel:
-        pure, judgements, replaced = self._judge.pure, list(self._judgements()), frozenset(self._replaced)
+        pure, judgements, replaced = self._judge.pure, list(self._judgements()), frozenset(self._judge.replaced)
         notes = context_lines(self._record, pure.device, judgements) + replaced_lines(replaced)
-        outputs = outputs_line([self._outputs], judgements) if self._outputs else ""
+        outputs = outputs_line([self._driver.outputs], judgements) if self._driver.outputs else ""
         return ViewModel(self._record, judgements, self._status(), notes, pure, replaced, outputs=outputs)
 
     def _ipython_display_(self) -> None:
@@ -242,14 +204,3 @@ class Stepper:
     def __repr__(self) -> str:
         is_at_culprit = not self.done and self.verdict in CULPRITS
         return f"{self._status()}\n{self.culprits[-1]}" if is_at_culprit else self._status()
-
-
-def _judged_steps(run: Executor, judge: Judge, patch: Patch) -> Iterator[NodeRecord]:
-    for step in run:
-        apply_patch(run, step, patch)
-        judge.observe(step, run.last_uses)
-        for name in filterfalse(run.has, step.node.outputs):  # so that the nodes after a failure are still checked
-            judge.settle()
-            if judge.pure.has(name):
-                run.replace(name, judge.pure.value(name))
-        yield step

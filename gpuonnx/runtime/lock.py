@@ -1,7 +1,6 @@
 """What surrounds each use of a Session: one thread at a time, safe interrupts, and a device that works."""
 
 import threading
-from collections.abc import Callable
 from contextlib import ExitStack
 
 from gpuonnx.errors import DeviceLost
@@ -15,7 +14,6 @@ class SessionLock:
 
     def __init__(self) -> None:
         self.provider: Provider | None = None
-        self.on_interrupt: Callable[[], None] = lambda: None
         self._lock = threading.RLock()
         self._entries: list[ExitStack] = []
 
@@ -32,8 +30,8 @@ class SessionLock:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> None:
         entry = self._entries.pop()
         try:
-            if kind is KeyboardInterrupt:
-                self.on_interrupt()
+            if kind is KeyboardInterrupt and self.provider:
+                self.provider.close()
             elif isinstance(error, Exception) and not isinstance(error, DeviceLost) and self._is_newly_lost():
                 raise DeviceLost(f"The GPU device was lost. {LOSS_CAUSES} The Session has opened it again.") from error
         finally:

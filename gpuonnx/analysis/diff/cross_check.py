@@ -1,6 +1,7 @@
 """Another provider's result on a culprit's inputs, which tells a provider's bug from the hardware's or the model's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -10,26 +11,30 @@ from gpuonnx.analysis.numerics.overflow import find_overflows
 from gpuonnx.analysis.numerics.replay import Compute
 from gpuonnx.errors import Cause, Error, Unsupported
 from gpuonnx.graph.node import Node
+from gpuonnx.runtime.provider.abilities import OffersSecondOpinion
+from gpuonnx.runtime.provider.base import compute_on
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import RunRecord
 
-# Opens the other provider, and gives its way to compute a node and the words for where it does so.
-Opener = Callable[[], tuple[Compute, str]]
-
 
 def add_second_opinions(
-    culprits: Sequence[NodeVerdict], record: RunRecord, reference: Reference, tolerance: Tolerance, opener: Opener
+    culprits: Sequence[NodeVerdict],
+    record: RunRecord,
+    reference: Reference,
+    tolerance: Tolerance,
+    provider: OffersSecondOpinion,
 ) -> None:
-    nodes = {step.node.name: step.node for step in record.steps}
+    nodes, name = {step.node.name: step.node for step in record.steps}, provider.second_opinion_name
     for judgement in culprits:
         if not judgement.cpu_rejects and judgement.cause != Cause.EARLIER_RUN:
             members = [nodes[name] for name in judgement.group] or [judgement.step.node]
             try:
-                (compute, where), seen = opener(), record.with_values(judgement.evidence)
+                (other, where), seen = provider.open_second_opinion(), record.with_values(judgement.evidence)
+                compute = partial(compute_on, other, lambda name: False)
                 with np.errstate(all="ignore"):
-                    opinion = f"wgpu on {where} {_opinion(judgement, members, seen, reference, tolerance, compute)}"
+                    opinion = f"{name} on {where} {_opinion(judgement, members, seen, reference, tolerance, compute)}"
             except Error as error:
-                opinion = f"none, because wgpu cannot run it: {error}"
+                opinion = f"none, because {name} cannot run it: {error}"
             judgement.message += f"\nSecond opinion: {opinion}"
 
 

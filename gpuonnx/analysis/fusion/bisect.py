@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 
+from gpuonnx.analysis.minimize import minimize
 from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, relative_error
@@ -17,40 +17,9 @@ from gpuonnx.errors import Failure, ProviderError
 from gpuonnx.graph.extract import embeddable, external_weights, sub_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, describe, is_beyond_numpy, is_float, type_key
-from gpuonnx.runtime.provider.history import History
+from gpuonnx.runtime.provider.abilities import RunsWholeModels
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import NodeRecord, RunRecord
-
-
-class Runner(Protocol):
-    """A provider that runs whole models. Its methods raise ProviderError where a model fails."""
-
-    @property
-    def optimization(self) -> str: ...
-
-    @property
-    def history(self) -> History:
-        """What the kept session of the untouched model has run."""
-
-    @property
-    def incidents(self) -> Sequence[Failure]:
-        """The failures so far that a new process did not repeat."""
-
-    def run_original(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
-        """With a level, in a new session. Without one, in the session that is kept."""
-
-    def run_after(self, earlier: Sequence[Mapping[str, Value]], feeds: Mapping[str, Value]) -> list[Value]:
-        """The untouched model, in a new session that first runs the `earlier` feeds."""
-
-    def run_model(
-        self, model: bytes, feeds: Mapping[str, Value], optimization: str, weights: Mapping[str, Value]
-    ) -> list[Value]:
-        """`weights` holds the data of the initializers that the model marks as external."""
-
-    def cpu_rejection(self, model: bytes | None = None, feeds: Mapping[str, Value] | None = None) -> Failure | None:
-        """Why the same runtime's CPU provider will not load the model, by default the untouched one, or run it."""
-
-    def optimized_operators(self, model: bytes) -> list[str] | None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +65,7 @@ class Group:
         built = sub_model(self.nodes, self._given, constants, self.outputs, declared, self.opsets, apart)
         return built.SerializeToString()
 
-    def symptom(self, runner: Runner, optimization: str | None = None) -> Symptom | None:
+    def symptom(self, runner: RunsWholeModels, optimization: str | None = None) -> Symptom | None:
         if not self.outputs or not can_cross(self.record, [*self.feeds, *self.outputs]):
             return None
         apart = external_weights({name: value for name, value in self._given.items() if name not in self.feeds})
@@ -158,15 +127,15 @@ def owned_steps(record: RunRecord) -> Iterator[tuple[Node, NodeRecord]]:
             inner = []
 
 
-def smallest(group: Group, symptom: Symptom, runner: Runner) -> tuple[Group, Symptom]:
-    """Drop ever smaller runs of nodes, for as long as the same kind of symptom stays."""
-    length = len(group.nodes)
-    while length > 1:
-        length = (min(length, len(group.nodes)) + 1) // 2
-        # From the end, where dropping a run leaves the earlier positions as they are.
-        for start in reversed(range(0, len(group.nodes), length)):
-            trial = replace(group, nodes=[*group.nodes[:start], *group.nodes[start + length :]])
-            found = trial.symptom(runner)
-            if found and bool(found.failure) == bool(symptom.failure):
-                group, symptom = trial, found
-    return group, symptom
+def smallest(group: Group, symptom: Symptom, runner: RunsWholeModels) -> tuple[Group, Symptom]:
+    """The fewest of the group's nodes that show the same kind of symptom."""
+    found = [(group, symptom)]
+
+    def still_fails(nodes: Sequence[Node]) -> bool:
+        shown = (trial := replace(group, nodes=nodes)).symptom(runner)
+        if shown and bool(shown.failure) == bool(symptom.failure):
+            found.append((trial, shown))
+        return found[-1][0] is trial
+
+    minimize(group.nodes, still_fails)
+    return found[-1]

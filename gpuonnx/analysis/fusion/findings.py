@@ -12,8 +12,6 @@ from gpuonnx.errors import Cause
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.text import count, listing, shape_text
 
-LEVELS = ("none", "basic", "extended", "all")
-
 
 def report_group(
     group: Group,

@@ -9,9 +9,9 @@ import numpy as np
 from gpuonnx.analysis.diff.impact import FAIR_SHARE, outputs_reached
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
-from gpuonnx.analysis.fusion.bisect import Group, Runner, Symptom, can_cross, owned_steps, smallest
+from gpuonnx.analysis.fusion.bisect import Group, Symptom, can_cross, owned_steps, smallest
 from gpuonnx.analysis.fusion.earlier_run import EarlierRun, find_setup
-from gpuonnx.analysis.fusion.findings import LEVELS, report_earlier_run, report_group, report_intermittent
+from gpuonnx.analysis.fusion.findings import report_earlier_run, report_group, report_intermittent
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.output_error import FAR, error_of
@@ -21,6 +21,7 @@ from gpuonnx.graph.graph import leading_to
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, same
+from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, RunsWholeModels
 from gpuonnx.runtime.provider.history import PastRun
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import RunRecord
@@ -40,7 +41,7 @@ class WholeModelCheck:
         judge: Judge,
         reference: Reference,
         tolerance: Tolerance,
-        runner: Runner,
+        runner: RunsWholeModels,
         is_altered: bool,
         probe: Callable[[], None],
     ) -> None:
@@ -253,7 +254,7 @@ class WholeModelCheck:
         return on_cpu is not None and on_cpu.node == failure.node
 
     def _lower_levels(self) -> Sequence[str]:
-        return LEVELS[: LEVELS.index(self._runner.optimization)][::-1]
+        return OPTIMIZATION_LEVELS[: OPTIMIZATION_LEVELS.index(self._runner.optimization)][::-1]
 
     def _leading_to(self, tensor: str) -> Group:
         """The nodes that the tensor depends on; all of them for a failure, which has no tensor."""

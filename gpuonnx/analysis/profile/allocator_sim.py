@@ -30,6 +30,7 @@ class Policy:
     bucket: Callable[[int], int]
     unrounded: Callable[[int], int]
     most_kept: Callable[[int], float] = lambda size: math.inf  # idle buffers of one size
+    has_idle_limit: bool = False  # whether `pool_limit` applies
     pooling: bool = True
     round_weights: bool = False
     round_activations: bool = True
@@ -39,7 +40,7 @@ _SWITCHES = ("pooling", "round_weights", "round_activations")
 POLICIES = {
     policy.name: policy
     for policy in [
-        Policy("wgpu", bucket_size, whole_words),
+        Policy("wgpu", bucket_size, whole_words, has_idle_limit=True),
         Policy("ort:dml", dml_bucket, partial(aligned, step=4), lambda n: math.inf if n == dml_bucket(n) else 0),
         Policy("ort:webgpu", webgpu_bucket, partial(aligned, step=16), lambda size: WEBGPU_BUCKETS.get(size, 0)),
         Policy("exact", int, int, pooling=False),
@@ -182,7 +183,8 @@ def usages(runs: Sequence[Measurement], policy: str | None = None, **switches: b
     if not isinstance(policy, str) or policy not in POLICIES:
         raise InputError(f"There is no memory policy {policy!r}. The policies are {listing(list(POLICIES))}.")
     label = ", ".join([policy, *(f"{name}={value}" for name, value in changed.items())])
-    pool = _SimulatedPool(replace(POLICIES[policy], **changed), runs[0].idle_limit if policy == "wgpu" else math.inf)
+    rules = replace(POLICIES[policy], **changed)
+    pool = _SimulatedPool(rules, runs[0].idle_limit if rules.has_idle_limit else math.inf)
     return [pool.replay(run, f"{label} (simulated)") for run in runs]
 
 
@@ -191,12 +193,12 @@ def side_by_side(runs: Sequence[Measurement], **switches: bool | None) -> list[l
     is_measured = runs[0].has_pool_log
     is_repeat = is_measured and all(value is None for value in switches.values())
     names = sorted(POLICIES, key=lambda name: name != _own_policy(runs[0]))
-    others = [usages(runs, name, **switches) for name in names if not (name == "wgpu" and is_repeat)]
+    others = [usages(runs, name, **switches) for name in names if not (name == runs[0].allocator and is_repeat)]
     return [usages(runs), *others] if is_measured else others
 
 
 def _own_policy(run: Measurement) -> str:
-    return run.provider if run.provider in POLICIES else "exact"
+    return run.allocator if run.allocator in POLICIES else "exact"
 
 
 class _SimulatedPool:

@@ -125,7 +125,7 @@ class Breakdown:
         nodes = self.run.nodes
         groups: dict[tuple[str, str], list[int]] = defaultdict(list)
         for at, node in enumerate(nodes):
-            if node.placement == "cpu" and self.run.provider not in ("cpu", "ort:cpu"):
+            if node.placement == "cpu" and not self.run.is_cpu_only:
                 groups[node.op_type, node.reason].append(at)
         caused = defaultdict(list)
         for transfer, (_, blamed) in zip(self.run.transfers, self.causes, strict=True):

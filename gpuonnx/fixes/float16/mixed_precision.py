@@ -119,7 +119,9 @@ class MixedPrecisionSearch:
         if key not in self._errors:
             graph, rerunner = graph_of(self.model(keep)), self._rerunner
             if on_provider:
-                outcome = rerunner.run(graph, self._feeds, on_cpu=rerunner.settings.on_cpu)
+                outcome = rerunner.run(
+                    graph, self._feeds, on_cpu=() if rerunner.runs_whole_models else rerunner.settings.on_cpu
+                )
             else:
                 outcome = rerunner.run_on_cpu(graph, self._feeds)
             self._errors[key] = self._measured(outcome), str(outcome.failure or "")

@@ -1,8 +1,9 @@
 """Takes the model's names and values out of a case, as far as its fault survives that."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,6 @@ from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.metrics import is_numeric, mask_values, widened
 from gpuonnx.errors import InputError
 from gpuonnx.fixes.repro.case import ReproCase
-from gpuonnx.fixes.settings import Settings
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node, array_of
 from gpuonnx.graph.values import Array, same
@@ -77,17 +77,17 @@ def randomized(case: ReproCase, persists: Callable[[ReproCase], bool]) -> tuple[
     return case, [*stayed, *(name for name in private if name not in swappable), *attributes]
 
 
-def private_settings(settings: Settings, graph: Graph) -> list[str]:
-    """The settings in a script that hold a path, or the name of a node or a tensor."""
+def private_settings(arguments: Mapping[str, Any], graph: Graph) -> list[str]:
+    """The Session arguments in a script that hold a path, or the name of a node or a tensor."""
     names = {*graph.nodes_by_name, *graph.producers, *graph.weights, *(given.name for given in graph.inputs)}
-    options = (option for _, options in settings.providers for option in options.items())
+    options = ((key, str(value)) for key, value in arguments.get("provider_options", {}).items())
     found = [
         f"provider_options.{key}"
         for key, value in options
         if re.search(r"[/\\]", value)
         or any(word in names for word in re.findall(r"[^\s,:;]*[^\s,:;\d][^\s,:;]*", value))
     ]
-    return found + ["custom_op_libraries"] * bool(settings.custom_op_libraries)
+    return found + ["custom_op_libraries"] * bool(arguments.get("custom_op_libraries"))
 
 
 def _is_data(case: ReproCase, name: str) -> bool:

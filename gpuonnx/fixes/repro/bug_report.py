@@ -7,9 +7,10 @@ from typing import Any
 
 from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.fixes.repro.case import ReproCase
+from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.fixes.scripts import render
-from gpuonnx.fixes.settings import Settings
 from gpuonnx.graph.values import Value, describe
+from gpuonnx.runtime.environment.packages import active_packages
 from gpuonnx.runtime.environment.snapshot import snapshot
 from gpuonnx.runtime.messages import attribute_text
 from gpuonnx.runtime.record import RunRecord
@@ -23,7 +24,7 @@ _VERBS = {"error": "fails", "overflow": "overflows", "unstable": "magnifies roun
 def bug_report(
     record: RunRecord,
     judgement: NodeVerdict,
-    settings: Settings,
+    rerunner: Rerunner,
     case: ReproCase,
     results: Mapping[str, Value],
     *,
@@ -39,7 +40,7 @@ def bug_report(
         expected = ", and the true outputs, in a type wide enough to hold them"
     elif judgement.verdict == "unstable":
         expected = ", and the outputs of a float64 run"
-    packages = f"numpy onnx {_runtime_packages(record, settings)}" if settings.providers else "gpuonnx"
+    packages = rerunner.scripts.requirements(record.settings, _environment(record)) if rerunner.scripts else "gpuonnx"
     return render(
         "report.md",
         title=f"The result of {_word(judgement.step.node.op_type)} was changed by a patch"
@@ -48,13 +49,13 @@ def bug_report(
         lines=[*lines, *_blame(judgement)],
         command=f"# needs {packages}\npython repro.py",
         output=output,
-        optimization=settings.providers and case.optimization,
+        optimization=rerunner.runs_whole_models and case.optimization,
         expected=expected,
         has_bounds=has_bounds,
         has_earlier_runs=bool(case.earlier),
         model="\n".join(_model_lines(case, results)),
         finding="" if is_anonymized else judgement.message,
-        environment="\n".join(_environment_lines(record, settings)),
+        environment="\n".join(_environment_lines(record, rerunner)),
     )
 
 
@@ -98,25 +99,19 @@ def _environment(record: RunRecord) -> Mapping[str, Any]:
     return record.environment or snapshot()
 
 
-def _installed(record: RunRecord) -> list[Mapping[str, Any]]:
-    found = _environment(record).get("onnxruntime", {})
-    return [*(build for build in found.get("builds", ()) if build["state"] == "active"), *found.get("plugins", ())]
-
-
-def _runtime_packages(record: RunRecord, settings: Settings) -> str:
-    used = [each for each in _installed(record) if each.get("module", settings.plugin) == settings.plugin]
-    return " ".join(f"{each['name']}=={each['version']}" for each in used) or "onnxruntime"
-
-
-def _environment_lines(record: RunRecord, settings: Settings) -> Iterator[str]:
+def _environment_lines(record: RunRecord, rerunner: Rerunner) -> Iterator[str]:
     """Without paths, which hold users' names."""
     environment = _environment(record)
     yield f"provider: {record.provider} on {record.device}"
     if driver := environment.get("session", {}).get("driver"):
         yield f"driver: {driver}"
-    yield from (f"options of {name}: {options}" for name, options in settings.providers if options)
+    if options := rerunner.session_arguments.get("provider_options"):
+        yield f"provider options: {options}"
     yield f"system: {environment.get('os')}, Python {environment.get('python')}"
-    packages = {**environment.get("packages", {}), **{each["name"]: each["version"] for each in _installed(record)}}
+    packages = {
+        **environment.get("packages", {}),
+        **{each["name"]: each["version"] for each in active_packages(environment)},
+    }
     yield f"packages: {', '.join(f'{name} {version}' for name, version in packages.items() if version)}"
     for library in environment.get("libraries", ()):
         yield f"{library['kind']}: {PureWindowsPath(library['path']).name} {library['version'] or ''}".rstrip()

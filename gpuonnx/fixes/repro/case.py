@@ -13,7 +13,7 @@ from onnx import helper
 from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.fusion.bisect import owned_steps
 from gpuonnx.errors import InputError
-from gpuonnx.fixes.settings import Settings
+from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.graph.extract import sub_model
 from gpuonnx.graph.graph import Declared, Graph
 from gpuonnx.graph.io.save import editable
@@ -72,12 +72,18 @@ def _bytes(value: Value) -> int:
     return sum(map(_bytes, value)) if isinstance(value, list) else value.nbytes if isinstance(value, np.ndarray) else 0
 
 
-def cases(record: RunRecord, judgement: NodeVerdict, settings: Settings) -> Iterator[ReproCase]:
+def cases(record: RunRecord, judgement: NodeVerdict, rerunner: Rerunner) -> Iterator[ReproCase]:
     """The models that may show the fault, smallest first."""
     graph = record.graph
     if judgement.earlier_feeds:
         whole = ReproCase(
-            graph.nodes, record.feeds, frozenset(), graph.outputs, settings.optimization, graph.declared, is_group=True
+            graph.nodes,
+            record.feeds,
+            frozenset(),
+            graph.outputs,
+            rerunner.settings.optimization,
+            graph.declared,
+            is_group=True,
         )
         weights = {name: graph.weights[name] for node in graph.nodes for name in node.reads if name in graph.weights}
         constants = frozenset(weights.keys() - whole.given.keys())
@@ -89,25 +95,25 @@ def cases(record: RunRecord, judgement: NodeVerdict, settings: Settings) -> Iter
         for nodes in dict.fromkeys(map(tuple, regions)):
             region = [node for node in nodes if node.operator != "Constant"]  # as weights, they can be anonymized
             if all(map(record.has, _outside(region))):
-                yield replace(_together(record, set(region), settings), optimization="none", is_unstable=True)
+                yield replace(_together(record, set(region), rerunner), optimization="none", is_unstable=True)
         return
     if not judgement.group:
-        yield _alone(record, judgement.step.node, settings)
+        yield _alone(record, judgement.step.node, rerunner)
         return
     members = {graph.nodes_by_name[name] for name in judgement.group}
-    yield _together(record, members, settings)
+    yield _together(record, members, rerunner)
     # A finding names only data nodes, but a fusion may need the shape arithmetic around them.
     wider = _with_shape_arithmetic(graph, members)
     if wider != members and all(record.has(name) for node in wider for name in node.reads):
-        yield _together(record, wider, settings)
+        yield _together(record, wider, rerunner)
     if record.kernels is not None:
         feeds = record.feeds
         yield ReproCase(
-            graph.nodes, feeds, frozenset(), graph.outputs, settings.optimization, is_group=True, whole=graph
+            graph.nodes, feeds, frozenset(), graph.outputs, rerunner.settings.optimization, is_group=True, whole=graph
         )
 
 
-def _alone(record: RunRecord, node: Node, settings: Settings) -> ReproCase:
+def _alone(record: RunRecord, node: Node, rerunner: Rerunner) -> ReproCase:
     """As the diff ran it: unoptimized, and with its real shapes."""
     node = node.exit.whole if node.exit else node
     alone = replace(node, captures=node.capture_labels)
@@ -118,11 +124,11 @@ def _alone(record: RunRecord, node: Node, settings: Settings) -> ReproCase:
         frozenset(name for name, source in sources.items() if record.is_constant(source)),
         [name for name in node.outputs if name],
         "none",
-        opsets={node.domain: oldest_equal_opset(node)} if settings.providers else {},
+        opsets={node.domain: oldest_equal_opset(node)} if rerunner.runs_whole_models else {},
     )
 
 
-def _together(record: RunRecord, members: set[Node], settings: Settings) -> ReproCase:
+def _together(record: RunRecord, members: set[Node], rerunner: Rerunner) -> ReproCase:
     graph = record.graph
     nodes = [node for node in graph.nodes if node in members]
     made = [name for node in nodes for name in node.outputs if name]
@@ -133,7 +139,7 @@ def _together(record: RunRecord, members: set[Node], settings: Settings) -> Repr
     given = {name: _read(record, name) for name in outside}
     constants = frozenset(filter(record.is_constant, outside))
     return ReproCase(
-        nodes, given, constants, outputs or made[-1:], settings.optimization, graph.declared, is_group=True
+        nodes, given, constants, outputs or made[-1:], rerunner.settings.optimization, graph.declared, is_group=True
     )
 
 

@@ -33,7 +33,7 @@ def reduce_case(
     candidates = [renamed(case) if anonymize else case for case in cases if not case.whole]
     trials = _Trials(record, rerunner)
     case = next(filter(trials.persists, candidates), None)
-    settings = private_settings(rerunner.settings, record.graph)
+    settings = private_settings(rerunner.session_arguments, record.graph)
     if case is None:
         # With no fault to preserve, any random values will do.
         case, private = randomized(candidates[0], lambda swapped: True)

@@ -21,7 +21,6 @@ from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.fixes.scripts import (
     ScriptResult,
     ScriptStatus,
-    adapter_argument,
     kernel_imports,
     render,
     run_script,
@@ -88,7 +87,7 @@ def write_reproducer(
 def _choices(
     record: RunRecord, judgement: NodeVerdict, rerunner: Rerunner, shrink: bool, anonymize: bool
 ) -> list[ReducedCase]:
-    step, candidates = judgement.step, list(cases(record, judgement, rerunner.settings))
+    step, candidates = judgement.step, list(cases(record, judgement, rerunner))
     got = {name: record.tensors[name] for name in step.node.outputs if name in record.tensors}
     if (shrink or anonymize) and judgement.earlier_feeds:
         raise InputError(
@@ -122,7 +121,7 @@ class _Draft:
         for number, feeds in enumerate(case.earlier):
             write_values(folder / f"earlier_run_{number}", "input", list(case.feeds), feeds)
         write_values(folder / "test_data_set_0", "output", case.outputs, expected)
-        bounds = {name: _rounded_up(bound) for name, bound in allowed.items() if settings.providers}
+        bounds = {name: _rounded_up(bound) for name, bound in allowed.items() if self.rerunner.scripts}
         write_values(folder / "bounds", "bound", case.outputs, bounds)
         (folder / "repro.py").write_text(self._script(expected), encoding="utf-8")
 
@@ -130,7 +129,7 @@ class _Draft:
         lines = [verdict, *self._remarks()]
         is_anonymized = self.choice.private is not None
         report = bug_report(
-            *(self.record, self.judgement, settings, case, expectation.results),
+            *(self.record, self.judgement, self.rerunner, case, expectation.results),
             lines=lines,
             output=finished.output,
             has_bounds=bool(bounds),
@@ -161,10 +160,12 @@ class _Draft:
             for at, value in enumerate(values.values())
             if isinstance(value, list)
         ]
-        if settings.providers:
+        if self.rerunner.scripts:
             is_overflow = self.judgement.verdict == "overflow"
             facts = {"optimization": case.optimization, "is_overflow": is_overflow, "sequences": sequences}
-            return render("ort_repro.py", settings=settings, earlier_runs=len(case.earlier), **facts)
+            return self.rerunner.scripts.reproducer_script(
+                self.record.settings, earlier_runs=len(case.earlier), **facts
+            )
         is_live = self.record.kernels is not None
         checks = {"rtol": settings.rtol, "atol": settings.atol, "sanitize": settings.sanitize or None}
         return render(
@@ -172,7 +173,7 @@ class _Draft:
             provider=self.record.provider,
             imports=kernel_imports(self._kernels) if is_live or not self._is_users_kernel else None,
             sequences=sequences,
-            adapter=adapter_argument(settings) if is_live else "",
+            arguments={key: x for key, x in self.rerunner.session_arguments.items() if is_live or key != "adapter"},
             diff_arguments="".join(f", {name}={_number(value)}" for name, value in checks.items() if value is not None),
         )
 
@@ -185,7 +186,7 @@ class _Draft:
         if kernel_imports(self._kernels) is None:
             finished, where = self._run_here(script), "with your kernel, which repro.py has yet to be given"
         else:
-            finished = run_script(script, self.rerunner.settings)
+            finished = run_script(script, self.rerunner.provider_class, self.rerunner.settings.timeout)
         size = "the whole model" if self.choice.case.whole else count(len(self.choice.case.nodes), "node")
         if finished.status.state == "unavailable":
             return False, "Not reproduced: the script cannot be run on this machine.", finished
@@ -210,7 +211,7 @@ class _Draft:
         return ScriptResult("\n".join(printed), told[-1])
 
     def _is_same_fault(self, finished: ScriptResult) -> bool:
-        if self.rerunner.settings.providers:
+        if self.rerunner.scripts:
             return is_same_failure(self.judgement.failure, finished.failure)
         return finished.status.verdict == self.judgement.verdict
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.fusion.bisect import Group, owned_steps
-from gpuonnx.analysis.fusion.findings import LEVELS
 from gpuonnx.analysis.minimize import minimize
 from gpuonnx.errors import Cause, InputError
 from gpuonnx.files_in_use import NEW_MODEL
@@ -24,6 +23,7 @@ from gpuonnx.fixes.workaround.confirm import Attempt, RightOutputs
 from gpuonnx.fixes.workaround.upcast import NoWorkaround, overflow_region
 from gpuonnx.graph.io.save import editable, graph_of, publish_model
 from gpuonnx.graph.node import Node
+from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS
 from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing, printable
 
@@ -129,7 +129,11 @@ class _Search:
             for done, piece in zip(alone, on_cpu, strict=True)
         ]
         groups = [_NodeFix(done.group) for done in self._culprits if done.group and done.cause != Cause.EARLIER_RUN]
-        lower = LEVELS[: LEVELS.index(settings.optimization)][::-1] if settings.providers else ()
+        lower = (
+            OPTIMIZATION_LEVELS[: OPTIMIZATION_LEVELS.index(settings.optimization)][::-1]
+            if self._rerunner.runs_whole_models
+            else ()
+        )
         for level in lower if groups else (settings.optimization, *lower):
             for steadying, pieces in itertools.product(self._steadying(), (wider, on_cpu)):
                 yield level, list(dict.fromkeys(base + steadying + pieces))
@@ -210,7 +214,7 @@ class _Search:
     @cached_property
     def _pinned(self) -> list[str]:
         """onnxruntime's untouched model knows nothing of the Session's on_cpu, which may be hiding a culprit."""
-        steps = [step for record in self._records for step in record.steps if self._rerunner.settings.providers]
+        steps = [step for record in self._records for step in record.steps if self._rerunner.scripts]
         kept = (step.node for step in steps if step.is_pinned and self._rerunner.settings.on_cpu)
         return list(dict.fromkeys(map(self._own_name, kept)))
 

@@ -1,6 +1,5 @@
 """Runs one-node models on onnxruntime or onnx.reference, each kind of node being prepared once."""
 
-import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,23 +9,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from gpuonnx.errors import Cause, Failure, Unsupported
+from gpuonnx.errors import Cause, Unsupported
 from gpuonnx.graph.extract import input_names, one_node_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import GATHER_OPS
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, type_key
+from gpuonnx.providers.ort_errors import ort_failure
 from gpuonnx.providers.ort_import import import_onnxruntime
 
 Runner = Callable[[dict[str, Value]], Sequence[Value]]
 
 _FATAL_ONLY = 4  # failures are reported in our own words, not logged to the terminal
-_ORT_NOISE = re.compile(
-    r"^.*Status Message: |^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*was false\. )?"
-    r"|\w+ onnxruntime::[\w:]+\(.*?\) (?=[A-Z])"
-)
-_ORT_NODE = re.compile(r"while running \S+ node\. Name:'(.*?)' Status Message:")
-_ORT_NO_MEMORY = re.compile("bad.alloc|failed to allocate|unable to allocate|out of memory|MemoryError", re.IGNORECASE)
 
 
 class Engine:
@@ -94,14 +88,6 @@ def _memory_errors() -> Iterator[None]:
         if (failure := ort_failure(str(error))).cause == Cause.OUT_OF_MEMORY:
             raise MemoryError(failure.detail) from error
         raise
-
-
-def ort_failure(message: str) -> Failure:
-    """An onnxruntime error as data, without the status codes and the places in its source."""
-    text = " ".join(message.split())
-    detail, nodes = _ORT_NOISE.sub("", text), _ORT_NODE.findall(text)
-    cause = Cause.OUT_OF_MEMORY if _ORT_NO_MEMORY.search(detail) else Cause.PROVIDER_ERROR
-    return Failure(cause, detail, node=nodes[0] if nodes else "")
 
 
 def numpy_engine() -> Engine:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,29 +16,32 @@ from gpuonnx.graph.node import Node, SubgraphOutput
 from gpuonnx.graph.op_traits import GATHER_OPS, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema, require_valid_shapes
 from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_beyond_numpy, is_float, same, type_key
-from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine, ort_failure
+from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine
 from gpuonnx.providers.cpu.ops import from_table
 from gpuonnx.providers.cpu.ops.activations import with_limits
 from gpuonnx.providers.cpu.user_reference import BrokenReference, call_reference, retyped
-from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
+from gpuonnx.providers.ort_errors import ort_failure
+from gpuonnx.runtime.provider.base import ProviderOptions
 from gpuonnx.runtime.provider.kernel import Kernel
 from gpuonnx.runtime.provider.kernel_log import KernelLog
+from gpuonnx.runtime.provider.reference import Reference
 
 # Stands for a finite result too large even for float64, and can still be squared.
 _HUGE = 1e150
 
 
-class CpuProvider:
-    name = "cpu"
-    placement: Literal["cpu"] = "cpu"
-    device_loss_count = 0
+class CpuProvider(Reference):
+    placement = "cpu"
+    accepts = frozenset({"kernels", "sanitize"})
+    may_lower_float32 = False
 
-    def __init__(self, custom: KernelRegistry, libraries: Sequence[str] = ()) -> None:
-        self._custom = custom
-        self._libraries = libraries
+    def __init__(self, options: ProviderOptions) -> None:
+        super().__init__(options)
+        self.name = "cpu"
+        self._custom, self._libraries = options.kernels, options.custom_op_libraries
         self._types = TypeChecker()
         self._expected: WeakKeyDictionary[Node, Sequence[DType | None]] = WeakKeyDictionary()
-        self._ort = onnxruntime_engine(libraries)
+        self._ort = onnxruntime_engine(self._libraries)
         self._numpy = numpy_engine()
         self.device = (self._ort or self._numpy).label
 
@@ -46,17 +49,8 @@ class CpuProvider:
     def is_thread_safe(self) -> bool:
         return not self._libraries and not any(kernel.reference for kernel in self._custom)
 
-    def has_kernel_for_body(self, node: Node) -> bool:
-        return False
-
-    def recover(self) -> int:
-        return self.device_loss_count
-
-    def upload(self, name: str, value: Value, constant: bool) -> Value:
-        return value
-
-    def download(self, handle: Value) -> Value:
-        return handle
+    def settings(self) -> dict[str, Any]:
+        return {"adapter": None}
 
     def execute(self, node: Node, inputs: Sequence[Value], kernel_log: KernelLog | None = None) -> list[Value]:
         """Raises InvalidNode if the CPU rejects the node, and Unsupported if it cannot compute it."""

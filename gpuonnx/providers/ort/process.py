@@ -2,27 +2,23 @@
 
 import math
 import os
-import re
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from gpuonnx.errors import Cause, Failure, ProviderError
-from gpuonnx.providers.cpu.engines import ort_failure
 from gpuonnx.providers.ort.wire import receive, send
+from gpuonnx.providers.ort_errors import ort_failure
+from gpuonnx.runtime.child_process import child_environment, clean_log, describe_exit, log_lines, python_command
 
 _START_SECONDS = 120
 _WATCH_SECONDS = 0.2
-_WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC0000409: "an abort", 0xC00000FD: "a stack overflow"}
-_LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:[^\]]*\] *")
 
 
 class _Watchdog:
@@ -46,13 +42,9 @@ class Worker:
         self.timeout: float | None = _START_SECONDS
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed with the process)
         self._log_start = 0
-        environment = {
-            "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1",  # the device's description then says so
-            **os.environ,
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        }
-        # A script, not multiprocessing, which would import the user's own script again.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+        # The device's description then says that it is a software adapter.
+        environment = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1", **child_environment()}
+        command = python_command(str(Path(__file__).with_name("worker.py")))
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )
@@ -88,25 +80,16 @@ class Worker:
     def log(self) -> list[str]:
         """What the worker printed during the last request."""
         self._log.seek(self._log_start)
-        lines = _LOG_PREFIX.sub("", self._log.read().decode(errors="replace").replace("\0", "")).splitlines()
-        return [line.strip() for line in lines if line.strip()]
+        return log_lines(clean_log(self._log.read()))
 
     def _death(self, expired: bool) -> Failure:
         if expired:
             return Failure(Cause.HANG, f"it hung: onnxruntime gave no answer within the timeout of {self.timeout:g} s")
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        return crash(self._process.returncode or 0, self.log()[-3:])
-
-
-def crash(code: int, last_lines: Sequence[str] = ()) -> Failure:
-    """The failure of a process that died in onnxruntime with this exit code."""
-    if code < 0:
-        how = f"{signal.Signals(-code).name}, {(signal.strsignal(-code) or '').lower()}"
-    else:
-        how = _WINDOWS_CRASHES.get(code, f"exit code {code}")
-    last_words = "".join(f"\n    {line[:300]}" for line in last_lines)
-    return Failure(Cause.CRASH, f"onnxruntime's process crashed ({how}){last_words}")
+        last_words = "".join(f"\n    {line[:300]}" for line in self.log()[-3:])
+        how = describe_exit(self._process.returncode or 0)
+        return Failure(Cause.CRASH, f"onnxruntime's process crashed ({how}){last_words}")
 
 
 def _widen(process: subprocess.Popen[bytes]) -> None:

@@ -13,12 +13,13 @@ import onnx_ir as ir
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.values import Value, describe
+from gpuonnx.providers.ort.client import OrtRuntime
 from gpuonnx.providers.ort.device_selection import CPU
 from gpuonnx.providers.ort.node_mapping import Executed
 from gpuonnx.providers.ort.optimized_run import BY_DESIGN, fill_measurement
-from gpuonnx.providers.ort.provider import OrtProvider
 from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.profiling.data import Measurement
+from gpuonnx.runtime.provider.abilities import RunsWholeModels
 from gpuonnx.text import shape_text
 
 Event = dict[str, Any]
@@ -36,14 +37,18 @@ _NOTES = [
 
 
 def measure(
-    provider: OrtProvider, graph: Graph, tasks: Sequence[PlannedNode], series: Sequence[Mapping[str, Value]]
+    provider: RunsWholeModels,
+    runtime: OrtRuntime,
+    source: bytes | str,
+    graph: Graph,
+    tasks: Sequence[PlannedNode],
+    series: Sequence[Mapping[str, Value]],
 ) -> list[Measurement]:
     if any(task.pinned for task in tasks):
         raise InputError("A profile shows onnxruntime's own placement of the whole model, which on_cpu cannot change.")
-    source = provider.untouched()
     folder = str(Path(source).absolute().parent) if isinstance(source, str) else ""
     named = _with_names(source, graph)
-    model, events, log = provider.runtime.profile(named, folder, provider.optimization, [series[0], *series])
+    model, events, log = runtime.profile(named, folder, provider.optimization, [series[0], *series])
     reasons = {found[1]: BY_DESIGN for found in map(_PREFERRED.search, log) if found and found[1]}
     for found in filter(None, map(_NO_KERNEL.search, log)):
         for key in filter(None, (found[3], found[2])):
@@ -60,6 +65,7 @@ def measure(
     for feeds, run in zip(series, runs[1:], strict=True):
         inputs = {name: describe(value) for name, value in feeds.items()}
         result = Measurement(provider.name, provider.device, inputs, tuple(graph.outputs))
+        result.allocator, result.is_optimized, result.is_cpu_only = provider.name, True, provider.placement == "cpu"
         given = weights | {name: getattr(value, "nbytes", 0) for name, value in feeds.items()}
         fill_measurement(result, graph, on_host, _executed(model.graph, events, run), given, reasons)
         result.notes += _NOTES if provider.placement == "gpu" else []

@@ -1,24 +1,47 @@
 """Runs one node, a group of nodes or the untouched model on an ONNX Runtime execution provider."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+import msgspec
 import numpy as np
+import onnx
+from google.protobuf.message import EncodeError
 
-from gpuonnx.errors import Failure, ProviderError, Unsupported
+from gpuonnx.errors import Failure, InputError, ModelError, ProviderError, Unsupported
 from gpuonnx.graph.extract import LARGE, embeddable, external_weights, positional, sub_model
+from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.external_data import DataFile, changed_file
+from gpuonnx.graph.io.load import ModelSource
+from gpuonnx.graph.io.text_formats import is_text_model, read_text_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
 from gpuonnx.providers.ort.client import OrtRuntime
 from gpuonnx.providers.ort.device_selection import CPU, short_name
+from gpuonnx.providers.ort.precision_switches import full_precision_switch
+from gpuonnx.providers.ort.profile import measure
+from gpuonnx.providers.ort.scripts import OrtScripts, OrtSettings
 from gpuonnx.providers.ort.session_cache import WHOLE_MODEL
-from gpuonnx.runtime.provider.history import History
+from gpuonnx.providers.wgpu.provider import WgpuProvider
+from gpuonnx.runtime.environment.libraries import loaded_libraries
+from gpuonnx.runtime.plan import PlannedNode
+from gpuonnx.runtime.profiling.data import Measurement
+from gpuonnx.runtime.provider.abilities import (
+    OPTIMIZATION_LEVELS,
+    Feeds,
+    OffersSecondOpinion,
+    Profiles,
+    Progress,
+    RunsWholeModels,
+)
+from gpuonnx.runtime.provider.base import Provider, ProviderOptions
 from gpuonnx.runtime.provider.kernel_log import KernelLog
+from gpuonnx.text import listing
 
 
 @dataclass(frozen=True)
@@ -32,37 +55,61 @@ class HostTensor:
         return getattr(self.value, name)
 
 
-class OrtProvider:
-    device_loss_count = 0  # a worker that has lost its device is started again, and holds no tensors
+class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
+    """A worker that has lost its device is started again and holds no tensors, so no loss is ever counted."""
 
-    def __init__(self, runtime: OrtRuntime, model: bytes | str, optimization: str) -> None:
-        """`model` is the untouched model, or its path."""
-        self.runtime = runtime
-        self.optimization = optimization
+    accepts = frozenset({"provider_options", "custom_op_libraries"})
+    probes_with_constants = True
+    second_opinion_name = "wgpu"
+
+    def __init__(self, options: ProviderOptions) -> None:
+        super().__init__(options)
+        _check_options(options)
+        self._model = _binary_model(options.model)
+        self._stamp = _stamp(self._model)
+        self.runtime = runtime = OrtRuntime(
+            options.name, options.adapter, options.provider_options, options.custom_op_libraries, options.timeout
+        )
         self.name = f"ort:{short_name(runtime.choice.provider)}"
         self.device = f"{runtime.choice.device}, through onnxruntime {runtime.version}"
-        self.placement: Literal["gpu", "cpu"] = "cpu" if runtime.choice.provider == CPU else "gpu"
-        self.on_cpu: Collection[str] = ()  # the nodes of the untouched model that onnxruntime leaves there
-        self._model = model
-        self._stamp = _stamp(model)
+        self.placement = "cpu" if runtime.choice.provider == CPU else "gpu"
+        self.full_precision_switch = full_precision_switch(self.name)
         self._types = TypeChecker()
         self._declined: dict[Hashable, str] = {}
         self.data_files: Sequence[DataFile] = ()  # the model's, which onnxruntime reads for itself
-        self.history = History()  # of the untouched model's kept session
-        self.first_users: dict[str, tuple[str, str]] = {}  # for a node that got a used session: the run and node before
         self._openers: dict[Hashable, tuple[str, str]] = {}
         self._label, self._keeps_sessions = "", True
 
     def begin(self, label: str) -> None:
-        """Start a run. The label, such as "sample 0", is for a later run in which it has left a fault."""
         self._label, self.first_users = label, {}
         self._openers = {key: opener for key, opener in self._openers.items() if self.runtime.is_loaded(key)}
 
-    def has_kernel_for_body(self, node: Node) -> bool:
-        return False
+    def attach(self, graph: Graph) -> None:
+        self.data_files = graph.data_files
 
-    def recover(self) -> int:
-        return self.device_loss_count
+    def close(self) -> None:
+        self.runtime.close()
+
+    def environment(self) -> dict[str, Any]:
+        adapter, pid = self.runtime.choice.wgpu_adapter, self.runtime.pid
+        libraries = pid and loaded_libraries(pid)
+        return {"driver": adapter and adapter.driver} | ({"libraries": libraries} if libraries else {})
+
+    def settings(self) -> dict[str, Any]:
+        runtime = self.runtime
+        plugin, rank = runtime.choice.plugin or ("", None)
+        own = OrtSettings(runtime.choice.providers, rank, plugin, self.optimization, runtime.libraries, runtime.timeout)  # type: ignore[arg-type]
+        return dict(msgspec.json.decode(msgspec.json.encode(own)))
+
+    def open_second_opinion(self) -> tuple[Provider, str]:
+        same = self.runtime.choice.wgpu_adapter
+        other = WgpuProvider(ProviderOptions("wgpu", adapter=same))
+        return other, f"the same device, {same}," if same else f"{other.adapter}, which may be another device,"
+
+    def profile(
+        self, graph: Graph, plan: Sequence[PlannedNode], cpu: Provider, series: Sequence[Feeds], progress: Progress
+    ) -> list[Measurement]:
+        return measure(self, self.runtime, self.untouched(), graph, plan, series)
 
     def upload(self, name: str, value: Value, constant: bool) -> HostTensor:
         if value is None or is_beyond_numpy(type_key(value)):
@@ -136,7 +183,7 @@ class OrtProvider:
         return self.runtime.run(None, self.untouched, feeds, self.optimization, False, earlier=earlier)[0]
 
     @property
-    def incidents(self) -> Sequence[Failure]:
+    def incidents(self) -> list[Failure]:
         return self.runtime.incidents
 
     def run_model(
@@ -164,6 +211,31 @@ class OrtProvider:
         except ProviderError:
             return None
         return [node.op_type for node in nodes if not node.op_type.startswith("Memcpy")]
+
+
+def _check_options(options: ProviderOptions) -> None:
+    level, timeout, given = options.optimization, options.timeout, options.provider_options
+    if level not in OPTIMIZATION_LEVELS:
+        raise InputError(f"optimization is {level!r}, but must be one of {listing(OPTIMIZATION_LEVELS)}.")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise InputError(f"timeout is {timeout!r}, but must be a number of seconds above 0, or None.")
+    if not isinstance(given, Mapping):
+        raise InputError(f"provider_options must map option names to values, and not be {type(given).__name__}.")
+
+
+def _binary_model(model: ModelSource | None) -> bytes | str:
+    """The model's bytes or path. onnxruntime reads no text format."""
+    if isinstance(model, str | os.PathLike):
+        if not is_text_model(path := Path(model).absolute()):
+            return str(path)
+        model = read_text_model(path)
+        onnx.load_external_data_for_model(model, str(path.parent))
+    try:
+        return model.SerializeToString() if isinstance(model, onnx.ModelProto) else bytes(model or b"")
+    except (EncodeError, ValueError) as error:
+        raise ModelError(
+            "onnxruntime cannot take a ModelProto of over 2 GB. Save it with external data, and pass its path."
+        ) from error
 
 
 def _identity(value: Value, name: str) -> Hashable:

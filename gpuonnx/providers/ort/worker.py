@@ -49,7 +49,7 @@ class Runtime:
                     plugins[plugin.get_ep_name()] = found.name
                 except Exception as error:
                     broken.append(f"{found.name} cannot be loaded: {error}")
-        self._devices = list(ort.get_ep_devices()) if hasattr(ort, "get_ep_devices") else []
+        self._devices = list(ort.get_ep_devices())
         return {
             "pid": os.getpid(),
             "version": ort.__version__,
@@ -66,7 +66,7 @@ class Runtime:
         """Returns the providers that came up. `device` picks one of the survey's, for a plugin."""
         self._providers, self._libraries = providers, libraries
         self._plugin_devices = [] if device is None else [self._devices[device]]
-        if any(name == "CUDAExecutionProvider" for name, _ in providers) and hasattr(self._ort, "preload_dlls"):
+        if any(name == "CUDAExecutionProvider" for name, _ in providers):
             self._ort.preload_dlls()  # the user's own process may have them from importing torch
         # It stays open, because providers drop their device and compiled shaders with their last session.
         self._probe = self._session(probe, self._options("none"))

@@ -12,13 +12,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from gpuonnx.errors import KernelError, Unsupported
 from gpuonnx.graph.io.from_ir import standard_domain
 from gpuonnx.graph.values import FLOATS, Array, DType, describe
-from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.providers.wgpu.device.adapters import Adapter
 from gpuonnx.providers.wgpu.device.params import pack_params
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.dispatch import Calls
 from gpuonnx.providers.wgpu.templating import rendered
 from gpuonnx.providers.wgpu.workspace import Workspace
+from gpuonnx.runtime.provider.kernel import KernelRegistry
 from gpuonnx.text import shape_text
 
 

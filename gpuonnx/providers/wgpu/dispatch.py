@@ -14,10 +14,10 @@ from gpuonnx.graph.functions import call_node, is_function
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, find_schema
 from gpuonnx.graph.values import describe, type_key
-from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry, builtin_kernels, no_kernel
+from gpuonnx.providers.wgpu.builtin_kernels import builtin_kernels, no_kernel
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.function_body import function_kernel
-from gpuonnx.runtime.provider.kernel import Kernel
+from gpuonnx.runtime.provider.kernel import Kernel, KernelRegistry
 from gpuonnx.text import count
 
 if TYPE_CHECKING:

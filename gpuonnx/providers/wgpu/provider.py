@@ -1,37 +1,51 @@
 """The provider that runs WGSL kernels."""
 
-from collections.abc import Sequence
-from typing import Literal
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from gpuonnx.errors import Unsupported
+from gpuonnx.errors import AdapterError, Unsupported
+from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker
 from gpuonnx.graph.values import Array, Value, describe, type_key
-from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.providers.wgpu.context import run_node
-from gpuonnx.providers.wgpu.device.adapters import Adapter
+from gpuonnx.providers.wgpu.device.adapters import choose_adapter
 from gpuonnx.providers.wgpu.device.device import open_device
 from gpuonnx.providers.wgpu.device.pool import Purpose
 from gpuonnx.providers.wgpu.device.stream import Stream
 from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
+from gpuonnx.providers.wgpu.profile import WgpuProfiler
+from gpuonnx.providers.wgpu.replay import Reruns
 from gpuonnx.providers.wgpu.sanitizer.checks import sanitize
 from gpuonnx.providers.wgpu.workspace import Workspace
+from gpuonnx.runtime.executor import Executor
+from gpuonnx.runtime.plan import PlannedNode
+from gpuonnx.runtime.profiling.data import Measurement
+from gpuonnx.runtime.provider.abilities import Feeds, Profiles, Progress, Replays
+from gpuonnx.runtime.provider.base import Provider, ProviderOptions
 from gpuonnx.runtime.provider.kernel_log import KernelLog
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 
-class WgpuProvider:
-    name = "wgpu"
-    placement: Literal["gpu"] = "gpu"
+class WgpuProvider(Profiles, Replays):
+    accepts = frozenset({"kernels", "sanitize"})
+    may_lower_float32 = False  # WGSL has no TF32, so any such loss is a kernel's fault
 
-    def __init__(self, adapter: Adapter, custom: KernelRegistry) -> None:
-        self.device = str(adapter)
-        self.stream = Stream(open_device(adapter))
-        self._custom = custom
+    def __init__(self, options: ProviderOptions) -> None:
+        super().__init__(options)
+        self.name, self.adapter = "wgpu", choose_adapter(options.adapter)
+        self.device = str(self.adapter)
+        self.stream = Stream(open_device(self.adapter))
+        if options.pool_limit is not None:
+            self.stream.pool.idle_limit = options.pool_limit
+        self._custom = options.kernels
         self._types = TypeChecker()
         self._weights: dict[str, Tensor] = {}
-        self.device_loss_count = 0
+        self._recordings = Reruns(weakref.proxy(self))  # a cycle would keep the buffers until the next collection
 
     def recover(self) -> int:
         if self.stream.device.is_lost():
@@ -69,3 +83,34 @@ class WgpuProvider:
 
     def download(self, handle: Tensor) -> Array:
         return self.stream.download(handle)
+
+    def trim(self) -> int:
+        return self.stream.pool.trim()
+
+    def environment(self) -> dict[str, Any]:
+        return {"driver": self.adapter.driver}
+
+    def settings(self) -> dict[str, Any]:
+        return {"adapter": self.adapter.index}
+
+    @classmethod
+    def session_arguments(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """An index means nothing on another machine, so the default adapter goes without one."""
+        with suppress(AdapterError):
+            if (index := settings.get("adapter")) not in (None, choose_adapter().index):
+                return {"adapter": index}
+        return {}
+
+    def profile(
+        self, graph: Graph, plan: Sequence[PlannedNode], cpu: Provider, series: Sequence[Feeds], progress: Progress
+    ) -> list[Measurement]:
+        return WgpuProfiler(graph, plan, self, cpu, progress).series(series)
+
+    def recording(self, executor: Executor, outputs: Collection[str] = ()) -> Iterator[NodeRecord]:
+        return self._recordings.taping(executor, outputs)
+
+    def replay_outputs(self, names: Sequence[str], feeds: Feeds) -> list[Value] | None:
+        return self._recordings.outputs(names, feeds)
+
+    def replay_into(self, record: RunRecord, feeds: Feeds) -> bool:
+        return self._recordings.fill(record, feeds)

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -17,14 +18,20 @@ from gpuonnx.graph.op_traits import SHAPE_OPS
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.wgpu.device.recording import Recording
 from gpuonnx.providers.wgpu.device.recording_stream import RecordingStream
+from gpuonnx.providers.wgpu.device.stream import Stream
 from gpuonnx.providers.wgpu.device.tensor import Tensor
-from gpuonnx.providers.wgpu.provider import WgpuProvider
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.interrupts import checkpoint
-from gpuonnx.runtime.provider.base import Provider
 from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 _MAX_SHAPES = 16
+
+
+class StreamOwner(Protocol):
+    stream: Stream
+    device_loss_count: int
+
+    def has_kernel_for_body(self, node: Node) -> bool: ...
 
 
 @dataclass
@@ -36,15 +43,15 @@ class _Rerun:
 
 
 class Reruns:
-    def __init__(self, provider: Provider) -> None:
-        self._provider = provider if isinstance(provider, WgpuProvider) else None
+    def __init__(self, provider: StreamOwner) -> None:
+        self._provider = provider
         self._by_shapes: OrderedDict[Hashable, _Rerun] = OrderedDict()
         self._device_loss_count = 0  # of the device, each of which ends all tapes
 
     def outputs(self, names: Sequence[str], feeds: Mapping[str, Value]) -> list[Value] | None:
         """None if there is no tape for them."""
         rerun = self._find(feeds)
-        if self._provider and rerun and rerun.names.issuperset(names) and len(set(names)) == len(names):
+        if rerun and rerun.names.issuperset(names) and len(set(names)) == len(names):
             with suppress(InvalidNode, KernelError, ReferenceError):
                 results = dict(rerun.tape.play(self._provider.stream, feeds, set(names), False, checkpoint))
                 return [results[name] for name in names]
@@ -52,7 +59,7 @@ class Reruns:
 
     def fill(self, record: RunRecord, feeds: Mapping[str, Value]) -> bool:
         """Capture every tensor, if there is a tape and they all fit in memory."""
-        if not (self._provider and record.capture is None and (rerun := self._find(feeds))):
+        if not (record.capture is None and (rerun := self._find(feeds))):
             return False
         if record.budget.held + rerun.tape.staging_bytes(rerun.names) > record.budget.limit:
             return False
@@ -67,10 +74,10 @@ class Reruns:
         return True
 
     def _find(self, feeds: Mapping[str, Value]) -> _Rerun | None:
-        if self._provider and self._provider.device_loss_count != self._device_loss_count:
+        if self._provider.device_loss_count != self._device_loss_count:
             self._device_loss_count, self._by_shapes = self._provider.device_loss_count, OrderedDict()
         rerun = self._by_shapes.get(key := _shapes(feeds))
-        if not (self._provider and rerun and rerun.tape.is_playable(self._provider.stream)):
+        if not (rerun and rerun.tape.is_playable(self._provider.stream)):
             return None
         self._by_shapes.move_to_end(key)
         return None if any(map(self._provider.has_kernel_for_body, rerun.operators.values())) else rerun
@@ -78,7 +85,7 @@ class Reruns:
     def taping(self, run: Executor, outputs: Collection[str] = ()) -> Iterator[NodeRecord]:
         """The run's steps. If they all succeed, it is kept to be repeated, most likely for these outputs."""
         provider, key = self._provider, _shapes(run.feeds)
-        if provider is None or key is None:
+        if key is None:
             yield from run
             return
         plain, varying = provider.stream, set(run.feeds)
@@ -101,7 +108,7 @@ class Reruns:
             yield step
         yield from steps
 
-    def _keep(self, provider: WgpuProvider, key: Hashable, rerun: _Rerun, outputs: Collection[str]) -> None:
+    def _keep(self, provider: StreamOwner, key: Hashable, rerun: _Rerun, outputs: Collection[str]) -> None:
         stream = provider.stream
         with suppress(KernelError):  # no memory to spare
             rerun.tape.seal(stream)

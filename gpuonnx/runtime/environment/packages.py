@@ -2,11 +2,12 @@
 
 import re
 import sys
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 _PLUGIN = "onnxruntime_ep_"
 
@@ -95,3 +96,9 @@ def _owner(home: Path) -> str | None:
         return None
     match = re.search(r"""package_name = ['"]([\w.-]+)""", text)
     return match[1].replace("_", "-") if match else None
+
+
+def active_packages(environment: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The onnxruntime build that was in use and its plugins, from a result's environment."""
+    found = environment.get("onnxruntime", {})
+    return [*(build for build in found.get("builds", ()) if build["state"] == "active"), *found.get("plugins", ())]

@@ -84,6 +84,9 @@ class Measurement:
     allocations: list[Allocation] = field(default_factory=list)
     evictions: list[Eviction] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    allocator: str = "exact"  # the simulated policy that is nearest to the provider's own
+    is_cpu_only: bool = False  # so that no node counts as a fallback
+    is_optimized: bool = False  # whether nodes may have been fused or removed
     has_gpu_time: bool = False
     has_pool_log: bool = False  # otherwise lifetimes are derived from the graph, and no buffer was seen
     idle_before: int = 0  # the bytes in the pool when the run began

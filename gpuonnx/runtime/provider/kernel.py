@@ -1,13 +1,14 @@
-"""The `@kernel` decorator."""
+"""The `@kernel` decorator, and a registry of kernels."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from gpuonnx.errors import KernelError
 from gpuonnx.graph.io.from_ir import standard_domain
+from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import default_attributes
 
 KINDS = ("exact", "elementwise", "activation", "sum_of_products")
@@ -92,3 +93,42 @@ def kernel(
         return Kernel(standard_domain(domain), op_type, since, function, reference, until, kind=kind)
 
     return decorate
+
+
+class KernelRegistry:
+    """Kernels by domain, op type and first opset."""
+
+    def __init__(self, kernels: Iterable[Kernel] = ()) -> None:
+        self._kernels: dict[tuple[str, str], dict[int, Kernel]] = {}
+        for kernel in kernels:
+            self.add(kernel)
+
+    def add(self, kernel: Kernel) -> None:
+        """A cell that is run again with a lower `since` must not be hidden by what it defined before."""
+        if not isinstance(kernel, Kernel):
+            raise KernelError(f"{kernel!r} is not a Kernel. Decorate the function with @gpuonnx.kernel.")
+        self._kernels.setdefault((kernel.domain, kernel.op_type), {})[kernel.since] = kernel
+        for other in self.versions(kernel.domain, kernel.op_type):
+            if kernel.serves(other.since) and _redefines(kernel, other):
+                del self._kernels[other.domain, other.op_type][other.since]
+
+    def __iter__(self) -> Iterator[Kernel]:
+        return (kernel for versions in self._kernels.values() for kernel in versions.values())
+
+    def versions(self, domain: str, op_type: str) -> list[Kernel]:
+        """Newest first."""
+        return sorted(self._kernels.get((domain, op_type), {}).values(), key=lambda kernel: -kernel.since)
+
+    def find(self, domain: str, op_type: str, opset: int, skip: Collection[Kernel] = ()) -> Kernel | None:
+        usable = (k for k in self.versions(domain, op_type) if k.serves(opset) and k not in skip)
+        return next(usable, None)
+
+    def is_cpu_only(self, node: Node) -> bool:
+        kernel = self.find(node.domain, node.op_type, node.opset)
+        return kernel is not None and kernel.cpu_only
+
+
+def _redefines(new: Kernel, old: Kernel) -> bool:
+    names = {(getattr(k.function, "__module__", ""), getattr(k.function, "__qualname__", "<>")) for k in (new, old)}
+    # Lambdas, and the functions that one factory makes, share a name without being one another's edits.
+    return new.function is not old.function and len(names) == 1 and "<" not in names.pop()[1]

@@ -10,11 +10,11 @@ import numpy as np
 
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Array, describe
-from gpuonnx.providers.wgpu.builtin_kernels import KernelRegistry
 from gpuonnx.providers.wgpu.context import run_node
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.sanitizer.poisoned_run import Overrun, PoisonedRun
 from gpuonnx.providers.wgpu.workspace import Workspace
+from gpuonnx.runtime.provider.kernel import KernelRegistry
 from gpuonnx.runtime.provider.kernel_log import KernelLog
 from gpuonnx.text import count, shape_text
 

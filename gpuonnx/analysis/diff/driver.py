@@ -1,0 +1,157 @@
+"""Drives one diff: runs each node, has it judged, and checks the whole model and the outputs at the end."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import filterfalse
+
+import numpy as np
+
+from gpuonnx.analysis.diff.cross_check import add_second_opinions
+from gpuonnx.analysis.diff.judge import Judge
+from gpuonnx.analysis.diff.precision_note import precision_note
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
+from gpuonnx.analysis.fusion.check import check_whole_model
+from gpuonnx.analysis.fusion.unaltered_run import adopt_group_findings
+from gpuonnx.analysis.numerics.compare import Tolerance
+from gpuonnx.analysis.numerics.output_error import OutputError
+from gpuonnx.analysis.numerics.precision.probing import Prober, is_weight
+from gpuonnx.analysis.outputs.check import OutputCheck
+from gpuonnx.graph.values import Value, same
+from gpuonnx.runtime.capture import Choice
+from gpuonnx.runtime.executor import Executor
+from gpuonnx.runtime.patch import Patch, apply_patch
+from gpuonnx.runtime.provider.abilities import Feeds, OffersSecondOpinion, RunsWholeModels
+from gpuonnx.runtime.provider.base import compute_on
+from gpuonnx.runtime.record import NodeRecord, RunRecord
+from gpuonnx.runtime.run_setup import RunSetup
+
+
+@dataclass(frozen=True)
+class DiffOptions:
+    patch: Patch
+    tolerance: Tolerance
+    sanitize: bool
+    capture: Choice
+
+
+class DiffDriver:
+    """Iterate over `steps`, then call `conclude`. Hold the Session's lock for both."""
+
+    def __init__(
+        self, setup: RunSetup, prober: Prober | None, options: DiffOptions, feeds: Feeds, seed: int | None, label: str
+    ) -> None:
+        """`seed` is that of generated feeds, and `label` what later runs call this one."""
+        self._setup, self._prober, self.options, self._label = setup, prober, options, label
+        provider, tolerance = setup.provider, options.tolerance
+        setup.begin("diff", label)
+        self.executor, self.record = setup.start(feeds, seed, options.capture, is_diff=True)
+        self.executor.sanitize, self.executor.holds_all = options.sanitize, True
+        bounds = {name: None if bound is None else float(bound) for name, bound in vars(tolerance).items()}
+        self.record.settings |= {**bounds, "sanitize": bool(options.sanitize)}
+        self.record.probed = prober.results if prober else {}
+        self._fusing = provider if isinstance(provider, RunsWholeModels) and provider.placement == "gpu" else None
+        # The search for a failing fusion may need any tensor.
+        forgets = options.capture is not None and not isinstance(provider, RunsWholeModels)
+        self.judge = Judge(self.record, setup.reference, tolerance, forgets, prober)
+        self.steps = _judged_steps(self.executor, self.judge, options.patch)
+        self.outputs: Sequence[OutputError] = ()
+
+    def replace(self, name: str, value: Value) -> None:
+        """Put a value into both runs, unless both have it already."""
+        runs = self.record, self.judge.pure
+        if not all(run.has(name) and same(value, run.value(name)) for run in runs):
+            self.judge.replace(name, value)
+            self.executor.replace(name, value)
+
+    def conclude(self, is_finished: bool) -> None:
+        """Add the verdicts that depend on later nodes, and for a finished run all that depends on the outputs."""
+        self.judge.conclude()
+        if is_finished:
+            self.record.environment = self._setup.environment()
+            self.record.notes += self._setup.unused_arguments(self.record)
+            self._review()
+            self._forget_unwanted()
+
+    @property
+    def _culprits(self) -> list[NodeVerdict]:
+        return [done for done in self.judge.judgements if done.verdict in CULPRITS]
+
+    def _review(self) -> None:
+        record, judge, provider = self.record, self.judge, self._setup.provider
+        reference, tolerance = self._setup.reference, self.options.tolerance
+        judge.add_impacts()
+        is_altered = self._check_unaltered_run()
+        adopted = {id(done) for done in self._culprits if done.group}  # these have their second opinions
+        shipped: Mapping[str, Value] = {}
+        if self._fusing:
+            shipped = check_whole_model(self._fusing, record, judge, reference, tolerance, is_altered, self._probe)
+        if isinstance(provider, OffersSecondOpinion) and provider.placement == "gpu":
+            due = [done for done in self._culprits if not done.step.patched and id(done) not in adopted]
+            add_second_opinions(due, record, reference, tolerance, provider)
+        if self._fusing:
+            judge.add_impacts()
+        with np.errstate(all="ignore"):
+            self.outputs = OutputCheck(record, judge, reference, tolerance, shipped, self._with_all_tensors).run()
+            right = {name: judge.pure.value(name) for name in record.graph.outputs if judge.pure.has(name)}
+            switch = provider.full_precision_switch
+            record.notes[:0] = precision_note(judge.judgements, record, right | judge.with_faults, switch)
+        if provider.may_lower_float32 and self._culprits:
+            self._probe()  # a reproducer or a workaround judges other runs by what is in the record
+
+    def _check_unaltered_run(self) -> bool:
+        """Check the fusions that a patch or a replacement has cut. Returns whether there was one."""
+        record = self.record
+        is_replaced = any(step.originals for step in record.steps) or bool(self.judge.replaced - record.feeds.keys())
+        is_patched = any(step.patched for step in record.steps)
+        # A patch is a planted fault, and one that was found needs no second run to fail the diff.
+        if self._fusing and (is_replaced or (is_patched and not self._culprits)):
+            options = replace(self.options, patch={})
+            plain = DiffDriver(self._setup, self._prober, options, record.original_feeds, record.seed, self._label)
+            with plain.judge.overlapped():
+                for _ in self._setup.progress(plain.steps, label="diff"):
+                    pass
+            plain.conclude(is_finished=True)
+            adopt_group_findings(self.judge.judgements, record, plain.judge.judgements, plain.record)
+        return is_replaced or is_patched
+
+    def _probe(self) -> None:
+        if self._prober and not self.options.tolerance:
+            self._prober.cover_run(self.record)
+
+    def _with_all_tensors(self) -> RunRecord:
+        """Where `capture` has dropped tensors, the provider computes them again."""
+        record = self.record
+        if not record.uncaptured:
+            return record
+        again = replace(record, steps=[], tensors=record.new_store(), capture=None, notes=[])
+        executor = self._setup.executor(self.executor.feeds, again)
+        for step in executor:
+            for name in (name for name in (*step.node.outputs, *step.node.reads) if name in record.tensors):
+                executor.replace(name, record.tensors[name])
+        return replace(again, steps=record.steps)
+
+    def _forget_unwanted(self) -> None:
+        """What a culprit read and made is the evidence, and stays whatever `capture` says."""
+        blamed = {name for done in self._culprits for name in (done.step.node.name, *done.group, *done.path)}
+        nodes = (step.node for step in self.record.steps if step.node.name in blamed)
+        unwanted = self.record.unwanted - {name for node in nodes for name in node.reads + node.outputs}
+        for record in (self.record, self.judge.pure):
+            record.forget(unwanted)
+
+
+def new_prober(setup: RunSetup) -> Prober | None:
+    provider = setup.provider
+    compute = partial(compute_on, provider, is_weight if provider.probes_with_constants else lambda name: False)
+    return Prober(compute, setup.reference, provider.may_lower_float32) if provider.placement == "gpu" else None
+
+
+def _judged_steps(executor: Executor, judge: Judge, patch: Patch) -> Iterator[NodeRecord]:
+    for step in executor:
+        apply_patch(executor, step, patch)
+        judge.observe(step, executor.last_uses)
+        for name in filterfalse(executor.has, step.node.outputs):  # so that the nodes after a failure are still checked
+            judge.settle()
+            if judge.pure.has(name):
+                executor.replace(name, judge.pure.value(name))
+        yield step

@@ -1,0 +1,52 @@
+"""Starts Python in a child process, for code that a driver may crash or hang."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+_WINDOWS_CRASHES = {0xC0000005: "an access violation", 0xC0000409: "an abort", 0xC00000FD: "a stack overflow"}
+# Colours, and the time and place that start a line of onnxruntime's log.
+_LOG_NOISE = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:[^\]]*\] *")
+
+
+def python_command(*arguments: str) -> list[str]:
+    """Not multiprocessing, whose spawn would run the user's script again."""
+    return [sys.executable, "-P", "-u", *arguments]
+
+
+def child_environment() -> dict[str, str]:
+    """The child imports from the same places as this process."""
+    paths = os.pathsep.join(str(entry) for entry in sys.path if entry)
+    return {**os.environ, "PYTHONPATH": paths, "PYTHONIOENCODING": "utf-8"}
+
+
+def run_python(*arguments: str, timeout: float | None, variables: Mapping[str, str] = {}) -> tuple[int | None, str]:
+    """Return the exit code, or None after the timeout, and all that was printed."""
+    code, environment = None, child_environment() | dict(variables)
+    with tempfile.TemporaryFile() as log:  # a driver's own child could hold a pipe open
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        with suppress(subprocess.TimeoutExpired):
+            code = subprocess.run(python_command(*arguments), env=environment, timeout=timeout, **streams).returncode
+        log.seek(0)
+        return code, clean_log(log.read())
+
+
+def clean_log(log: bytes) -> str:
+    text = log.replace(b"\0", b"").decode(errors="replace")  # on Windows, onnxruntime writes UTF-16
+    return _LOG_NOISE.sub("", text).replace("\r\n", "\n")
+
+
+def log_lines(text: str) -> list[str]:
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def describe_exit(code: int) -> str:
+    if code < 0:
+        return f"{signal.Signals(-code).name}, {(signal.strsignal(-code) or '').lower()}"
+    return _WINDOWS_CRASHES.get(code, f"status {code:#x}" if code > 255 else f"exit code {code}")

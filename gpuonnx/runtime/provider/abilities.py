@@ -1,0 +1,137 @@
+"""Optional abilities of a provider. It has one by inheriting the class beside `Provider`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import onnx_ir as ir
+
+from gpuonnx.errors import Cause, Failure
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.values import Value
+from gpuonnx.runtime.executor import Executor
+from gpuonnx.runtime.plan import PlannedNode
+from gpuonnx.runtime.profiling.data import Measurement
+from gpuonnx.runtime.provider.base import Provider, ProviderOptions
+from gpuonnx.runtime.provider.history import History
+from gpuonnx.runtime.record import NodeRecord, RunRecord
+
+Feeds = Mapping[str, Value]
+Progress = Callable[[Iterable[NodeRecord]], Iterator[NodeRecord]]
+
+OPTIMIZATION_LEVELS = ("none", "basic", "extended", "all")
+
+
+class RunsWholeModels(Provider, ABC):
+    """Optimizes and runs many nodes as one model, so a diff also checks its fusions. Failures raise ProviderError."""
+
+    on_cpu: Collection[str] = ()
+    """The nodes of the Session's model that it leaves on the CPU."""
+
+    def __init__(self, options: ProviderOptions) -> None:
+        super().__init__(options)
+        self.optimization = options.optimization
+        self.history = History()  # what the kept session of the whole model has run
+        self.first_users: dict[str, tuple[str, str]] = {}  # for a node that got a used session: the run and node before
+
+    @abstractmethod
+    def run_original(self, feeds: Feeds, optimization: str | None = None) -> list[Value]:
+        """Run the Session's model: in a new session at this level, or without one in the session that is kept."""
+
+    @abstractmethod
+    def run_model(self, model: bytes | str, feeds: Feeds, optimization: str, weights: Feeds) -> list[Value]:
+        """Run another model, or the one at this path. `weights` holds the initializers that it marks as external."""
+
+    def run_after(self, earlier: Sequence[Feeds], feeds: Feeds) -> list[Value]:
+        """Run the Session's model in a new session that first runs the `earlier` feeds."""
+        return self.run_original(feeds, self.optimization)
+
+    def in_new_sessions(self) -> AbstractContextManager[None]:
+        """Within this, no node shares a session with an earlier one."""
+        return nullcontext()
+
+    @property
+    def incidents(self) -> list[Failure]:
+        """The failures that a new process did not repeat. The caller may clear the list."""
+        return []
+
+    def cpu_rejection(self, model: bytes | None = None, feeds: Feeds | None = None) -> Failure | None:
+        """Why the same runtime cannot load this model, by default the Session's, or run it on the CPU either."""
+        return None
+
+    def optimized_operators(self, model: bytes) -> list[str] | None:
+        """The op types that the optimizer turns the model into, if it tells."""
+        return None
+
+
+class Profiles(Provider, ABC):
+    """Measures its own runs. Without this, a profile has placements and the host's times."""
+
+    @abstractmethod
+    def profile(
+        self, graph: Graph, plan: Sequence[PlannedNode], cpu: Provider, series: Sequence[Feeds], progress: Progress
+    ) -> list[Measurement]:
+        """Measure a run on each of the feeds, after one that warms up."""
+
+
+class Replays(Provider, ABC):
+    """Repeats a recorded run at the same input shapes, without the executor."""
+
+    @abstractmethod
+    def recording(self, executor: Executor, outputs: Collection[str] = ()) -> Iterator[NodeRecord]:
+        """Iterate over the executor, and record its run if that can be repeated."""
+
+    @abstractmethod
+    def replay_outputs(self, names: Sequence[str], feeds: Feeds) -> list[Value] | None:
+        """Return these tensors, or None if no recording fits."""
+
+    @abstractmethod
+    def replay_into(self, record: RunRecord, feeds: Feeds) -> bool:
+        """Fill the record with every tensor, if a recording fits."""
+
+
+class OffersSecondOpinion(Provider, ABC):
+    """Has another provider for the same device, which tells its own bugs from the hardware's."""
+
+    second_opinion_name = "another provider"
+
+    @abstractmethod
+    def open_second_opinion(self) -> tuple[Provider, str]:
+        """Return that provider, and words for the device that it runs on."""
+
+
+class WritesScripts(Provider, ABC):
+    """Writes reproducers and workarounds that run without gpuonnx. These need no device, only `settings`."""
+
+    @classmethod
+    @abstractmethod
+    def reproducer_script(cls, settings: Mapping[str, Any], **case: Any) -> str:
+        """Return repro.py, given the case's `optimization`, `is_overflow`, `sequences` and `earlier_runs`."""
+
+    @classmethod
+    @abstractmethod
+    def workaround_code(
+        cls, settings: Mapping[str, Any], model: str, optimization: str, entries: Mapping[str, str], is_edited: bool
+    ) -> str:
+        """Return lines that open `session` on the model at this path, with the `entries` of `keep_on_cpu`."""
+
+    @classmethod
+    @abstractmethod
+    def confirmation_script(cls, settings: Mapping[str, Any], code: str, runs: int) -> str:
+        """Return a script that runs those lines on the pickled list in "feeds", and pickles to "outputs"."""
+
+    @classmethod
+    @abstractmethod
+    def keep_on_cpu(cls, model: ir.Model, nodes: Sequence[ir.Node]) -> tuple[dict[str, str], bool]:
+        """Return the session entries that do so, and whether the model had to be edited."""
+
+    @classmethod
+    @abstractmethod
+    def requirements(cls, settings: Mapping[str, Any], environment: Mapping[str, Any]) -> str:
+        """Return the packages that the scripts need, as arguments for pip."""
+
+    @classmethod
+    def script_failure(cls, message: str) -> Failure:
+        """Turn the error that a script reports into data."""
+        return Failure(Cause.PROVIDER_ERROR, message)
