@@ -13,7 +13,8 @@ from gpuonnx.runtime.child_process import describe_exit, log_lines, run_python
 from gpuonnx.runtime.environment.libraries import loaded_libraries
 
 Facts = dict[str, Any]
-_START = f"import sys, {__name__} as child; child.serve(*sys.argv[1:])"
+# With exactly this sys.path, since the doctor reports which onnxruntime it leads to.
+_START = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as c; c.serve(*sys.argv[2:])"
 
 
 def in_child(probe: Callable[..., Iterator[Facts]], *arguments: object, timeout: float) -> Facts:
@@ -22,7 +23,8 @@ def in_child(probe: Callable[..., Iterator[Facts]], *arguments: object, timeout:
         # Facts go to a file, because drivers print what they like.
         answers = Path(folder, "facts")
         answers.touch()
-        call = probe.__module__, probe.__name__, json.dumps(arguments), str(answers)
+        paths = json.dumps([str(entry) for entry in sys.path])
+        call = paths, probe.__module__, probe.__name__, json.dumps(arguments), str(answers)
         try:
             code, printed = run_python("-c", _START, *call, timeout=timeout)
             failure = (

@@ -22,7 +22,7 @@ def python_command(*arguments: str) -> list[str]:
 
 def child_environment() -> dict[str, str]:
     """The child imports from the same places as this process."""
-    paths = os.pathsep.join(str(entry) for entry in sys.path if entry)
+    paths = os.pathsep.join(str(entry) for entry in (*sys.path, os.environ.get("PYTHONPATH")) if entry)
     return {**os.environ, "PYTHONPATH": paths, "PYTHONIOENCODING": "utf-8"}
 
 

@@ -152,7 +152,7 @@ def test_builds_that_overwrite_each_other_abort_on_import_and_are_shadowed(tmp_p
     assert f"{stale} (1.8.0) is loaded in place of the newer" in text
     assert f"onnxruntime-directml 1.24.4 in {tmp_path / 'onnxruntime'} [overwritten]" in text
     assert "pip uninstall onnxruntime-directml onnxruntime-gpu" in text
-    assert "onnxruntime cannot be imported: crashed (Aborted)" in text
+    assert "onnxruntime cannot be imported: crashed (SIGABRT, aborted)" in text
     assert "\\x1b[2Jbad library" in text
 
 

@@ -128,7 +128,7 @@ def test_the_command_line_takes_the_provider(webgpu, tmp_path, capsys):
         ({"provider": "ort:cpu", "custom_op_libraries": ["none.dll"]}, "none.dll does not exist"),
         ({"provider": "ort:cpu", "custom_op_libraries": [__file__]}, "fails to start"),
         ({"provider": "ort:cpu", "kernels": [demo.flawed_softmax]}, "custom_op_libraries"),
-        ({"provider": "wgpu", "provider_options": {"a": 1}}, "are for ONNX Runtime"),
+        ({"provider": "wgpu", "provider_options": {"a": 1}}, "is for ONNX Runtime"),
     ],
 )
 def test_what_cannot_start_says_why(options, cause):
