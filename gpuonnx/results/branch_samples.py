@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from gpuonnx.analysis.diff.branches import Branch, steering_input, unvisited
+from gpuonnx.analysis.diff.branches import Branch, branch_input, unvisited
 from gpuonnx.graph.values import Array, Value
 from gpuonnx.results.diff import Diff
 from gpuonnx.runtime.provider.reference import Reference
@@ -45,7 +45,7 @@ def _next_variant(
             tried.add(branch)
             for parent, diff in diffs.items():
                 with np.errstate(all="ignore"):
-                    if change := steering_input(diff._record, branch, reference):
+                    if change := branch_input(diff._record, branch, reference):
                         return branch, parent, change
     return None
 

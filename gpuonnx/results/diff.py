@@ -48,20 +48,20 @@ class Diff:
     def __init__(
         self,
         record: RunRecord,
-        pure: RunRecord,
+        cpu_run: RunRecord,
         judgements: Sequence[NodeVerdict],
         replaced: frozenset[str] = frozenset(),
         outputs: Sequence[OutputError] = (),
     ) -> None:
         self._measured_outputs = outputs
         self._record = record
-        self._reference_run = pure
+        self._cpu_run = cpu_run
         self._judgements = judgements
         self._replaced = replaced
         self.trace = Trace(record)
         """The provider's tensors."""
-        self.reference = Trace(pure)
-        """The tensors of a pure CPU run."""
+        self.reference = Trace(cpu_run)
+        """The tensors of a CPU reference run."""
         self.sample: SampleName | None = None
         """The name of the sample that these tensors belong to, in a diff that was given samples."""
 
@@ -126,7 +126,7 @@ class Diff:
     @cached_property
     def _output_errors(self) -> Sequence[OutputError]:
         """A file of format 1 holds only the tensors."""
-        return self._measured_outputs or output_errors(self._record, self._reference_run)
+        return self._measured_outputs or output_errors(self._record, self._cpu_run)
 
     def _output_rows(self) -> list[dict[str, Any]]:
         return [{column: getattr(row, column) for column in _OUTPUT_COLUMNS} for row in self._output_errors]
@@ -166,11 +166,7 @@ class Diff:
         write_samples(path, self._saved())
 
     def _saved(self) -> list[Sample]:
-        return [
-            Sample(
-                self._record, self._reference_run, self._judgements, self._replaced, self.sample, self._output_errors
-            )
-        ]
+        return [Sample(self._record, self._cpu_run, self._judgements, self._replaced, self.sample, self._output_errors)]
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An error that was not measured is None, an infinite one "inf"."""
@@ -180,7 +176,7 @@ class Diff:
             "coverage": self.coverage,
             "provider": self.provider,
             "device": self.device,
-            "reference": self._reference_run.device,
+            "reference": self._cpu_run.device,
             "notes": list(self._record.notes),
             "environment": self.environment,
             "sample": self.sample,
@@ -211,10 +207,10 @@ class Diff:
     @cached_property
     def _view_model(self) -> ViewModel:
         record, judgements = self._record, self._judgements
-        notes = context_lines(record, self._reference_run.device, judgements) + replaced_lines(self._replaced)
+        notes = context_lines(record, self._cpu_run.device, judgements) + replaced_lines(self._replaced)
         outputs = outputs_line([self._output_errors], judgements)
         return ViewModel(
-            record, judgements, headline(judgements), notes, self._reference_run, self._replaced, outputs=outputs
+            record, judgements, headline(judgements), notes, self._cpu_run, self._replaced, outputs=outputs
         )
 
     def _ipython_display_(self) -> None:
@@ -224,9 +220,7 @@ class Diff:
         display_result(repr(self), lambda: Explorer(self._view_model, weak_when_hidden=True), self._judgements)
 
     def __repr__(self) -> str:
-        return diff_summary(
-            self._record, self._reference_run.device, self._judgements, self._replaced, self._output_errors
-        )
+        return diff_summary(self._record, self._cpu_run.device, self._judgements, self._replaced, self._output_errors)
 
 
 def _public(fields: list[tuple[str, Any]]) -> dict[str, Any]:

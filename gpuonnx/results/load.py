@@ -28,9 +28,9 @@ def load(path: str | os.PathLike[str]) -> Diff | Trace:
 def _result(samples: list[Sample]) -> Diff | Trace:
     diffs = {}
     for sample in samples:
-        if sample.pure is None:
+        if sample.cpu_run is None:
             return Trace(sample.record)
-        diff = Diff(sample.record, sample.pure, sample.judgements, sample.replaced, sample.outputs)
+        diff = Diff(sample.record, sample.cpu_run, sample.judgements, sample.replaced, sample.outputs)
         if sample.name is None:
             return diff
         diffs[sample.name] = diff

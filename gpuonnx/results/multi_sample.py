@@ -34,9 +34,7 @@ class SampledDiff(Diff):
             diff.sample = name
         failing = [diff for diff in diffs.values() if diff.culprits] or [d for d in diffs.values() if not _is_clean(d)]
         self._shown = shown = next(iter(failing or [d for d in diffs.values() if d.ok] or diffs.values()))
-        super().__init__(
-            shown._record, shown._reference_run, shown._judgements, shown._replaced, shown._measured_outputs
-        )
+        super().__init__(shown._record, shown._cpu_run, shown._judgements, shown._replaced, shown._measured_outputs)
         self.sample = shown.sample
 
     @property
@@ -112,7 +110,7 @@ class SampledDiff(Diff):
 
     def _context(self, diff: Diff) -> list[str]:
         records = [each._record for each in self._diffs.values()]
-        return context_lines(diff._record, diff._reference_run.device, diff._judgements, records)
+        return context_lines(diff._record, diff._cpu_run.device, diff._judgements, records)
 
     def __repr__(self) -> str:
         context = {name: self._context(diff) for name, diff in self._diffs.items()}

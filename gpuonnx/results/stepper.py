@@ -75,7 +75,7 @@ class Stepper:
     def _finished(self) -> Diff:
         self.run()
         return Diff(
-            self._record, self._judge.pure, self._judgements(), frozenset(self._judge.replaced), self._driver.outputs
+            self._record, self._judge.cpu_run, self._judgements(), frozenset(self._judge.replaced), self._driver.outputs
         )
 
     @property
@@ -191,10 +191,10 @@ class Stepper:
 
     @cached_property
     def _view_model(self) -> ViewModel:
-        pure, judgements, replaced = self._judge.pure, list(self._judgements()), frozenset(self._judge.replaced)
-        notes = context_lines(self._record, pure.device, judgements) + replaced_lines(replaced)
+        cpu_run, judgements, replaced = self._judge.cpu_run, list(self._judgements()), frozenset(self._judge.replaced)
+        notes = context_lines(self._record, cpu_run.device, judgements) + replaced_lines(replaced)
         outputs = outputs_line([self._driver.outputs], judgements) if self._driver.outputs else ""
-        return ViewModel(self._record, judgements, self._status(), notes, pure, replaced, outputs=outputs)
+        return ViewModel(self._record, judgements, self._status(), notes, cpu_run, replaced, outputs=outputs)
 
     def _ipython_display_(self) -> None:
         from gpuonnx.viz.widgets.display import display_result

@@ -143,7 +143,7 @@ class Executor:
 
     def _run(self, task: PlannedNode) -> NodeRecord:
         node = task.node
-        step = NodeRecord(node, self._provider.placement, steering=task.steering)
+        step = NodeRecord(node, self._provider.placement, control_deps=task.control_deps)
         if node.exit or task.invalid:
             step.placement, step.reason = "host", "its body was entered, and the nodes there are judged"
         elif task.on_host:

@@ -21,7 +21,7 @@ class PlannedNode:
     constant: bool = False  # whether its outputs are worth keeping on the device from run to run
     bodies: Mapping[str, Sequence[PlannedNode]] = field(default_factory=dict)
     pinned: Collection[str] = ()  # all of on_cpu, for the paths of inner nodes
-    steering: tuple[str, ...] = ()
+    control_deps: tuple[str, ...] = ()
     iterations: Iterator[int] | None = None  # counts those of all loops within the outermost node
     invalid: InvalidNode | None = None  # why its body cannot be run
 

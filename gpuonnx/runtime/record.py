@@ -27,7 +27,7 @@ class NodeRecord:
     reason: str = ""  # why it did not run on the GPU
     declined: bool = False  # whether the provider passed it to the CPU
     reached: bool = True  # False if one of its inputs was never computed
-    steering: tuple[str, ...] = ()  # the conditions that led the run into its body
+    control_deps: tuple[str, ...] = ()  # the conditions that led the run into its body
     inputs: tuple[str, ...] = ()  # the dtype and shape of each, kept only on failure
     failure: Failure | None = None  # the provider's
     cpu_failure: Failure | None = None

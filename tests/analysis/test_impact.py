@@ -65,7 +65,7 @@ def test_a_culprit_that_changes_no_output_says_so_and_borrows_nothing(webgpu, mo
     assert (harmless.impact, harmless.node, harmful.impact > 0.1) == (0, "Neg_negated", True)
     assert "It changes no output" in harmless.message
     assert "wrong too" not in harmless.message
-    assert "The untouched model is wrong too" in harmful.message
+    assert "The whole model is wrong too" in harmful.message
 
 
 def test_failures_overflows_and_wrong_shapes_have_impacts(webgpu):

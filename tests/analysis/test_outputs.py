@@ -185,7 +185,7 @@ def test_a_models_own_quantization_noise_is_no_instability():
     assert "the model's own quantization makes it uncertain" in repr(diff)
 
 
-def test_an_untouched_model_that_alone_is_far_is_no_pass(webgpu, monkeypatch):
+def test_a_whole_model_that_alone_is_far_is_no_pass(webgpu, monkeypatch):
     """A fusion may round in another way than the single nodes did, and be within the bound of that."""
     model, feeds = cancelling()
     feeds["x"] = np.round(abs(feeds["x"]) * 2**14 + 1).astype(F32) / 2**14
@@ -193,7 +193,7 @@ def test_an_untouched_model_that_alone_is_far_is_no_pass(webgpu, monkeypatch):
     diff = webgpu(model).diff(feeds)
     np.testing.assert_array_equal(diff.trace["y"], feeds["x"])
     assert blamed(diff) == [("Sub_lowered", "unstable")], diff
-    assert "Only the untouched model shows this" in diff.culprits[0].message
+    assert "Only the whole model shows this" in diff.culprits[0].message
     assert diff.outputs.error[0] > 0.1
 
 

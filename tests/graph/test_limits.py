@@ -56,7 +56,7 @@ def test_onnxruntime_is_not_asked_for_it_either(webgpu):
     model = model_of([op("Expand", "x n", "y"), op("Neg", "x", "z")], feeds, {"n": ints(PETA)}, "y z")
     diff = webgpu(model).diff(feeds)
     assert list(diff.table.verdict) == ["error", "ok"]
-    assert "The untouched model was not run" in repr(diff)
+    assert "The whole model was not run" in repr(diff)
 
 
 def test_a_huge_input_or_sparse_weight_is_refused():

@@ -64,7 +64,7 @@ def test_a_fused_group_opens_on_the_element_in_its_message(report, webgpu):
     expect(page.locator(".gx-pictures b").nth(1)).to_have_text("GPU, node by node")
     (row,) = diff.table[diff.table.node == "shift"].itertuples()
     assert row.total_error == pytest.approx(row.own_error, rel=0.1)
-    page.get_by_label("Against").select_option(label="pure CPU run")
+    page.get_by_label("Against").select_option(label="CPU reference run")
     expect(page.locator(".gx-pictures b")).to_contain_text(["GPU, as one model", "CPU"])
 
 

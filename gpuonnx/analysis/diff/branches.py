@@ -46,7 +46,7 @@ def unvisited(records: Iterable[RunRecord]) -> list[Branch]:
     return list(dict.fromkeys(other for _, _, other in visits if other not in taken))
 
 
-def steering_input(record: RunRecord, branch: Branch, reference: Reference) -> tuple[str, Array] | None:
+def branch_input(record: RunRecord, branch: Branch, reference: Reference) -> tuple[str, Array] | None:
     """One input with other values, on which the If takes this branch. None if none is found."""
     condition = next((node.inputs[-1] for node, _, other in _visits(record) if other == branch), None)
     if condition is None:

@@ -59,7 +59,7 @@ class DiffDriver:
 
     def replace(self, name: str, value: Value) -> None:
         """Put a value into both runs, unless both have it already."""
-        runs = self.record, self.judge.pure
+        runs = self.record, self.judge.cpu_run
         if not all(run.has(name) and same(value, run.value(name)) for run in runs):
             self.judge.replace(name, value)
             self.executor.replace(name, value)
@@ -93,7 +93,7 @@ class DiffDriver:
             judge.add_impacts()
         with np.errstate(all="ignore"):
             self.outputs = OutputCheck(record, judge, reference, tolerance, shipped, self._with_all_tensors).run()
-            right = {name: judge.pure.value(name) for name in record.graph.outputs if judge.pure.has(name)}
+            right = {name: judge.cpu_run.value(name) for name in record.graph.outputs if judge.cpu_run.has(name)}
             switch = provider.full_precision_switch
             record.notes[:0] = precision_note(judge.judgements, record, right | judge.with_faults, switch)
         if provider.may_lower_float32 and self._culprits:
@@ -136,7 +136,7 @@ class DiffDriver:
         blamed = {name for done in self._culprits for name in (done.step.node.name, *done.group, *done.path)}
         nodes = (step.node for step in self.record.steps if step.node.name in blamed)
         unwanted = self.record.unwanted - {name for node in nodes for name in node.reads + node.outputs}
-        for record in (self.record, self.judge.pure):
+        for record in (self.record, self.judge.cpu_run):
             record.forget(unwanted)
 
 
@@ -152,6 +152,6 @@ def _judged_steps(executor: Executor, judge: Judge, patch: Patch) -> Iterator[No
         judge.observe(step, executor.last_uses)
         for name in filterfalse(executor.has, step.node.outputs):  # so that the nodes after a failure are still checked
             judge.settle()
-            if judge.pure.has(name):
-                executor.replace(name, judge.pure.value(name))
+            if judge.cpu_run.has(name):
+                executor.replace(name, judge.cpu_run.value(name))
         yield step

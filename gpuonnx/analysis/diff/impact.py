@@ -1,4 +1,4 @@
-"""What each culprit alone does to the outputs: its wrong elements are planted in the pure CPU run, which goes on."""
+"""Measures each culprit's impact on the outputs, by injecting its wrong elements into the reference run."""
 
 import itertools
 import math
@@ -45,7 +45,7 @@ def _planted(got: Value, expected: Value, wrong: Array | bool | None, value: Val
     return np.where(wrong, got, value)
 
 
-def replay_faults(pure: RunRecord, reference: Reference, edits: Edits) -> tuple[set[str], dict[str, Value]]:
+def replay_faults(cpu_run: RunRecord, reference: Reference, edits: Edits) -> tuple[set[str], dict[str, Value]]:
     """The tensors that the edits change, and the changed outputs. One that could no longer be computed is None."""
     broken: list[Node] = []
 
@@ -57,17 +57,17 @@ def replay_faults(pure: RunRecord, reference: Reference, edits: Edits) -> tuple[
             raise
 
     changed, outputs = set(), {}
-    for name, value in changes(pure, compute, edits):
+    for name, value in changes(cpu_run, compute, edits):
         changed.add(name)
-        if name in pure.graph.outputs:
+        if name in cpu_run.graph.outputs:
             outputs[name] = value
-    return changed, outputs | dict.fromkeys(outputs_reached(pure, broken))
+    return changed, outputs | dict.fromkeys(outputs_reached(cpu_run, broken))
 
 
-def impacts_of(outputs: Mapping[str, Value], pure: RunRecord) -> dict[str, float]:
+def impacts_of(outputs: Mapping[str, Value], cpu_run: RunRecord) -> dict[str, float]:
     """For every output of the model, given those that have changed."""
-    changed = {name: error_of(value, pure.value(name)) for name, value in outputs.items() if pure.has(name)}
-    return dict.fromkeys(pure.graph.outputs, 0.0) | changed
+    changed = {name: error_of(value, cpu_run.value(name)) for name, value in outputs.items() if cpu_run.has(name)}
+    return dict.fromkeys(cpu_run.graph.outputs, 0.0) | changed
 
 
 def outputs_reached(record: RunRecord, nodes: Iterable[Node]) -> list[str]:
@@ -81,7 +81,7 @@ def outputs_reached(record: RunRecord, nodes: Iterable[Node]) -> list[str]:
 def measure_impacts(
     judgements: Sequence[NodeVerdict],
     record: RunRecord,
-    pure: RunRecord,
+    cpu_run: RunRecord,
     reference: Reference,
     with_faults: Mapping[str, Value],
 ) -> None:
@@ -92,18 +92,21 @@ def measure_impacts(
     due = [done for done in judgements if done.verdict in CULPRITS and not done.impacts]
     for done in due:
         if done.verdict == "error":  # the model gives no outputs
-            done.impacts = impacts_of(dict.fromkeys(outputs_reached(record, [done.step.node])), pure)
+            done.impacts = impacts_of(dict.fromkeys(outputs_reached(record, [done.step.node])), cpu_run)
     due = _by_priority([done for done in due if done.verdict == "mismatch"])
     if len(due) > _MAX_REPLAYS:
         work = sum(
-            getattr(pure.value(name), "nbytes", 0) for s in pure.steps for name in s.node.reads if pure.has(name)
+            getattr(cpu_run.value(name), "nbytes", 0)
+            for s in cpu_run.steps
+            for name in s.node.reads
+            if cpu_run.has(name)
         )
         due = due[: max(_MAX_REPLAYS, _MAX_REPLAYED_BYTES // max(work, 1))]
 
     def alone(done: NodeVerdict) -> dict[str, float]:
         if done.mismatches and sum(bool(other.mismatches) for other in judgements) == 1:
-            return impacts_of(with_faults, pure)
-        return impacts_of(replay_faults(pure, reference, planted_faults([done], record))[1], pure)
+            return impacts_of(with_faults, cpu_run)
+        return impacts_of(replay_faults(cpu_run, reference, planted_faults([done], record))[1], cpu_run)
 
     threads = Threads()
     try:

@@ -1,4 +1,4 @@
-"""Gives each node its verdict, keeping a pure CPU run in step with the provider's."""
+"""Gives each node its verdict, keeping a CPU reference run in step with the provider's."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -42,7 +42,7 @@ class _PendingCheck:
 
     judgement: NodeVerdict
     own: Future[LocalCheck]
-    pure: Future[tuple[bool, Future[float]]]  # whether the pure run computed the node, and the total error
+    cpu_run: Future[tuple[bool, Future[float]]]  # whether the reference run computed the node, and the total error
     wide: Future[None]  # the float32 run's step
     recheck: Callable[[], LocalCheck | None] | None  # for a node that was checked before the provider had been probed
     nbytes: int
@@ -80,13 +80,13 @@ class Judge:
         self._bytes_ahead = 0
         self._has_halves = False  # until it does, the float32 run has nothing to do
         self._evidence = record.new_store()
-        self.pure = RunRecord(record.graph, "cpu", reference.device, record.seed, budget=record.budget)
-        self.pure.probed = record.probed
-        self.pure.tensors = record.new_store("pure")
-        self.pure.tensors.update(record.tensors)
+        self.cpu_run = RunRecord(record.graph, "cpu", reference.device, record.seed, budget=record.budget)
+        self.cpu_run.probed = record.probed
+        self.cpu_run.tensors = record.new_store("pure")
+        self.cpu_run.tensors.update(record.tensors)
         self.float32_run = Float32Run(record, reference)
         self.judgements: list[NodeVerdict] = []
-        self.with_faults: dict[str, Value] = {}  # the pure run's outputs that the planted wrong elements change
+        self.with_faults: dict[str, Value] = {}  # the reference run's outputs that the planted wrong elements change
 
     @contextmanager
     def overlapped(self) -> Iterator[None]:
@@ -108,7 +108,7 @@ class Judge:
         step.replaced_reads = frozenset(self.replaced.intersection(step.node.reads))
         self.judgements.append(judgement)
         node, record = step.node, self._record
-        self._held.update(node.outputs if step.patched else (), step.steering)
+        self._held.update(node.outputs if step.patched else (), step.control_deps)
         made = _nbytes([record.tensors.get(name) for name in node.outputs])
         is_large = False
         if step.reached and all(map(record.has, node.reads + node.outputs)):
@@ -124,12 +124,12 @@ class Judge:
         threads = self._threads if is_large else None
         own = start(threads.unordered if threads else None, check)
         in_order = self._threads if is_large or self._turns else None
-        pure = start(in_order.ordered if in_order else None, self._advance_reference_run, step, own, threads)
+        cpu_run = start(in_order.ordered if in_order else None, self._advance_reference_run, step, own, threads)
         self._has_halves |= any(is_half(record.tensors.get(name)) for name in node.outputs)
         wide = start(
             in_order.wide if in_order and self._has_halves else None, self.float32_run.advance, step, last_uses
         )
-        self._turns.append(_PendingCheck(judgement, own, pure, wide, recheck, made, last_uses))
+        self._turns.append(_PendingCheck(judgement, own, cpu_run, wide, recheck, made, last_uses))
         self._bytes_ahead += made
         self.settle(min(_MAX_AHEAD, record.budget.limit * 0.4))
         return judgement
@@ -152,8 +152,8 @@ class Judge:
     def _advance_reference_run(
         self, step: NodeRecord, own: Future[LocalCheck], threads: Threads | None
     ) -> tuple[bool, Future[float]]:
-        is_computed = pure_run.advance(self.pure, self._record, step, self._reference, own)
-        got, want = self._record.tensors, self.pure.tensors
+        is_computed = pure_run.advance(self.cpu_run, self._record, step, self._reference, own)
+        got, want = self._record.tensors, self.cpu_run.tensors
         pairs = [(got[name], want[name]) for name in step.node.outputs if name in got and name in want]
         if threads:
             start(threads.unordered, self._record.budget.spill_ahead)
@@ -163,10 +163,10 @@ class Judge:
         """Complete the judgements in order: those that are ready, and more until only so many bytes await theirs."""
         while self._turns:
             turn = self._turns[0]
-            is_ready = turn.own.done() and turn.wide.done() and turn.pure.done() and turn.pure.result()[1].done()
+            is_ready = turn.own.done() and turn.wide.done() and turn.cpu_run.done() and turn.cpu_run.result()[1].done()
             if not is_ready and self._bytes_ahead <= most_ahead:
                 return
-            own, (is_computed, total_error) = turn.own.result(), turn.pure.result()
+            own, (is_computed, total_error) = turn.own.result(), turn.cpu_run.result()
             turn.wide.result()
             if turn.recheck and own.comparison and any(wrong.wrong is not None for wrong in own.comparison.mismatches):
                 own = start(None, turn.recheck).result() or own
@@ -180,14 +180,14 @@ class Judge:
             if judgement.is_adopted:
                 self._held.update(judgement.step.node.outputs)
             if self._forgets:
-                for record in (self._record, self.pure):
+                for record in (self._record, self.cpu_run):
                     record.forget(self._record.unwanted.intersection(turn.last_uses) - self._held)
 
     def _decide(self, judgement: NodeVerdict, own: LocalCheck) -> None:
         step, node = judgement.step, judgement.step.node
         checked, made = self._take(judgement, own), [name for name in node.outputs if name]
-        suspect = _origin(self._suspects, step.steering + node.reads)
-        replacement = _origin(self._replacements, step.steering + node.reads)
+        suspect = _origin(self._suspects, step.control_deps + node.reads)
+        replacement = _origin(self._replacements, step.control_deps + node.reads)
         if checked.cause == Cause.HOST_MEMORY:
             judgement.cause, judgement.reason = checked.cause, str(checked.cpu_failure or checked.failure)
         elif checked.failed and suspect and self._is_victim(judgement, checked):
@@ -205,7 +205,7 @@ class Judge:
             judgement.verdict, judgement.message = "mismatch", sanitizer_message(step, judgement.message)
             judgement.cause = Cause.SANITIZER
         elif suspect and judgement.mismatches:
-            healthy = {name: self.pure.value(name) for name in node.reads if name and self.pure.has(name)}
+            healthy = {name: self.cpu_run.value(name) for name in node.reads if name and self.cpu_run.has(name)}
             wrong = judgement.mismatches
             self._excuse_nonfinite_inputs(judgement, healthy, f"the fault at {suspect!r}")
             if judgement.has_nonfinite_cause:
@@ -249,14 +249,14 @@ class Judge:
 
     def _is_victim(self, judgement: NodeVerdict, checked: NodeRecord) -> bool:
         """Whether a node downstream of a culprit fails only because of it."""
-        step, pure = judgement.step, self.pure
-        steering = [name for name in step.steering if name in self._suspects and pure.has(name)]
-        if any(not same(self._record.value(name), pure.value(name)) for name in steering):
+        step, cpu_run = judgement.step, self.cpu_run
+        control_deps = [name for name in step.control_deps if name in self._suspects and cpu_run.has(name)]
+        if any(not same(self._record.value(name), cpu_run.value(name)) for name in control_deps):
             return True  # a healthy run would not have come here
         if judgement.is_adopted:
             return False  # it cannot be computed from healthy inputs either
-        reads = filter(pure.has, step.node.reads)
-        is_misshapen = any(describe(self._record.value(name)) != describe(pure.value(name)) for name in reads)
+        reads = filter(cpu_run.has, step.node.reads)
+        is_misshapen = any(describe(self._record.value(name)) != describe(cpu_run.value(name)) for name in reads)
         return checked.cpu_rejects or is_misshapen
 
     def _excuse_nonfinite_inputs(self, judgement: NodeVerdict, healthy: Mapping[str, Value], cause: str) -> None:
@@ -282,7 +282,7 @@ class Judge:
         for done in self.judgements if name not in self.replaced else ():
             if done.verdict in CULPRITS and name in done.step.node.outputs:
                 done.message += f"\n{name!r} was then replaced in the stepper, so later nodes do not get this result."
-        for record in (self._record, self.pure):
+        for record in (self._record, self.cpu_run):
             record.replace_value(name, value)
         self.replaced.add(name)
         self._replacements[name] = name
@@ -324,14 +324,16 @@ class Judge:
         """For a finished run: measure what each culprit that is new does to the outputs."""
         with np.errstate(all="ignore"):
             for done in (done for done in self.judgements if done.together and not done.impacts):
-                pairs = [(got, self.pure.value(name)) for name, got in done.together.items() if self.pure.has(name)]
+                pairs = [
+                    (got, self.cpu_run.value(name)) for name, got in done.together.items() if self.cpu_run.has(name)
+                ]
                 done.total_error = pure_run.total_error(pairs)
-            measure_impacts(self.judgements, self._record, self.pure, self._reference, self.with_faults)
+            measure_impacts(self.judgements, self._record, self.cpu_run, self._reference, self.with_faults)
 
     def _mark_inherited(self) -> set[str]:
-        """Plant the wrong elements in the pure run. A threshold could not tell their effect from rounding."""
+        """Plant the wrong elements in the reference run. A threshold could not tell their effect from rounding."""
         edits = planted_faults(self.judgements, self._record)
-        affected, self.with_faults = replay_faults(self.pure, self._reference, edits)
+        affected, self.with_faults = replay_faults(self.cpu_run, self._reference, edits)
         for judgement in self.judgements:
             is_off = judgement.total_error > 0 and not affected.isdisjoint(judgement.step.node.outputs)
             if judgement.verdict == "ok" and is_off:
@@ -339,7 +341,7 @@ class Judge:
         return affected
 
     def _reference_overflows(self, overflow: Overflow) -> bool:
-        value: Value = self.pure.tensors.get(overflow.tensor)
+        value: Value = self.cpu_run.tensors.get(overflow.tensor)
         return is_float(value) and value.shape == overflow.where.shape and bool(at_limit(value)[overflow.where].any())
 
     def _values(self, names: Sequence[str]) -> list[Value]:

@@ -13,19 +13,19 @@ from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 
 def advance(
-    pure: RunRecord, record: RunRecord, step: NodeRecord, reference: Reference, own: Future[LocalCheck]
+    cpu_run: RunRecord, record: RunRecord, step: NodeRecord, reference: Reference, own: Future[LocalCheck]
 ) -> bool:
-    """Returns whether the CPU computed the node from the pure run's own tensors."""
+    """Returns whether the CPU computed the node from the reference run's own tensors."""
     node = step.node
     reference_step = NodeRecord(
-        node, "host" if step.placement == "host" else "cpu", reached=all(map(pure.has, node.reads))
+        node, "host" if step.placement == "host" else "cpu", reached=all(map(cpu_run.has, node.reads))
     )
     reference_step.replaced_reads = step.replaced_reads
-    pure.steps.append(reference_step)
+    cpu_run.steps.append(reference_step)
     results = None
     if step.cpu_rejects and step.placement == "host" and node.bodies:
         return True  # a loop that would not end is not tried again, and gets the benefit of the doubt
-    if reference_step.reached and not is_random(node, inputs := [pure.value(name) for name in node.reads]):
+    if reference_step.reached and not is_random(node, inputs := [cpu_run.value(name) for name in node.reads]):
         if all(map(record.has, node.reads)) and all(map(same, inputs, map(record.value, node.reads))):
             results = own.result().expected
         try:
@@ -33,12 +33,12 @@ def advance(
         except (InvalidNode, Unsupported) as error:
             reference_step.reason = str(error)
     if results is None:  # adopting the provider's result keeps the nodes after it comparable
-        pure.tensors.update({name: record.tensors[name] for name in node.outputs if name in record.tensors})
+        cpu_run.tensors.update({name: record.tensors[name] for name in node.outputs if name in record.tensors})
         return False
-    pure.tensors.update({name: value for name, value in zip(node.outputs, results, strict=True) if name})
+    cpu_run.tensors.update({name: value for name, value in zip(node.outputs, results, strict=True) if name})
     return True
 
 
 def total_error(pairs: Sequence[tuple[Value, Value]]) -> float:
-    """Of the provider's outputs, each with the pure run's."""
+    """Of the provider's outputs, each with the reference run's."""
     return max((relative_error(got, want) for got, want in pairs), default=float("nan"))

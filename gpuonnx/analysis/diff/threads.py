@@ -9,7 +9,7 @@ import numpy as np
 
 T = TypeVar("T")
 
-_MAX_THREADS = 6  # more would only wait for the pure run, which is one chain, and each costs memory
+_MAX_THREADS = 6  # more would only wait for the reference run, which is one chain, and each costs memory
 
 
 class Threads:

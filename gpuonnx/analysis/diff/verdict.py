@@ -38,7 +38,7 @@ class NodeVerdict:
     together: Mapping[str, Value] = field(default_factory=dict)  # the wrong tensor of that group, run as one
     wrong_together: Mapping[str, Array] = field(default_factory=dict)  # its elements that are beyond their bound
     evidence: Mapping[str, Value] = field(default_factory=dict)  # the tensors that it met, where the run's differ
-    is_adopted: bool = False  # whether the pure run had to take the provider's result
+    is_adopted: bool = False  # whether the reference run had to take the provider's result
     has_nonfinite_cause: bool = False  # whether it differs from the CPU only where a culprit fed it NaN or Inf
     is_vacuous: bool = False  # whether it had only empty or all-NaN tensors to be compared on
 

@@ -30,7 +30,7 @@ def check_whole_model(
 ) -> Mapping[str, Value]:
     """Complete a finished node-by-node run: repeats, and the whole model.
 
-    Returns the untouched model's outputs, if they stand for the run's.
+    Returns the whole model's outputs, if they stand for the run's.
     """
     # A patched node's own result was never at fault.
     own = [done for done in judge.judgements if not done.step.patched]
@@ -41,9 +41,9 @@ def check_whole_model(
                 provider, judgement, record, reference, tolerance, provider.first_users.get(judgement.step.node.name)
             )
         if any(step.cause == Cause.LIMIT for step in record.steps):
-            record.notes.append("The untouched model was not run, since a node of it is beyond a limit.")
+            record.notes.append("The whole model was not run, since a node of it is beyond a limit.")
         elif any(done.cause == Cause.HOST_MEMORY for done in judge.judgements):
-            record.notes.append("The untouched model was not run, since this machine is out of memory.")
+            record.notes.append("The whole model was not run, since this machine is out of memory.")
         else:
             shipped = WholeModelCheck(record, judge, reference, tolerance, provider, is_altered, probe).run()
     incidents = list(provider.incidents)

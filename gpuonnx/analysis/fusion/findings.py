@@ -25,7 +25,7 @@ def report_group(
     """`operators` are what the optimizer made of the group."""
     names, what = _data_nodes(group, judgements), _what(symptom, group)
     if is_whole:
-        lines = [f"The untouched model {what}", "No node is at fault alone, and no smaller group shows it."]
+        lines = [f"The whole model {what}", "No node is at fault alone, and no smaller group shows it."]
     else:
         subject = f"The group of {count(len(names), 'node')} {listing(names, most=12)}"
         lines = [f"{subject} shows no fault node by node, but run as one model it {what}"]
@@ -43,7 +43,7 @@ def report_group(
 
 def report_earlier_run(group: Group, found: EarlierRun, judgements: Mapping[str, NodeVerdict]) -> None:
     lines = [
-        f"In a session that an earlier run has used, the untouched model {_what(found.symptom, group)}",
+        f"In a session that an earlier run has used, the whole model {_what(found.symptom, group)}",
         f"A new session gets these inputs right, at the same optimization level. {found.explanation}",
     ]
     judgement = _blame(_data_nodes(group, judgements), found.symptom, judgements, Cause.EARLIER_RUN, lines)
@@ -52,14 +52,14 @@ def report_earlier_run(group: Group, found: EarlierRun, judgements: Mapping[str,
 
 def report_intermittent(group: Group, symptom: Symptom, judgements: Mapping[str, NodeVerdict]) -> None:
     lines = [
-        f"In one run, the untouched model {_what(symptom, group)}",
+        f"In one run, the whole model {_what(symptom, group)}",
         "A new session at the same optimization level does not show it, which points to a race or to unset memory.",
     ]
     _blame(_data_nodes(group, judgements), symptom, judgements, _cause(symptom, False, True), lines)
 
 
 def report_unexplained(group: Group, symptom: Symptom, judgements: Mapping[str, NodeVerdict]) -> NodeVerdict:
-    lines = [f"The untouched model {_what(symptom, group)}", "Neither a culprit nor rounding explains that much."]
+    lines = [f"The whole model {_what(symptom, group)}", "Neither a culprit nor rounding explains that much."]
     return _blame(_data_nodes(group, judgements), symptom, judgements, Cause.VALUES, lines)
 
 

@@ -22,5 +22,5 @@ def adopt_group_findings(
             done.message += "\nThis was found in a second run, in which nothing was patched or replaced."
         elif not (done and done.verdict in CULPRITS):
             others.append(found.step.node.name)
-    note = "The untouched model and its fusions were checked in a second run, in which nothing was patched or replaced."
+    note = "The whole model and its fusions were checked in a second run, in which nothing was patched or replaced."
     record.notes.append(f"{note} That run also has a culprit at {listing(others)}." if others else note)

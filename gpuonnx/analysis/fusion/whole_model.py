@@ -53,17 +53,17 @@ class WholeModelCheck:
         self._is_altered = is_altered
         self._judgements = {judgement.step.node.name: judgement for judgement in judge.judgements}
         self._culprits = [judgement for judgement in judge.judgements if judgement.verdict in CULPRITS]
-        self._is_explained = False  # whether the untouched model has its finding, though a new session is clean
+        self._is_explained = False  # whether the whole model has its finding, though a new session is clean
         self._by_node = Group(record.graph.nodes, record, reference, tolerance)
-        self._on_cpu = replace(self._by_node, record=judge.pure)
+        self._on_cpu = replace(self._by_node, record=judge.cpu_run)
         self._is_comparable = not is_altered and all(j.step.reached and not j.is_adopted for j in judge.judgements)
 
     def run(self) -> Mapping[str, Value]:
-        """Adds findings and notes. Returns the untouched model's outputs, if they stand for this run's."""
+        """Adds findings and notes. Returns the whole model's outputs, if they stand for this run's."""
         record, graph = self._record, self._record.graph
         rest = replace(self._by_node, nodes=self._repeatable_nodes())
         if not can_cross(record, [*(given.name for given in graph.inputs), *graph.outputs]):
-            record.notes.append("The untouched model was not run: onnxruntime's Python API cannot pass its types.")
+            record.notes.append("The whole model was not run: onnxruntime's Python API cannot pass its types.")
             self._report_groups(rest)
             return {}
         history, incidents = list(self._runner.history.runs), len(self._runner.incidents)
@@ -74,7 +74,7 @@ class WholeModelCheck:
         shipped, has_failed = results, len(self._runner.incidents) > incidents
         if (kept or has_failed) and self._report_kept_session(kept, again, history):
             results, self._is_explained = self._run_whole(self._runner.optimization), True
-        # A culprit may well be why the untouched model is off.
+        # A culprit may well be why the whole model is off.
         whole = None if self._is_explained or (self._culprits and not isinstance(results, Symptom)) else kept
         self._explain(whole, results, rest)
         is_pinned = any(step.is_pinned for step in record.steps)
@@ -113,7 +113,7 @@ class WholeModelCheck:
         is_unloadable = bool(whole and whole.failure and is_refused and whole.failure.while_loading)
         if whole and whole.failure and is_unloadable:  # that is the file's fault, or onnxruntime's age, and no node's
             record.notes.append(
-                "onnxruntime cannot load the untouched model, even on the CPU, so fusions were checked on a copy "
+                "onnxruntime cannot load the whole model, even on the CPU, so fusions were checked on a copy "
                 f"that was rebuilt from its nodes: {whole.failure.detail}"
             )
         if found_any or self._culprits or is_unloadable or self._is_explained:
@@ -122,7 +122,7 @@ class WholeModelCheck:
             record.notes += [] if self._is_altered else [self._agreement(results)]
         elif any(judgement.step.is_pinned for judgement in self._judgements.values()):
             what = f"fails: {whole.failure}" if whole.failure else f"is off by {whole.error:.2g}."
-            record.notes.append(f"The untouched model, where on_cpu has no effect, {what}")
+            record.notes.append(f"The whole model, where on_cpu has no effect, {what}")
         else:
             group = self._leading_to(whole.tensor)
             clean = next((level for level in self._lower_levels() if not self._deviation(self._run_whole(level))), None)
@@ -163,8 +163,8 @@ class WholeModelCheck:
         return next((found for found in symptoms if found and self._on_cpu.wrong({found.tensor: found.got})), None)
 
     def _is_plain(self, name: str, got: Value) -> bool:
-        """Whether it is off by no more than the pure CPU run shows rounding to do, which spares the jittered runs."""
-        want, pure = self._record.value(name), self._on_cpu.record.value(name)
+        """Whether it is as close as the reference run is, so that no perturbed runs are needed."""
+        want, cpu_run = self._record.value(name), self._on_cpu.record.value(name)
         if same(got, want):
             return True
         if self._by_node.tolerance or getattr(want, "dtype", None) != np.float32:
@@ -172,7 +172,7 @@ class WholeModelCheck:
         is_lowered = any(done.lowerings for done in self._judgements.values())
         return (
             relative_error(got, want) <= (_MAX_PLAIN_LOWERED_ERROR if is_lowered else _MAX_PLAIN_ERROR)
-            and excess(got, want, [pure]) <= 1
+            and excess(got, want, [cpu_run]) <= 1
         )
 
     def _note_disagreement(self, first: Results, second: Results) -> None:
@@ -182,10 +182,10 @@ class WholeModelCheck:
             gap = max(relative_error(second[name], first[name]) for name in first) if self._is_comparable else 0
             how = f"they differ by up to {gap:.2g}" if gap else ""
         if how:
-            self._record.notes.append(f"Two runs of the untouched model on the same inputs disagree: {how}.")
+            self._record.notes.append(f"Two runs of the whole model on the same inputs disagree: {how}.")
 
     def _agreement(self, results: Results) -> str:
-        subject = f"The untouched model, at optimization {self._runner.optimization!r},"
+        subject = f"The whole model, at optimization {self._runner.optimization!r},"
         if isinstance(results, Symptom) or not self._is_comparable:
             return f"{subject} runs, but its outputs cannot be compared."
         gap = max(relative_error(value, self._record.value(name)) for name, value in results.items())
@@ -196,29 +196,29 @@ class WholeModelCheck:
     def _whether_shown(self, judgement: NodeVerdict, results: Results) -> str:
         if isinstance(results, Symptom):
             if str(results.failure) == str(judgement.failure):
-                return f"The untouched model fails too: {results.failure}"
+                return f"The whole model fails too: {results.failure}"
             if judgement.failure or judgement.cause == Cause.SHAPE:
-                return f"The untouched model fails, in other words: {results.failure}"
-            return f"Whether the untouched model shows this is unknown, since it fails: {results.failure}"
+                return f"The whole model fails with a different error: {results.failure}"
+            return f"Whether the whole model shows this is unknown, since it fails: {results.failure}"
         if not self._is_comparable:
-            return "The untouched model runs, but its outputs cannot be compared."
+            return "The whole model runs, but its outputs cannot be compared."
         reached = outputs_reached(self._record, [judgement.step.node])
-        if judgement.verdict == "overflow":  # the pure CPU run overflows as well
+        if judgement.verdict == "overflow":  # the CPU reference run overflows as well
             wrong = self._on_cpu.wrong({name: results[name] for name in reached})
-            return f"The untouched model {'gives other outputs, and may not show' if wrong else 'shows'} this."
+            return f"The whole model {'gives other outputs, and may not show' if wrong else 'shows'} this."
         changed = [name for name in reached if judgement.impacts.get(name, math.nan) != 0]
         wrong = self._on_cpu.wrong({name: results[name] for name in changed})
         if not wrong:
             state = (
                 "the outputs that this node changes are right" if changed else "this node changes none of its outputs"
             )
-            return f"The untouched model does not show this: it runs, and {state}."
+            return f"The whole model does not show this: it runs, and {state}."
         if self._is_own_doing(judgement, wrong):
-            return f"The untouched model is wrong too: its output {wrong.tensor!r} is off by {wrong.error:.2g}."
-        return f"Whether the untouched model shows this is unknown: other faults do more to {wrong.tensor!r}."
+            return f"The whole model is wrong too: its output {wrong.tensor!r} is off by {wrong.error:.2g}."
+        return f"Whether the whole model shows this is unknown: other faults do more to {wrong.tensor!r}."
 
     def _is_own_doing(self, judgement: NodeVerdict, wrong: Symptom) -> bool:
-        """Whether this culprit accounts for a fair share of the error in that output of the untouched model."""
+        """Whether this culprit accounts for a fair share of the error in that output of the whole model."""
         impact = judgement.impacts.get(wrong.tensor, 0.0)
         if not any(
             done.impacts.get(wrong.tensor, math.nan) != 0

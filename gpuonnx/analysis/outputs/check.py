@@ -30,19 +30,20 @@ class OutputCheck:
     judge: Judge
     reference: Reference
     tolerance: Tolerance
-    shipped: Mapping[str, Value]  # the untouched model's outputs, where it was run and they can be compared
+    shipped: Mapping[str, Value]  # the whole model's outputs, where it was run and they can be compared
     with_all_tensors: Callable[[], RunRecord]  # the record, with what `capture` has dropped from it
 
     def run(self) -> list[OutputError]:
         """Adds the findings, and returns a row for each output."""
         return [
-            row if math.isnan(row.error) else self._checked(row) for row in output_errors(self.record, self.judge.pure)
+            row if math.isnan(row.error) else self._checked(row)
+            for row in output_errors(self.record, self.judge.cpu_run)
         ]
 
     def _checked(self, row: OutputError) -> OutputError:
         name = row.output
         by_node, shipped = self.record.value(name), self.shipped.get(name, self.record.value(name))
-        whole = row if shipped is by_node else measure(name, shipped, self.judge.pure.value(name))
+        whole = row if shipped is by_node else measure(name, shipped, self.judge.cpu_run.value(name))
         wide = self.judge.float32_run.tensors
         error = max(row.error, whole.error, error_of(by_node, wide[name]) if name in wide else 0)
         if error <= FAR or self._is_explained(name, error, "mismatch"):
@@ -55,7 +56,7 @@ class OutputCheck:
         if row.is_far and (excuse := finder.excuse(name, got)):
             return replace(row, excuse=excuse)
         if row.is_far and not self._is_explained(name, row.error, "overflow"):
-            judgement = self._report(row, finder) if got is by_node else self._report_untouched(row)
+            judgement = self._report(row, finder) if got is by_node else self._report_whole_model(row)
             judgement.impacts = {**judgement.impacts, name: row.error}
         return row
 
@@ -63,7 +64,7 @@ class OutputCheck:
         """Whether the culprits with this verdict, each alone or all together, do a fair share of that error."""
         impacts = [done.impacts.get(output, 0.0) for done in self.judge.judgements if done.verdict == verdict]
         if verdict == "mismatch":
-            impacts.append(impacts_of(self.judge.with_faults, self.judge.pure)[output])
+            impacts.append(impacts_of(self.judge.with_faults, self.judge.cpu_run)[output])
         return max(impacts, default=0.0) >= FAIR_SHARE * min(error, 1)
 
     @cached_property
@@ -80,7 +81,7 @@ class OutputCheck:
         if judgement.verdict not in CULPRITS:
             if not remark and name in self.shipped:
                 is_shown = finder.is_far(name, self.shipped[name])
-                remark = f"The untouched model {'shows this too' if is_shown else 'does not show this'}."
+                remark = f"The whole model {'shows this too' if is_shown else 'does not show this'}."
             judgement.verdict, judgement.cause = "unstable", Cause.ROUNDING
             judgement.message = f"{unstable_message(found, row, finder.record, finder.truth)}\n{remark}".strip()
             judgement.message += self.judge.replacement_remark(found.magnifier)
@@ -88,13 +89,13 @@ class OutputCheck:
             self._keep_evidence(found)
         return judgement
 
-    def _report_untouched(self, row: OutputError) -> NodeVerdict:
-        """The untouched model shows no inner tensors, so a CPU run that rounds in another way stands in for it."""
+    def _report_whole_model(self, row: OutputError) -> NodeVerdict:
+        """The whole model shows no inner tensors, so a CPU run that rounds in another way stands in for it."""
         name, record, truth = row.output, self._whole_record, self._finder.truth.value(row.output)
         runs = PerturbedRuns(record, self.reference, []).records()
         stand_in = max(runs, key=lambda run: error_of(run.value(name), truth))
         if error_of(stand_in.value(name), truth) >= min(row.error, 1) / 4:
-            remark = "Only the untouched model shows this. The figures within it are from a CPU run that rounds alike."
+            remark = "Only the whole model shows this. The figures within it are from a CPU run that rounds alike."
             return self._report(row, InstabilityFinder(stand_in, self.reference, self.tolerance), remark)
         group = Group(leading_to(record.graph.nodes, [name]), record, self.reference, self.tolerance)
         symptom = Symptom(tensor=name, got=self.shipped[name], error=row.error, bound_ratio=row.error / FAR)

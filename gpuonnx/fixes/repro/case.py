@@ -36,7 +36,7 @@ class ReproCase:
     declared: Mapping[str, Declared] = field(default_factory=dict)  # what the model says of tensors steers fusions
     opsets: Mapping[str, int] = field(default_factory=dict)  # in place of the model's own
     is_group: bool = False
-    whole: Graph | None = None  # set if the case is the untouched model
+    whole: Graph | None = None  # set if the case is the whole model
     is_unstable: bool = False  # whether its fault is to be far from a float64 run
     earlier: Sequence[Mapping[str, Value]] = ()  # the feeds that its session must run first
 

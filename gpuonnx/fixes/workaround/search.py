@@ -213,7 +213,7 @@ class _Search:
 
     @cached_property
     def _pinned(self) -> list[str]:
-        """onnxruntime's untouched model knows nothing of the Session's on_cpu, which may be hiding a culprit."""
+        """onnxruntime's whole model knows nothing of the Session's on_cpu, which may be hiding a culprit."""
         steps = [step for record in self._records for step in record.steps if self._rerunner.scripts]
         kept = (step.node for step in steps if step.is_pinned and self._rerunner.settings.on_cpu)
         return list(dict.fromkeys(map(self._own_name, kept)))

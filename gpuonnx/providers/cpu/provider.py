@@ -182,8 +182,8 @@ def _leave(
     node: Node, exit: SubgraphOutput, inputs: Sequence[Value], compute: Callable[[Node, Sequence[Value]], list[Value]]
 ) -> list[Value]:
     """The body's results hold only if these inputs would have steered it the same way."""
-    results, steering = inputs[: len(node.outputs)], inputs[len(node.outputs) : len(node.inputs)]
-    if all(map(same, steering, exit.decisions)):
+    results, control_deps = inputs[: len(node.outputs)], inputs[len(node.outputs) : len(node.inputs)]
+    if all(map(same, control_deps, exit.decisions)):
         return list(results)
     return compute(exit.whole, inputs[len(node.inputs) :])
 

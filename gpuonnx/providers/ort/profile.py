@@ -1,4 +1,4 @@
-"""Measures the untouched model on an ONNX Runtime provider, from its optimized model, its profile and its log."""
+"""Measures the whole model on an ONNX Runtime provider, from its optimized model, its profile and its log."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Runs one node, a group of nodes or the untouched model on an ONNX Runtime execution provider."""
+"""Runs one node, a group of nodes or the whole model on an ONNX Runtime execution provider."""
 
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -109,7 +109,7 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
     def profile(
         self, graph: Graph, plan: Sequence[PlannedNode], cpu: Provider, series: Sequence[Feeds], progress: Progress
     ) -> list[Measurement]:
-        return measure(self, self.runtime, self.untouched(), graph, plan, series)
+        return measure(self, self.runtime, self.original_model(), graph, plan, series)
 
     def upload(self, name: str, value: Value, constant: bool) -> HostTensor:
         if value is None or is_beyond_numpy(type_key(value)):
@@ -172,15 +172,15 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
     def run_original(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
         """With a level, in a new session. Without one, in the session that is kept, as a user's program keeps it."""
         if optimization:
-            return self.run_model(self.untouched(), feeds, optimization, {})
+            return self.run_model(self.original_model(), feeds, optimization, {})
         self._require_same_data()  # a kept session may have mapped it
-        outputs, on_cpu = self.runtime.run(WHOLE_MODEL, self.untouched, feeds, self.optimization, gpu_only=False)
+        outputs, on_cpu = self.runtime.run(WHOLE_MODEL, self.original_model, feeds, self.optimization, gpu_only=False)
         self.on_cpu = on_cpu or self.on_cpu
         self.history.add(self._label, feeds)
         return outputs
 
     def run_after(self, earlier: Sequence[Mapping[str, Value]], feeds: Mapping[str, Value]) -> list[Value]:
-        return self.runtime.run(None, self.untouched, feeds, self.optimization, False, earlier=earlier)[0]
+        return self.runtime.run(None, self.original_model, feeds, self.optimization, False, earlier=earlier)[0]
 
     @property
     def incidents(self) -> list[Failure]:
@@ -192,9 +192,9 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
         return self.runtime.run(None, lambda: model, feeds, optimization, gpu_only=False, weights=weights)[0]
 
     def cpu_rejection(self, model: bytes | None = None, feeds: Mapping[str, Value] | None = None) -> Failure | None:
-        return self.runtime.cpu_rejection(model or self.untouched(), feeds)
+        return self.runtime.cpu_rejection(model or self.original_model(), feeds)
 
-    def untouched(self) -> bytes | str:
+    def original_model(self) -> bytes | str:
         if _stamp(self._model) != self._stamp:
             raise changed_file(str(self._model))
         self._require_same_data()

@@ -15,7 +15,7 @@ _MAX_MODELS, _MAX_WEIGHT_BYTES = 32, 32 << 20
 _SWEEPER = """<ir_version: 8, opset_import: ["": 13]>
 sweeper (float[1, 2, 2, 2] x) => (y) <float[2, 2, 1, 2] w = {1, 1, 1, 1, 1, 1, 1, 1}> { y = Conv(x, w) }"""
 
-WHOLE_MODEL = "untouched"  # the key of the whole model, which stays loaded so that what one run leaves meets the next
+WHOLE_MODEL = "whole model"  # the key of the whole model, which stays loaded so that what one run leaves meets the next
 
 
 class _CachedModel(NamedTuple):

@@ -54,14 +54,14 @@ class _Loader:
         references = SavedValues(reader, check.reference.tensors)
         references.borrow(tensors, check.shared)
         judgements = list(map(self._judgement, record.steps, check.judgements))
-        pure = self._record(check.reference, references)
+        cpu_run = self._record(check.reference, references)
         outputs = [
             OutputError(
                 row.output, _number(row.error), _number(row.cosine), row.nonfinite, row.against_float64, row.excuse
             )
             for row in check.outputs
         ]
-        return Sample(record, pure, judgements, frozenset(check.replaced), entry.name, outputs)
+        return Sample(record, cpu_run, judgements, frozenset(check.replaced), entry.name, outputs)
 
     def _record(self, run: schema.RunEntry, tensors: Any) -> RunRecord:
         steps = [self._step(step) for step in run.steps]
@@ -104,7 +104,7 @@ class _Loader:
             reason=entry.reason,
             declined=entry.declined,
             reached=not entry.unreached,
-            steering=tuple(entry.steering),
+            control_deps=tuple(entry.steering),
             inputs=tuple(entry.inputs),
             failure=_failure(entry.provider_failure),
             cpu_failure=_failure(entry.cpu_failure),

@@ -14,7 +14,7 @@ SampleName: TypeAlias = int | str
 @dataclass(frozen=True, eq=False)
 class Sample:
     record: RunRecord
-    pure: RunRecord | None = None  # None for a trace
+    cpu_run: RunRecord | None = None  # None for a trace
     judgements: Sequence[NodeVerdict] = ()
     replaced: frozenset[str] = frozenset()
     name: SampleName | None = None

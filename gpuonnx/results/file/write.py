@@ -36,14 +36,14 @@ class _Saver:
         self.shaders: dict[str, int] = {}
 
     def sample(self, sample: Sample) -> schema.SampleEntry:
-        record, pure = sample.record, sample.pure
+        record, cpu_run = sample.record, sample.cpu_run
         run = self._run(record, {})
-        if pure is None:
+        if cpu_run is None:
             return schema.SampleEntry(run)
-        shared = {name: run.tensors[name] for name in pure.tensors if _is_shared(name, record, pure)}
+        shared = {name: run.tensors[name] for name in cpu_run.tensors if _is_shared(name, record, cpu_run)}
         judgements = [self._judgement(judgement) for judgement in sample.judgements]
         check = schema.CheckEntry(
-            self._run(pure, shared),
+            self._run(cpu_run, shared),
             judgements,
             list(shared),
             sorted(sample.replaced),
@@ -76,7 +76,7 @@ class _Saver:
             reason=step.reason,
             declined=bool(step.declined),
             unreached=not step.reached,
-            steering=list(step.steering),
+            steering=list(step.control_deps),
             inputs=list(step.inputs),
             provider_failure=_failure(step.failure),
             cpu_failure=_failure(step.cpu_failure),
@@ -135,8 +135,8 @@ class _Saver:
         )
 
 
-def _is_shared(name: str, record: RunRecord, pure: RunRecord) -> bool:
-    return name in record.tensors and pure.tensors[name] is record.tensors[name]
+def _is_shared(name: str, record: RunRecord, cpu_run: RunRecord) -> bool:
+    return name in record.tensors and cpu_run.tensors[name] is record.tensors[name]
 
 
 def _output(row: OutputError) -> schema.OutputEntry:

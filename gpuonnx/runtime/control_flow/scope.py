@@ -105,9 +105,9 @@ class Scope:
         outer = self._task
         on_cpu = task.on_cpu or outer.on_cpu or task.node.name in outer.pinned
         # A Loop's trip count and its latest condition, which follows from the earlier ones.
-        steering = (*outer.steering, *islice(self.decisions, 1), *islice(reversed(self.decisions), 1))
+        control_deps = (*outer.control_deps, *islice(self.decisions, 1), *islice(reversed(self.decisions), 1))
         on_host = task.on_host or outer.on_host
-        return replace(task, on_host=on_host, on_cpu=on_cpu, steering=steering, iterations=self.iterations)
+        return replace(task, on_host=on_host, on_cpu=on_cpu, control_deps=control_deps, iterations=self.iterations)
 
     def _path(self, path: str, name: str) -> str:
         return "/".join(filter(None, [self.node.name, path, name]))

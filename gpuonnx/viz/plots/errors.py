@@ -50,7 +50,9 @@ def error_figure(judgements: Sequence[NodeVerdict]) -> ShownFigure:
     figure.subplots_adjust(left=0.09, right=0.98, bottom=0.15, top=0.88)
     axes = figure.add_subplot(yscale="log", xlabel="data nodes, in running order", ylabel="relative error")
     size = float(np.clip(400 / (len(data) + 1), 2, 5))
-    axes.plot(total, color="#E69F00", drawstyle="steps-mid", linewidth=size / 3, label="total: against a pure CPU run")
+    axes.plot(
+        total, color="#E69F00", drawstyle="steps-mid", linewidth=size / 3, label="total: against a CPU reference run"
+    )
     axes.plot(own, "o", color="#0072B2", markersize=size, label="own: on the node's real inputs")
     axes.plot(bound, "_", color="#666666", markersize=2 * size, label="bound")
     heights = np.nan_to_num(own[culprits], nan=ceiling)

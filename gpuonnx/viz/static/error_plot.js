@@ -18,7 +18,7 @@ export function errorPlot(store) {
     "div.row.legend",
     {},
     key("●", "own error", "ok", "Against the CPU on the inputs that the node really received"),
-    key("━", "total error", "inherited", "Against a pure CPU run; in a comparison, against run a"),
+    key("━", "total error", "inherited", "Against a CPU reference run; in a comparison, against run a"),
     key("–", "bound", "unchecked", "The own error at which the node would be blamed"),
     readout,
   );

@@ -43,11 +43,13 @@ def node_details(subject: ViewModel, position: int) -> Json:
 
 def _magnified(subject: ViewModel, position: int) -> list[str]:
     """The outputs of an unstable node, the furthest from the CPU's first. Indices win a tie."""
-    done, record, pure = subject.judgements[position], subject.record, subject.pure
-    if done.verdict != "unstable" or pure is None:
+    done, record, cpu_run = subject.judgements[position], subject.record, subject.cpu_run
+    if done.verdict != "unstable" or cpu_run is None:
         return []
-    held = (name for name in done.step.node.outputs if name in record.tensors and name in pure.tensors)
-    return sorted(held, key=lambda name: (-error_of(record.value(name), pure.value(name)), is_float(pure.value(name))))
+    held = (name for name in done.step.node.outputs if name in record.tensors and name in cpu_run.tensors)
+    return sorted(
+        held, key=lambda name: (-error_of(record.value(name), cpu_run.value(name)), is_float(cpu_run.value(name)))
+    )
 
 
 def _listed(rows: list[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -31,7 +31,7 @@ def overview(subject: ViewModel) -> Json:
         "outputsLine": subject.outputs,
         "likeCulprits": subject.like_culprits,
         "notes": [printable(note) for note in subject.notes],
-        "compared": subject.pure is not None,
+        "compared": subject.cpu_run is not None,
         "twoRuns": subject.is_two_runs,
         "shared": [at for at, node in enumerate(nodes) if node.name in subject.shared],
         "samples": [label for label, _ in subject.samples],

@@ -27,7 +27,7 @@ class Pairing:
 
 def pairings(subject: ViewModel, name: str) -> dict[str, Pairing]:
     """By basis. The one that decided a verdict comes first."""
-    record, pure = subject.record, subject.pure
+    record, cpu_run = subject.record, subject.cpu_run
     if not record.has(name):
         fate = "captured" if name in record.uncaptured else "computed"
         raise UnknownTensorError(f"The tensor {name!r} was not {fate}.")
@@ -39,13 +39,13 @@ def pairings(subject: ViewModel, name: str) -> dict[str, Pairing]:
             "replacement": Pairing(alone.got, "Replaced", _REPLACED, "nothing: the replacement" * bool(found))
         }
     shown = replace(found["own"], wrong=None, worst=None) if found else alone
-    if pure and subject.is_two_runs and pure.has(name):
-        other = "Stand-in for run a" if _has_failed(pure, name) else "Run a"
-        if name in pure.tensors or name in subject.producers:  # not the weights that both share
-            found["total"] = replace(shown, title="run a", expected=pure.value(name), other=other)
-    # The pure run adopts what it cannot compute, and a tensor that equals itself proves nothing.
-    elif pure and pure.tensors.get(name, alone.got) is not alone.got:
-        found["total"] = replace(shown, title="pure CPU run", expected=pure.tensors[name], other="CPU")
+    if cpu_run and subject.is_two_runs and cpu_run.has(name):
+        other = "Stand-in for run a" if _has_failed(cpu_run, name) else "Run a"
+        if name in cpu_run.tensors or name in subject.producers:  # not the weights that both share
+            found["total"] = replace(shown, title="run a", expected=cpu_run.value(name), other=other)
+    # The reference run adopts what it cannot compute, and a tensor that equals itself proves nothing.
+    elif cpu_run and cpu_run.tensors.get(name, alone.got) is not alone.got:
+        found["total"] = replace(shown, title="CPU reference run", expected=cpu_run.tensors[name], other="CPU")
     first = next(iter(found.values()), alone)
     if found and not are_comparable(first.got, first.expected):
         found["reference"] = Pairing(first.expected, first.other, title=f"{first.other}'s result alone")

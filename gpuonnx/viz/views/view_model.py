@@ -16,9 +16,9 @@ class ViewModel:
     judgements: Sequence[NodeVerdict]
     headline: str
     notes: Sequence[str]
-    pure: RunRecord | None = None  # None for a trace
+    cpu_run: RunRecord | None = None  # None for a trace
     replaced: frozenset[str] = field(default_factory=frozenset)  # the tensors that the user has set
-    is_two_runs: bool = False  # whether this is run b of a comparison, and `pure` is run a
+    is_two_runs: bool = False  # whether this is run b of a comparison, and `cpu_run` is run a
     samples: Sequence[tuple[str, "ViewModel"]] = ()  # of a diff that has several, each with its label
     sample: int = 0  # which of them this is
     outputs: str = ""  # how far they are from the right ones, in a sentence

@@ -28,7 +28,7 @@ class Steppable(Protocol):
 
 
 def _from_cpu(subject: ViewModel, name: str) -> Value:
-    return (subject.pure or subject.record).value(name)
+    return (subject.cpu_run or subject.record).value(name)
 
 
 def _zeros(subject: ViewModel, name: str) -> Value:
@@ -42,7 +42,7 @@ def _finite(subject: ViewModel, name: str) -> Value:
     return np.where(np.isfinite(value), value, np.zeros((), value.dtype)) if is_float(value) else value
 
 
-_REPLACEMENTS = {"the pure CPU run's value": _from_cpu, "zeros": _zeros, "itself, NaN and Inf as 0": _finite}
+_REPLACEMENTS = {"the CPU reference run's value": _from_cpu, "zeros": _zeros, "itself, NaN and Inf as 0": _finite}
 
 
 class StepperWidget(w.VBox):  # type: ignore[misc]

@@ -97,7 +97,7 @@ def test_a_node_that_fails_only_alone_says_so(webgpu):
     model, feeds = build(nodes, {"x": rand(0, 5)}, {"w": rand(1, 2, 3, 4, 5)}, opset=11)
     (finding,) = webgpu(model).diff(feeds).culprits
     assert finding.node == "Softmax_soft"
-    assert "The untouched model does not show this" in finding.message
+    assert "The whole model does not show this" in finding.message
 
 
 def test_run_names_the_node_that_crashes_and_the_session_lives_on(webgpu):
@@ -119,7 +119,7 @@ def test_a_wrong_shape_is_blamed_and_not_the_node_that_onnxruntime_names(webgpu)
     session = webgpu(model)
     (finding,) = session.diff(feeds).culprits
     assert (finding.node, finding.verdict) == ("Slice_part", "mismatch")
-    assert "The untouched model fails, in other words" in finding.message
+    assert "The whole model fails, in other words" in finding.message
     with pytest.raises(gpuonnx.NodeError) as raised:
         session.run(None, feeds)
     assert raised.value.node == "Slice_part"
@@ -144,7 +144,7 @@ def test_a_file_that_onnxruntime_will_not_load_is_checked_and_no_node_is_blamed(
     session = webgpu(model)
     diff = session.diff(feeds)
     assert (diff.culprits, diff.coverage) == ([], 1)
-    assert "onnxruntime cannot load the untouched model, even on the CPU" in repr(diff)
+    assert "onnxruntime cannot load the whole model, even on the CPU" in repr(diff)
     if flaw == "opset":
         with pytest.warns(UserWarning, match="run node by node, since as a whole it cannot be loaded: ONNX Runtime"):
             assert session.run(None, feeds)[0].tolist() == abs(feeds["x"]).tolist()
@@ -154,7 +154,7 @@ def test_a_failure_that_no_group_shows_is_reported_once_for_the_whole_graph(webg
     def fail(*arguments):
         raise gpuonnx.ProviderError("out of memory")
 
-    monkeypatch.setattr("gpuonnx.providers.ort.provider.OrtProvider.run_untouched", fail)
+    monkeypatch.setattr("gpuonnx.providers.ort.provider.OrtProvider.run_original", fail)
     model, feeds = build([op("Neg", "x", "a"), op("Abs", "a", "y")], {"x": rand(0, 3)})
     (finding,) = webgpu(model).diff(feeds).culprits
     assert (finding.verdict, len(finding.nodes), finding.cpu_rejects) == ("error", 2, False)
@@ -176,7 +176,7 @@ def test_keeping_the_faulty_node_on_the_cpu_blames_no_other(webgpu):
     model, feeds = surrounded(*CASES["matmul_fp16_long_inner_dimension"]())
     diff = webgpu(model, on_cpu=["MatMul_y"]).diff(feeds)
     assert diff.ok, diff
-    assert "The untouched model, where on_cpu has no effect, is off by" in repr(diff)
+    assert "The whole model, where on_cpu has no effect, is off by" in repr(diff)
 
 
 def test_a_culprit_is_not_credited_with_an_output_that_it_does_not_reach(webgpu):
@@ -210,4 +210,4 @@ def test_healthy_real_models_raise_no_alarm(webgpu, name):
         diff = webgpu(downloaded(name)).diff(padded_sentence())
     assert diff.ok, diff
     assert diff.coverage > 0.8
-    assert "The untouched model, at optimization 'all', agrees" in repr(diff)
+    assert "The whole model, at optimization 'all', agrees" in repr(diff)

@@ -108,7 +108,7 @@ def test_repeats_that_disagree_are_told(webgpu, monkeypatch):
     model, feeds = one_node("Neg", rand(0, 4))
     summary = repr(webgpu(model).diff(feeds))
     assert "A repeat on the same inputs disagrees" in summary
-    assert "Two runs of the untouched model on the same inputs disagree" in summary
+    assert "Two runs of the whole model on the same inputs disagree" in summary
 
 
 def test_the_command_line_takes_the_provider(webgpu, tmp_path, capsys):
