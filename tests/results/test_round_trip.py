@@ -243,13 +243,14 @@ def test_the_working_folder_may_change_after_loading(flawed):
 SAVED_FIELDS = {
     RunRecord: "graph provider device seed steps tensors notes environment settings uncaptured "
     "kernels budget capture unwanted probed",
-    NodeRecord: "node placement reason declined reached steering inputs failure cpu_failure activity",
+    NodeRecord: "node placement reason declined reached control_deps inputs failure cpu_failure kernel_log patched "
+    "originals replaced_reads",
     KernelLog: "sanitize shaders passes scratch faults blind_spots",
     Pass: "op_type shader workgroups reads writes",
     Scratch: "name op_type dtype shape nbytes",
     NodeVerdict: "step verdict reason message own_error total_error bound_ratio mismatches cpu_rejects group together "
-    "is_adopted is_spoilt cause failure computed_in lowerings impacts path earlier_feeds is_vacuous "
-    "fallout",
+    "is_adopted has_nonfinite_cause cause failure computed_in lowerings impacts path earlier_feeds is_vacuous "
+    "fallout wrong_together evidence",
     Mismatch: "tensor got expected wrong worst bound",
 }
 
@@ -257,4 +258,4 @@ SAVED_FIELDS = {
 @pytest.mark.parametrize("kind", SAVED_FIELDS, ids=lambda kind: kind.__name__)
 def test_no_new_field_goes_unsaved_by_oversight(kind):
     new = {field.name for field in dataclasses.fields(kind)} - set(SAVED_FIELDS[kind].split())
-    assert not new, "If a loaded result needs it, add it to storage/{schema,write,read}.py. Then list it above."
+    assert not new, "If a loaded result needs it, add it to results/file/{schema,write,read}.py. Then list it above."

@@ -82,7 +82,7 @@ def test_the_inspector_shows_the_fused_result_and_not_the_right_one(webgpu):
     model, feeds = CASES["layernorm_decomposed_large_mean"]()
     diff = webgpu(model).diff(feeds)
     view = TensorDetails(diff._view_model, "y", "own", 0)
-    assert view.summary()["labels"] == ["GPU, as one model", "CPU"]
+    assert view.summary()["labels"] == ["GPU, as one model", "GPU, node by node"]
     assert np.abs(view._got - diff.reference["y"]).max() > 50 * np.abs(diff.trace["y"] - diff.reference["y"]).max()
 
 
