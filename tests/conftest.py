@@ -48,6 +48,18 @@ def webgpu():
     return partial(gpuonnx.Session, provider="ort:webgpu")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """A file's tests share a worker, and so their fixtures. Those marked `spread` go to any."""
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker("browser")
+        if item.path.parent.name == "integration":
+            item.add_marker("slow")
+        if not item.get_closest_marker("spread"):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """CI installs all that the tests need, so there a skip is a failure."""

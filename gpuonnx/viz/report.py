@@ -43,7 +43,7 @@ def _page(subject: ViewModel, summary: str) -> str:
         places = [(question, pool.setdefault(json.dumps(answer), len(pool))) for question, answer in answered]
         runs.append(overview(sample) | {"answers": places})
     contents = {"runs": runs, "first": subject.sample, "pool": list(map(json.loads, pool)), "shaders": list(shaders)}
-    return offline_page("report", subject.headline, summary, contents)
+    return offline_page("explorer/report", subject.headline, summary, contents)
 
 
 def _shares(samples: Sequence[ViewModel]) -> list[float]:
@@ -54,7 +54,7 @@ def _shares(samples: Sequence[ViewModel]) -> list[float]:
 
 def offline_page(entry: str, title: str, summary: str, contents: Json) -> str:
     """`entry` names the script whose `start` shows the contents."""
-    code = f"{script(entry)}\nmodules.{entry}.start();"
+    code = f"{script(entry)}\nentry.start();"
     return Template((STATIC / "report.html").read_text(encoding="utf-8")).substitute(
         title=html.escape(title),
         summary=html.escape(summary),

@@ -1,6 +1,6 @@
 """Installs gpuonnx as users do, and uses it away from the checkout. Needs uv, git and a package index.
 
-uv run pytest -n0 tests/installs.py
+uv run pytest -n0 tests/integration/installs.py
 """
 
 import hashlib
@@ -107,6 +107,7 @@ def test_the_wheel_without_onnxruntime_and_with_the_oldest_dependencies(wheel):
     assert environment.tour().startswith("onnx.reference")
     assert json.loads(environment.gpuonnx("doctor", "--json").stdout)["ok"]
     assert "onnxruntime-directml" in environment.gpuonnx("diff", "model.onnx", "--provider", "ort:dml", code=2).stderr
+    run(UV, "pip", "uninstall", "--python", environment.python, "jupyterlab")  # ipywidgets 7 brings it along
     assert "pip install jupyterlab" in environment.gpuonnx("lab", code=2).stderr
 
 

@@ -10,6 +10,7 @@ from tests.support.conformance import exceptions, is_core, node_cases, outcome
 SHARES = 20  # the cases take seconds to generate, which collection should not wait for
 
 
+@pytest.mark.spread
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_case_passes_on_the_gpu_or_is_listed(share):
     """A listed case that starts to pass fails this too."""

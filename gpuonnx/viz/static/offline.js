@@ -1,6 +1,6 @@
 // What the two offline pages share.
 import { button } from "./dom.js";
-import { bytesOf } from "./plane.js";
+import { bytesOf } from "./format.js";
 
 export function pageContents() {
   const packed = new Blob([bytesOf(document.getElementById("contents").textContent)]);

@@ -20,7 +20,7 @@ _FREED = "The tensors have been freed. Run the cell again to see them."
 class Explorer(anywidget.AnyWidget):
     """`selected` is the selected node's name: read it, set it or observe it. `close()` frees the tensors."""
 
-    _esm = f"{script('widget')}\nexport default {{ render: modules.widget.render }};"
+    _esm = f"{script('explorer/widget')}\nexport default {{ render: entry.render }};"
     _css = style()
 
     selected = traitlets.Unicode().tag(sync=True)

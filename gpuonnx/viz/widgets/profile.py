@@ -24,7 +24,7 @@ from gpuonnx.viz.widgets.explorer import Explorer
 class ProfileView(anywidget.AnyWidget):
     """`selected` is the selected node's name: read it, set it or observe it."""
 
-    _esm = f"{script('profile_app')}\nexport default {{ render: modules.profile_app.render }};"
+    _esm = f"{script('profile/app')}\nexport default {{ render: entry.render }};"
     _css = style()
 
     selected = traitlets.Unicode().tag(sync=True)
@@ -62,7 +62,7 @@ def _follow(leader: Explorer | ProfileView, follower: Explorer | ProfileView) ->
 
 
 def profile_page(parts: Breakdown, lines: Sequence[str]) -> str:
-    return offline_page("profile_app", lines[0], "\n".join(lines), _contents(parts, lines))
+    return offline_page("profile/app", lines[0], "\n".join(lines), _contents(parts, lines))
 
 
 def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
