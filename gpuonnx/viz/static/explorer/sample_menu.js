@@ -1,6 +1,6 @@
 // The menu of a diff's samples. It names the sample on screen until the next one has arrived.
-import { fill, h } from "./dom.js";
-import { waitingNotice } from "./waiting.js";
+import { fill, h } from "../core/dom.js";
+import { waitingNotice } from "../core/waiting.js";
 
 export function sampleMenu(store) {
   const menu = h("select", { "aria-label": "Sample" });

@@ -1,5 +1,5 @@
 // Pan and zoom over a canvas.
-import { clamp } from "./format.js";
+import { clamp } from "../core/format.js";
 
 const CLICK_SLACK = 4;
 

@@ -1,12 +1,12 @@
 // Puts the views together around one store.
-import { h, tabs } from "./dom.js";
+import { h, tabs } from "../core/dom.js";
+import { bindKeys, frame } from "../core/frame.js";
+import { searchBox } from "../core/search.js";
+import { graphView } from "../graph/view.js";
+import { inspector } from "../inspector/inspector.js";
 import { errorPlot } from "./error_plot.js";
-import { bindKeys, frame } from "./frame.js";
-import { graphView } from "./graph_view.js";
 import { header } from "./header.js";
-import { inspector } from "./inspector.js";
 import { nodePanel } from "./node_panel.js";
-import { searchBox } from "./search.js";
 import { tableView } from "./table.js";
 
 /** `action` is the host's own button. The views stay empty until `store.load`. */

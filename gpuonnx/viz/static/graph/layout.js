@@ -1,5 +1,5 @@
 // Gives each item of a visible graph its box, and each edge its points. Open scopes are laid out inside out.
-import { arrangeRows, assignRows } from "./graph_rows.js";
+import { arrangeRows, assignRows } from "./rows.js";
 
 export const TITLE_HEIGHT = 22;
 const SIZES = { node: [148, 34], scope: [148, 34], port: [148, 32] };

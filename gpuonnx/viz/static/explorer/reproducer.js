@@ -1,7 +1,7 @@
 // The button that has the kernel write a culprit's reproducer, and what came of it.
-import { button, fill, h } from "./dom.js";
-import { isCulprit } from "./theme.js";
-import { waitingNotice } from "./waiting.js";
+import { button, fill, h } from "../core/dom.js";
+import { isCulprit } from "../core/theme.js";
+import { waitingNotice } from "../core/waiting.js";
 
 /** Gives each culprit's controls. They are kept, so that a result stays when its node is selected again. */
 export function reproducer(store) {

@@ -1,8 +1,8 @@
 // Draws the part of a laid-out graph that is in sight.
-import { stroke, write } from "./canvas.js";
-import { count } from "./format.js";
-import { TITLE_HEIGHT } from "./graph_layout.js";
-import { VERDICTS, isCulprit } from "./theme.js";
+import { stroke, write } from "../core/canvas.js";
+import { count } from "../core/format.js";
+import { VERDICTS, isCulprit } from "../core/theme.js";
+import { TITLE_HEIGHT } from "./layout.js";
 
 const LEAST_READABLE = 0.4;
 const STUB_SIZE = 15;

@@ -1,6 +1,6 @@
 // How a tensor's values are spread: bars for the provider's, an outline for the CPU's.
-import { stroke, surface, write } from "./canvas.js";
-import { numberText } from "./format.js";
+import { stroke, surface, write } from "../core/canvas.js";
+import { numberText } from "../core/format.js";
 
 const AXIS_HEIGHT = 15;
 

@@ -1,8 +1,8 @@
 // The pictures of a slice: the provider's values, the CPU's, and their difference.
-import { stroke, surface, write } from "./canvas.js";
-import { h } from "./dom.js";
-import { clamp, exactText, numberText } from "./format.js";
-import { css, gradient, inkOn, rgb, scale, valueScale } from "./scales.js";
+import { stroke, surface, write } from "../core/canvas.js";
+import { h } from "../core/dom.js";
+import { clamp, exactText, numberText } from "../core/format.js";
+import { css, gradient, inkOn, rgb, scale, valueScale } from "../core/scales.js";
 
 export const SPECIAL_COLOURS = { NaN: "#ff3df2", "+Inf": "#e3001b", "-Inf": "#35f0ff", extreme: "#808080" };
 const LARGEST_CELL = [110, 44];

@@ -1,8 +1,8 @@
 // The headline, the tally of verdicts, and the way from culprit to culprit.
-import { button, fill, h, withWholeNumbers } from "./dom.js";
-import { errorText, grouped } from "./format.js";
+import { button, fill, h, withWholeNumbers } from "../core/dom.js";
+import { errorText, grouped } from "../core/format.js";
+import { VERDICTS } from "../core/theme.js";
 import { sampleMenu } from "./sample_menu.js";
-import { VERDICTS } from "./theme.js";
 
 const KEYS = "n, p: next and previous culprit\nj, k: next and previous node\n/: search\n+, -, f: zoom and fit";
 const MOST_NAMED = 3;

@@ -1,9 +1,9 @@
 // The selected node: what is wrong with it, where it ran, its tensors, attributes, passes and WGSL.
-import { button, fill, h, tabs, withWholeNumbers } from "./dom.js";
-import { errorText } from "./format.js";
+import { button, fill, h, tabs, withWholeNumbers } from "../core/dom.js";
+import { errorText } from "../core/format.js";
+import { latestAnswer } from "../core/waiting.js";
 import { badge } from "./header.js";
 import { reproducer } from "./reproducer.js";
-import { latestAnswer } from "./waiting.js";
 
 const PLACES = { gpu: "the GPU", cpu: "the CPU", host: "the host" };
 const MEANINGS = {

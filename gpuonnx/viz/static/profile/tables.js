@@ -1,6 +1,6 @@
 // The profile's tables, and the panel about the selected node.
-import { chooser, fill, h, table, tableRow } from "./dom.js";
-import { count, grouped, sizeText, timeText } from "./format.js";
+import { chooser, fill, h, table, tableRow } from "../core/dom.js";
+import { count, grouped, sizeText, timeText } from "../core/format.js";
 
 const MOST_ROWS = 500;
 const percent = (share) => `${Math.round(100 * share)}%`;

@@ -1,9 +1,9 @@
 // One slice of a tensor, with the controls that choose it.
-import { button, chooser, fill, h } from "./dom.js";
-import { clamp, grouped, indexText } from "./format.js";
+import { button, chooser, fill, h } from "../core/dom.js";
+import { clamp, grouped, indexText } from "../core/format.js";
+import { latestAnswer } from "../core/waiting.js";
 import { heatmap, layersOf } from "./heatmap.js";
 import { unpackPlane } from "./plane.js";
-import { latestAnswer } from "./waiting.js";
 
 const GRACE_MS = 150; // so that dragging a slider does not flicker
 

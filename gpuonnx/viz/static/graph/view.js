@@ -1,13 +1,13 @@
 // The graph: its controls, what is folded, and what a click does.
+import { surface } from "../core/canvas.js";
+import { button, chooser, fill, h } from "../core/dom.js";
 import { Camera } from "./camera.js";
-import { surface } from "./canvas.js";
-import { button, chooser, fill, h } from "./dom.js";
-import { COLOURINGS } from "./graph_colours.js";
-import { layOut } from "./graph_layout.js";
-import { paintGraph, stubsOf } from "./graph_paint.js";
-import { describe, itemAt, nameOf, scopeTrail, titleOf } from "./graph_pointer.js";
-import { neighbourhood, scopePaths, visibleGraph } from "./graph_scopes.js";
+import { COLOURINGS } from "./colours.js";
+import { layOut } from "./layout.js";
 import { minimap } from "./minimap.js";
+import { paintGraph, stubsOf } from "./paint.js";
+import { describe, itemAt, nameOf, scopeTrail, titleOf } from "./pointer.js";
+import { neighbourhood, scopePaths, visibleGraph } from "./scopes.js";
 
 const READABLE_ZOOM = 0.9;
 const MOST_UNFOLDED = 16;

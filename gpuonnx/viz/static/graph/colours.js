@@ -1,8 +1,8 @@
 // The ways to colour the graph. Each turns the nodes of an item into a look, { fill, line, ink, mark, note }.
-import { h } from "./dom.js";
-import { errorText, timeText } from "./format.js";
-import { blend, css, errorScale, gradient, inkOn, rgb } from "./scales.js";
-import { VERDICTS, isCulprit } from "./theme.js";
+import { h } from "../core/dom.js";
+import { errorText, timeText } from "../core/format.js";
+import { blend, css, errorScale, gradient, inkOn, rgb } from "../core/scales.js";
+import { VERDICTS, isCulprit } from "../core/theme.js";
 
 const [LEAST_POWER, MOST_POWER] = [-8, 0];
 const PLACEMENTS = { cpu: "inherited", none: "mismatch", gpu: "ok", "?": "unchecked", host: "unchecked" }; // most telling first

@@ -1,4 +1,5 @@
 // A slice as the kernel sends it, unpacked.
+import { bytesOf } from "../core/format.js";
 
 const ARRAYS = {
   bool: Uint8Array,
@@ -13,13 +14,6 @@ const ARRAYS = {
   float32: Float32Array,
   float64: Float64Array,
 };
-
-export function bytesOf(base64) {
-  const text = atob(base64);
-  const bytes = new Uint8Array(text.length);
-  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
-  return bytes;
-}
 
 const unpack = ({ dtype, data }) => new ARRAYS[dtype](bytesOf(data).buffer);
 

@@ -1,10 +1,10 @@
 // The tensor inspector: a slice, a histogram, statistics and the worst elements.
-import { chooser, fill, h, table, tableRow } from "./dom.js";
-import { clamp, count, grouped, indexText, numberText } from "./format.js";
+import { chooser, fill, h, table, tableRow } from "../core/dom.js";
+import { clamp, count, grouped, indexText, numberText } from "../core/format.js";
+import { latestAnswer } from "../core/waiting.js";
 import { SPECIAL_COLOURS } from "./heatmap.js";
 import { histogram } from "./histogram.js";
 import { sliceView } from "./slice_view.js";
-import { latestAnswer } from "./waiting.js";
 
 function comparison({ labels, size, wrong, differing }) {
   const all = count(size, "element");

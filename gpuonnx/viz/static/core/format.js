@@ -1,4 +1,4 @@
-// Numbers and names as words.
+// Formats numbers, and decodes base64.
 
 export const grouped = (number) => number.toLocaleString("en-US");
 
@@ -35,3 +35,10 @@ export function sizeText(bytes) {
 
 /** null is a time that the provider does not give truly. */
 export const timeText = (ms) => (ms === null ? "unknown" : `${Number(ms.toPrecision(3))} ms`);
+
+export function bytesOf(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  return bytes;
+}

@@ -1,7 +1,7 @@
 // The profile's charts. Each marks the selected node, and a click selects one.
-import { stroke, surface, write } from "./canvas.js";
-import { button, chooser, fill, h } from "./dom.js";
-import { clamp, numberText, sizeText } from "./format.js";
+import { stroke, surface, write } from "../core/canvas.js";
+import { button, chooser, fill, h } from "../core/dom.js";
+import { clamp, numberText, sizeText } from "../core/format.js";
 
 const [LEFT, RIGHT, TOP, BOTTOM] = [84, 14, 12, 22];
 const MARKER_REACH = 9; // pixels

@@ -1,12 +1,12 @@
 // The profile: the explorer's graph and selection, with lanes, memory and tables around them.
-import { button, fill, h, tabs } from "./dom.js";
-import { bindKeys, frame, mount } from "./frame.js";
-import { graphView } from "./graph_view.js";
-import { pageContents, themeButton } from "./offline.js";
-import { laneChart, lifetimeChart, memoryChart, reachChooser } from "./profile_charts.js";
-import { TABLES, factsPanel, policyChooser } from "./profile_tables.js";
-import { searchBox } from "./search.js";
-import { Store } from "./store.js";
+import { button, fill, h, tabs } from "../core/dom.js";
+import { bindKeys, frame, mount } from "../core/frame.js";
+import { pageContents, themeButton } from "../core/offline.js";
+import { searchBox } from "../core/search.js";
+import { Store } from "../core/store.js";
+import { graphView } from "../graph/view.js";
+import { laneChart, lifetimeChart, memoryChart, reachChooser } from "./charts.js";
+import { TABLES, factsPanel, policyChooser } from "./tables.js";
 
 /** The line on memory, with the peak's name as a button. */
 function withPeakLink(store, line) {

@@ -1,7 +1,7 @@
 // What lies at a point of the graph, and what to say about it.
-import { button, fill, h } from "./dom.js";
-import { count } from "./format.js";
-import { TITLE_HEIGHT } from "./graph_layout.js";
+import { button, fill, h } from "../core/dom.js";
+import { count } from "../core/format.js";
+import { TITLE_HEIGHT } from "./layout.js";
 
 const holds = (box, { x, y }) =>
   x >= box.left && x <= box.left + box.width && y >= box.top && y <= box.top + box.height;

@@ -1,8 +1,8 @@
 // The notebook's entry point: questions go to the kernel, and the selection is a trait.
+import { button, h } from "../core/dom.js";
+import { mount } from "../core/frame.js";
+import { Store } from "../core/store.js";
 import { explorer } from "./app.js";
-import { button, h } from "./dom.js";
-import { mount } from "./frame.js";
-import { Store } from "./store.js";
 
 const GONE = "The kernel that held this result is gone. Run the cell again.";
 

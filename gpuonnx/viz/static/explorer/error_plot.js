@@ -1,8 +1,8 @@
 // Own and total error along the graph, on a log scale.
-import { stroke, surface, write } from "./canvas.js";
-import { fill, h } from "./dom.js";
-import { clamp, errorText } from "./format.js";
-import { VERDICTS, isCulprit } from "./theme.js";
+import { stroke, surface, write } from "../core/canvas.js";
+import { fill, h } from "../core/dom.js";
+import { clamp, errorText } from "../core/format.js";
+import { VERDICTS, isCulprit } from "../core/theme.js";
 
 const [LEFT, RIGHT, TOP, BOTTOM] = [48, 12, 12, 10];
 const FLOOR = -9;

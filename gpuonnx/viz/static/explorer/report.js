@@ -1,7 +1,7 @@
 // The offline page's entry point: every answer that it has lies in the page.
+import { pageContents, themeButton } from "../core/offline.js";
+import { Store } from "../core/store.js";
 import { explorer } from "./app.js";
-import { pageContents, themeButton } from "./offline.js";
-import { Store } from "./store.js";
 
 const ABSENT =
   "This is not in the report, which holds the worst slices of the culprits' tensors. A notebook shows all.";

@@ -1,9 +1,9 @@
 // The node table. Only the rows in sight exist as elements.
-import { button, chooser, fill, h } from "./dom.js";
-import { count, errorText } from "./format.js";
+import { button, chooser, fill, h } from "../core/dom.js";
+import { count, errorText } from "../core/format.js";
+import { matcher } from "../core/search.js";
+import { VERDICTS, isCulprit } from "../core/theme.js";
 import { badge } from "./header.js";
-import { matcher } from "./search.js";
-import { VERDICTS, isCulprit } from "./theme.js";
 
 const ROW_HEIGHT = 22;
 const measured = (key) => ({

@@ -1,6 +1,6 @@
 // The whole graph in a narrow strip, with the part in sight framed. A click or a drag moves there.
-import { stroke, surface } from "./canvas.js";
-import { isCulprit } from "./theme.js";
+import { stroke, surface } from "../core/canvas.js";
+import { isCulprit } from "../core/theme.js";
 
 const MARGIN = 4;
 
