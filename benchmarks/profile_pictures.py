@@ -11,7 +11,7 @@ import timeit
 from pathlib import Path
 
 import gpuonnx
-from gpuonnx.viz.plots.errors import ShownFigure
+from gpuonnx.viz.plots.style import ShownFigure
 from tests.support.hub import downloaded
 
 

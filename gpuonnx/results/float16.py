@@ -27,7 +27,7 @@ from gpuonnx.text import count, listing, printable
 if TYPE_CHECKING:
     import pandas as pd
 
-    from gpuonnx.viz.plots.errors import ShownFigure
+    from gpuonnx.viz.plots.style import ShownFigure
 
 _MAX_LISTED = 3
 _UNFIT = [("Constants that do not fit, and are clamped or rounded to zero", True), ("Tensors that do not fit", False)]

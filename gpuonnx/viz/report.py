@@ -20,7 +20,7 @@ from gpuonnx.viz.views.view_model import ViewModel
 _SLICE_BYTES = 2_800_000  # compressed; base64 adds a third
 _MAX_SLICES = 256  # of one tensor
 _MAX_TILES = 16  # of a wrong tensor's worst slice
-_MAX_TURNED = 20_000  # up to this many elements, the first tensor can be cut along any axes
+_MAX_ANY_AXES = 20_000  # up to this many elements, the first tensor is stored sliced along every pair of axes
 
 
 def write_report(subject: ViewModel, summary: str, path: str | os.PathLike[str]) -> None:
@@ -31,23 +31,23 @@ def write_report(subject: ViewModel, summary: str, path: str | os.PathLike[str])
 
 def _page(subject: ViewModel, summary: str) -> str:
     samples = [subject.of_sample(at) for at in range(len(subject.samples))] or [subject]
-    shaders: dict[str, int] = {}  # most nodes share theirs with others
-    pool: dict[str, int] = {}  # and most answers on nodes are the same in each sample
+    shaders: dict[str, int] = {}  # deduplicated: most nodes share a shader
+    pool: dict[str, int] = {}  # deduplicated: most node details are the same in every sample
     runs = []
-    for sample, room in zip(samples, _shares(samples), strict=True):
+    for sample, budget in zip(samples, _budgets(samples), strict=True):
         answers = QueryHandler(sample)
         nodes = [(["node", at], answers.answer(["node", at])) for at in range(len(sample.judgements))]
         for _, node in nodes:
             node["shaders"] = [shaders.setdefault(source, len(shaders)) for source in node.get("shaders", ())]
-        answered = [*nodes, *_tensor_answers(answers, room)]
+        answered = [*nodes, *_tensor_answers(answers, budget)]
         places = [(question, pool.setdefault(json.dumps(answer), len(pool))) for question, answer in answered]
         runs.append(overview(sample) | {"answers": places})
     contents = {"runs": runs, "first": subject.sample, "pool": list(map(json.loads, pool)), "shaders": list(shaders)}
     return offline_page("explorer/report", subject.headline, summary, contents)
 
 
-def _shares(samples: Sequence[ViewModel]) -> list[float]:
-    """The bytes of slices for each. A sample with a culprit gets the most."""
+def _budgets(samples: Sequence[ViewModel]) -> list[float]:
+    """Each sample's byte budget for slices. Samples with a culprit get more."""
     weights = [8 if sample.culprits else 1 for sample in samples]
     return [_SLICE_BYTES * weight / sum(weights) for weight in weights]
 
@@ -59,33 +59,35 @@ def offline_page(entry: str, title: str, summary: str, contents: Json) -> str:
         title=html.escape(title),
         summary=html.escape(summary),
         style=style(),
-        # In base64, no name from the model can end the element that holds it.
+        # In base64, no name from the model can close the element that holds it.
         contents=base64.b64encode(gzip.compress(json.dumps(contents).encode(), 6, mtime=0)).decode(),
         script=code,
         script_hash=base64.b64encode(hashlib.sha256(code.encode()).digest()).decode(),
     )
 
 
-def _tensor_answers(answers: QueryHandler, room: float) -> list[Answered]:
-    """Every chosen tensor's summary, and slices while there is room: the worst of each, then the others."""
+def _tensor_answers(answers: QueryHandler, budget: float) -> list[Answered]:
+    """Every chosen tensor's summary, and as many slices as fit the budget, each tensor's worst first."""
     kept: dict[str, Answered] = {}
 
     def keep(answered: Answered) -> bool:
-        nonlocal room
+        nonlocal budget
         key, is_slice = json.dumps(answered[0]), answered[0][0] == "plane"
-        if key not in kept and is_slice and room > 0:
-            room -= len(zlib.compress(json.dumps(answered).encode(), 1))
-        if room > 0 or not is_slice:
+        if key not in kept and is_slice and budget > 0:
+            budget -= len(zlib.compress(json.dumps(answered).encode(), 1))
+        if budget > 0 or not is_slice:
             kept[key] = answered
-        return room > 0
+        return budget > 0
 
     summaries = []
     for question in _tensor_questions(answers.subject):
-        summary, *worst_slice = answers.with_sequel(question) if room > 0 else [(question, answers.answer(question))]
+        summary, *worst_slice = (
+            answers.with_follow_ups(question) if budget > 0 else [(question, answers.answer(question))]
+        )
         summaries += [summary] if worst_slice else []
         for answered in [summary, *worst_slice]:
             keep(answered)
-    small = [(question, summary) for question, summary in summaries[:1] if summary["size"] <= _MAX_TURNED]
+    small = [(question, summary) for question, summary in summaries[:1] if summary["size"] <= _MAX_ANY_AXES]
     more = chain(
         *(answers.close_ups(question, summary) for question, summary in summaries),
         *(answers.tiles(question, summary, _MAX_TILES) for question, summary in summaries if summary["wrong"]),

@@ -23,7 +23,7 @@ def explored(result):
     questions = [["node", at] for at in range(len(subject.judgements))]
     names = [*record.tensors, *record.graph.weights]
     questions += [tensor_question(name, basis) for name in names for basis in ("own", "total")]
-    return overview(subject), [answer for question in questions for answer in answers.with_sequel(question)]
+    return overview(subject), [answer for question in questions for answer in answers.with_follow_ups(question)]
 
 
 def shown(result):

@@ -19,7 +19,7 @@ from tests.viz.models import patched, setting
 
 def opened(result, name="y", basis="own", item=0):
     """The tensor's summary and its opening slice, as the page receives them."""
-    answered = list(QueryHandler(result._view_model).with_sequel([*tensor_question(name, basis)[:3], item]))
+    answered = list(QueryHandler(result._view_model).with_follow_ups([*tensor_question(name, basis)[:3], item]))
     return [answer for _, answer in json.loads(json.dumps(answered, allow_nan=False))]
 
 

@@ -5,15 +5,14 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from gpuonnx.fixes.float16.ranges import LARGEST, SMALLEST, Range
-from gpuonnx.viz.plots.errors import ShownFigure
-from gpuonnx.viz.plots.style import BLUE, GREEN, GREY, RED, add_legend, canvas, short
+from gpuonnx.viz.plots.style import BLUE, GREEN, GREY, RED, ShownFigure, add_legend, canvas, short
 
-_LOWEST, _HIGHEST = 1e-12, 1e9  # a mask of -3.4e38 would flatten the rest
+_Y_MIN, _Y_MAX = 1e-12, 1e9  # a mask of -3.4e38 would flatten the rest
 
 
 def headroom_figure(ranges: Sequence[Range], keep: Collection[str]) -> ShownFigure:
     shown = [each for each in ranges if each.largest]
-    places, heights = np.arange(len(shown)), np.clip([each.largest for each in shown], _LOWEST, _HIGHEST)
+    places, heights = np.arange(len(shown)), np.clip([each.largest for each in shown], _Y_MIN, _Y_MAX)
     figure, axes = canvas("Headroom against float16", height=3.8, left=0.1)
     axes.set(yscale="log", xlabel="float32 tensors, in running order", ylabel="largest magnitude")
     axes.axhspan(SMALLEST, LARGEST, color=GREEN, alpha=0.1, linewidth=0, label="float16's range")
@@ -32,21 +31,21 @@ def headroom_figure(ranges: Sequence[Range], keep: Collection[str]) -> ShownFigu
     fitting = [at for at in places if shown[at].status == "fits"]
     first_unfit = sorted(unfit, key=lambda at: not kept[at])[:1]
     tightest = sorted(fitting, key=lambda at: shown[at].headroom)[:1]
-    for side, at in enumerate(sorted(first_unfit + tightest)):
+    for corner, at in enumerate(sorted(first_unfit + tightest)):
         axes.annotate(
             f"{short(shown[at].tensor)}: {shown[at].largest:.3g}",
             (at, heights[at]),
-            ((0.01, 0.99)[side], 0.99),  # in the two corners, so that their lines never cross
+            ((0.01, 0.99)[corner], 0.99),  # in the two corners, so that their lines never cross
             textcoords="axes fraction",
-            ha=("left", "right")[side],
+            ha=("left", "right")[corner],
             va="top",
             fontsize=9,
             arrowprops={"arrowstyle": "-", "color": "#666666", "linewidth": 0.7, "relpos": (0.5, 0)},
             parse_math=False,
             usetex=False,
         )
-    axes.set_ylim(_LOWEST / 10, _HIGHEST * 1e4)
-    ticks = {_LOWEST: "≤1e-12", SMALLEST: "6e-8", 1e-4: "1e-4", 1.0: "1", LARGEST: "65,504", _HIGHEST: "≥1e9"}
+    axes.set_ylim(_Y_MIN / 10, _Y_MAX * 1e4)
+    ticks = {_Y_MIN: "≤1e-12", SMALLEST: "6e-8", 1e-4: "1e-4", 1.0: "1", LARGEST: "65,504", _Y_MAX: "≥1e9"}
     axes.set_yticks(list(ticks), list(ticks.values()))
     axes.minorticks_off()
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]

@@ -1,4 +1,4 @@
-"""Pictures of GPU memory."""
+"""Plots of GPU memory."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,6 @@ from matplotlib.ticker import MaxNLocator
 from gpuonnx.analysis.profile.allocator_sim import Usage
 from gpuonnx.runtime.profiling.data import Allocation
 from gpuonnx.text import count, size_text
-from gpuonnx.viz.plots.errors import ShownFigure
 from gpuonnx.viz.plots.style import (
     BLUE,
     GREEN,
@@ -17,6 +16,7 @@ from gpuonnx.viz.plots.style import (
     ORANGE,
     PURPLE,
     RED,
+    ShownFigure,
     add_legend,
     canvas,
     label_rows,
@@ -52,7 +52,7 @@ def _from_baseline(usage: Usage, unit_name: str) -> str:
 def lifetime_figure(usage: Usage) -> ShownFigure:
     """Rows are equally tall, or a few large buffers would hide all the others."""
     figure, axes = canvas(f"Lifetimes, a row for each run-time buffer: {usage.label}", 4.4, 0.1)
-    sizes = {held.buffer: held.reserved for held in usage.requests}
+    sizes = {each.buffer: each.reserved for each in usage.requests}
     rows = {buffer: row for row, buffer in enumerate(sorted(sizes, key=sizes.__getitem__))}
     for kind, colour in _KINDS.items():
         spans = [(h.birth, h.death + 1, rows[h.buffer]) for h in usage.requests if h.kind == kind]
@@ -70,17 +70,17 @@ def lifetime_figure(usage: Usage) -> ShownFigure:
 
 
 def alive_figure(alive: Sequence[Allocation], node: str, label: str) -> ShownFigure:
-    """Weights are the same at every node, so only their sum is told."""
-    others = [held for held in alive if held.kind != "weight"]
-    shown, total = others[:_MAX_ROWS], sum(held.requested for held in others)
+    """Weights are the same at every node, so only their sum is shown."""
+    others = [each for each in alive if each.kind != "weight"]
+    shown, total = others[:_MAX_ROWS], sum(each.requested for each in others)
     figure, axes = canvas(f"Alive at {short(node)}: {label}", 1.5 + 0.2 * len(shown), 0.34)
-    unit, unit_name = unit_for(max((held.requested for held in shown), default=0))
+    unit, unit_name = unit_for(max((each.requested for each in shown), default=0))
     for kind, colour in _KINDS.items():
-        if places := [at for at, held in enumerate(shown) if held.kind == kind]:
+        if places := [at for at, each in enumerate(shown) if each.kind == kind]:
             bars = axes.barh(places, [shown[at].requested / unit for at in places], color=colour, label=kind)
             axes.bar_label(bars, [size_text(shown[at].requested) for at in places], padding=3, fontsize=8)
-    label_rows(axes, [held.tensor for held in shown])
-    weights = size_text(sum(held.requested for held in alive) - total)
+    label_rows(axes, [each.tensor for each in shown])
+    weights = size_text(sum(each.requested for each in alive) - total)
     sums = f"{size_text(total)} in {count(len(others), 'tensor')}, beside {weights} of weights"
     axes.set(xlabel=f"{unit_name} ({sums})", xmargin=0.12)
     add_legend(figure, axes)

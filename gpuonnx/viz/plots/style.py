@@ -1,12 +1,25 @@
-"""What the profile's figures share."""
+"""Colours and helpers that the figures share."""
+
+import io
+import warnings
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from gpuonnx.text import printable
-from gpuonnx.viz.plots.errors import ShownFigure
 
 BLUE, SKY, ORANGE, RED, GREEN, PURPLE, GREY = "#0072B2 #56B4E9 #E69F00 #D55E00 #009E73 #CC79A7 #BBBBBB".split()  # noqa: SIM905
-_LONGEST_LABEL = 38
+
+
+class ShownFigure(Figure):
+    """A figure that a notebook shows without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from")  # a node's name may be in any script
+            self.savefig(picture, format="png", dpi=100, facecolor="white")
+        return picture.getvalue()
 
 
 def canvas(title: str, height: float = 3.4, left: float = 0.09) -> tuple[ShownFigure, Axes]:
@@ -27,9 +40,9 @@ def add_legend(figure: ShownFigure, axes: Axes) -> None:
             text.set(parse_math=False, usetex=False)
 
 
-def short(name: str) -> str:
+def short(name: str, max_length: int = 38) -> str:
     name = printable(name).replace("\n", "\\n")
-    return name if len(name) <= _LONGEST_LABEL else f"…{name[-_LONGEST_LABEL:]}"
+    return name if len(name) <= max_length else f"…{name[-max_length:]}"
 
 
 def label_rows(axes: Axes, names: list[str]) -> None:

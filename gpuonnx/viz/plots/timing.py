@@ -1,4 +1,4 @@
-"""Pictures of where a run's time goes."""
+"""Plots of where a run's time goes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,8 +7,7 @@ import numpy as np
 
 from gpuonnx.analysis.profile.timeline import lanes
 from gpuonnx.runtime.profiling.data import Measurement
-from gpuonnx.viz.plots.errors import ShownFigure
-from gpuonnx.viz.plots.style import BLUE, GREEN, GREY, ORANGE, RED, SKY, add_legend, canvas, label_rows
+from gpuonnx.viz.plots.style import BLUE, GREEN, GREY, ORANGE, RED, SKY, ShownFigure, add_legend, canvas, label_rows
 
 # The lane, colour and label of each kind of bar. Later ones are drawn over earlier ones.
 _BARS = {

@@ -1,4 +1,4 @@
-"""A tensor, alone or beside a reference, reduced to what fits on a screen without losing its worst elements."""
+"""Downsamples a tensor, and its reference if any, to screen size without losing its worst elements."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,10 @@ import numpy as np
 from gpuonnx.analysis.numerics.metrics import distance, mask_values, typical_size, widened
 from gpuonnx.graph.values import Array
 
-MAX_CELLS = 128
-"""Along each side of a plane."""
+MAX_CELLS = 128  # along each side of a plane
 _BINS = 40
 _TINY = 1e-300
-_SURELY_ORDINARY = 1e3
+_MAX_ORDINARY = 1e3
 
 Index = tuple[int, ...]
 Window = tuple[int, int]  # the first row and column of a part that is shown element by element
@@ -21,7 +20,7 @@ Window = tuple[int, int]  # the first row and column of a part that is shown ele
 
 @dataclass(frozen=True, eq=False)
 class Plane:
-    """A grid of cells. Each stands for a block of elements, and holds the most notable of them."""
+    """A grid of cells. Each covers a block of elements, and holds the worst or largest of them."""
 
     rows: Array  # the row and column that each cell's element comes from
     columns: Array
@@ -55,17 +54,17 @@ class TensorView:
         error = self.gap / (np.where(np.isfinite(exact), np.abs(exact), 0) + typical_size(exact) + _TINY)
         return np.asarray(error if self.wrong is None else np.where(self.wrong, error, -1 / (error + _TINY)))
 
-    def notable(self, most: int) -> list[Index]:
-        """The worst elements, or without any error the largest, in falling order."""
+    def notable(self, limit: int) -> list[Index]:
+        """The worst elements, or without any error the largest, in descending order."""
         scores = self._notability.ravel()
         marked = self.gap if self.wrong is None else self.wrong
-        most = min(most, scores.size if marked is None else int(np.count_nonzero(marked)))  # these score highest
-        least = np.partition(scores, -most)[-most]
-        candidates = np.concatenate([np.flatnonzero(scores > least), np.flatnonzero(scores == least)[:most]])
+        limit = min(limit, scores.size if marked is None else int(np.count_nonzero(marked)))  # these score highest
+        threshold = np.partition(scores, -limit)[-limit]
+        candidates = np.concatenate([np.flatnonzero(scores > threshold), np.flatnonzero(scores == threshold)[:limit]])
         ranked = candidates[np.argsort(-scores[candidates], kind="stable")]
         found = [tuple(int(at) for at in np.unravel_index(flat, self.got.shape)) for flat in ranked]
         first = [] if self.known_worst is None else [self.known_worst]
-        return list(dict.fromkeys(first + found))[:most]
+        return list(dict.fromkeys(first + found))[:limit]
 
     def opening_axes(self) -> tuple[int | None, int | None]:
         """The last two axes that are longer than 1, as rows and columns."""
@@ -73,11 +72,11 @@ class TensorView:
         rows, columns = [None, None, *long][-2:]
         return rows, columns
 
-    def slices(self, rows: int | None, columns: int | None, most: int) -> list[Index]:
+    def slices(self, rows: int | None, columns: int | None, limit: int) -> list[Index]:
         """An index into each plane along these axes, the worst plane first."""
         shown = tuple(axis for axis in (rows, columns) if axis is not None)
         worst = np.asarray(self._notability.max(shown, keepdims=True))
-        ranked = np.argsort(-worst.ravel(), kind="stable")[:most]
+        ranked = np.argsort(-worst.ravel(), kind="stable")[:limit]
         return [tuple(int(at) for at in np.unravel_index(flat, worst.shape)) for flat in ranked]
 
     def plane(self, rows: int | None, columns: int | None, index: Sequence[int], window: Window | None) -> Plane:
@@ -108,20 +107,20 @@ def _best_of_blocks(scores: Array) -> tuple[tuple[int, int], Array, Array]:
 
 
 def ordinary(values: Array) -> Array:
-    """The elements that may set a scale, flat and in float64: no NaN, infinity or attention-mask value."""
+    """The elements that set a colour scale, flat and in float64: all but NaN, Inf and attention-mask values."""
     exact = widened(values).ravel()
-    if exact.min() > -_SURELY_ORDINARY and exact.max() < _SURELY_ORDINARY:
+    if exact.min() > -_MAX_ORDINARY and exact.max() < _MAX_ORDINARY:
         return exact
     finite = exact[np.isfinite(exact)]
     plain = finite[~mask_values(finite)]
     return plain if plain.size else finite
 
 
-def histograms(samples: Sequence[Array], whole: bool) -> tuple[float, float, list[list[int]]]:
-    """The common range of finite samples, and the counts of each. Few `whole` numbers get a bin each."""
+def histograms(samples: Sequence[Array], is_integer: bool) -> tuple[float, float, list[list[int]]]:
+    """The common range of finite samples, and the counts of each. A small range of integers gets a bin per value."""
     filled = [sample for sample in samples if sample.size] or [np.zeros(1)]
     low, high = min(float(s.min()) for s in filled), max(float(s.max()) for s in filled)
-    bins = int(high - low) + 1 if low == high or (whole and high - low < _BINS) else _BINS
-    span = (high / 2 - low / 2) or 1  # halves, since the whole range of float64 is not a float64
+    bins = int(high - low) + 1 if low == high or (is_integer and high - low < _BINS) else _BINS
+    span = (high / 2 - low / 2) or 1  # halved, since high - low may overflow float64
     places = (np.minimum((sample / 2 - low / 2) / span * bins, bins - 1).astype(np.intp) for sample in samples)
     return low, high, [np.bincount(place, minlength=bins).tolist() for place in places]

@@ -1,4 +1,4 @@
-"""What the pattern of a mismatch says. A hint is a checked fact about the tensors, never a guess at the cause."""
+"""Describes patterns in a mismatch. A hint is a checked fact about the tensors, never a guess at the cause."""
 
 from collections.abc import Iterator
 
@@ -9,12 +9,12 @@ from gpuonnx.analysis.numerics.metrics import is_numeric, typical_size, widened
 from gpuonnx.graph.values import FLOATS, HALF_FLOATS, Array, DType, limits
 from gpuonnx.text import count, shape_text
 
-# A region is named only if this much of it is wrong. Not all: a dropped write is right wherever the truth is 0.
-_FILLED = 0.4
+# A region is named only if this much of it is wrong. Not all: a dropped write is right wherever the reference is 0.
+_MIN_WRONG_SHARE = 0.4
 # A shorter run of right elements at the start is likely to be chance.
 _MIN_PREFIX = 16
-# A law must account for all but this share of the error.
-_UNEXPLAINED = 0.1
+# A scale, offset or reordering must account for all but this share of the error.
+_MAX_UNEXPLAINED = 0.1
 _MIN_SAMPLES = 3
 
 
@@ -24,11 +24,11 @@ def hints(mismatch: Mismatch) -> list[str]:
         return []
     with np.errstate(all="ignore"):
         if wrong is None:
-            return list(_misshapen(got, expected))
-        return [*_places(wrong), *_values(got, expected, wrong)]
+            return list(_wrong_shape_or_dtype(got, expected))
+        return [*_locations(wrong), *_values(got, expected, wrong)]
 
 
-def _misshapen(got: Array, expected: Array) -> Iterator[str]:
+def _wrong_shape_or_dtype(got: Array, expected: Array) -> Iterator[str]:
     if got.size == expected.size > 0 and _fit_float64(got, expected):
         have, want, rounding = widened(got).ravel(), widened(expected).ravel(), _rounding(expected.dtype)
         if _close(have, want, rounding):
@@ -37,7 +37,7 @@ def _misshapen(got: Array, expected: Array) -> Iterator[str]:
             yield "These are the right values in another order."
 
 
-def _places(wrong: Array) -> Iterator[str]:
+def _locations(wrong: Array) -> Iterator[str]:
     total = int(wrong.sum())
     if total == wrong.size:
         return
@@ -50,13 +50,13 @@ def _places(wrong: Array) -> Iterator[str]:
     rest = wrong.size - first
     if first and total == rest:
         yield f"Everything from flat index {first:,} on is wrong, and everything before it is right."
-    elif first >= _MIN_PREFIX and total >= _FILLED * rest and not along_axes:
+    elif first >= _MIN_PREFIX and total >= _MIN_WRONG_SHARE * rest and not along_axes:
         yield f"Everything before flat index {first:,} is right. From there on, {total:,} of {rest:,} are wrong."
 
 
 def _along_axes(wrong: Array, total: int) -> Iterator[str]:
     hits = [np.flatnonzero(wrong.any(tuple(set(range(wrong.ndim)) - {axis}))) for axis in range(wrong.ndim)]
-    if total < _FILLED * np.prod([hit.size for hit in hits]):
+    if total < _MIN_WRONG_SHARE * np.prod([hit.size for hit in hits]):
         return
     for axis, (hit, size) in enumerate(zip(hits, wrong.shape, strict=True)):
         noun = _noun(axis, wrong.ndim)
@@ -71,7 +71,7 @@ def _along_axes(wrong: Array, total: int) -> Iterator[str]:
 
 
 def _edges(wrong: Array, total: int) -> Iterator[str]:
-    """The L that a tiled kernel leaves when it mishandles partial tiles."""
+    """Detects errors in only the last rows and columns, as a kernel that mishandles partial tiles causes."""
     if wrong.ndim < 2:
         return
     plane = np.asarray(wrong.reshape(-1, *wrong.shape[-2:]).any(0))
@@ -79,7 +79,7 @@ def _edges(wrong: Array, total: int) -> Iterator[str]:
     rows = height - int(plane[:, 0].argmax())
     columns = width - int(plane[0].argmax())
     inner = plane[: height - rows, : width - columns]
-    is_filled = total >= _FILLED * wrong.size * (1 - inner.size / plane.size)
+    is_filled = total >= _MIN_WRONG_SHARE * wrong.size * (1 - inner.size / plane.size)
     if inner.size >= plane.size / 4 and not inner.any() and is_filled:
         yield f"Errors lie only in the last {_several(rows, 'row')} and the last {_several(columns, 'column')}."
 
@@ -106,8 +106,8 @@ def _values(got: Array, expected: Array, wrong: Array) -> Iterator[str]:
         yield f"Every wrong value is {got[wrong][0]!s}."
     elif not (np.isfinite(have).all() and np.isfinite(want).all() and _fit_float64(got, expected)):
         return
-    elif law := _reordering(got, expected, have, want, rounding) or _constant_law(have, want, rounding):
-        yield law
+    elif pattern := _reordering(got, expected, have, want, rounding) or _scale_or_offset(have, want, rounding):
+        yield pattern
     else:
         yield from _row_factors(widened(got), widened(expected), wrong, rounding)
 
@@ -123,7 +123,7 @@ def _reordering(got: Array, expected: Array, have: Array, want: Array, rounding:
     return "These are the right values in another order."
 
 
-def _constant_law(have: Array, want: Array, rounding: float) -> str:
+def _scale_or_offset(have: Array, want: Array, rounding: float) -> str:
     if have.size < _MIN_SAMPLES or want.min() == want.max():  # then a factor and an offset would both fit
         return ""
     factor, offset = np.vdot(have, want) / np.vdot(want, want), np.median(have - want)
@@ -135,13 +135,13 @@ def _constant_law(have: Array, want: Array, rounding: float) -> str:
 
 
 def _row_factors(got: Array, expected: Array, wrong: Array, rounding: float) -> Iterator[str]:
-    """What a wrong sum or norm leaves behind."""
+    """Detects a separate scale factor for each row, as a wrong sum or norm causes."""
     if got.ndim < 2 or got.shape[-1] < _MIN_SAMPLES:
         return
     have, want = got[wrong.any(-1)], expected[wrong.any(-1)]
     factors = (have * want).sum(-1, keepdims=True) / (want * want).sum(-1, keepdims=True)
-    is_telling = np.median(np.count_nonzero(want, axis=-1)) >= _MIN_SAMPLES
-    if is_telling and _explains(have, factors * want, have - want, rounding):
+    has_enough_samples = np.median(np.count_nonzero(want, axis=-1)) >= _MIN_SAMPLES
+    if has_enough_samples and _explains(have, factors * want, have - want, rounding):
         yield (
             "Each wrong row (along the last axis) is the right one times a factor of its own, "
             f"from {factors.min():.6g} to {factors.max():.6g}."
@@ -149,13 +149,13 @@ def _row_factors(got: Array, expected: Array, wrong: Array, rounding: float) -> 
 
 
 def _fit_float64(*tensors: Array) -> bool:
-    """It cannot tell large integers apart."""
+    """Whether float64 represents every element exactly, which large integers prevent."""
     return all(values.dtype.kind not in "iu" or np.abs(widened(values)).max() < 2**53 for values in tensors)
 
 
 def _explains(have: Array, predicted: Array, error: Array, rounding: float) -> bool:
     residue = np.abs(have - predicted).max()
-    return _close(have, predicted, rounding) and bool(residue <= _UNEXPLAINED * np.abs(error).max())
+    return _close(have, predicted, rounding) and bool(residue <= _MAX_UNEXPLAINED * np.abs(error).max())
 
 
 def _close(have: Array, want: Array, rounding: float) -> bool:

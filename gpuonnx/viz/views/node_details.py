@@ -19,8 +19,8 @@ def node_details(subject: ViewModel, position: int) -> Json:
     node, kernel_log = judgement.step.node, judgement.step.kernel_log
     inputs, outputs = ([_tensor(subject, name) for name in names if name] for names in (node.reads, node.outputs))
     shown = [*filter(None, [subject.first_tensors.get(node.name)]), *judgement.together]
-    shown += [*(wrong.tensor for wrong in judgement.mismatches), *_magnified(subject, position)]
-    shown += [tensor["name"] for tensor in outputs + inputs if tensor["held"]]
+    shown += [*(wrong.tensor for wrong in judgement.mismatches), *_unstable_outputs(subject, position)]
+    shown += [tensor["name"] for tensor in outputs + inputs if tensor["available"]]
     return {
         "operator": node.operator,
         "opset": node.opset,
@@ -41,14 +41,14 @@ def node_details(subject: ViewModel, position: int) -> Json:
     }
 
 
-def _magnified(subject: ViewModel, position: int) -> list[str]:
+def _unstable_outputs(subject: ViewModel, position: int) -> list[str]:
     """The outputs of an unstable node, the furthest from the CPU's first. Indices win a tie."""
-    done, record, cpu_run = subject.judgements[position], subject.record, subject.cpu_run
-    if done.verdict != "unstable" or cpu_run is None:
+    judged, record, cpu_run = subject.judgements[position], subject.record, subject.cpu_run
+    if judged.verdict != "unstable" or cpu_run is None:
         return []
-    held = (name for name in done.step.node.outputs if name in record.tensors and name in cpu_run.tensors)
+    captured = (name for name in judged.step.node.outputs if name in record.tensors and name in cpu_run.tensors)
     return sorted(
-        held, key=lambda name: (-error_of(record.value(name), cpu_run.value(name)), is_float(cpu_run.value(name)))
+        captured, key=lambda name: (-error_of(record.value(name), cpu_run.value(name)), is_float(cpu_run.value(name)))
     )
 
 
@@ -80,4 +80,4 @@ def _tensor(subject: ViewModel, name: str) -> Json:
         text = f"weight{shape_text(record.graph.weights.shape(name))}"
     else:
         text = "not captured" if name in record.uncaptured else "not computed"
-    return {"name": name, "text": text, "held": record.has(name), "producer": subject.producers.get(name)}
+    return {"name": name, "text": text, "available": record.has(name), "producer": subject.producers.get(name)}

@@ -1,4 +1,4 @@
-"""All that the front end knows of a run before it asks: a few facts for each node, in columns."""
+"""The overview of a run that the front end starts from: a few facts for each node, in columns."""
 
 import math
 from typing import Any
@@ -13,8 +13,8 @@ Json = dict[str, Any]
 
 def overview(subject: ViewModel) -> Json:
     record, judgements, producers = subject.record, subject.judgements, subject.producers
-    nodes = [done.step.node for done in judgements]
-    reasons = {reason: at for at, reason in enumerate(dict.fromkeys(done.reason for done in judgements))}
+    nodes = [judged.step.node for judged in judgements]
+    reasons = {reason: at for at, reason in enumerate(dict.fromkeys(judged.reason for judged in judgements))}
     feeds = [
         given.name for given in record.graph.inputs if given.name in record.tensors and given.name not in producers
     ]
@@ -47,15 +47,15 @@ def overview(subject: ViewModel) -> Json:
                 sorted({producers[name] for name in _drawn_reads(node) if name in producers}) for node in nodes
             ],
             "isExit": [node.exit is not None for node in nodes],
-            "groupSize": [len(done.group) for done in judgements],
-            "placement": [_placement(done.step, record) for done in judgements],
-            "verdict": [done.verdict for done in judgements],
-            "reason": [reasons[done.reason] for done in judgements],
-            "computedIn": [done.computed_in if done.lowerings else "" for done in judgements],
-            "impact": [number(done.impact, 4) for done in judgements],
-            "own": [number(done.own_error, 4) for done in judgements],
-            "total": [number(done.total_error, 4) for done in judgements],
-            "ratio": [number(done.bound_ratio, 4) for done in judgements],
+            "groupSize": [len(judged.group) for judged in judgements],
+            "placement": [_placement(judged.step, record) for judged in judgements],
+            "verdict": [judged.verdict for judged in judgements],
+            "reason": [reasons[judged.reason] for judged in judgements],
+            "computedIn": [judged.computed_in if judged.lowerings else "" for judged in judgements],
+            "impact": [number(judged.impact, 4) for judged in judgements],
+            "own": [number(judged.own_error, 4) for judged in judgements],
+            "total": [number(judged.total_error, 4) for judged in judgements],
+            "ratio": [number(judged.bound_ratio, 4) for judged in judgements],
         },
         "inputs": [{"tensor": name, "result": described(name), "nodes": readers[name]} for name in feeds],
         "outputs": [
@@ -73,14 +73,14 @@ def _culprits_elsewhere(subject: ViewModel) -> list[tuple[str, int]]:
 
 
 def _placement(step: NodeRecord, record: RunRecord) -> str:
-    """Bare tensors of another program have no provider, and do not tell where a node ran."""
+    """A run built from another program's tensors has no provider, so its placements are unknown."""
     if not step.reached:
         return "none"
     return step.placement if record.provider or step.placement == "host" else "?"
 
 
 def _drawn_reads(node: Node) -> tuple[str, ...]:
-    """What is left of a node whose body has run only passes the body's results on."""
+    """The inputs to draw edges for. A node whose subgraph has run only passes on that subgraph's outputs."""
     return node.inputs[: len(node.outputs)] if node.exit else node.reads
 
 

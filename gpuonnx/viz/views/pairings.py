@@ -1,4 +1,4 @@
-"""What the inspector can show a tensor beside, and what to call each side."""
+"""The references that the inspector can compare a tensor with, and their labels."""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,7 @@ from gpuonnx.graph.values import Array, Value
 from gpuonnx.runtime.record import RunRecord
 from gpuonnx.viz.views.view_model import ViewModel
 
-_REPLACED = "You replaced this tensor, and both runs go on from the replacement."
+_REPLACED = "You replaced this tensor, and both runs continue from the replacement."
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +26,11 @@ class Pairing:
 
 
 def pairings(subject: ViewModel, name: str) -> dict[str, Pairing]:
-    """By basis. The one that decided a verdict comes first."""
+    """The tensor's pairings by basis. The one that decided a verdict comes first."""
     record, cpu_run = subject.record, subject.cpu_run
     if not record.has(name):
-        fate = "captured" if name in record.uncaptured else "computed"
-        raise UnknownTensorError(f"The tensor {name!r} was not {fate}.")
+        missing = "captured" if name in record.uncaptured else "computed"
+        raise UnknownTensorError(f"The tensor {name!r} was not {missing}.")
     alone = Pairing(record.value(name), *_origin(subject, name))
     found = _evidence(subject, name, alone)
     if name in subject.replaced:
@@ -43,7 +43,7 @@ def pairings(subject: ViewModel, name: str) -> dict[str, Pairing]:
         other = "Stand-in for run a" if _has_failed(cpu_run, name) else "Run a"
         if name in cpu_run.tensors or name in subject.producers:  # not the weights that both share
             found["total"] = replace(shown, title="run a", expected=cpu_run.value(name), other=other)
-    # The reference run adopts what it cannot compute, and a tensor that equals itself proves nothing.
+    # The reference run copies the tensors that it cannot compute, and comparing those would prove nothing.
     elif cpu_run and cpu_run.tensors.get(name, alone.got) is not alone.got:
         found["total"] = replace(shown, title="CPU reference run", expected=cpu_run.tensors[name], other="CPU")
     first = next(iter(found.values()), alone)
@@ -53,10 +53,10 @@ def pairings(subject: ViewModel, name: str) -> dict[str, Pairing]:
 
 
 def _evidence(subject: ViewModel, name: str, alone: Pairing) -> dict[str, Pairing]:
-    """The tensor as a culprit made or read it."""
-    if done := subject.together.get(name):
-        got, wrong = done.together[name], done.wrong_together.get(name)
-        want = subject.record.with_values(done.evidence).value(name)
+    """The tensor as it was when a culprit wrote or read it."""
+    if judged := subject.together.get(name):
+        got, wrong = judged.together[name], judged.wrong_together.get(name)
+        want = subject.record.with_values(judged.evidence).value(name)
         worst = furthest(got, want, wrong) if is_numeric(got) and are_comparable(got, want) and got.size else None
         labels = f"{alone.label}, as one model", f"{alone.label}, node by node"
         return {"own": Pairing(got, labels[0], "", "the run node by node", want, labels[1], wrong, worst)}
@@ -65,8 +65,8 @@ def _evidence(subject: ViewModel, name: str, alone: Pairing) -> dict[str, Pairin
         facts = {"expected": mismatch.expected, "wrong": mismatch.wrong, "worst": worst}
         return {"own": replace(alone, got=mismatch.got, title="CPU on the same inputs", **facts)}
     culprits = (subject.judgements[at] for at in subject.culprits if name in subject.replaced)
-    if done := next((done for done in culprits if name in done.evidence), None):
-        return {"own": replace(alone, got=done.evidence[name], title="nothing: as the culprit met it")}
+    if judged := next((judged for judged in culprits if name in judged.evidence), None):
+        return {"own": replace(alone, got=judged.evidence[name], title="nothing: as the culprit saw it")}
     return {}
 
 
@@ -81,7 +81,7 @@ def _has_failed(record: RunRecord, name: str) -> bool:
 
 
 def _origin(subject: ViewModel, name: str) -> tuple[str, str]:
-    """What computed the tensor, in a word and in a sentence. Only what the GPU made is labelled GPU."""
+    """A label and a note on what computed the tensor. Only a tensor that the GPU computed is labelled GPU."""
     step = subject.judgements[subject.producers[name]].step if name in subject.producers else None
     if step and (step.failed or not step.reached):
         where = " in run b" * subject.is_two_runs

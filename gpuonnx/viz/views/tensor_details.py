@@ -17,11 +17,11 @@ from gpuonnx.viz.views.view_model import ViewModel
 
 _MAX_NOTABLE = 6
 _MAX_TEXTS = 100
-_LONGEST_TEXT = 300
+_MAX_TEXT_LENGTH = 300
 
 
 class TensorDetails:
-    """`basis` names one of the tensor's pairings, and gives way to the first. `item` picks from a sequence."""
+    """`basis` names one of the tensor's pairings; the default is the first. `item` picks from a sequence."""
 
     def __init__(self, subject: ViewModel, name: str, basis: str, item: int) -> None:
         self._pairings = pairings(subject, name)
@@ -33,14 +33,14 @@ class TensorDetails:
             got = got[item]
             expected = expected[item] if isinstance(expected, list) and item < len(expected) else None
         if expected is not None and not are_comparable(got, expected):
-            giver = "The CPU" if pairing.other == "CPU" else pairing.other
-            self._note = f"{giver} gives {describe(expected)}, so the two cannot be compared by element."
+            source = "The CPU" if pairing.other == "CPU" else pairing.other
+            self._note = f"{source} gives {describe(expected)}, so the two cannot be compared by element."
             expected = None
         self._got, self._expected = got, expected
 
     @cached_property
     def view(self) -> TensorView | None:
-        """None for what has no picture: text, maps and empty tensors."""
+        """None for values that have no heatmap: text, maps and empty tensors."""
         if not is_numeric(self._got) or not self._got.size:
             return None
         return TensorView(self._got, self._expected, self._pairing.wrong, self._pairing.worst)
@@ -59,7 +59,7 @@ class TensorDetails:
         if view is None:
             return facts | {"texts": [_texts(value) for value in both], "size": int(getattr(self._got, "size", 0))}
         samples, notable = [ordinary(values) for values in both], view.notable(_MAX_NOTABLE)
-        low, high, counts = histograms(samples, whole=view.got.dtype.kind in "biu")
+        low, high, counts = histograms(samples, is_integer=view.got.dtype.kind in "biu")
         return facts | {
             "shape": view.got.shape,
             "size": view.got.size,
@@ -77,7 +77,7 @@ class TensorDetails:
             raise UnknownTensorError("This value has no slices.")
         plane = self.view.plane(rows, columns, index, window)
         both = [plane.got] if plane.expected is None else [plane.got, plane.expected]
-        # The reference sets the colours, so that one wild value does not wash out the rest.
+        # The reference sets the colours, so that one outlier does not wash out the rest.
         scale = ordinary(both[-1])
         if not scale.size or scale.min() == scale.max():
             scale = np.concatenate([ordinary(values) for values in both])
@@ -104,18 +104,18 @@ def _statistics(values: Array, sample: Array) -> Json:
 
 
 def _cells(both: Sequence[Array], index: Index) -> list[str]:
-    """Each tensor's element in its shortest exact spelling, and their difference."""
+    """Each tensor's element as its shortest exact text, and their difference."""
     elements = [values[index] for values in both]
-    cells = [_spelled(element) for element in elements]
+    cells = [_formatted(element) for element in elements]
     if len(both) == 2:
-        is_whole = all(values.dtype.kind in "biu" for values in both)
-        got, expected = map(int if is_whole else float, elements)
+        is_integer = all(values.dtype.kind in "biu" for values in both)
+        got, expected = map(int if is_integer else float, elements)
         gap = got - expected
-        cells.append("0" if cells[0] == cells[1] else f"{gap:+}" if is_whole else _spelled(gap, "+.3g"))
+        cells.append("0" if cells[0] == cells[1] else f"{gap:+}" if is_integer else _formatted(gap, "+.3g"))
     return cells
 
 
-def _spelled(element: Value, style: str = "") -> str:
+def _formatted(element: Value, style: str = "") -> str:
     if isinstance(element, np.bool_):
         return str(element).lower()
     if not math.isfinite(element):
@@ -129,7 +129,7 @@ def _texts(value: Value) -> list[str]:
     else:
         elements = [f"{key}: {item}" for key, item in value.items()][:_MAX_TEXTS] if isinstance(value, dict) else []
     texts = (item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item) for item in elements)
-    return [text[:_LONGEST_TEXT] for text in texts]
+    return [text[:_MAX_TEXT_LENGTH] for text in texts]
 
 
 def _packed(values: Array) -> Json:

@@ -21,7 +21,7 @@ class ViewModel:
     is_two_runs: bool = False  # whether this is run b of a comparison, and `cpu_run` is run a
     samples: Sequence[tuple[str, "ViewModel"]] = ()  # of a diff that has several, each with its label
     sample: int = 0  # which of them this is
-    outputs: str = ""  # how far they are from the right ones, in a sentence
+    outputs: str = ""  # a sentence on the error of the model's outputs
     shared: frozenset[str] = frozenset()  # of two runs, the nodes that are at fault in both
     first_tensors: Mapping[str, str] = field(default_factory=dict)  # for some nodes, the tensor to open on
 
@@ -40,9 +40,9 @@ class ViewModel:
 
     @cached_property
     def like_culprits(self) -> list[list[int]]:
-        """The culprits' positions, in groups of like ones. The most harmful lead; of two runs, the first."""
-        positions = {id(done): at for at, done in enumerate(self.judgements)}
-        groups = [[positions[id(done)] for done in group] for group in ranked(self.judgements)]
+        """The culprits' positions, in groups of similar ones: by impact, or for two runs in running order."""
+        positions = {id(judged): at for at, judged in enumerate(self.judgements)}
+        groups = [[positions[id(judged)] for judged in group] for group in ranked(self.judgements)]
         return sorted([at] for group in groups for at in group) if self.is_two_runs else groups
 
     @cached_property
@@ -52,19 +52,19 @@ class ViewModel:
     @cached_property
     def producers(self) -> dict[str, int]:
         """The position of the node that made each tensor."""
-        return {name: at for at, done in enumerate(self.judgements) for name in done.step.node.outputs if name}
+        return {name: at for at, judged in enumerate(self.judgements) for name in judged.step.node.outputs if name}
 
     @cached_property
     def mismatches(self) -> dict[str, Mismatch]:
-        return {wrong.tensor: wrong for done in self.judgements for wrong in done.mismatches}
+        return {wrong.tensor: wrong for judged in self.judgements for wrong in judged.mismatches}
 
     @cached_property
     def together(self) -> dict[str, NodeVerdict]:
-        """By its wrong tensor, the finding on each group that fails only when it runs as one model."""
-        return {name: done for done in self.judgements for name in done.together}
+        """The verdict on each group of nodes that is wrong only when it runs as one model, by its wrong tensor."""
+        return {name: judged for judged in self.judgements for name in judged.together}
 
     @cached_property
     def opening(self) -> int | None:
-        """The most harmful culprit, or else the last data node."""
-        data = [at for at, done in enumerate(self.judgements) if done.step.placement != "host"]
+        """The node to select first: the culprit with the most impact, or else the last data node."""
+        data = [at for at, judged in enumerate(self.judgements) if judged.step.placement != "host"]
         return next(iter(self.culprits or data[::-1] or range(len(self.judgements))), None)

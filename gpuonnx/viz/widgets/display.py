@@ -16,22 +16,22 @@ _display: Callable[..., Any] = display
 def display_result(
     summary: str, widget: Callable[[], Any], plotted: Sequence[NodeVerdict] = ()
 ) -> Callable[[str], None]:
-    """The widget, and under it a static stand-in that stays hidden while the widget is live.
+    """Displays the widget, and under it a static fallback that stays hidden while the widget is live.
 
-    The stand-in is what a saved notebook shows. It is a second output so that the widget need not wait for it.
-    Returns a function that gives it another summary.
+    The fallback is what a saved notebook shows. It is a second output so that the widget need not wait for it.
+    Returns a function that updates its summary.
     """
     if not hasattr(get_ipython(), "kernel"):  # IPython in a terminal
         print(summary)
         return lambda summary: None
     shown = widget()
     _display(shown)
-    name = shown.stand_in
-    handle = _display(_stand_in(name, summary, plotted), raw=True, display_id=True)
-    return lambda summary: handle.update(_stand_in(name, summary, ()), raw=True)
+    name = shown.fallback_class
+    handle = _display(_fallback(name, summary, plotted), raw=True, display_id=True)
+    return lambda summary: handle.update(_fallback(name, summary, ()), raw=True)
 
 
-def _stand_in(css_class: str, summary: str, plotted: Sequence[NodeVerdict]) -> dict[str, str]:
+def _fallback(css_class: str, summary: str, plotted: Sequence[NodeVerdict]) -> dict[str, str]:
     static = {"text/plain": summary}
     content = f'<pre style="white-space: pre-wrap; word-break: normal">{html.escape(summary)}</pre>'
     if plotted:

@@ -2,6 +2,7 @@
 
 import uuid
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import anywidget
@@ -17,25 +18,38 @@ from gpuonnx.viz.views.view_model import ViewModel
 _FREED = "The tensors have been freed. Run the cell again to see them."
 
 
-class Explorer(anywidget.AnyWidget):
+class NodeWidget(anywidget.AnyWidget):
+    """A widget that shows a graph, and shares its selected node with Python."""
+
+    _css = style()
+    _names: Collection[str] = ()  # the nodes that can be selected
+
+    selected = traitlets.Unicode().tag(sync=True)
+    _contents = traitlets.Dict().tag(sync=True)
+    fallback_class = traitlets.Unicode().tag(sync=True)  # the CSS class of the static output that a live view hides
+
+    def __init__(self, **traits: Any) -> None:
+        super().__init__(fallback_class=f"gpuonnx-{uuid.uuid4().hex}", **traits)
+
+    @traitlets.validate("selected")
+    def _known_node(self, proposal: Any) -> str:
+        if (name := str(proposal["value"])) and name not in self._names:
+            raise InputError(f"No node is called {name!r}.{suggestion(name, self._names)}")
+        return name
+
+
+class Explorer(NodeWidget):
     """`selected` is the selected node's name: read it, set it or observe it. `close()` frees the tensors."""
 
     _esm = f"{script('explorer/widget')}\nexport default {{ render: entry.render }};"
-    _css = style()
-
-    selected = traitlets.Unicode().tag(sync=True)
-    # The overview, with the answers for its first picture: so that needs neither a round trip nor an idle kernel.
-    _contents = traitlets.Dict().tag(sync=True)
     views = traitlets.Int()  # how many outputs show it
-    # The class of a static stand-in, which a live view hides.
-    stand_in = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, subject: ViewModel, *, weak_when_hidden: bool = False) -> None:
         """With `weak_when_hidden`, a widget whose output was cleared no longer keeps the subject alive."""
         self._weak_when_hidden = weak_when_hidden
         self._answers: QueryHandler | None = None
         self._view_model: weakref.ref[ViewModel] | None = None
-        super().__init__(stand_in=f"gpuonnx-{uuid.uuid4().hex}")
+        super().__init__()
         self.show(subject, subject.opening)
         self.on_msg(self._receive)
 
@@ -43,26 +57,21 @@ class Explorer(anywidget.AnyWidget):
         """Show a run, opened on the node at this position and, if one is named, on a tensor."""
         self._view_model, self._answers = weakref.ref(subject), QueryHandler(subject)
         runs = [sample for _, sample in subject.samples] or [subject]
-        self._names = {done.step.node.name for run in runs for done in run.judgements}
+        self._names = {judged.step.node.name for run in runs for judged in run.judgements}
         questions: list[Question] = [] if node is None else [["node", node]]
         questions += [] if tensor is None else [tensor_question(tensor)]
-        answers = [answered for question in questions for answered in self._answers.with_sequel(question)]
+        # Sent with the overview, so that the first picture needs neither a round trip nor an idle kernel.
+        answers = [answered for question in questions for answered in self._answers.with_follow_ups(question)]
         with self.hold_sync():
-            own: dict[str, Any] = {"answers": answers, "tensor": tensor, "edition": uuid.uuid4().hex}
+            own: dict[str, Any] = {"answers": answers, "tensor": tensor, "revision": uuid.uuid4().hex}
             can_reproduce = bool(subject.record.settings) and not subject.is_two_runs
             self._contents = overview(subject) | own | {"canReproduce": can_reproduce}
             self.selected = "" if node is None else subject.judgements[node].step.node.name
 
     def close(self) -> None:
-        """Remove the widget, and let go of its tensors."""
+        """Remove the widget, and free its tensors."""
         self._view_model = self._answers = None
         super().close()
-
-    @traitlets.validate("selected")
-    def _known_node(self, proposal: Any) -> str:
-        if (name := str(proposal["value"])) and name not in self._names:
-            raise InputError(f"No node is called {name!r}.{suggestion(name, self._names)}")
-        return name
 
     def _receive(self, _: object, message: dict[str, Any], buffers: object) -> None:
         if self._answers is None and self._view_model and (subject := self._view_model()):
@@ -82,7 +91,7 @@ class Explorer(anywidget.AnyWidget):
         try:
             if sample != self._answers.subject.sample:
                 self._answers = QueryHandler(self._answers.subject.of_sample(sample))
-            return list(self._answers.with_sequel(question))
+            return list(self._answers.with_follow_ups(question))
         except Exception as error:  # raised here, it would go to a log, and leave the page waiting
             return [(question, {"problem": f"This cannot be shown: {type(error).__name__}: {error}"})]
 

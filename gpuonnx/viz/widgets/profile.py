@@ -1,12 +1,7 @@
 """The profile as a notebook widget and as a page, on the explorer's graph."""
 
 import json
-import uuid
 from collections.abc import Sequence
-from typing import Any
-
-import anywidget
-import traitlets
 
 from gpuonnx.analysis.profile.allocator_sim import Usage, side_by_side
 from gpuonnx.analysis.profile.partitions import OUTPUTS, TIMES, Breakdown
@@ -14,44 +9,34 @@ from gpuonnx.analysis.profile.timeline import lanes
 from gpuonnx.errors import InputError
 from gpuonnx.graph.io.from_ir import unused_name
 from gpuonnx.runtime.profiling.data import NodeRun
-from gpuonnx.text import printable, shape_text, suggestion
-from gpuonnx.viz.bundle import script, style
+from gpuonnx.text import printable, shape_text
+from gpuonnx.viz.bundle import script
 from gpuonnx.viz.report import offline_page
 from gpuonnx.viz.views.overview import Json
-from gpuonnx.viz.widgets.explorer import Explorer
+from gpuonnx.viz.widgets.explorer import Explorer, NodeWidget
 
 
-class ProfileView(anywidget.AnyWidget):
+class ProfileView(NodeWidget):
     """`selected` is the selected node's name: read it, set it or observe it."""
 
     _esm = f"{script('profile/app')}\nexport default {{ render: entry.render }};"
-    _css = style()
-
-    selected = traitlets.Unicode().tag(sync=True)
-    stand_in = traitlets.Unicode().tag(sync=True)
-    _contents = traitlets.Dict().tag(sync=True)
 
     def __init__(self, parts: Breakdown, lines: Sequence[str], beside: Explorer | None = None) -> None:
         if beside is not None and not isinstance(beside, Explorer):
             raise InputError(f"beside is {type(beside).__name__}, but must be what `diff.explore()` returns.")
-        super().__init__(stand_in=f"gpuonnx-{uuid.uuid4().hex}", _contents=_contents(parts, lines))
+        super().__init__(_contents=_contents(parts, lines))
+        self._names = self._contents["nodes"]["name"]
         self.selected = self._contents["opening"]
         if beside is not None:
             _follow(beside, self)
             _follow(self, beside)
 
-    @traitlets.validate("selected")
-    def _known_node(self, proposal: Any) -> str:
-        if (name := str(proposal["value"])) and name not in self._contents["nodes"]["name"]:
-            raise InputError(f"No node is called {name!r}.{suggestion(name, self._contents['nodes']['name'])}")
-        return name
-
     def __repr__(self) -> str:
         return "The gpuonnx profile, which needs a notebook that shows widgets."
 
 
-def _follow(leader: Explorer | ProfileView, follower: Explorer | ProfileView) -> None:
-    """Two runs may take different branches, so a node of one may be missing from the other."""
+def _follow(leader: NodeWidget, follower: NodeWidget) -> None:
+    """Keeps the follower's selection in sync, except for a node in a branch that only the leader's run took."""
 
     def copy(*_: object) -> None:
         if leader.selected in follower._contents["nodes"]["name"]:
@@ -66,7 +51,7 @@ def profile_page(parts: Breakdown, lines: Sequence[str]) -> str:
 
 
 def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
-    """The graph's part has the form of the explorer's overview."""
+    """All that the page shows. The graph is in the format of the explorer's overview."""
     run, nodes, producers = parts.run, parts.run.nodes, parts.producers
     policies = [usage for (usage,) in side_by_side([run])]
     axis, bars = lanes(run)
@@ -83,6 +68,7 @@ def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
         "opening": next(iter([row["first"] for row in parts.fallbacks] + peak)),
         "peakText": printable(repr(parts.name_at(policies[0].peak_position))),
         "profiled": True,
+        "outputsNode": len(nodes) - 1,
         "timed": run.has_gpu_time,
         "answers": [],
         "reasons": list(reasons),
@@ -92,11 +78,9 @@ def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
             "result": [node.result for node in nodes],
             "sources": [sorted({producers[name] for name in node.reads if name in producers}) for node in nodes],
             "isExit": [node.is_exit for node in nodes],
-            "groupSize": [0] * len(nodes),
             "placement": [node.placement for node in nodes],
             "verdict": ["unchecked"] * len(nodes),
             "reason": [reasons[node.reason] for node in nodes],
-            **{column: [] for column in ("own", "total", "ratio")},
         },
         "inputs": [{"tensor": name, "result": text, "nodes": parts.readers[name]} for name, text in run.inputs.items()],
         "outputs": [],
@@ -122,8 +106,16 @@ def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
         "byOp": parts.by_op_type(),
         "byScope": parts.by_scope(2),
         "lifetimes": [
-            [held.tensor, held.kind, held.requested, held.birth, held.death, held.taken, held.returned]
-            for held in run.allocations
+            [
+                allocation.tensor,
+                allocation.kind,
+                allocation.requested,
+                allocation.birth,
+                allocation.death,
+                allocation.taken,
+                allocation.returned,
+            ]
+            for allocation in run.allocations
         ],
         "policies": [_policy(usage) for usage in policies],
     }
@@ -141,6 +133,6 @@ def _policy(usage: Usage) -> Json:
         "fullest": usage.fullest_ticks(),
         "baseline": usage.baseline,
         "stacks": usage.by_position.tolist(),
-        "places": [[held.buffer, held.reserved] for held in usage.allocations],
+        "places": [[allocation.buffer, allocation.reserved] for allocation in usage.allocations],
         "buckets": usage.buckets(),
     }

@@ -51,12 +51,12 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
     def __init__(self, stepper: Steppable, *, weak_when_hidden: bool = False) -> None:
         """`weak_when_hidden` is as for an Explorer."""
         self._stepper: weakref.ref[Steppable] | None = weakref.ref(stepper)
-        self._held: Steppable | None = stepper
+        self._keep_alive: Steppable | None = stepper
         graph = stepper._view_model.record.graph
         self.explorer = Explorer(stepper._view_model, weak_when_hidden=weak_when_hidden)
         if weak_when_hidden:
             self.explorer.observe(self._hold_while_shown, "views")
-        self.stand_in = self.explorer.stand_in
+        self.fallback_class = self.explorer.fallback_class
         fitted = {"layout": {"width": "auto", "margin": "2px 8px"}, "style": {"description_width": "initial"}}
         self._until = w.Combobox(description="Stop at", placeholder="a node or tensor", **fitted)
         self._until.options = [node.name for node in graph.nodes]
@@ -88,7 +88,7 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
 
     def refresh(self, tensor: str | None = None) -> None:
         """Show the last node, or the given tensor with the node that made it."""
-        if not (stepper := self._living()):
+        if not (stepper := self._current_stepper()):
             return
         subject = stepper._view_model
         last = len(subject.judgements) - 1 if subject.judgements else None
@@ -105,26 +105,26 @@ class StepperWidget(w.VBox):  # type: ignore[misc]
             button.disabled = stepper.done
 
     def close(self) -> None:
-        """Remove the widget, and let go of the stepper."""
+        """Remove the widget, and release the stepper."""
         if getattr(self, "_stepper", None):
-            self._stepper = self._held = None
+            self._stepper = self._keep_alive = None
             for row in self.children:
                 for part in [*getattr(row, "children", ()), row]:
                     part.close()
         super().close()
 
-    def _living(self) -> Steppable | None:
+    def _current_stepper(self) -> Steppable | None:
         return self._stepper() if self._stepper else None
 
     def _hold_while_shown(self, change: dict[str, int]) -> None:
-        self._held = self._living() if change["new"] > 0 else None
+        self._keep_alive = self._current_stepper() if change["new"] > 0 else None
 
     def _button(self, label: str, tooltip: str, action: Callable[[Steppable], object]) -> Any:
         def act(_: object) -> None:
             token = progress_target.set(lambda text: setattr(self._progress, "value", text))
             try:
                 self._problem.value = ""
-                if stepper := self._living():
+                if stepper := self._current_stepper():
                     action(stepper)
             except Error as error:
                 self._problem.value = f'<b class="tex2jax_ignore mathjax_ignore">{html.escape(str(error))}</b>'

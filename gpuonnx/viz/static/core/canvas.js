@@ -1,9 +1,9 @@
-// A canvas that follows its element's size and the screen's density, and paints at most once a frame.
+// A canvas that tracks its CSS size and the device pixel ratio, and paints at most once a frame.
 import { h } from "./dom.js";
 import { SANS } from "./theme.js";
 
 /** `paint(context, width, height)` works in CSS pixels. */
-export function surface(className, label, paint) {
+export function autoCanvas(className, label, paint) {
   const canvas = h(`canvas.${className}`, { role: "img", "aria-label": label });
   let isDue = false;
   const draw = () => {
@@ -25,8 +25,8 @@ export function surface(className, label, paint) {
   return { canvas, repaint };
 }
 
-/** Text that is too long for `room` loses its start, since the end of a name tells most. */
-export function write(context, text, x, y, { colour, size = 11, bold = false, align = "left", room = Infinity }) {
+/** Text wider than `room` is truncated at its start, since the end of a name is the most specific part. */
+export function drawText(context, text, x, y, { colour, size = 11, bold = false, align = "left", room = Infinity }) {
   context.font = `${bold ? 600 : 400} ${size}px ${SANS}`;
   context.fillStyle = colour;
   context.textAlign = align;

@@ -1,4 +1,4 @@
-// Elements are built here and nowhere parsed from markup, so text from a model stays text.
+// DOM helpers. Nothing is parsed from markup, so names from a model cannot inject HTML.
 
 /** `tag` may carry classes, as in "div.row.wide". Children that are null or false are left out. */
 export function h(tag, properties = {}, ...children) {
@@ -17,23 +17,23 @@ export function fill(element, ...children) {
   return element;
 }
 
-/** A browser would break a line within "1e-7". */
-export const withWholeNumbers = (text) =>
+/** Keeps a browser from breaking a line within a number such as "1e-7". */
+export const unbreakableNumbers = (text) =>
   text.split(/(-?\d[\d.]{0,24}e[-+]\d{1,3})/).map((part, at) => (at % 2 ? h("span.number", {}, part) : part));
 
 export function button(label, title, onclick) {
   return h("button", { type: "button", title, onclick }, label);
 }
 
+export const colourBar = (background) => h("span.ramp", { style: `background: ${background}` });
+
+export const swatch = (colour) => h("span.swatch", { style: `background: ${colour}` });
+
 /** `options` holds [value, text] pairs, and the values keep their types. */
-export function chooser(label, options, chosen, onchoose) {
+export function dropdown(label, options, chosen, onchoose) {
   const items = options.map(([value, text]) => h("option", { selected: value === chosen }, text));
-  const select = h(
-    "select",
-    { "aria-label": label, onchange: () => onchoose(options[select.selectedIndex][0]) },
-    items,
-  );
-  return select;
+  const onchange = ({ target }) => onchoose(options[target.selectedIndex][0]);
+  return h("select", { "aria-label": label, onchange }, items);
 }
 
 /** A row of buttons of which one is pressed. */
@@ -49,12 +49,12 @@ export function tabs(options, chosen, onchoose) {
   return h("div.tabs", {}, buttons);
 }
 
-/** A table that is too wide for its room shows each row as lines of heading and value, so that nothing is cut. */
+/** A table that is too wide stacks each row as lines of heading and value, so that nothing is clipped. */
 export function table(head, rows) {
   const headings = head.map((text) => h("th", {}, text));
   const grid = h("table.grid", {}, h("tr", {}, headings), rows);
   for (const row of grid.rows) [...row.cells].forEach((cell, at) => (cell.dataset.heading = headings[at].textContent));
-  const ruler = h("div"); // keeps its height, or each change of the table would be a resize
+  const ruler = h("div"); // observed in place of the table, which stacking itself resizes
   new ResizeObserver(() => {
     grid.classList.remove("gx-stacked");
     grid.classList.toggle("gx-stacked", grid.offsetWidth > ruler.offsetWidth + 1);

@@ -6,7 +6,7 @@ export const count = (number, noun) => `${grouped(number)} ${noun}${number === 1
 
 export const indexText = (index) => `[${index.join(", ")}]`;
 
-export const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
+export const clamp = (value, min, max) => Math.max(min, Math.min(value, max));
 
 export function numberText(value, digits = 4) {
   if (typeof value !== "number") return String(value);
@@ -20,7 +20,7 @@ export function numberText(value, digits = 4) {
 /** NaN is an error that was not measured. */
 export const errorText = (value) => (Number.isNaN(value) ? "–" : numberText(value, 2));
 
-/** The fewest digits that still name this float32; other numbers in full. */
+/** The fewest digits that round-trip this float32; other numbers in full. */
 export function exactText(value, dtype) {
   if (dtype === "bool") return String(Boolean(value));
   let digits = dtype === "float32" && Number.isFinite(value) ? 1 : 17;
@@ -33,7 +33,7 @@ export function sizeText(bytes) {
   return `${Number((bytes / 1024 ** power).toPrecision(4))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
-/** null is a time that the provider does not give truly. */
+/** null is a time that the provider cannot measure. */
 export const timeText = (ms) => (ms === null ? "unknown" : `${Number(ms.toPrecision(3))} ms`);
 
 export function bytesOf(base64) {

@@ -1,4 +1,4 @@
-// The root element of a widget: its theme, its keys, and keeping the focus that they need.
+// The root element of a widget: its theme, keyboard shortcuts and focus handling.
 import { h } from "./dom.js";
 import { followTheme } from "./theme.js";
 
@@ -11,8 +11,9 @@ export function frame(store, ...classes) {
   return root;
 }
 
-/** `keys` maps each key to its action. */
-export function bindKeys(root, keys) {
+/** Binds the keys that every widget has, and `extra`, which maps more keys to their actions. */
+export function bindKeys(root, store, extra) {
+  const keys = { j: () => store.move(store.dataNodes, 1), k: () => store.move(store.dataNodes, -1), ...extra };
   root.addEventListener("keydown", (event) => {
     const isControl = event.target.matches("input, select");
     if (isControl && event.key.startsWith("Arrow")) event.stopPropagation(); // or the notebook moves to the next cell
@@ -25,18 +26,18 @@ export function bindKeys(root, keys) {
   });
 }
 
-/** A control that is rebuilt or disabled drops the focus. It goes to the root, and then to that control's successor. */
+/** A control that is rebuilt or disabled loses the focus. Move it to the root, then to the control's replacement. */
 function keepFocus(root, signal) {
   let focused = null;
   let label = null;
   let isRestoring = false;
-  const leaveOrNote = ({ target }) => {
+  const trackFocus = ({ target }) => {
     if (isRestoring) return;
     focused = root.contains(target) ? target : null;
     label = focused?.getAttribute("aria-label");
   };
   for (const event of ["focusin", "pointerdown"])
-    document.addEventListener(event, leaveOrNote, { capture: true, signal });
+    document.addEventListener(event, trackFocus, { capture: true, signal });
   const observer = new MutationObserver(() => {
     if (!focused || (focused.isConnected && !focused.disabled)) return;
     const successor = label && [...root.querySelectorAll("[aria-label]")].findLast((each) => each.ariaLabel === label);
@@ -49,8 +50,8 @@ function keepFocus(root, signal) {
   signal.addEventListener("abort", () => observer.disconnect());
 }
 
-/** Puts a widget into its notebook element, and hides the static output that stands in for it. */
+/** Puts a widget into its notebook element, and hides its static fallback output. */
 export function mount(model, element, root) {
   element.classList.add("gx-host");
-  element.append(h("style", {}, `.${model.get("stand_in")} { display: none; }`), root);
+  element.append(h("style", {}, `.${model.get("fallback_class")} { display: none; }`), root);
 }

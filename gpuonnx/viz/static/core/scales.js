@@ -20,11 +20,12 @@ export function scale(...stops) {
   return (share) => shades[Math.round(clamp(share || 0, 0, 1) * STEPS)];
 }
 
-// Both rise steadily in lightness or fall steadily, so they read without hue.
+// Both are monotonic in lightness, so they are readable without colour vision.
 export const valueScale = scale("#440154", "#414487", "#2a788e", "#22a884", "#7ad151", "#fde725");
 export const errorScale = scale("#eef3f8", "#fee9a0", "#fdae4b", "#e2531a", "#7f0a18");
 
 export const gradient = (colourOf) =>
   `linear-gradient(to right, ${Array.from({ length: 41 }, (_, at) => css(colourOf(at / 40))).join(", ")})`;
 
-export const inkOn = ([red, green, blue]) => (0.3 * red + 0.59 * green + 0.11 * blue > 140 ? "#111111" : "#ffffff");
+export const textColourOn = ([red, green, blue]) =>
+  0.3 * red + 0.59 * green + 0.11 * blue > 140 ? "#111111" : "#ffffff";

@@ -2,7 +2,7 @@
 import { fill, h } from "./dom.js";
 import { grouped } from "./format.js";
 
-const MOST_SHOWN = 8;
+const MAX_SHOWN = 8;
 
 export function matcher(query, textOf) {
   const words = query.toLowerCase().split(/\s+/).filter(Boolean);
@@ -22,7 +22,7 @@ export function searchBox(store) {
   const list = h("div.matches", { role: "listbox", hidden: true, onmousedown: (event) => event.preventDefault() });
 
   function show() {
-    const first = Math.max(0, active - MOST_SHOWN + 1);
+    const first = Math.max(0, active - MAX_SHOWN + 1);
     const option = (node) =>
       h(
         "div",
@@ -33,7 +33,7 @@ export function searchBox(store) {
         node.placement === "cpu" && h("span.muted", {}, " on the CPU"),
       );
     const total = h("div.muted", {}, `${grouped(found.length)} found`);
-    fill(list, found.slice(first, first + MOST_SHOWN).map(option), total).hidden = !input.value.trim();
+    fill(list, found.slice(first, first + MAX_SHOWN).map(option), total).hidden = !input.value.trim();
   }
 
   function choose(node) {
@@ -43,7 +43,7 @@ export function searchBox(store) {
 
   input.oninput = input.onfocus = () => {
     const weight = (node) => (node.name === input.value.trim() ? 2 : Number(node.isData));
-    found = store.nodes.filter(matcher(input.value, (node) => searchedText(node)));
+    found = store.nodes.filter(matcher(input.value, searchedText));
     found.sort((a, b) => weight(b) - weight(a));
     active = 0;
     show();

@@ -1,7 +1,7 @@
-// What every view shares: the run, the selection, and a way to ask for more.
+// The state that all views share: the run, the selection, and a cache of the kernel's answers.
 import { isCulprit } from "./theme.js";
 
-const MOST_REMEMBERED = 200;
+const MAX_CACHED = 200;
 
 /** Events: "load" (another run), "select" (another node), "tensor" (another tensor), "sample" and "theme". */
 export class Store {
@@ -10,9 +10,8 @@ export class Store {
   wantedSample = null; // { position, problem }, from asking for another sample until it is shown
   #listeners = {};
   #life = new AbortController();
-  #remembered = new Map();
-  #given = new Map();
-
+  #cache = new Map();
+  #preloaded = new Map(); // the answers that came with the run
   #request;
 
   /** `request(question, sample)` promises [question, answer] pairs, the first of them for that question. */
@@ -42,26 +41,27 @@ export class Store {
       sources: columns.sources[at],
       placement: columns.placement[at],
       verdict: columns.verdict[at],
-      groupSize: columns.groupSize[at],
+      groupSize: columns.groupSize?.[at],
       reason: contents.reasons[columns.reason[at]],
       computedIn: columns.computedIn?.[at],
       impact: measure("impact", at),
       own: measure("own", at),
       total: measure("total", at),
       ratio: measure("ratio", at),
-      isExit: columns.isExit[at], // it hands on the results of a body, so data flows through it
-      isData: columns.placement[at] !== "host" || isCulprit(columns.verdict[at]),
+      isExit: columns.isExit[at], // it passes on a subgraph's outputs, so data flows through it
+      isData: columns.placement[at] !== "host" || isCulprit(columns.verdict[at]) || at === contents.outputsNode,
     }));
+    this.dataNodes = this.nodes.filter((node) => node.isData);
     this.culprits = this.nodes.filter((node) => isCulprit(node.verdict));
     this.likeCulprits = (contents.likeCulprits ?? []).map((group) => group.map((at) => this.nodes[at]));
-    this.#given = new Map(contents.answers.map(([question, answer]) => [JSON.stringify(question), answer]));
-    this.#remembered = new Map();
+    this.#preloaded = new Map(contents.answers.map(([question, answer]) => [JSON.stringify(question), answer]));
+    this.#cache = new Map();
     this.node = this.find(selectedName);
     this.emit("load");
     this.select(this.node, contents.tensor);
   }
 
-  /** The selection stays, if that sample has the node. */
+  /** Switches to another sample, and keeps the selected node if that sample has it. */
   async showSample(position) {
     const wanted = (this.wantedSample = { position });
     this.emit("sample");
@@ -80,7 +80,7 @@ export class Store {
     return this.nodes.find((node) => node.name === name) ?? null;
   }
 
-  /** Without a `tensor`, the inspector goes to the node's own first choice. */
+  /** Without a `tensor`, the inspector shows the node's default tensor. */
   async select(node, tensor = null) {
     this.node = node;
     this.emit("select");
@@ -90,7 +90,7 @@ export class Store {
     if (node === this.node) this.inspect(tensor ?? answer?.opening ?? null, answer?.problem);
   }
 
-  /** `tensor` is undefined while it is not known yet, and null if there is none, as because of a `problem`. */
+  /** `tensor` is undefined while it is not known yet, and null if there is none; `problem` may say why. */
   inspect(tensor, problem) {
     [this.tensor, this.problem] = [tensor, problem];
     this.emit("tensor");
@@ -105,10 +105,10 @@ export class Store {
 
   known(question) {
     const key = JSON.stringify(question);
-    return this.#given.get(key) ?? this.#remembered.get(key);
+    return this.#preloaded.get(key) ?? this.#cache.get(key);
   }
 
-  /** Asks even if the answer is known, and does not remember it. */
+  /** Asks even if the answer is known, and does not cache it. */
   request(question) {
     return this.#request(question, this.run.sample);
   }
@@ -116,10 +116,10 @@ export class Store {
   async ask(question) {
     const known = this.known(question);
     if (known) return known;
-    const remembered = this.#remembered; // a late answer about an earlier run must not reach the new one's
+    const cache = this.#cache; // a late answer about an earlier run must not enter the new run's cache
     const pairs = await this.request(question);
-    if (remembered.size > MOST_REMEMBERED) remembered.clear();
-    for (const [asked, answer] of pairs) if (!answer.problem) remembered.set(JSON.stringify(asked), answer);
+    if (cache.size > MAX_CACHED) cache.clear();
+    for (const [asked, answer] of pairs) if (!answer.problem) cache.set(JSON.stringify(asked), answer);
     return pairs[0][1];
   }
 

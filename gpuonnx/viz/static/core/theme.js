@@ -1,4 +1,4 @@
-// Colours and symbols, after Okabe and Ito. Each verdict has a symbol too, so none rests on colour alone.
+// Colours and symbols, after Okabe and Ito. Each verdict has a symbol too, so none depends on colour alone.
 
 export const VERDICTS = {
   error: { symbol: "!", rank: 5 },
@@ -59,7 +59,7 @@ function isDark() {
   return declared ? declared === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
 }
 
-/** Keeps `store.palette` and the root's CSS variables in step with the page's theme. */
+/** Keeps `store.palette` and the root's CSS variables in sync with the page's theme. */
 export function followTheme(root, store) {
   const apply = () => {
     const theme = isDark() ? "dark" : "light";

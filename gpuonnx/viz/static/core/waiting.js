@@ -1,4 +1,4 @@
-// What a part shows while it waits for the kernel: never its old content, which belongs to another label.
+// The placeholder that a panel shows while it waits for the kernel, so that stale data never gets a new label.
 import { fill, h } from "./dom.js";
 
 export function waitingNotice(text = "Waiting for the kernel…") {
@@ -7,9 +7,9 @@ export function waitingNotice(text = "Waiting for the kernel…") {
 }
 
 /**
- * Asks on behalf of `element`, which is emptied meanwhile. An answer that has been overtaken is null.
- * A question that is undefined is one that will follow.
- * `grace` is the milliseconds for which the old content may stay, where it bears a label of its own.
+ * Returns a function that asks the store a question, and shows the placeholder in `element` meanwhile.
+ * It gives null if a later call has superseded it. An undefined question only shows the placeholder.
+ * Old content that carries its own label may stay for `grace` milliseconds.
  */
 export function latestAnswer(store, element, grace = 0) {
   let turn = 0;

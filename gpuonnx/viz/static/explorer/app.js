@@ -1,4 +1,4 @@
-// Puts the views together around one store.
+// Assembles the explorer's views around one store.
 import { h, tabs } from "../core/dom.js";
 import { bindKeys, frame } from "../core/frame.js";
 import { searchBox } from "../core/search.js";
@@ -36,15 +36,11 @@ export function explorer(store, action) {
   );
   root.append(header(store, action), h("div.middle", {}, nodes, nodePanel(store)), inspector(store));
 
-  const data = () => store.nodes.filter((node) => node.isData);
-  const keys = {
+  bindKeys(root, store, {
     n: () => store.move(store.culprits, 1),
     p: () => store.move(store.culprits, -1),
-    j: () => store.move(data(), 1),
-    k: () => store.move(data(), -1),
     "/": search.focus,
     ...views.Graph.keys,
-  };
-  bindKeys(root, keys);
+  });
   return root;
 }

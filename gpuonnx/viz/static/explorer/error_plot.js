@@ -1,5 +1,5 @@
 // Own and total error along the graph, on a log scale.
-import { stroke, surface, write } from "../core/canvas.js";
+import { stroke, autoCanvas, drawText } from "../core/canvas.js";
 import { fill, h } from "../core/dom.js";
 import { clamp, errorText } from "../core/format.js";
 import { VERDICTS, isCulprit } from "../core/theme.js";
@@ -10,7 +10,7 @@ const FLOOR = -9;
 export function errorPlot(store) {
   let [nodes, highest, ceiling, pointed] = [[], 0, 0, null];
   let place = null;
-  const { canvas, repaint } = surface("errors", "Own and total error along the graph", paint);
+  const { canvas, repaint } = autoCanvas("errors", "Own and total error along the graph", paint);
   const readout = h("span.readout");
   const key = (mark, text, verdict, title) =>
     h("span", { title }, h("b", { "data-verdict": verdict }, mark), ` ${text}`);
@@ -40,9 +40,9 @@ export function errorPlot(store) {
     for (let power = FLOOR; power <= highest; power += 3 * Math.ceil((ceiling - FLOOR) / 15)) {
       stroke(context, palette.line, 1, () => line(LEFT, y(10 ** power), width - RIGHT, y(10 ** power)));
       const label = power === FLOOR ? `≤1e${FLOOR}` : power ? `1e${power}` : "1";
-      write(context, label, LEFT - 6, y(10 ** power), { colour: palette.muted, size: 10, align: "right" });
+      drawText(context, label, LEFT - 6, y(10 ** power), { colour: palette.muted, size: 10, align: "right" });
     }
-    if (ceiling > highest) write(context, "Inf", LEFT - 6, TOP, { colour: palette.muted, size: 10, align: "right" });
+    if (ceiling > highest) drawText(context, "Inf", LEFT - 6, TOP, { colour: palette.muted, size: 10, align: "right" });
     for (const [node, colour] of [
       [pointed, palette.edge],
       [store.node, palette.accent],
@@ -75,7 +75,7 @@ export function errorPlot(store) {
       context.arc(x(at), y(ownOf(node)), 7, 0, 2 * Math.PI);
       context.fill();
       const style = { colour: palette.page, size: 10, bold: true, align: "center" };
-      write(context, VERDICTS[node.verdict].symbol, x(at), y(ownOf(node)) + 0.5, style);
+      drawText(context, VERDICTS[node.verdict].symbol, x(at), y(ownOf(node)) + 0.5, style);
     });
   }
 
@@ -101,7 +101,7 @@ export function errorPlot(store) {
   canvas.onpointerleave = () => point(null);
   canvas.onclick = (event) => store.select(nearest(event));
   store.on("load", () => {
-    nodes = store.nodes.filter((node) => node.isData);
+    nodes = store.dataNodes;
     element.hidden = !store.run.compared || !nodes.length;
     const errors = nodes.flatMap(({ own, total }) => [own, total]).filter(Number.isFinite);
     highest = clamp(Math.ceil(Math.log10(errors.reduce((a, b) => Math.max(a, b), 0))), 0, 12);

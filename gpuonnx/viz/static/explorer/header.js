@@ -1,14 +1,59 @@
-// The headline, the tally of verdicts, and the way from culprit to culprit.
-import { button, fill, h, withWholeNumbers } from "../core/dom.js";
+// The headline, the tally of verdicts, and the links to the culprits.
+import { button, fill, h, unbreakableNumbers } from "../core/dom.js";
 import { errorText, grouped } from "../core/format.js";
 import { VERDICTS } from "../core/theme.js";
 import { sampleMenu } from "./sample_menu.js";
 
 const KEYS = "n, p: next and previous culprit\nj, k: next and previous node\n/: search\n+, -, f: zoom and fit";
-const MOST_NAMED = 3;
+const MAX_NAMED = 3;
 
 export function badge(verdict, text = verdict) {
   return h("span.badge", { "data-verdict": verdict }, `${VERDICTS[verdict].symbol} ${text}`);
+}
+
+function verdictButtons(store) {
+  const verdicts = Object.keys(VERDICTS).filter((verdict) => store.run.compared || verdict === "error");
+  return verdicts.map((verdict) => {
+    const found = store.dataNodes.filter((node) => node.verdict === verdict);
+    const label = badge(verdict, `${grouped(found.length)} ${verdict}`);
+    return found.length > 0 && button(label, `Go to the next ${verdict} node`, () => store.move(found, 1));
+  });
+}
+
+/** A link to the first of a group of similar culprits. */
+function culpritLink(store, [node, ...others]) {
+  const { name, groupSize, impact, verdict } = node;
+  const group = store.run.twoRuns ? `somewhere in ${groupSize} nodes` : `${groupSize} nodes together`;
+  const remarks = [
+    impact === 0 ? "changes no output" : Number.isFinite(impact) && `impact ${errorText(impact)}`,
+    others.length > 0 && `${grouped(others.length)} more ${node.op} like it`,
+  ].filter(Boolean);
+  const label = [
+    h("b", { "data-verdict": verdict }, VERDICTS[verdict].symbol),
+    groupSize > 1 ? ` ${group}, ending at ${name}` : ` ${name}`,
+    remarks.length > 0 && h("span.remark", {}, unbreakableNumbers(` (${remarks.join(", ")})`)),
+  ];
+  return button(label, verdict, () => store.select(node));
+}
+
+function culpritLines(store) {
+  const line = (label, groups) => {
+    const more = groups.slice(MAX_NAMED).flat().length;
+    const links = groups.slice(0, MAX_NAMED).map((group) => culpritLink(store, group));
+    return links.length > 0 && h("div.row", {}, label, links, more > 0 && `and ${grouped(more)} more`);
+  };
+  const isFew = store.culprits.length <= MAX_NAMED;
+  const groups = isFew ? store.likeCulprits.flat().map((node) => [node]) : store.likeCulprits;
+  const isShared = ([node]) => store.run.shared.includes(node.at);
+  const own = groups.filter((group) => !isShared(group));
+  return [line(store.run.twoRuns ? "They part:" : "At fault:", own), line("Wrong in both:", groups.filter(isShared))];
+}
+
+function noteLines(notes) {
+  const lines = notes.map((note) => h("div", {}, unbreakableNumbers(note)));
+  const [first, second, ...rest] = lines;
+  if (rest.length < 2) return lines;
+  return [first, h("details", {}, h("summary", {}, second, `(${rest.length} more lines)`), rest)];
 }
 
 export function header(store, action) {
@@ -25,57 +70,13 @@ export function header(store, action) {
   );
 
   store.on("load", () => {
-    const { run, nodes } = store;
+    const { run } = store;
     headline.textContent = run.headline;
-    fill(outputs, withWholeNumbers(run.outputsLine));
     culprits.hidden = !store.culprits.length;
-    const verdicts = Object.keys(VERDICTS).filter((verdict) => run.compared || verdict === "error");
-    fill(
-      tally,
-      verdicts.map((verdict) => {
-        const found = nodes.filter((node) => node.isData && node.verdict === verdict);
-        const label = badge(verdict, `${grouped(found.length)} ${verdict}`);
-        return found.length > 0 && button(label, `Go to the next ${verdict} node`, () => store.move(found, 1));
-      }),
-    );
-    const several = (size) => (run.twoRuns ? `somewhere in ${size} nodes` : `${size} nodes together`);
-    const title = ({ name, groupSize }) => (groupSize > 1 ? `${several(groupSize)}, ending at ${name}` : name);
-    const remarks = (node, others) => [
-      node.impact === 0 ? "changes no output" : Number.isFinite(node.impact) && `impact ${errorText(node.impact)}`,
-      others.length > 0 && `${grouped(others.length)} more ${node.op} like it`,
-    ];
-    const remark = (...group) =>
-      remarks(...group)
-        .filter(Boolean)
-        .join(", ");
-    const link = ([node, ...others]) =>
-      button(
-        [
-          h("b", { "data-verdict": node.verdict }, VERDICTS[node.verdict].symbol),
-          ` ${title(node)}`,
-          remark(node, others) && h("span.remark", {}, withWholeNumbers(` (${remark(node, others)})`)),
-        ],
-        node.verdict,
-        () => store.select(node),
-      );
-    const line = (label, groups) => {
-      const more = groups.slice(MOST_NAMED).flat().length;
-      const links = groups.slice(0, MOST_NAMED).map(link);
-      return links.length > 0 && h("div.row", {}, label, links, more > 0 && `and ${grouped(more)} more`);
-    };
-    const isFew = store.culprits.length <= MOST_NAMED;
-    const groups = isFew ? store.likeCulprits.flat().map((node) => [node]) : store.likeCulprits;
-    const isShared = ([node]) => run.shared.includes(node.at);
-    const own = groups.filter((group) => !isShared(group));
-    fill(named, line(run.twoRuns ? "They part:" : "At fault:", own), line("Wrong in both:", groups.filter(isShared)));
-    const [first, ...rest] = run.notes.map((note) => h("div", {}, withWholeNumbers(note)));
-    fill(
-      notes,
-      first,
-      rest.length > 2
-        ? h("details", {}, h("summary", {}, rest[0], `(${rest.length - 1} more lines)`), rest.slice(1))
-        : rest,
-    );
+    fill(outputs, unbreakableNumbers(run.outputsLine));
+    fill(tally, verdictButtons(store));
+    fill(named, culpritLines(store));
+    fill(notes, noteLines(run.notes));
   });
   store.on("select", () => {
     const at = store.culprits.indexOf(store.node);

@@ -1,5 +1,5 @@
 // The selected node: what is wrong with it, where it ran, its tensors, attributes, passes and WGSL.
-import { button, fill, h, tabs, withWholeNumbers } from "../core/dom.js";
+import { button, fill, h, tabs, unbreakableNumbers } from "../core/dom.js";
 import { errorText } from "../core/format.js";
 import { latestAnswer } from "../core/waiting.js";
 import { badge } from "./header.js";
@@ -8,7 +8,7 @@ import { reproducer } from "./reproducer.js";
 const PLACES = { gpu: "the GPU", cpu: "the CPU", host: "the host" };
 const MEANINGS = {
   ok: "Within its bound on the inputs that it received.",
-  inherited: "Right in itself, but off because of a culprit upstream.",
+  inherited: "Correct on its own inputs, but inherits an error from a culprit upstream.",
 };
 const BETWEEN_RUNS = {
   ok: "The two runs agree here, at least to rounding.",
@@ -33,12 +33,12 @@ export function nodePanel(store) {
   const ask = latestAnswer(store, body);
   const reproducerFor = reproducer(store);
 
-  function tensorRow({ name, text, held, producer }) {
+  function tensorRow({ name, text, available, producer }) {
     const source = store.nodes[producer];
     const open = button([h("span.name", {}, h("bdi", {}, name)), h("span.muted", {}, text)], name, () =>
       store.inspect(name),
     );
-    open.disabled = !held;
+    open.disabled = !available;
     open.dataset.tensor = name;
     const follow = source && source !== store.node && button("↑", `Go to ${source.name}`, () => store.select(source));
     return h("div.tensor-row", {}, open, follow);
@@ -68,8 +68,8 @@ export function nodePanel(store) {
           measures.map(([name, value]) => h("div", {}, h("b", {}, errorText(value)), h("span.muted", {}, name))),
         ),
       reproducerFor(node),
-      facts.message && h("div.message", { "data-verdict": node.verdict }, withWholeNumbers(facts.message)),
-      facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), withWholeNumbers(hint))),
+      facts.message && h("div.message", { "data-verdict": node.verdict }, unbreakableNumbers(facts.message)),
+      facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), unbreakableNumbers(hint))),
       elsewhere.length > 0 &&
         h(
           "div.message.row",
@@ -88,7 +88,7 @@ export function nodePanel(store) {
       section("Outputs", facts.outputs.map(tensorRow)),
       section(
         "Attributes",
-        facts.attributes.map(([name, value]) => h("div.code", {}, withWholeNumbers(`${name} = ${value}`))),
+        facts.attributes.map(([name, value]) => h("div.code", {}, unbreakableNumbers(`${name} = ${value}`))),
       ),
       section("Passes", facts.passes.map(noted)),
       section("Scratch", facts.scratch.map(noted)),

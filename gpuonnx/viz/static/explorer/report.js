@@ -1,4 +1,4 @@
-// The offline page's entry point: every answer that it has lies in the page.
+// The offline page's entry point: all answers are embedded in the page.
 import { pageContents, themeButton } from "../core/offline.js";
 import { Store } from "../core/store.js";
 import { explorer } from "./app.js";

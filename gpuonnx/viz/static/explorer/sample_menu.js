@@ -1,4 +1,4 @@
-// The menu of a diff's samples. It names the sample on screen until the next one has arrived.
+// The menu of a diff's samples. It keeps naming the displayed sample until the requested one has arrived.
 import { fill, h } from "../core/dom.js";
 import { waitingNotice } from "../core/waiting.js";
 

@@ -1,5 +1,5 @@
-// The node table. Only the rows in sight exist as elements.
-import { button, chooser, fill, h } from "../core/dom.js";
+// The node table. Only the visible rows exist as elements.
+import { button, dropdown, fill, h } from "../core/dom.js";
 import { count, errorText } from "../core/format.js";
 import { matcher } from "../core/search.js";
 import { VERDICTS, isCulprit } from "../core/theme.js";
@@ -41,7 +41,7 @@ export function tableView(store) {
   const [head, body, total] = [h("div.table-row.table-head"), h("div.table-body"), h("span.muted")];
   const element = h("div.table.view", { role: "table", onscroll: paint }, head, body);
   const filter = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", oninput: arrange });
-  const subsets = chooser(
+  const subsets = dropdown(
     "Rows",
     Object.keys(SUBSETS).map((name) => [name, name]),
     subset,
@@ -99,8 +99,8 @@ export function tableView(store) {
   function reveal() {
     const top = rows.indexOf(store.node) * ROW_HEIGHT;
     const { scrollTop, clientHeight } = element;
-    const isInSight = top >= scrollTop && top + 2 * ROW_HEIGHT <= scrollTop + clientHeight;
-    if (top >= 0 && !isInSight) element.scrollTop = top - clientHeight / 2;
+    const isVisible = top >= scrollTop && top + 2 * ROW_HEIGHT <= scrollTop + clientHeight;
+    if (top >= 0 && !isVisible) element.scrollTop = top - clientHeight / 2;
     paint();
   }
 

@@ -30,17 +30,17 @@ export function render({ model, el }) {
   const store = new Store(
     (question, sample) =>
       new Promise((resolve) => {
-        const id = Math.random().toString(36); // every view of this widget hears every answer
+        const id = Math.random().toString(36); // unique across views, which all receive every answer
         waiting.set(id, { question, resolve });
         send({ kind: "ask", id, question, sample });
       }),
   );
   const listeners = {
     "msg:custom": ({ id, answers }) => settle(id, answers),
-    comm_live_update: giveUp, // JupyterLab tells so of a restart
+    comm_live_update: giveUp, // JupyterLab fires this when the kernel restarts
     "change:_contents": () => store.load(model.get("_contents"), model.get("selected")),
     "change:selected": () => {
-      const isCurrent = store.run.edition === model.get("_contents").edition;
+      const isCurrent = store.run.revision === model.get("_contents").revision;
       const node = store.find(model.get("selected"));
       if (isCurrent && node !== store.node) store.select(node);
     },

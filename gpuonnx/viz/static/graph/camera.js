@@ -1,10 +1,10 @@
 // Pan and zoom over a canvas.
 import { clamp } from "../core/format.js";
 
-const CLICK_SLACK = 4;
+const DRAG_THRESHOLD = 4;
 
 export class Camera {
-  x = 0; // the point of the graph at the canvas's centre
+  x = 0; // the graph coordinates of the canvas's centre
   y = 0;
   zoom = 1;
 
@@ -19,7 +19,7 @@ export class Camera {
     canvas.addEventListener("pointermove", (event) => {
       if (!drag) return;
       const [across, down] = [event.clientX - drag.from[0], event.clientY - drag.from[1]];
-      drag.hasMoved ||= Math.hypot(across, down) > CLICK_SLACK;
+      drag.hasMoved ||= Math.hypot(across, down) > DRAG_THRESHOLD;
       if (drag.hasMoved) this.moveTo(drag.x - across / this.zoom, drag.y - down / this.zoom);
     });
     canvas.addEventListener("pointerup", (event) => {
@@ -29,7 +29,7 @@ export class Camera {
     canvas.addEventListener("pointercancel", () => (drag = null));
     const wheel = (event) => {
       const isZoom = event.ctrlKey || event.metaKey; // a pinch arrives as this too
-      if (!isZoom && !canvas.matches(":focus")) return; // until the graph is clicked, the wheel is the page's
+      if (!isZoom && !canvas.matches(":focus")) return; // until the graph is clicked, the wheel scrolls the page
       event.preventDefault();
       const [across, down] = [event.deltaX, event.deltaY].map((delta) => delta * (event.deltaMode ? 30 : 1));
       if (isZoom) this.zoomBy(Math.exp(-clamp(down, -30, 30) / 120), this.pointAt(event));
@@ -39,13 +39,13 @@ export class Camera {
   }
 
   /** The visible rectangle, in the graph's units. */
-  get sight() {
+  get viewport() {
     const [width, height] = [this.canvas.clientWidth / this.zoom, this.canvas.clientHeight / this.zoom];
     return { left: this.x - width / 2, top: this.y - height / 2, width, height, zoom: this.zoom };
   }
 
   pointAt({ offsetX, offsetY }) {
-    return { x: this.sight.left + offsetX / this.zoom, y: this.sight.top + offsetY / this.zoom };
+    return { x: this.viewport.left + offsetX / this.zoom, y: this.viewport.top + offsetY / this.zoom };
   }
 
   moveTo(x, y) {
@@ -64,9 +64,9 @@ export class Camera {
     return Math.min(this.canvas.clientWidth / width, this.canvas.clientHeight / height, 1);
   }
 
-  /** Centres on `box`, as far as that shows no more emptiness beyond `whole` than it must. */
+  /** Centres on `box`, clamped so that as little as possible outside `whole` is visible. */
   centre(box, whole) {
-    const { width, height } = this.sight;
+    const { width, height } = this.viewport;
     const within = (middle, seen, size) => (size <= seen ? size / 2 : clamp(middle, seen / 2, size - seen / 2));
     this.moveTo(
       within(box.left + box.width / 2, width, whole.width),
@@ -74,13 +74,13 @@ export class Camera {
     );
   }
 
-  sees({ left, top, width, height }) {
-    const { sight } = this;
+  contains({ left, top, width, height }) {
+    const { viewport } = this;
     return (
-      left >= sight.left &&
-      top >= sight.top &&
-      left + width <= sight.left + sight.width &&
-      top + height <= sight.top + sight.height
+      left >= viewport.left &&
+      top >= viewport.top &&
+      left + width <= viewport.left + viewport.width &&
+      top + height <= viewport.top + viewport.height
     );
   }
 }

@@ -1,21 +1,29 @@
-// The ways to colour the graph. Each turns the nodes of an item into a look, { fill, line, ink, mark, note }.
-import { h } from "../core/dom.js";
+// The graph's colour schemes. Each maps the nodes of an item to a look, { fill, line, text, mark, note }.
+import { colourBar, h } from "../core/dom.js";
 import { errorText, timeText } from "../core/format.js";
-import { blend, css, errorScale, gradient, inkOn, rgb } from "../core/scales.js";
+import { blend, css, errorScale, gradient, textColourOn, rgb } from "../core/scales.js";
 import { VERDICTS, isCulprit } from "../core/theme.js";
 
-const [LEAST_POWER, MOST_POWER] = [-8, 0];
-const PLACEMENTS = { cpu: "inherited", none: "mismatch", gpu: "ok", "?": "unchecked", host: "unchecked" }; // most telling first
+const [MIN_POWER, MAX_POWER] = [-8, 0];
+const PLACEMENTS = { cpu: "inherited", none: "mismatch", gpu: "ok", "?": "unchecked", host: "unchecked" }; // by priority
 
 function tinted(palette, colour, mark) {
   return {
     fill: css(blend(rgb(palette.page), rgb(colour), 0.13)),
     line: colour,
-    ink: palette.text,
+    text: palette.text,
     mark,
-    markInk: colour,
+    markText: colour,
   };
 }
+
+function shaded(palette, share, note) {
+  const colour = errorScale(share);
+  const text = textColourOn(colour);
+  return { fill: css(colour), line: palette.edge, solid: css(colour), text, markText: text, note };
+}
+
+const scaleLegend = (low, high) => () => [low, colourBar(gradient(errorScale)), high];
 
 function worstVerdict(nodes) {
   const data = nodes.filter((node) => node.isData);
@@ -26,8 +34,12 @@ function worstVerdict(nodes) {
 function byVerdict(nodes, palette) {
   const verdict = worstVerdict(nodes);
   const [colour, mark] = [palette[verdict], VERDICTS[verdict].symbol];
-  const loud = isCulprit(verdict) && { fill: colour, ink: inkOn(rgb(colour)), markInk: inkOn(rgb(colour)) };
-  return { ...tinted(palette, colour, mark), ...loud };
+  const highlight = isCulprit(verdict) && {
+    fill: colour,
+    text: textColourOn(rgb(colour)),
+    markText: textColourOn(rgb(colour)),
+  };
+  return { ...tinted(palette, colour, mark), ...highlight };
 }
 
 function byError(key) {
@@ -35,24 +47,10 @@ function byError(key) {
     const error = nodes.reduce((most, node) => (Number.isNaN(node[key]) ? most : Math.max(most, node[key])), -1);
     const mark = VERDICTS[worstVerdict(nodes)].symbol;
     if (error < 0) return { ...tinted(palette, palette.unchecked, mark), note: "not measured" };
-    const colour = errorScale((Math.log10(error) - LEAST_POWER) / (MOST_POWER - LEAST_POWER));
-    const ink = inkOn(colour);
-    return {
-      fill: css(colour),
-      line: palette.edge,
-      solid: css(colour),
-      ink,
-      mark,
-      markInk: ink,
-      note: errorText(error),
-    };
+    const share = (Math.log10(error) - MIN_POWER) / (MAX_POWER - MIN_POWER);
+    return { ...shaded(palette, share, errorText(error)), mark };
   };
-  const legend = () => {
-    const ramp = h("span.ramp");
-    ramp.style.background = gradient(errorScale);
-    return [`1e${LEAST_POWER}`, ramp, "1"];
-  };
-  return { look, legend, compared: true };
+  return { look, legend: scaleLegend(`1e${MIN_POWER}`, "1"), compared: true };
 }
 
 function byPlacement(nodes, palette) {
@@ -78,16 +76,11 @@ function byTime(nodes, palette) {
   const timed = nodes.filter((node) => node.time !== null);
   if (!timed.length) return { ...tinted(palette, palette.unchecked), note: "time unknown" };
   const time = timed.reduce((sum, node) => sum + node.time, 0);
-  const colour = errorScale(Math.min(1, Math.sqrt(time / (nodes[0].slowest || 1))));
   const note = `${timed.length < nodes.length ? "over " : ""}${timeText(time)}`;
-  return { fill: css(colour), line: palette.edge, solid: css(colour), ink: inkOn(colour), note };
+  return shaded(palette, Math.sqrt(time / (nodes[0].slowest || 1)), note);
 }
 
-function timeLegend() {
-  const ramp = h("span.ramp");
-  ramp.style.background = gradient(errorScale);
-  return ["0", ramp, "the slowest node"];
-}
+const timeLegend = scaleLegend("0", "the slowest node");
 
 export const COLOURINGS = {
   verdict: { look: byVerdict, compared: true }, // the tally in the header is its legend

@@ -5,13 +5,13 @@ export const TITLE_HEIGHT = 22;
 const SIZES = { node: [148, 34], scope: [148, 34], port: [148, 32] };
 const [ROW_GAP, PADDING] = [20, 14];
 // An edge that would pass more rows than this becomes two stubs.
-const LONGEST = 14;
+const MAX_ROWS_SPANNED = 14;
 
 /** Items gain `left`, `top`, `width` and `height`; edges gain `points`, or else `isStub`. */
-export function layOut({ root, edges, ties }) {
+export function layOut({ root, edges, anchors }) {
   const items = descendants(root);
   for (const item of items) Object.assign(item, { after: new Set(), above: [], below: [] });
-  for (const edge of [...edges, ...ties]) {
+  for (const edge of [...edges, ...anchors]) {
     [edge.up, edge.down] = ancestry(edge.from, edge.to);
     edge.up.at(-1).after.add(edge.down[0]);
   }
@@ -28,7 +28,7 @@ function descendants(item) {
   return item.isOpen ? [item, ...item.children.flatMap(descendants)] : [item];
 }
 
-/** From `from` out to a child of the scope that holds both, and from another child of it in to `to`. */
+/** The paths up from `from` and down to `to`, below their lowest common ancestor. */
 function ancestry(from, to) {
   const chain = (item) => (item.parent ? [item, ...chain(item.parent)] : []);
   const [up, down] = [chain(from), chain(to)];
@@ -45,11 +45,11 @@ function makeRows(scope) {
   const used = [...new Set(scope.children.map((child) => child.row))].sort((a, b) => a - b);
   const numbers = new Map(used.map((row, at) => [row, at + 1]));
   scope.rows = Array.from({ length: used.length + 2 }, () => []);
-  scope.lanes = new Map();
+  scope.dummies = new Map();
   for (const child of scope.children) scope.rows[(child.row = numbers.get(child.row))].push(child);
 }
 
-/** An edge takes a lane in each row that it passes. Edges from one item share theirs. */
+/** An edge gets a dummy cell in each row that it passes. Edges from one item share their dummies. */
 function route(edge) {
   const { from, to, up, down } = edge;
   const spans = [
@@ -58,22 +58,22 @@ function route(edge) {
     ...down.slice(1).map((item) => [item.parent, 0, item.row]),
   ];
   const passed = spans.reduce((sum, [, first, end]) => sum + end - first, 0) - (spans.length - 1);
-  edge.isStub = down[0].row <= up.at(-1).row || passed > LONGEST;
+  edge.isStub = down[0].row <= up.at(-1).row || passed > MAX_ROWS_SPANNED;
   if (edge.isStub) return;
   edge.cells = [from];
   for (const [scope, first, end] of spans) {
-    if (!scope.lanes.has(from)) scope.lanes.set(from, []);
-    const lanes = scope.lanes.get(from);
+    if (!scope.dummies.has(from)) scope.dummies.set(from, []);
+    const dummies = scope.dummies.get(from);
     for (let row = first; row < end; row++) {
-      if (!lanes[row]) scope.rows[row].push((lanes[row] = { parent: scope, row, width: 0, above: [], below: [] }));
-      edge.cells.push(lanes[row]);
+      if (!dummies[row]) scope.rows[row].push((dummies[row] = { parent: scope, row, width: 0, above: [], below: [] }));
+      edge.cells.push(dummies[row]);
     }
   }
   edge.cells.push(to);
   for (let at = 1; at < edge.cells.length; at++) link(edge.cells[at - 1], edge.cells[at]);
 }
 
-/** A lane in a scope's first or last row is a door: outside, it pulls on the scope as a whole. */
+/** A dummy in a scope's first or last row is where the edge crosses its border: the link is to the whole scope. */
 function link(upper, lower) {
   if ((upper.linked ??= new Set()).has(lower)) return;
   upper.linked.add(lower);

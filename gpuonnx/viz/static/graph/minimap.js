@@ -1,36 +1,36 @@
-// The whole graph in a narrow strip, with the part in sight framed. A click or a drag moves there.
-import { stroke, surface } from "../core/canvas.js";
+// The whole graph in a narrow strip, with the viewport framed. A click or a drag moves there.
+import { stroke, autoCanvas } from "../core/canvas.js";
 import { isCulprit } from "../core/theme.js";
 
 const MARGIN = 4;
 
 export function minimap(store, camera, sceneOf) {
   let place = null;
-  const { canvas, repaint } = surface("minimap", "Minimap", (context, width, height) => {
+  const { canvas, repaint } = autoCanvas("minimap", "Minimap", (context, width, height) => {
     const { root, items } = sceneOf();
     // Graphs are tall and thin, so the two directions have their own scales.
     const down = Math.min((height - 2 * MARGIN) / root.height, 0.25);
     const across = Math.min((width - 2 * MARGIN) / root.width, 0.15);
     place = { across, down, left: (width - root.width * across) / 2, top: (height - root.height * down) / 2 };
-    const rectangle = (box, least) => [
+    const rectangle = (box, minSize) => [
       place.left + box.left * across,
       place.top + box.top * down,
-      Math.max(box.width * across, least),
-      Math.max(box.height * down, least),
+      Math.max(box.width * across, minSize),
+      Math.max(box.height * down, minSize),
     ];
     const leaves = items.filter((item) => !item.isOpen);
     const culprits = leaves.filter((item) => item.nodes.some((node) => isCulprit(node.verdict)));
-    for (const [group, alpha, least] of [
+    for (const [group, alpha, minSize] of [
       [leaves, 0.6, 1],
       [culprits, 1, 5],
     ]) {
       context.globalAlpha = alpha;
       for (const item of group) {
         context.fillStyle = item.look?.solid ?? item.look?.line ?? store.palette.edge;
-        context.fillRect(...rectangle(item, least));
+        context.fillRect(...rectangle(item, minSize));
       }
     }
-    const [left, top, wide, tall] = rectangle(camera.sight, 4);
+    const [left, top, wide, tall] = rectangle(camera.viewport, 4);
     const [x, y] = [Math.max(left, 1), Math.max(top, 1)];
     const frame = [x, y, Math.min(left + wide, width - 1) - x, Math.min(top + tall, height - 1) - y];
     stroke(context, store.palette.accent, 1.5, () => context.rect(...frame));

@@ -1,10 +1,10 @@
-// Draws the part of a laid-out graph that is in sight.
-import { stroke, write } from "../core/canvas.js";
+// Draws the part of a laid-out graph that is in the viewport.
+import { stroke, drawText } from "../core/canvas.js";
 import { count } from "../core/format.js";
 import { VERDICTS, isCulprit } from "../core/theme.js";
 import { TITLE_HEIGHT } from "./layout.js";
 
-const LEAST_READABLE = 0.4;
+const MIN_READABLE_ZOOM = 0.4;
 const STUB_SIZE = 15;
 
 /** A chip at each end of the edges that are too long to draw. `stub.others` holds the far ends. */
@@ -24,62 +24,51 @@ export function stubsOf(edges) {
   return [...stubs.values()].flat();
 }
 
-/** `sight` is the visible rectangle in the graph's units, with its `zoom`. */
-export function paintGraph(context, { items, edges, stubs }, sight, palette, selected) {
-  const isInSight = ({ left, top, width, height }) =>
-    left < sight.left + sight.width &&
-    left + width > sight.left &&
-    top < sight.top + sight.height &&
-    top + height > sight.top;
-  const shown = items.filter(isInSight);
-  const isReadable = sight.zoom >= LEAST_READABLE;
-  const hair = Math.max(1, 0.6 / sight.zoom);
+/** `viewport` is the visible rectangle in the graph's units, with its `zoom`. */
+export function paintGraph(context, { items, edges, stubs }, viewport, palette, selected) {
+  const isVisible = ({ left, top, width, height }) =>
+    left < viewport.left + viewport.width &&
+    left + width > viewport.left &&
+    top < viewport.top + viewport.height &&
+    top + height > viewport.top;
+  const shown = items.filter(isVisible);
+  const isReadable = viewport.zoom >= MIN_READABLE_ZOOM;
+  const lineWidth = Math.max(1, 0.6 / viewport.zoom);
 
   for (const scope of shown.filter((item) => item.isOpen)) {
     context.globalAlpha = 0.06;
     box(context, scope, 8, palette.edge, null);
     context.globalAlpha = 1;
-    box(context, scope, 8, null, palette.line, hair);
+    box(context, scope, 8, null, palette.line, lineWidth);
   }
   for (const { from, to, points } of edges) {
-    if (!points || points[0][1] > sight.top + sight.height || points.at(-1)[1] < sight.top) continue;
+    if (!points || points[0][1] > viewport.top + viewport.height || points.at(-1)[1] < viewport.top) continue;
     const isNear = from === selected || to === selected;
-    paintEdge(context, points, isNear ? palette.accent : palette.edge, isNear ? 2 * hair : hair);
+    paintEdge(context, points, isNear ? palette.accent : palette.edge, isNear ? 2 * lineWidth : lineWidth);
   }
   for (const item of shown) {
     if (item.isOpen) isReadable && paintTitle(context, item, palette);
-    else paintItem(context, item, palette, isReadable, hair);
+    else paintItem(context, item, palette, isReadable, lineWidth);
   }
-  // From far away a culprit would be a speck, so it keeps a mark of a fixed size.
+  // Zoomed out, a culprit would be too small to see, so it gets a marker of a fixed size.
   for (const { left, top, width, height, isOpen, nodes } of isReadable ? [] : shown) {
     const culprit = !isOpen && nodes.find((node) => isCulprit(node.verdict));
     if (!culprit) continue;
-    const [x, y, radius] = [left + width / 2, top + height / 2, 8 / sight.zoom];
-    box(
-      context,
-      { left: x - radius, top: y - radius, width: 2 * radius, height: 2 * radius },
-      radius,
-      palette[culprit.verdict],
-    );
-    const style = { colour: palette.page, size: 11 / sight.zoom, bold: true, align: "center" };
-    write(context, VERDICTS[culprit.verdict].symbol, x, y, style);
+    const [x, y, radius] = [left + width / 2, top + height / 2, 8 / viewport.zoom];
+    box(context, padded({ left: x, top: y, width: 0, height: 0 }, radius), radius, palette[culprit.verdict]);
+    const style = { colour: palette.page, size: 11 / viewport.zoom, bold: true, align: "center" };
+    drawText(context, VERDICTS[culprit.verdict].symbol, x, y, style);
   }
-  if (selected) {
-    const { left, top, width, height } = selected;
-    box(
-      context,
-      { left: left - 3, top: top - 3, width: width + 6, height: height + 6 },
-      8,
-      null,
-      palette.accent,
-      2.5 * hair,
-    );
-  }
-  for (const stub of isReadable ? stubs.filter(isInSight) : []) {
+  if (selected) box(context, padded(selected, 3), 8, null, palette.accent, 2.5 * lineWidth);
+  for (const stub of isReadable ? stubs.filter(isVisible) : []) {
     box(context, stub, 7, palette.page, palette.edge, 1);
     const style = { colour: palette.text, size: 10, align: "center" };
-    write(context, `${"↑↓"[stub.side]}${stub.others.length}`, stub.left + stub.width / 2, stub.top + 8, style);
+    drawText(context, `${"↑↓"[stub.side]}${stub.others.length}`, stub.left + stub.width / 2, stub.top + 8, style);
   }
+}
+
+function padded({ left, top, width, height }, by) {
+  return { left: left - by, top: top - by, width: width + 2 * by, height: height + 2 * by };
 }
 
 function box(context, { left, top, width, height }, radius, fill, line, lineWidth) {
@@ -111,17 +100,18 @@ function paintEdge(context, points, colour, width) {
 
 function paintTitle(context, { left, top, width, label }, palette) {
   const style = { colour: palette.muted, size: 12, bold: true, room: width - 26 };
-  write(context, "▾", left + 7, top + TITLE_HEIGHT / 2 + 1, style);
-  write(context, label, left + 19, top + TITLE_HEIGHT / 2 + 1, style);
+  drawText(context, "▾", left + 7, top + TITLE_HEIGHT / 2 + 1, style);
+  drawText(context, label, left + 19, top + TITLE_HEIGHT / 2 + 1, style);
 }
 
-function paintItem(context, item, palette, isReadable, hair) {
+function paintItem(context, item, palette, isReadable, lineWidth) {
   const { left, top, width, height, kind } = item;
-  const look = item.look ?? { fill: palette.panel, line: palette.edge, ink: palette.text };
+  const look = item.look ?? { fill: palette.panel, line: palette.edge, text: palette.text };
   if (!isReadable) return box(context, item, 4, look.solid ?? look.line);
-  if (kind === "scope") box(context, { left: left + 3, top: top + 3, width, height }, 5, look.fill, look.line, hair);
+  if (kind === "scope")
+    box(context, { left: left + 3, top: top + 3, width, height }, 5, look.fill, look.line, lineWidth);
   context.setLineDash(item.node && !item.node.isData ? [3, 3] : []);
-  box(context, item, kind === "port" ? height / 2 : 5, look.fill, look.line, hair);
+  box(context, item, kind === "port" ? height / 2 : 5, look.fill, look.line, lineWidth);
   context.setLineDash([]);
   const [title, subtitle] = {
     node: () => (item.label.startsWith(item.node.op) ? [item.label, item.node.result] : [item.node.op, item.label]),
@@ -129,13 +119,8 @@ function paintItem(context, item, palette, isReadable, hair) {
     port: () => [item.label, item.result || item.role],
   }[kind]();
   const [x, room, align] = look.mark ? [left + 24, width - 29, "left"] : [left + width / 2, width - 20, "center"];
-  if (look.mark)
-    write(context, look.mark, left + 13, top + height / 2, {
-      colour: look.markInk,
-      size: 13,
-      bold: true,
-      align: "center",
-    });
-  write(context, title, x, top + height / 2 - 6, { colour: look.ink, size: 12, bold: true, room, align });
-  write(context, look.note ?? subtitle, x, top + height / 2 + 8, { colour: look.ink, size: 10.5, room, align });
+  const markStyle = { colour: look.markText, size: 13, bold: true, align: "center" };
+  if (look.mark) drawText(context, look.mark, left + 13, top + height / 2, markStyle);
+  drawText(context, title, x, top + height / 2 - 6, { colour: look.text, size: 12, bold: true, room, align });
+  drawText(context, look.note ?? subtitle, x, top + height / 2 + 8, { colour: look.text, size: 10.5, room, align });
 }

@@ -1,18 +1,18 @@
-// What lies at a point of the graph, and what to say about it.
+// Hit testing, tooltips and the breadcrumb of open scopes.
 import { button, fill, h } from "../core/dom.js";
 import { count } from "../core/format.js";
 import { TITLE_HEIGHT } from "./layout.js";
 
-const holds = (box, { x, y }) =>
+const contains = (box, { x, y }) =>
   x >= box.left && x <= box.left + box.width && y >= box.top && y <= box.top + box.height;
 export const titleOf = ({ left, top, width }) => ({ left, top, width, height: TITLE_HEIGHT });
 export const nameOf = (item) => item.node?.name ?? item.path ?? item.label;
 
 export function itemAt(scene, point) {
-  const titled = scene.items.find((item) => item.isOpen && holds(titleOf(item), point));
+  const titled = scene.items.find((item) => item.isOpen && contains(titleOf(item), point));
   return (
-    scene.stubs.find((stub) => holds(stub, point)) ??
-    scene.items.find((item) => !item.isOpen && holds(item, point)) ??
+    scene.stubs.find((stub) => contains(stub, point)) ??
+    scene.items.find((item) => !item.isOpen && contains(item, point)) ??
     titled
   );
 }
@@ -24,13 +24,15 @@ export function describe(item) {
   return [nameOf(item), item.node?.result ?? `Model ${item.role}, ${item.result}`, item.node?.reason];
 }
 
-/** The open scopes around the middle of the view whose titles are out of sight, each as a button that folds it. */
+/** The open scopes around the middle of the view whose titles are off screen, each as a button that folds it. */
 export function scopeTrail(fold) {
   const element = h("div.trail");
   let shown = [];
   function update({ items }, camera) {
-    const { top, left } = camera.sight;
-    const scopes = items.filter((item) => item.isOpen && holds(item, camera) && (item.top < top || item.left < left));
+    const { top, left } = camera.viewport;
+    const scopes = items.filter(
+      (item) => item.isOpen && contains(item, camera) && (item.top < top || item.left < left),
+    );
     if (scopes.length === shown.length && scopes.every((scope, at) => scope === shown[at])) return;
     shown = scopes;
     fill(

@@ -1,7 +1,7 @@
-// A layered layout of one scope: which row each item goes in, in what order, and where along the row.
+// A layered (Sugiyama) layout of one scope: which row each item goes in, in what order, and where along the row.
 
 const SWEEPS = 6;
-// All but the last sweeps also draw each cell towards the middle, or loosely joined parts would drift apart.
+// All but the last sweeps also pull each cell towards the middle, or loosely joined parts would drift apart.
 const GRAVITY = 0.1;
 
 /** Sets `row` on each item. `item.after` holds the siblings that read it. */
@@ -12,7 +12,7 @@ export function assignRows(items) {
   const order = new Set(items.filter((item) => !unmet.get(item)));
   const placed = new Set();
   for (const item of items) item.row = 0;
-  // Two scopes may feed each other. Then the earlier one goes first, and the edge back to it gets no say.
+  // Two scopes may feed each other. Then the earlier one goes first, and the back edge is ignored.
   const breakCycle = () => placed.size === order.size && items.some((item) => !order.has(item) && order.add(item));
   breakCycle();
   for (const item of order) {
@@ -28,14 +28,14 @@ export function assignRows(items) {
   // A side branch sinks to just above its first reader, and does not dangle from the top.
   for (const item of [...order].reverse()) {
     const below = [...item.after].filter((next) => next.row > item.row);
-    const isSide = item.isLoose || below.length >= inputs.get(item);
-    if (below.length && isSide) item.row = below.reduce((row, next) => Math.min(row, next.row), Infinity) - 1;
+    const isBranch = item.isConstant || below.length >= inputs.get(item);
+    if (below.length && isBranch) item.row = below.reduce((row, next) => Math.min(row, next.row), Infinity) - 1;
   }
 }
 
 /**
  * Orders each row and sets each cell's centre `x`.
- * A cell has a `width`, and `above` and `below`: links as { cell, shift }, which want it at cell.x + shift.
+ * A cell has a `width`, and `above` and `below`: links as { cell, shift }, which pull it towards cell.x + shift.
  */
 export function arrangeRows(rows, gapOf) {
   for (const row of rows)

@@ -2,7 +2,7 @@
 // An item is a node, a scope of nodes whose names share a path, or a port for a model input or output.
 
 const NEAR_STEPS = 3;
-const MOST_NEAR = 40;
+const MAX_NEAR = 40;
 
 /** The nodes within a few edges of `centre`, upstream and downstream, in running order. */
 export function neighbourhood(nodes, centre, isShown) {
@@ -10,7 +10,7 @@ export function neighbourhood(nodes, centre, isShown) {
   for (const node of nodes) for (const source of node.sources) readers[source].push(node.at);
   const found = new Set([centre]);
   for (const next of [(node) => node.sources, (node) => readers[node.at]]) {
-    let [front, room] = [[centre], MOST_NEAR];
+    let [front, room] = [[centre], MAX_NEAR];
     for (let step = 0; step < NEAR_STEPS; step++) {
       const reached = new Set(front.flatMap(next).map((at) => nodes[at]));
       front = [...reached].filter((node) => isShown(node) && !found.has(node)).slice(0, room);
@@ -41,10 +41,10 @@ export function scopePaths(nodes) {
 }
 
 /** For each node, the first shown node that depends on it, through any number of hidden ones. */
-function firstDependants(all, holders) {
+function firstDependants(all, itemOfNode) {
   const first = all.map(() => Infinity);
   for (const { at, sources } of [...all].reverse()) {
-    for (const source of sources) first[source] = Math.min(first[source], holders.has(at) ? at : first[at]);
+    for (const source of sources) first[source] = Math.min(first[source], itemOfNode.has(at) ? at : first[at]);
   }
   return first;
 }
@@ -70,25 +70,25 @@ function scopeTree(nodes, pathsOf) {
 /** `pathsOf(node)` gives a node's scopes, and `isOpen(path)` says which are unfolded. */
 export function visibleGraph({ run, nodes: all }, nodes, pathsOf, isOpen) {
   const root = scopeTree(nodes, pathsOf);
-  const holders = new Map(); // for each node's position, the item that stands for it
+  const itemOfNode = new Map(); // for each node's position, the item that shows it
   const fed = new Set(run.inputs.flatMap((input) => input.nodes).filter((at) => all[at].isData));
   for (const { at, sources, isData, isExit } of all)
     if ((isData || isExit) && sources.some((source) => fed.has(source))) fed.add(at);
 
-  function settle(scope) {
+  function expand(scope) {
     scope.isOpen = true;
     scope.children = scope.children.map((child) => {
-      while (child.children?.length === 1) [child] = child.children; // a box around one thing says nothing
+      while (child.children?.length === 1) [child] = child.children; // collapse scopes with one child
       const path = child.path ?? child.node.name.replace(/^\//, "");
       child.label = scope.path && path.startsWith(`${scope.path}/`) ? path.slice(scope.path.length + 1) : path;
       child.parent = scope;
-      child.isLoose = !child.nodes.some(({ at }) => fed.has(at)); // made from constants and shapes alone
-      if (child.children && isOpen(child.path)) settle(child);
-      else for (const node of child.nodes) holders.set(node.at, child);
+      child.isConstant = !child.nodes.some(({ at }) => fed.has(at)); // made from constants and shapes alone
+      if (child.children && isOpen(child.path)) expand(child);
+      else for (const node of child.nodes) itemOfNode.set(node.at, child);
       return child;
     });
   }
-  settle(root);
+  expand(root);
 
   const edges = [];
   const connect = (from, to) => {
@@ -96,22 +96,22 @@ export function visibleGraph({ run, nodes: all }, nodes, pathsOf, isOpen) {
     from.targets.add(to);
     edges.push({ from, to });
   };
-  for (const node of nodes) for (const source of node.sources) connect(holders.get(source), holders.get(node.at));
+  for (const node of nodes) for (const source of node.sources) connect(itemOfNode.get(source), itemOfNode.get(node.at));
   for (const [ports, role] of [
     [run.inputs, "input"],
     [run.outputs, "output"],
   ]) {
     for (const { tensor, result, nodes: ends } of ports) {
-      if (nodes.length && !ends.some((at) => holders.has(at))) continue;
+      if (nodes.length && !ends.some((at) => itemOfNode.has(at))) continue;
       const port = { kind: "port", role, label: tensor, result, ends, nodes: [], parent: root };
       root.children[role === "input" ? "unshift" : "push"](port);
-      for (const at of ends) connect(...(role === "input" ? [port, holders.get(at)] : [holders.get(at), port]));
+      for (const at of ends) connect(...(role === "input" ? [port, itemOfNode.get(at)] : [itemOfNode.get(at), port]));
     }
   }
-  // What is read only for its shape has no edge, but still belongs just above the node that it serves.
-  const dependants = firstDependants(all, holders);
-  const ties = nodes
-    .map(({ at }) => ({ from: holders.get(at), to: holders.get(dependants[at]) }))
+  // A node that is read only for its shape has no edge. An anchor keeps it just above its first dependant.
+  const dependants = firstDependants(all, itemOfNode);
+  const anchors = nodes
+    .map(({ at }) => ({ from: itemOfNode.get(at), to: itemOfNode.get(dependants[at]) }))
     .filter(({ from, to }) => to && from !== to && !from.targets);
-  return { root, edges, ties, holders };
+  return { root, edges, anchors, itemOfNode };
 }

@@ -1,6 +1,6 @@
 // The graph: its controls, what is folded, and what a click does.
-import { surface } from "../core/canvas.js";
-import { button, chooser, fill, h } from "../core/dom.js";
+import { autoCanvas } from "../core/canvas.js";
+import { button, dropdown, fill, h } from "../core/dom.js";
 import { Camera } from "./camera.js";
 import { COLOURINGS } from "./colours.js";
 import { layOut } from "./layout.js";
@@ -10,7 +10,7 @@ import { describe, itemAt, nameOf, scopeTrail, titleOf } from "./pointer.js";
 import { neighbourhood, scopePaths, visibleGraph } from "./scopes.js";
 
 const READABLE_ZOOM = 0.9;
-const MOST_UNFOLDED = 16;
+const MAX_UNFOLDED = 16;
 const MODES = [
   ["scopes", "Scopes"],
   ["open", "All unfolded"],
@@ -24,13 +24,13 @@ export function graphView(store) {
   let [scene, paths] = [null, []];
   let pending = null; // a camera move that waits until the canvas has a size
 
-  const { canvas, repaint } = surface("graph", "The model's graph", (context) => {
+  const { canvas, repaint } = autoCanvas("graph", "The model's graph", (context) => {
     pending?.();
     pending = null;
-    const { sight } = camera;
-    context.scale(sight.zoom, sight.zoom);
-    context.translate(-sight.left, -sight.top);
-    paintGraph(context, scene, sight, store.palette, scene.holders.get(store.node?.at));
+    const { viewport } = camera;
+    context.scale(viewport.zoom, viewport.zoom);
+    context.translate(-viewport.left, -viewport.top);
+    paintGraph(context, scene, viewport, store.palette, scene.itemOfNode.get(store.node?.at));
     map.repaint();
     trail.update(scene, camera);
   });
@@ -44,7 +44,7 @@ export function graphView(store) {
     const isNear = settings.mode === "near" && store.node;
     const nodes = isNear ? neighbourhood(store.nodes, store.node, isShown) : store.nodes.filter(isShown);
     const isOpen = (path) =>
-      toggled.get(path) ?? (revealed.has(path) || settings.mode === "open" || nodes.length <= MOST_UNFOLDED);
+      toggled.get(path) ?? (revealed.has(path) || settings.mode === "open" || nodes.length <= MAX_UNFOLDED);
     const graph = visibleGraph(store, nodes, (node) => (isNear ? [] : paths[node.at]), isOpen);
     scene = { ...graph, items: layOut(graph), stubs: stubsOf(graph.edges) };
     recolour();
@@ -63,13 +63,13 @@ export function graphView(store) {
     repaint();
   }
 
-  function lookAt(item, isAfresh) {
+  function lookAt(item, isReset) {
     const { root } = scene;
-    if (pending && !isAfresh) return lookAt(item, true);
+    if (pending && !isReset) return lookAt(item, true);
     moveCamera(() => {
       const fitting = camera.zoomThatFits(root);
-      if (isAfresh) camera.zoom = fitting > 0.7 ? fitting : READABLE_ZOOM;
-      else if (camera.sees(item)) return;
+      if (isReset) camera.zoom = fitting > 0.7 ? fitting : READABLE_ZOOM;
+      else if (camera.contains(item)) return;
       camera.zoom = Math.max(camera.zoom, 0.7);
       camera.centre(item ?? root, root);
     });
@@ -77,22 +77,22 @@ export function graphView(store) {
 
   function reveal(isChanged) {
     const { node } = store;
-    const isHidden = node && scene?.holders.get(node.at)?.node !== node;
+    const isHidden = node && scene?.itemOfNode.get(node.at)?.node !== node;
     if (isHidden || isChanged) revealed.clear();
     for (const path of paths[node?.at] ?? []) {
       revealed.add(path);
       if (!toggled.get(path)) toggled.delete(path);
     }
-    const isAfresh = isChanged || isHidden || settings.mode === "near";
-    if (isAfresh) rebuild();
-    if (node || isAfresh) lookAt(scene.holders.get(node?.at), isAfresh);
+    const isReset = isChanged || isHidden || settings.mode === "near";
+    if (isReset) rebuild();
+    if (node || isReset) lookAt(scene.itemOfNode.get(node?.at), isReset);
     repaint();
   }
 
-  /** A scope opens and closes in place: its top stays where it is, or else comes into sight. */
+  /** A scope opens and closes in place: its top stays where it is, or else scrolls into view. */
   function toggle(scope) {
-    const isInSight = scope.top >= camera.sight.top;
-    const [left, top] = isInSight ? [scope.left + scope.width / 2, scope.top] : [camera.x, camera.y];
+    const isVisible = scope.top >= camera.viewport.top;
+    const [left, top] = isVisible ? [scope.left + scope.width / 2, scope.top] : [camera.x, camera.y];
     toggled.set(scope.path, !scope.isOpen);
     rebuild();
     const now = scene.items.find((item) => item.path === scope.path);
@@ -120,7 +120,7 @@ export function graphView(store) {
   canvas.locate = (name) => {
     const item = scene.items.find((candidate) => nameOf(candidate) === name);
     const box = item?.isOpen ? titleOf(item) : item;
-    const { left, top, zoom } = camera.sight;
+    const { left, top, zoom } = camera.viewport;
     return box && !pending
       ? { x: (box.left + box.width / 2 - left) * zoom, y: (box.top + box.height / 2 - top) * zoom }
       : null;
@@ -144,7 +144,7 @@ export function graphView(store) {
   const tools = h(
     "div.row",
     {},
-    chooser("View", MODES, settings.mode, set("mode", refold)),
+    dropdown("View", MODES, settings.mode, set("mode", refold)),
     colourings,
     h("label", { title: "Show constants and shape arithmetic" }, host, "shape nodes"),
   );
@@ -161,7 +161,7 @@ export function graphView(store) {
     const names = Object.keys(COLOURINGS).filter((name) => suits(COLOURINGS[name]));
     settings.colouring ??= names[0];
     const options = names.map((name) => [name, `Colour: ${name}`]);
-    fill(colourings, chooser("Colour", options, settings.colouring, set("colouring", recolour)));
+    fill(colourings, dropdown("Colour", options, settings.colouring, set("colouring", recolour)));
     [scene, paths] = [null, scopePaths(store.nodes)];
   });
   store.on("select", () => reveal(!scene));

@@ -1,15 +1,15 @@
 // The pictures of a slice: the provider's values, the CPU's, and their difference.
-import { stroke, surface, write } from "../core/canvas.js";
-import { h } from "../core/dom.js";
+import { stroke, autoCanvas, drawText } from "../core/canvas.js";
+import { colourBar, h } from "../core/dom.js";
 import { clamp, exactText, numberText } from "../core/format.js";
-import { css, gradient, inkOn, rgb, scale, valueScale } from "../core/scales.js";
+import { css, gradient, textColourOn, rgb, scale, valueScale } from "../core/scales.js";
 
 export const SPECIAL_COLOURS = { NaN: "#ff3df2", "+Inf": "#e3001b", "-Inf": "#35f0ff", extreme: "#808080" };
-const LARGEST_CELL = [110, 44];
+const MAX_CELL_SIZE = [110, 44];
 const LETTER_WIDTH = 6.5;
-const MOST_RINGS = 12;
+const MAX_RINGS = 12;
 // A wrong element is coloured as at least this share of the largest difference, so that it stays visible.
-const LEAST_WRONG_SHARE = 0.05;
+const MIN_WRONG_SHARE = 0.05;
 
 function special(value) {
   return Number.isFinite(value) ? null : rgb(SPECIAL_COLOURS[numberText(value)]);
@@ -43,7 +43,7 @@ export function layersOf(plane, labels, palette, limits) {
   const largest = shown.reduce((most, value) => (Number.isFinite(value) ? Math.max(most, Math.abs(value)) : most), 0);
   const linear = scale(palette.ok, palette.panel, palette.mismatch);
   const ramp = (share) => linear(0.5 + Math.sign(share - 0.5) * Math.sqrt(Math.abs(share - 0.5) / 2)); // small differences show too
-  const tint = (cell) => Math.max(Math.abs(shown[cell]) / (largest || 1), wrong?.[cell] ? LEAST_WRONG_SHARE : 0);
+  const tint = (cell) => Math.max(Math.abs(shown[cell]) / (largest || 1), wrong?.[cell] ? MIN_WRONG_SHARE : 0);
   return [
     ...layers,
     {
@@ -68,7 +68,7 @@ export function heatmap(plane, layer, palette, cursor) {
   for (const cell of cells) for (const channel of [0, 1, 2]) pixels.data[4 * cell + channel] = colours[cell][channel];
   picture.getContext("2d").putImageData(pixels, 0, 0);
 
-  const { canvas, repaint } = surface("heatmap", layer.title, (context, width, height) => {
+  const { canvas, repaint } = autoCanvas("heatmap", layer.title, (context, width, height) => {
     const [wide, tall] = [width / plane.width, height / plane.height];
     const centre = (cell) => [((cell % plane.width) + 0.5) * wide, (Math.floor(cell / plane.width) + 0.5) * tall];
     context.imageSmoothingEnabled = false;
@@ -76,19 +76,19 @@ export function heatmap(plane, layer, palette, cursor) {
     const texts = wide >= 14 && tall >= 14 ? cells.map((cell) => layer.text(cell)) : [];
     if (texts.every((text) => (text.length + 1) * LETTER_WIDTH < wide)) {
       texts.forEach((text, cell) =>
-        write(context, text, ...centre(cell), { colour: inkOn(colours[cell]), align: "center" }),
+        drawText(context, text, ...centre(cell), { colour: textColourOn(colours[cell]), align: "center" }),
       );
     }
     const outline = (colour, trace) => [stroke(context, palette.page, 4, trace), stroke(context, colour, 2, trace)];
-    for (const cell of marked.length <= MOST_RINGS && Math.min(wide, tall) < 8 ? marked : []) {
+    for (const cell of marked.length <= MAX_RINGS && Math.min(wide, tall) < 8 ? marked : []) {
       outline(palette.mismatch, () => context.arc(...centre(cell), 10, 0, 2 * Math.PI));
     }
     if (cursor.cell === null || cells.length === 1) return;
     const [[x, y], across, down] = [centre(cursor.cell), Math.max(wide, 7), Math.max(tall, 7)];
     outline(palette.text, () => context.rect(x - across / 2 - 1, y - down / 2 - 1, across + 2, down + 2));
   });
-  canvas.style.maxWidth = `${plane.width * LARGEST_CELL[0]}px`;
-  canvas.style.maxHeight = `${plane.height * LARGEST_CELL[1]}px`;
+  canvas.style.maxWidth = `${plane.width * MAX_CELL_SIZE[0]}px`;
+  canvas.style.maxHeight = `${plane.height * MAX_CELL_SIZE[1]}px`;
 
   const along = (offset, size, cellCount) => clamp(Math.floor((offset / size) * cellCount), 0, cellCount - 1);
   const cellAt = ({ offsetX, offsetY }) =>
@@ -97,9 +97,9 @@ export function heatmap(plane, layer, palette, cursor) {
   canvas.onpointerleave = () => cursor.point(null);
   canvas.onclick = (event) => cursor.click(cellAt(event));
 
-  const [ramp, value] = [h("span.ramp"), h("span.value")];
+  const value = h("span.value");
   const [low, high] = layer.range;
-  ramp.style.background = high > low ? gradient(layer.ramp) : css(layer.ramp(0.5));
+  const ramp = colourBar(high > low ? gradient(layer.ramp) : css(layer.ramp(0.5)));
   const bar = h("div.row.bar", {}, numberText(low, 3), ramp, numberText(high, 3));
   const element = h("figure", {}, h("figcaption", {}, h("b", {}, layer.title), value), h("div", {}, canvas, bar));
   const update = () => {

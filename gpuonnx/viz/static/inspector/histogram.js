@@ -1,11 +1,11 @@
 // How a tensor's values are spread: bars for the provider's, an outline for the CPU's.
-import { stroke, surface, write } from "../core/canvas.js";
+import { stroke, autoCanvas, drawText } from "../core/canvas.js";
 import { numberText } from "../core/format.js";
 
 const AXIS_HEIGHT = 15;
 
 export function histogram(store, { low, high, counts }) {
-  return surface("histogram", "Histogram of the values", (context, width, height) => {
+  return autoCanvas("histogram", "Histogram of the values", (context, width, height) => {
     const { palette } = store;
     const [bars, outline] = counts;
     const [base, pitch] = [height - AXIS_HEIGHT, width / bars.length];
@@ -18,7 +18,7 @@ export function histogram(store, { low, high, counts }) {
     stroke(context, palette.text, 1, () =>
       outline?.forEach((number, at) => [at, at + 1].forEach((edge) => context.lineTo(edge * pitch, y(number)))),
     );
-    const note = (text, x, align) => write(context, text, x, height - 6, { colour: palette.muted, size: 10, align });
+    const note = (text, x, align) => drawText(context, text, x, height - 6, { colour: palette.muted, size: 10, align });
     note(numberText(low, 3), 0, "left");
     note(numberText(high, 3), width, "right");
   });

@@ -1,5 +1,5 @@
 // The tensor inspector: a slice, a histogram, statistics and the worst elements.
-import { chooser, fill, h, table, tableRow } from "../core/dom.js";
+import { dropdown, fill, h, swatch, table, tableRow } from "../core/dom.js";
 import { clamp, count, grouped, indexText, numberText } from "../core/format.js";
 import { latestAnswer } from "../core/waiting.js";
 import { SPECIAL_COLOURS } from "./heatmap.js";
@@ -15,11 +15,7 @@ function comparison({ labels, size, wrong, differing }) {
 
 function statistics({ labels, statistics: all }) {
   const kinds = Object.keys(SPECIAL_COLOURS).filter((kind) => all.some(({ special }) => special[kind]));
-  const key = (kind) => {
-    const swatch = h("span.swatch");
-    swatch.style.background = SPECIAL_COLOURS[kind];
-    return [swatch, kind];
-  };
+  const key = (kind) => [swatch(SPECIAL_COLOURS[kind]), kind];
   const rows = all.map(({ min, max, mean, special }, at) =>
     tableRow([
       labels[at],
@@ -45,7 +41,7 @@ function notable({ notable: elements, labels, differing }, goTo) {
   return h("div.notable", {}, table(head, rows));
 }
 
-/** What has no picture: text, maps, and values with no elements. */
+/** A table for values that have no heatmap: text, maps, and values with no elements. */
 function texts({ texts: columns, labels, size }) {
   const [first] = columns;
   if (!first.length) return h("p.muted", {}, "This value has no elements.");
@@ -72,10 +68,10 @@ export function inspector(store) {
         h("p.muted", {}, summary.problem ?? store.problem ?? "There is no tensor to show."),
       );
 
-    // "own" stands for whichever comparison comes first, so that the opening answer is found again.
+    // Ask for the first comparison as "own", which is the key of its cached answer.
     const compare = (chosen) => show(chosen === summary.bases[0][0] ? "own" : chosen, item);
     const against =
-      summary.bases.length > 1 ? chooser("Against", summary.bases, summary.basis, compare) : summary.bases[0]?.[1];
+      summary.bases.length > 1 ? dropdown("Against", summary.bases, summary.basis, compare) : summary.bases[0]?.[1];
     const pick = ({ target }) => show(basis, clamp(Math.round(Number(target.value)), 0, summary.items - 1));
     const head = h(
       "div.row.tensor-head",

@@ -1,4 +1,4 @@
-// A slice as the kernel sends it, unpacked.
+// Decodes a slice that the kernel has sent.
 import { bytesOf } from "../core/format.js";
 
 const ARRAYS = {
@@ -17,7 +17,7 @@ const ARRAYS = {
 
 const unpack = ({ dtype, data }) => new ARRAYS[dtype](bytesOf(data).buffer);
 
-/** Integers are subtracted exactly, and equal NaNs or infinities differ by nothing. */
+/** Integers are subtracted exactly, and equal NaNs or infinities differ by 0. */
 function subtract(got, expected) {
   if (typeof got === "bigint" && typeof expected === "bigint") return Number(got - expected);
   const [a, b] = [Number(got), Number(expected)];

@@ -1,5 +1,5 @@
 // One slice of a tensor, with the controls that choose it.
-import { button, chooser, fill, h } from "../core/dom.js";
+import { button, dropdown, fill, h } from "../core/dom.js";
 import { clamp, grouped, indexText } from "../core/format.js";
 import { latestAnswer } from "../core/waiting.js";
 import { heatmap, layersOf } from "./heatmap.js";
@@ -9,7 +9,7 @@ const GRACE_MS = 150; // so that dragging a slider does not flicker
 
 /** `choice` is the tensor's [name, basis, item]. `goTo(index)` shows the slice that holds an element. */
 export function sliceView(store, choice, summary) {
-  const { shape, window: side } = summary;
+  const { shape, window: windowSize } = summary;
   let axes = [...summary.axes]; // the axes of the rows and of the columns, either of which may be null
   let index = [...summary.notable[0].index];
   let [isZoomed, answer] = [false, null];
@@ -17,12 +17,12 @@ export function sliceView(store, choice, summary) {
   const element = h("div.slice-view");
   const ask = latestAnswer(store, element, GRACE_MS);
   const sizes = () => axes.map((axis) => shape[axis] ?? 1);
-  const isLarge = () => sizes().some((size) => size > side);
+  const isLarge = () => sizes().some((size) => size > windowSize);
 
   const whole = () => ["plane", ...choice, ...axes, index.map((at, axis) => (axes.includes(axis) ? 0 : at))];
 
-  /** In a report, the corners of the parts of this slice that it holds close up. */
-  function heldCorners() {
+  /** The corners of the full-resolution windows of this slice that a report stores. */
+  function storedCorners() {
     const key = JSON.stringify(whole());
     const questions = store.run.answers.map(([question]) => question);
     return questions
@@ -30,23 +30,24 @@ export function sliceView(store, choice, summary) {
       .map((each) => each.at(-1));
   }
 
-  /** The corner of the window around the chosen element. A report takes its nearest, and moves the choice into it. */
+  /** The corner of the window around the chosen element. A report moves to the nearest window that it stores. */
   function corner() {
     const place = axes.map((axis) => index[axis] ?? 0);
-    const centred = sizes().map((size, at) => clamp(place[at] - side / 2, 0, size - side));
-    const within = (held) => place.map((at, k) => clamp(at, held[k], held[k] + side - 1));
-    const apart = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
-    const nearer = (a, b) => apart(within(a), place) - apart(within(b), place) || apart(a, centred) - apart(b, centred);
-    const [nearest = centred] = store.run.isOffline ? heldCorners().sort(nearer) : [];
+    const centred = sizes().map((size, at) => clamp(place[at] - windowSize / 2, 0, size - windowSize));
+    const within = (start) => place.map((at, k) => clamp(at, start[k], start[k] + windowSize - 1));
+    const distance = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
+    const nearer = (a, b) =>
+      distance(within(a), place) - distance(within(b), place) || distance(a, centred) - distance(b, centred);
+    const [nearest = centred] = store.run.isOffline ? storedCorners().sort(nearer) : [];
     index = index.map((at, axis) => within(nearest)[axes.indexOf(axis)] ?? at);
     return nearest;
   }
 
   function zoomHint() {
     if (!store.run.isOffline) return "Click to zoom in.";
-    const [held, [tall, wide]] = [heldCorners().length, sizes().map((size) => Math.ceil(size / side))];
-    if (!held) return null;
-    return held >= tall * wide ? "Click to zoom in." : "Click to zoom in to the nearest part that the report holds.";
+    const [stored, [tall, wide]] = [storedCorners().length, sizes().map((size) => Math.ceil(size / windowSize))];
+    if (!stored) return null;
+    return stored >= tall * wide ? "Click to zoom in." : "Click to zoom in to the nearest part that the report holds.";
   }
 
   async function load() {
@@ -72,7 +73,7 @@ export function sliceView(store, choice, summary) {
     const plane = unpackPlane(answer);
     const [tall, wide] = plane.block;
     const isReduced = tall * wide > 1;
-    const shown = [[...index], [...axes]]; // the controls may move on while this is still on screen
+    const shown = [[...index], [...axes]]; // the controls may change while this is still on screen
     const indexOf = (cell) => shown[0].map((at, axis) => plane.placeOf(cell)[shown[1].indexOf(axis)] ?? at);
     const cellOf = (place) =>
       place.reduce((cell, at, k) => cell * plane.width + Math.floor((at - plane.origin[k]) / plane.block[k]), 0);
@@ -112,7 +113,7 @@ export function sliceView(store, choice, summary) {
     );
   }
 
-  function axisChooser(label, at) {
+  function axisDropdown(label, at) {
     const options = shape.map((size, axis) => [axis, `axis ${axis} (${grouped(size)})`]);
     const choose = (axis) => {
       axes = axes.map((old, k) => (k === at ? axis : old === axis ? axes[at] : old));
@@ -123,7 +124,7 @@ export function sliceView(store, choice, summary) {
       "label",
       {},
       label,
-      chooser(label, axes[at] === null ? [[null, "none"], ...options] : options, axes[at], choose),
+      dropdown(label, axes[at] === null ? [[null, "none"], ...options] : options, axes[at], choose),
     );
   }
 
@@ -150,7 +151,7 @@ export function sliceView(store, choice, summary) {
     const others = shape.map((_, axis) => axis).filter((axis) => !axes.includes(axis) && shape[axis] > 1);
     fill(
       controls,
-      summary.size > 1 && shape.length > 1 && [axisChooser("Rows", 0), axisChooser("Columns", 1)],
+      summary.size > 1 && shape.length > 1 && [axisDropdown("Rows", 0), axisDropdown("Columns", 1)],
       others.map(slider),
     );
   }

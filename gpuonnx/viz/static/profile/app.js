@@ -1,14 +1,14 @@
-// The profile: the explorer's graph and selection, with lanes, memory and tables around them.
+// The profile: the explorer's graph and selection, with a timeline, memory charts and tables.
 import { button, fill, h, tabs } from "../core/dom.js";
 import { bindKeys, frame, mount } from "../core/frame.js";
 import { pageContents, themeButton } from "../core/offline.js";
 import { searchBox } from "../core/search.js";
 import { Store } from "../core/store.js";
 import { graphView } from "../graph/view.js";
-import { laneChart, lifetimeChart, memoryChart, reachChooser } from "./charts.js";
-import { TABLES, factsPanel, policyChooser } from "./tables.js";
+import { laneChart, lifetimeChart, memoryChart, zoomDropdown } from "./charts.js";
+import { TABLES, factsPanel, policyDropdown } from "./tables.js";
 
-/** The line on memory, with the peak's name as a button. */
+/** Turns the peak's name in the memory summary into a button. */
 function withPeakLink(store, line) {
   const { peakText, policies } = store.run;
   const at = line.startsWith("Memory") ? line.indexOf(peakText) : -1;
@@ -17,16 +17,15 @@ function withPeakLink(store, line) {
   return [line.slice(0, at), link, line.slice(at + peakText.length)];
 }
 
-/** Besides the explorer's events, the store emits "policy" for another allocator, and "reach" for another zoom. */
+/** Besides the explorer's events, the store emits "policy" for another allocator, and "zoom" for another range. */
 function profile(contents, selected, action) {
   const store = new Store(async (question) => [[question, {}]]);
-  Object.assign(store, { run: contents, policy: contents.policies[0], reach: Infinity });
+  Object.assign(store, { run: contents, policy: contents.policies[0], nodesShown: Infinity });
   store.on("load", () => {
     for (const node of store.nodes) {
       Object.assign(node, contents.facts[node.at]);
       node.time = node.times[contents.timed ? 0 : 1];
     }
-    store.nodes.at(-1).isData = true; // the reading of the outputs
     const slowest = store.nodes.reduce((most, node) => Math.max(most, node.time ?? 0), 0);
     for (const node of store.nodes) node.slowest = slowest;
   });
@@ -62,16 +61,11 @@ function profile(contents, selected, action) {
       "div.toolbar.parts",
       {},
       tabs(names, shown, show),
-      h("div.row", {}, reachChooser(store, contents.facts.length), policyChooser(store, contents.policies)),
+      h("div.row", {}, zoomDropdown(store, contents.facts.length), policyDropdown(store, contents.policies)),
     ),
     below,
   );
-  const step = (direction) => () =>
-    store.move(
-      store.nodes.filter((node) => node.isData),
-      direction,
-    );
-  bindKeys(root, { j: step(1), k: step(-1), "/": search.focus, ...graph.keys });
+  bindKeys(root, store, { "/": search.focus, ...graph.keys });
   store.load(contents, selected);
   return { root, store };
 }

@@ -1,12 +1,12 @@
 // The profile's charts. Each marks the selected node, and a click selects one.
-import { stroke, surface, write } from "../core/canvas.js";
-import { button, chooser, fill, h } from "../core/dom.js";
+import { stroke, autoCanvas, drawText } from "../core/canvas.js";
+import { button, dropdown, fill, h, swatch } from "../core/dom.js";
 import { clamp, numberText, sizeText } from "../core/format.js";
 
 const [LEFT, RIGHT, TOP, BOTTOM] = [84, 14, 12, 22];
-const MARKER_REACH = 9; // pixels
-const MOST_LABELS = 14;
-const REACHES = [1000, 200, 40];
+const MARKER_RADIUS = 9; // pixels
+const MAX_LABELS = 14;
+const ZOOM_LEVELS = [1000, 200, 40];
 // The lane, colour and label of each kind of bar. Later ones are drawn over earlier ones.
 const BARS = {
   host: [0, "edge", "shapes"],
@@ -18,19 +18,19 @@ const BARS = {
 };
 const KINDS = { input: "inherited", activation: "ok", scratch: "mismatch", staging: "overflow" };
 
-/** The part of the axis that is shown: all of it, or `store.reach` nodes around the selected one. */
+/** The part of the axis that is shown: all of it, or `store.nodesShown` nodes around the selected one. */
 function rangeOf(store, { end, spanOf }) {
-  const { node, nodes, reach } = store;
-  if (!node || reach >= nodes.length) return [0, end || 1];
-  const first = clamp(node.at - reach / 2, 0, nodes.length - reach);
-  return [spanOf(first)[0], first + reach < nodes.length ? spanOf(first + reach)[0] : end];
+  const { node, nodes, nodesShown } = store;
+  if (!node || nodesShown >= nodes.length) return [0, end || 1];
+  const first = clamp(node.at - nodesShown / 2, 0, nodes.length - nodesShown);
+  return [spanOf(first)[0], first + nodesShown < nodes.length ? spanOf(first + nodesShown)[0] : end];
 }
 
 /** `model()` gives the title, legend, axis and marker. Its `paint` draws boxes in units of that axis and of the height. */
 function chart(store, name, model) {
   let marked = null; // where the marker is drawn
   const head = h("div.row.chart-head");
-  const { canvas, repaint } = surface(`chart.${name}`, name, (context, width, height) => {
+  const { canvas, repaint } = autoCanvas(`chart.${name}`, name, (context, width, height) => {
     const { palette } = store;
     const drawn = model();
     const { axis, rows, paint, spanOf, marker } = drawn;
@@ -46,13 +46,14 @@ function chart(store, name, model) {
     };
     paint(box);
     marked = marker && start <= marker.at && marker.at <= end && [x(marker.at), y(marker.share) - 4];
-    if (marked) write(context, "▼", ...marked, { colour: palette.text, align: "center" });
+    if (marked) drawText(context, "▼", ...marked, { colour: palette.text, align: "center" });
     const muted = (align) => ({ colour: palette.muted, align });
-    for (const [text, share] of rows) write(context, text, LEFT - 8, y(share), muted("right"));
-    write(context, numberText(start), LEFT, height - 10, muted("left"));
+    for (const [text, share] of rows) drawText(context, text, LEFT - 8, y(share), muted("right"));
+    drawText(context, numberText(start), LEFT, height - 10, muted("left"));
     const room = width - LEFT - RIGHT - 2 * context.measureText(`${numberText(end)}  `).width;
-    if (context.measureText(axis).width < room) write(context, axis, (LEFT + width) / 2, height - 10, muted("center"));
-    write(context, numberText(end), width - RIGHT, height - 10, muted("right"));
+    if (context.measureText(axis).width < room)
+      drawText(context, axis, (LEFT + width) / 2, height - 10, muted("center"));
+    drawText(context, numberText(end), width - RIGHT, height - 10, muted("right"));
     const span = store.node && spanOf(store.node.at);
     if (span)
       stroke(context, palette.text, 1, () => context.rect(x(span[0]), y(1), x(span[1]) - x(span[0]), y(0) - y(1)));
@@ -60,16 +61,15 @@ function chart(store, name, model) {
   canvas.onclick = (event) => {
     const drawn = model();
     const [start, end] = rangeOf(store, drawn);
-    const isOnMarker = marked && Math.hypot(event.offsetX - marked[0], event.offsetY - marked[1]) <= MARKER_REACH;
+    const isOnMarker = marked && Math.hypot(event.offsetX - marked[0], event.offsetY - marked[1]) <= MARKER_RADIUS;
     const place = start + ((end - start) * (event.offsetX - LEFT)) / (canvas.clientWidth - LEFT - RIGHT);
     const at = drawn.nodeAt(isOnMarker ? drawn.marker.at : place);
     store.select(store.nodes[clamp(at, 0, store.nodes.length - 1)] ?? null);
   };
-  store.on("select theme policy reach", repaint);
+  store.on("select theme policy zoom", repaint);
   store.on("load policy", () => {
     const { title, legend, link } = model();
-    const key = ([colour, label]) =>
-      h("span.muted", {}, h("span.swatch", { style: `background: var(--gx-${colour})` }), label);
+    const key = ([colour, label]) => h("span.muted", {}, swatch(`var(--gx-${colour})`), label);
     fill(head, h("b", {}, title), legend.map(key), link);
   });
   /** For scripts that drive the page. */
@@ -82,9 +82,9 @@ export function laneChart(store) {
     const { axis, bars } = store.run.lanes;
     const kinds = Object.entries(BARS).filter(([kind]) => bars.some((bar) => bar[0] === kind));
     const end = bars.reduce((most, [, , start, width]) => Math.max(most, start + width), 0);
-    const last = store.nodes.length - 1; // the reading of the outputs, which has no bar of its own
-    const reading = bars.reduce((least, [, at, start]) => (at === last ? Math.min(least, start) : least), end);
-    const turns = [...bars.slice(0, last), ["host", last, reading, end - reading]];
+    const last = store.nodes.length - 1; // the download of the outputs, which has no bar of its own
+    const download = bars.reduce((least, [, at, start]) => (at === last ? Math.min(least, start) : least), end);
+    const nodeBars = [...bars.slice(0, last), ["host", last, download, end - download]];
     return {
       title: "Lanes",
       legend: kinds.map(([, [, colour, label]]) => [colour, label]),
@@ -98,8 +98,8 @@ export function laneChart(store) {
             box(colour, start, start + width, 1 - (lane + high) / 3, 1 - (lane + low) / 3);
         }
       },
-      spanOf: (at) => [turns[at][2], turns[at][2] + turns[at][3]],
-      nodeAt: (time) => turns.findLast((bar) => bar[2] <= time)?.[1] ?? 0,
+      spanOf: (at) => [nodeBars[at][2], nodeBars[at][2] + nodeBars[at][3]],
+      nodeAt: (time) => nodeBars.findLast((bar) => bar[2] <= time)?.[1] ?? 0,
     };
   });
 }
@@ -137,18 +137,20 @@ export function memoryChart(store) {
 export function lifetimeChart(store) {
   return chart(store, "lifetimes", () => {
     const { policy, places } = store.policy;
-    const stays = store.run.lifetimes.map((stay, at) => [...places[at], ...stay]).filter((stay) => KINDS[stay[3]]);
+    const lifetimes = store.run.lifetimes
+      .map((lifetime, at) => [...places[at], ...lifetime])
+      .filter((lifetime) => KINDS[lifetime[3]]);
     // Rows are equally tall, or a few large buffers would hide all the others.
-    const buffers = [...new Map(stays.map(([buffer, reserved]) => [buffer, reserved]))].sort((a, b) => a[1] - b[1]);
+    const buffers = [...new Map(lifetimes.map(([buffer, reserved]) => [buffer, reserved]))].sort((a, b) => a[1] - b[1]);
     const rowOf = new Map(buffers.map(([buffer], row) => [buffer, row]));
     const paint = (box) => {
-      for (const [buffer, , , kind, , birth, death] of stays) {
+      for (const [buffer, , , kind, , birth, death] of lifetimes) {
         const row = rowOf.get(buffer);
         box(KINDS[kind], birth + 0.05, death + 0.95, (row + 0.1) / buffers.length, (row + 0.9) / buffers.length);
       }
     };
     const legend = Object.entries(KINDS).map(([kind, colour]) => [colour, kind]);
-    const every = Math.ceil(buffers.length / MOST_LABELS);
+    const every = Math.ceil(buffers.length / MAX_LABELS);
     const rows = buffers
       .map(([, reserved], row) => [sizeText(reserved), (row + 0.5) / buffers.length])
       .filter((_, row) => (buffers.length - 1 - row) % every === 0);
@@ -156,12 +158,12 @@ export function lifetimeChart(store) {
   });
 }
 
-export function reachChooser(store, nodeCount) {
-  const near = REACHES.filter((reach) => reach < nodeCount);
-  const options = [[Infinity, "Whole run"], ...near.map((reach) => [reach, `${reach} nearest nodes`])];
-  const choose = (reach) => {
-    store.reach = reach;
-    store.emit("reach");
+export function zoomDropdown(store, nodeCount) {
+  const near = ZOOM_LEVELS.filter((nodesShown) => nodesShown < nodeCount);
+  const options = [[Infinity, "Whole run"], ...near.map((nodesShown) => [nodesShown, `${nodesShown} nearest nodes`])];
+  const choose = (nodesShown) => {
+    store.nodesShown = nodesShown;
+    store.emit("zoom");
   };
-  return near.length > 0 && chooser("Zoom", options, store.reach, choose);
+  return near.length > 0 && dropdown("Zoom", options, store.nodesShown, choose);
 }

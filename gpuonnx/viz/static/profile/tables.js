@@ -1,8 +1,8 @@
 // The profile's tables, and the panel about the selected node.
-import { chooser, fill, h, table, tableRow } from "../core/dom.js";
+import { dropdown, fill, h, table, tableRow } from "../core/dom.js";
 import { count, grouped, sizeText, timeText } from "../core/format.js";
 
-const MOST_ROWS = 500;
+const MAX_ROWS = 500;
 const percent = (share) => `${Math.round(100 * share)}%`;
 const times = (row) => [row.gpu_ms, row.cpu_ms, row.transfer_ms, row.compile_ms].map(timeText);
 const TIMES = ["GPU", "CPU", "copies", "compiling"];
@@ -12,8 +12,8 @@ const totalRow = ({ total }) => [["all", total.nodes, ...times(total)]];
 
 function capped(head, rows, draw, footer) {
   return [
-    table(head, [rows.slice(0, MOST_ROWS).map((row) => draw(row)), footer]),
-    rows.length > MOST_ROWS && h("p.muted", {}, `The first ${MOST_ROWS} of ${grouped(rows.length)}.`),
+    table(head, [rows.slice(0, MAX_ROWS).map((row) => draw(row)), footer]),
+    rows.length > MAX_ROWS && h("p.muted", {}, `The first ${MAX_ROWS} of ${grouped(rows.length)}.`),
   ];
 }
 
@@ -96,9 +96,9 @@ export const TABLES = {
   ),
 };
 
-export function policyChooser(store, policies) {
+export function policyDropdown(store, policies) {
   const options = policies.map((policy) => [policy, `Memory: ${policy.policy}`]);
-  return chooser("Memory policy", options, store.policy, (policy) => {
+  return dropdown("Memory policy", options, store.policy, (policy) => {
     store.policy = policy;
     store.emit("policy");
   });
@@ -110,13 +110,13 @@ export function factsPanel(store) {
   store.on("select policy", () => {
     const { node, run, policy } = store;
     if (!node) return fill(panel, h("p.muted", {}, "Select a node."));
-    const isReading = node === store.nodes.at(-1);
+    const isOutputs = node === store.nodes.at(-1);
     const copies = run.transfers.filter((row) => row.node === node.name || row.fallback === node.name);
-    // At the node's fullest moment: the scratch of one pass may be gone before the next.
+    // At the node's peak: the scratch of one pass may be gone before the next.
     const now = policy.fullest[node.at];
     const alive = run.lifetimes.filter(([, , , , , taken, returned]) => taken <= now && (returned ?? Infinity) > now);
     const others = alive.filter(([, kind]) => kind !== "weight").sort((a, b) => b[2] - a[2]);
-    const bytes = (stays) => stays.reduce((sum, stay) => sum + stay[2], 0);
+    const bytes = (lifetimes) => lifetimes.reduce((sum, lifetime) => sum + lifetime[2], 0);
     const weights = alive.length > others.length && [
       count(alive.length - others.length, "weight"),
       "",
@@ -129,11 +129,11 @@ export function factsPanel(store) {
     fill(
       panel,
       h("div.headline", {}, node.name),
-      isReading
+      isOutputs
         ? h("p", {}, "After the last node, the outputs are read back from the GPU.")
         : h("p", {}, h("b", {}, node.op), ` ${where}`, node.reason && `: ${node.reason}`),
       node.ranAs && h("p.muted", {}, `onnxruntime runs it as ${node.ranAs}.`),
-      !isReading && part("Time", TIMES, [node.times.map(timeText)]),
+      !isOutputs && part("Time", TIMES, [node.times.map(timeText)]),
       part(
         "Passes",
         ["op type", "workgroups", "writes", "GPU"],
