@@ -43,13 +43,9 @@ export function errorPlot(store) {
       drawText(context, label, LEFT - 6, y(10 ** power), { colour: palette.muted, size: 10, align: "right" });
     }
     if (ceiling > highest) drawText(context, "Inf", LEFT - 6, TOP, { colour: palette.muted, size: 10, align: "right" });
-    for (const [node, colour] of [
-      [pointed, palette.edge],
-      [store.node, palette.accent],
-    ]) {
-      const at = nodes.indexOf(node);
-      if (at >= 0) stroke(context, colour, 1.5, () => line(x(at), 0, x(at), height));
-    }
+    const cursor = (at, colour) => at >= 0 && stroke(context, colour, 1.5, () => line(x(at), 0, x(at), height));
+    cursor(nodes.indexOf(pointed), palette.edge);
+    cursor(nodes.indexOf(store.node), palette.accent);
     const half = clamp(pitch * 0.4, 1, 7);
     stroke(context, palette.unchecked, 1.5, () =>
       nodes.forEach(

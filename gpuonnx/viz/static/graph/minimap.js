@@ -20,16 +20,14 @@ export function minimap(store, camera, sceneOf) {
     ];
     const leaves = items.filter((item) => !item.isOpen);
     const culprits = leaves.filter((item) => item.nodes.some((node) => isCulprit(node.verdict)));
-    for (const [group, alpha, minSize] of [
-      [leaves, 0.6, 1],
-      [culprits, 1, 5],
-    ]) {
+    const paintItem = (item, alpha, minSize) => {
       context.globalAlpha = alpha;
-      for (const item of group) {
-        context.fillStyle = item.look?.solid ?? item.look?.line ?? store.palette.edge;
-        context.fillRect(...rectangle(item, minSize));
-      }
-    }
+      context.fillStyle = item.look?.solid ?? item.look?.line ?? store.palette.edge;
+      context.fillRect(...rectangle(item, minSize));
+    };
+    for (const item of leaves) paintItem(item, 0.6, 1);
+    for (const item of culprits) paintItem(item, 1, 5);
+    context.globalAlpha = 1;
     const [left, top, wide, tall] = rectangle(camera.viewport, 4);
     const [x, y] = [Math.max(left, 1), Math.max(top, 1)];
     const frame = [x, y, Math.min(left + wide, width - 1) - x, Math.min(top + tall, height - 1) - y];

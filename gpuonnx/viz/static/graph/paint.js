@@ -89,12 +89,9 @@ function paintEdge(context, points, colour, width) {
     });
   });
   context.beginPath();
-  for (const [across, up] of [
-    [0, 0],
-    [-3.5, 5],
-    [3.5, 5],
-  ])
-    context.lineTo(endX + across, endY - up);
+  context.moveTo(endX, endY);
+  context.lineTo(endX - 3.5, endY - 5);
+  context.lineTo(endX + 3.5, endY - 5);
   Object.assign(context, { fillStyle: colour }).fill();
 }
 
