@@ -8,6 +8,7 @@ export class Store {
   node = null;
   tensor = null;
   wantedSample = null; // { position, problem }, from asking for another sample until it is shown
+  #selections = 0; // a counter, so that a late answer can tell that it has been superseded
   #listeners = {};
   #life = new AbortController();
   #cache = new Map();
@@ -82,12 +83,13 @@ export class Store {
 
   /** Without a `tensor`, the inspector shows the node's default tensor. */
   async select(node, tensor = null) {
+    const selection = ++this.#selections;
     this.node = node;
     this.emit("select");
     const question = node && !tensor && ["node", node.at];
     if (question && !this.known(question)) this.inspect(undefined);
     const answer = question && (await this.ask(question));
-    if (node === this.node) this.inspect(tensor ?? answer?.opening ?? null, answer?.problem);
+    if (selection === this.#selections) this.inspect(tensor ?? answer?.opening ?? null, answer?.problem);
   }
 
   /** `tensor` is undefined while it is not known yet, and null if there is none; `problem` may say why. */
