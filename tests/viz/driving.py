@@ -150,3 +150,24 @@ def cut_numbers(explorer):
     """The texts in which a number is clipped, or broken over two lines."""
     explorer.evaluate("() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
     return explorer.evaluate(_CUT_NUMBERS)
+
+
+_CANVAS_TEXTS = """async canvas => {
+    const [context, texts] = [canvas.getContext("2d"), []];
+    context.fillText = (text, x) => {
+        const { actualBoundingBoxLeft, actualBoundingBoxRight } = context.measureText(text);
+        texts.push([text, [x - actualBoundingBoxLeft, x + actualBoundingBoxRight]]);
+    };
+    for (const padding of ["1px", ""]) { // a resize repaints it
+        texts.length = 0;
+        canvas.style.paddingTop = padding;
+        await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
+    }
+    delete context.fillText;
+    return texts;
+}"""
+
+
+def canvas_texts(canvas):
+    """Each text that a canvas draws, with its left and right edge."""
+    return dict(canvas.evaluate(_CANVAS_TEXTS))

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 import gpuonnx
 from gpuonnx import demo
 from tests.support.graphs import model_of, op, rand
-from tests.viz.driving import cut_numbers, find
+from tests.viz.driving import canvas_texts, cut_numbers, find
 from tests.viz.models import patched, sensors, setting
 
 WIDTHS = [320, 390, 430, 600, 720, 760, 900, 1200]
@@ -103,6 +103,8 @@ def test_an_input_and_a_weight_that_differ_can_be_found_and_seen_side_by_side(re
     comparison = gpuonnx.compare(run(2, 5), run(3, 7))
     page = report(comparison)
     expect(page.locator(".gx-named button")).to_have_text(["✕ x", "✕ gain"])
+    plotted = canvas_texts(page.locator(".gx-errors"))
+    assert "✕" in plotted and "Inf" not in plotted
     for name, kind, values in [("gain", "Weight", ["7", "5", "2"]), ("x", "Input", ["3", "2", "1"])]:
         find(page, name if kind == "Weight" else "input")
         expect(page.locator(".gx-node-title")).to_contain_text(kind)

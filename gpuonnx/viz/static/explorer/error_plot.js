@@ -24,8 +24,11 @@ export function errorPlot(store) {
   );
   const element = h("div.plot", {}, legend, canvas);
 
-  // A node that failed has no error to show, and goes to the top.
-  const ownOf = (node) => (isCulprit(node.verdict) && Number.isNaN(node.own) ? Infinity : node.own);
+  // A culprit without an own error, such as an input that differs, is drawn at its total. A failure goes to the top.
+  const ownOf = ({ verdict, own, total }) => {
+    if (!isCulprit(verdict) || !Number.isNaN(own)) return own;
+    return verdict === "error" || Number.isNaN(total) ? Infinity : total;
+  };
 
   function paint(context, width, height) {
     const { palette } = store;
