@@ -73,14 +73,17 @@ def test_a_node_that_failed_in_one_run_shows_as_a_stand_in(report):
     def failing(ctx, x):
         raise RuntimeError("no")
 
-    comparison = gpuonnx.compare(
-        gpuonnx.Session(demo.MODEL).diff(), gpuonnx.Session(demo.MODEL, kernels=[failing]).diff()
-    )
+    good, failed = gpuonnx.Session(demo.MODEL).diff(), gpuonnx.Session(demo.MODEL, kernels=[failing]).diff()
+    comparison = gpuonnx.compare(good, failed)
     assert "differs by" not in repr(comparison) and "has no outputs of its own" in repr(comparison)
     page = report(comparison)
     expect(page.locator(".gx-pictures b").first).to_have_text("Stand-in")
     expect(page.locator(".gx-tensor-head")).to_contain_text("no result in run b")
     expect(page.locator(".gx-measures b").nth(1)).to_have_text("\N{EN DASH}")
+    for other, where in [(good, "run a"), (failed, "either run")]:
+        expect(report(gpuonnx.compare(failed, other)).locator(".gx-tensor-head")).to_contain_text(
+            f"no result in {where}"
+        )
 
 
 def test_a_fault_of_both_runs_is_not_green(report, flawed):

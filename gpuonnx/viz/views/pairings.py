@@ -11,6 +11,7 @@ from gpuonnx.runtime.record import RunRecord
 from gpuonnx.viz.views.view_model import ViewModel
 
 _REPLACED = "You replaced this tensor, and both runs continue from the replacement."
+_NO_RESULT = "The node gave no result{}, so the CPU's result is shown instead."
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +41,11 @@ def pairings(subject: ViewModel, name: str) -> dict[str, Pairing]:
         }
     shown = replace(found["own"], wrong=None, worst=None) if found else alone
     if cpu_run and subject.is_two_runs and cpu_run.has(name):
-        other = "Stand-in for run a" if _has_failed(cpu_run, name) else "Run a"
+        other, note = "Run a", shown.note
+        if _has_failed(cpu_run, name):
+            other, note = "Stand-in for run a", _NO_RESULT.format(" in either run" if note else " in run a")
         if name in cpu_run.tensors or name in subject.producers:  # not the weights that both share
-            found["total"] = replace(shown, title="run a", expected=cpu_run.value(name), other=other)
+            found["total"] = replace(shown, title="run a", expected=cpu_run.value(name), other=other, note=note)
     # The reference run copies the tensors that it cannot compute, and comparing those would prove nothing.
     elif cpu_run and cpu_run.tensors.get(name, alone.got) is not alone.got:
         found["total"] = replace(shown, title="CPU reference run", expected=cpu_run.tensors[name], other="CPU")
@@ -84,8 +87,7 @@ def _origin(subject: ViewModel, name: str) -> tuple[str, str]:
     """A label and a note on what computed the tensor. Only a tensor that the GPU computed is labelled GPU."""
     step = subject.judgements[subject.producers[name]].step if name in subject.producers else None
     if step and (step.failed or not step.reached):
-        where = " in run b" * subject.is_two_runs
-        return "Stand-in", f"The node gave no result{where}, so the CPU's stands in."
+        return "Stand-in", _NO_RESULT.format(" in run b" * subject.is_two_runs)
     if subject.is_two_runs:
         return "Run b", ""
     if step is None:
