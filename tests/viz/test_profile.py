@@ -9,7 +9,7 @@ from gpuonnx import demo
 from gpuonnx.text import size_text, time_text
 from tests.providers.wgpu.test_custom_kernels import FEEDS, MODEL, as_kernel, square_then_project
 from tests.support.graphs import model_of, one_node, op, rand
-from tests.viz.driving import click_in_graph, cut_numbers, find
+from tests.viz.driving import canvas_texts, click_in_graph, cut_numbers, find
 from tests.viz.models import HOSTILE, hostile_session
 
 PICTURE = "async canvas => { await new Promise(requestAnimationFrame); return canvas.toDataURL(); }"
@@ -167,3 +167,13 @@ def test_fallbacks_are_listed_and_found_and_the_tables_add_up_at_any_width(show)
         for width in (320, 430, 600, 760, 1200):
             page.set_viewport_size({"width": width, "height": 1100})
             assert cut_numbers(page.locator(".gx-explorer")) == [], (tab, width)
+
+
+def test_an_axis_label_never_runs_into_the_number_beside_it(show):
+    page, gaps = show(gpuonnx.Session(demo.MODEL).profile()), []
+    for width in range(280, 340, 4):  # around the width at which the label is left out
+        page.set_viewport_size({"width": width, "height": 1100})
+        texts = canvas_texts(page.locator(".gx-memory"))
+        if label := texts.get("nodes, in running order"):
+            gaps.append(texts["29"][0] - label[1])
+    assert 0 < len(gaps) < 15 and min(gaps) > 5

@@ -52,7 +52,7 @@ function chart(store, name, model) {
     drawText(context, numberText(start), LEFT, height - 10, muted("left"));
     const room = width - LEFT - RIGHT - 2 * context.measureText(`${numberText(end)}  `).width;
     if (context.measureText(axis).width < room)
-      drawText(context, axis, (LEFT + width) / 2, height - 10, muted("center"));
+      drawText(context, axis, (LEFT + width - RIGHT) / 2, height - 10, muted("center"));
     drawText(context, numberText(end), width - RIGHT, height - 10, muted("right"));
     const span = store.node && spanOf(store.node.at);
     if (span)
