@@ -1,6 +1,7 @@
 import importlib
 import inspect
 import re
+import runpy
 import shlex
 import shutil
 from functools import cached_property
@@ -12,7 +13,7 @@ import gpuonnx
 from gpuonnx import cli, demo
 from tests import ROOT
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 MODULES = ["gpuonnx", "gpuonnx.backend", "gpuonnx.demo", "gpuonnx.testing"]
 
 
@@ -52,7 +53,24 @@ def test_the_links_lead_somewhere(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors + [f"{repeated}-1" for repeated in anchors if anchors.count(repeated) > 1]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_paths_exist(page):
+    paths = re.findall(r"[` ]((?:gpuonnx|tests|docs|benchmarks|\.ci)/[\w/.]*)", text_of(page))
+    assert [path for path in paths if not (ROOT / path.rstrip(".")).exists()] == []
+
+
+def test_the_pages_that_the_source_cites_exist():
+    sources = [path.read_text(encoding="utf-8") for path in ROOT.glob("gpuonnx/**/*.py")]
+    assert {page for source in sources for page in re.findall(r"docs/[\w-]+\.md", source)} <= set(PAGES)
+
+
+def test_the_api_reference_is_current():
+    script = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+    assert text_of("docs/api.md") == script["current_page"](), "run docs/make_api.py"
 
 
 def test_the_readme_lists_each_page():
