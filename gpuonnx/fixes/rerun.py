@@ -1,14 +1,14 @@
-"""The provider and the CPU reference of a recorded run, opened again for other models."""
+"""Reopens a recorded run's provider and CPU reference, to run other models on them."""
 
 import tempfile
 from collections.abc import Collection, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
-from gpuonnx.errors import Failure, ProviderError
-from gpuonnx.fixes.settings import settings_of
+from gpuonnx.analysis.numerics.compare import Tolerance
+from gpuonnx.errors import Failure, InputError, ProviderError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.save import editable, write_model
 from gpuonnx.graph.op_traits import is_random
@@ -20,7 +20,27 @@ from gpuonnx.runtime.plan import plan_nodes
 from gpuonnx.runtime.provider.abilities import Feeds, RunsWholeModels, WritesScripts
 from gpuonnx.runtime.provider.base import Provider, ProviderOptions
 from gpuonnx.runtime.provider.kernel import KernelRegistry
+from gpuonnx.runtime.provider.templating import checked_settings
 from gpuonnx.runtime.record import RunRecord
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The part of a run's saved settings that is the same for every provider."""
+
+    optimization: Literal["none", "basic", "extended", "all"] = "all"
+    timeout: float | None = None
+    on_cpu: list[str] = field(default_factory=list)
+    rtol: float | None = None
+    atol: float | None = None
+    sanitize: bool = False
+    kernels: list[str] = field(default_factory=list)  # the op types that had a kernel of the user's
+    model: str = ""  # its path as the user gave it, if they gave one
+    adapter: int | str | None = None
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.rtol, self.atol)
 
 
 @dataclass(frozen=True)
@@ -33,10 +53,12 @@ class RunResult:
 
 
 class Rerunner:
-    """It opens the provider for itself, so a result need not keep its Session alive."""
+    """Opens a provider of its own, so a result need not keep its Session alive."""
 
     def __init__(self, record: RunRecord) -> None:
-        self.settings = settings_of(record)
+        if not record.settings:
+            raise InputError("This result does not say how its provider was set up, so it cannot be run again.")
+        self.settings = checked_settings(record.settings, Settings)
         self._budget, self._probed = record.budget, record.probed
         self.provider_class = provider = find_provider(record.provider)
         self.scripts = provider if issubclass(provider, WritesScripts) else None
@@ -56,10 +78,8 @@ class Rerunner:
         if self._kept:
             self._kept.close()
 
-    def run(
-        self, graph: Graph, feeds: Feeds, optimization: str | None = None, on_cpu: Collection[str] = ()
-    ) -> RunResult:
-        """On the provider, as `Session.run` would: as one model if it can, and no node is kept on the CPU."""
+    def run(self, graph: Graph, feeds: Feeds, optimization: str = "", on_cpu: Collection[str] = ()) -> RunResult:
+        """Run as `Session.run` would: as a whole model if the provider can and `on_cpu` is empty, else by node."""
         with SessionLock():
             provider = self._kept or open_provider(self._options)
             if not isinstance(provider, RunsWholeModels) or on_cpu:
@@ -75,36 +95,34 @@ class Rerunner:
         return RunResult(dict(zip(graph.outputs, outputs, strict=True)))
 
     def run_on_cpu(self, graph: Graph, feeds: Mapping[str, Value]) -> RunResult:
-        """Node by node: as one model, onnxruntime's CPU provider carries float32 between float16 nodes."""
+        """Run node by node. In a whole model, onnxruntime's CPU provider keeps float32 between float16 nodes."""
         return self._by_node(graph, feeds, self.reference, ())
 
     def record(self, graph: Graph, feeds: Mapping[str, Value]) -> RunRecord:
         """Every tensor of a run on the CPU."""
-        run, record = self.recording(graph, feeds)
-        for _ in run:
+        executor, record = self.start_on_cpu(graph, feeds)
+        for _ in executor:
             pass
         return record
 
-    def recording(self, graph: Graph, feeds: Mapping[str, Value]) -> tuple[Executor, RunRecord]:
-        """A run on the CPU that has yet to start, and the record that it fills."""
+    def start_on_cpu(self, graph: Graph, feeds: Mapping[str, Value]) -> tuple[Executor, RunRecord]:
+        """An executor on the CPU that has not run yet, and the record that it fills."""
         record = RunRecord(graph, "cpu", self.reference.device, budget=self._budget, probed=self._probed)
         record.tensors = record.new_store()
         return Executor(graph, plan_nodes(graph, ()), self.reference, self.reference, feeds, record), record
 
-    def _by_node(
-        self, graph: Graph, feeds: Mapping[str, Value], provider: Provider, on_cpu: Collection[str]
-    ) -> RunResult:
-        run = Executor(graph, plan_nodes(graph, on_cpu), provider, self.reference, feeds)
-        run.sanitize, is_flagged = self.settings.sanitize, False
-        for step in run:
+    def _by_node(self, graph: Graph, feeds: Feeds, provider: Provider, on_cpu: Collection[str]) -> RunResult:
+        executor = Executor(graph, plan_nodes(graph, on_cpu), provider, self.reference, feeds)
+        executor.sanitize, is_flagged = self.settings.sanitize, False
+        for step in executor:
             if step.failed:
                 return RunResult(failure=step.failure or step.cpu_failure)
             is_flagged |= bool(step.kernel_log.faults)
-        return RunResult({name: run.take(name) for name in graph.outputs}, is_flagged=is_flagged)
+        return RunResult({name: executor.take(name) for name in graph.outputs}, is_flagged=is_flagged)
 
 
 def unrepeatable(record: RunRecord) -> str:
-    """Why no other run's outputs can be held against those of this CPU run; empty if they can."""
+    """Why no other run's outputs can be compared with those of this CPU run; empty if they can."""
     for step in record.steps:
         node = step.node
         if step.failed:

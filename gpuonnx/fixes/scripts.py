@@ -1,4 +1,4 @@
-"""Writes Python for the user to run, and runs it in a fresh process."""
+"""Renders the scripts that users are given, and runs them in a fresh process."""
 
 import math
 import os
@@ -44,7 +44,7 @@ def kernel_imports(kernels: Sequence[Kernel]) -> list[tuple[str, str]] | None:
 
 
 def write_values(folder: Path, prefix: str, names: Sequence[str], values: Mapping[str, Value]) -> None:
-    """As ONNX's test data: a file for each, numbered by its place among `names`."""
+    """Write ONNX test data: a file for each value, numbered by its position in `names`."""
     for at, name in enumerate(names):
         if name not in values:
             continue
@@ -72,7 +72,7 @@ class ScriptResult:
 
 
 def run_script(script: Path, provider: type[Provider], timeout: float | None, runs: int = 1) -> ScriptResult:
-    """The script ends itself if the provider hangs for `timeout` seconds; the limit here is for all else."""
+    """The script ends itself if the provider hangs for `timeout` seconds; the limit here covers any other hang."""
     limit = timeout and min(_START_SECONDS + (runs + 1) * timeout, 1e6)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path, start = Path(folder, "status.json"), time.monotonic()

@@ -120,7 +120,7 @@ def test_any_choice_of_nodes_gives_a_valid_model_with_the_same_interface(tmp_pat
         assert relative_error(got, want) <= (0.005 if chosen else 0)
 
 
-def test_what_is_left_out_or_cannot_be_told_is_said(tmp_path):
+def test_what_is_left_out_or_cannot_be_judged_is_reported(tmp_path):
     report = gpuonnx.Session(parser.parse_model(AWKWARD)).float16({"x": rand(0, 1, 1, 2, 3), "c": True})
     assert "Not converted, having a body or no float16 form, 1 node: 'If_9'" in repr(report)
 
@@ -141,7 +141,7 @@ def test_bad_input_names_its_cause():
         gpuonnx.Session(model_of([op("MatMul", "x x", "y")], {"x": rand(0, 2, 3)})).float16()
 
 
-def test_the_command_line_tells_by_its_exit_code(tmp_path, capsys):
+def test_the_command_line_answers_by_its_exit_code(tmp_path, capsys):
     assert cli.main(["float16", str(demo.MODEL)]) == 0
     assert "It survives float16" in capsys.readouterr().out
     model, feeds = with_an_outlier()

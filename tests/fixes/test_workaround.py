@@ -91,7 +91,7 @@ def test_a_culprit_in_a_loop_is_named_once():
 
 
 def test_one_overflow_may_hide_the_next():
-    """The first makes zeros, so that the second square is small until the first is mended."""
+    """The first makes zeros, so that the second square is small until the first is fixed."""
     nodes = [op("Mul", "x x", "a"), op("Div", "big a", "b"), op("Mul", "b big", "c")]
     nodes += [op("Mul", "c c", "d"), op("Sqrt", "d", "y")]
     model, feeds = build(nodes, {"x": np.array([300], np.float16)}, {"big": np.float16(30000)})
@@ -115,7 +115,7 @@ def test_it_holds_for_every_sample():
     [
         ([op("Neg", "x", "y")], rand(0, 3), "nothing to work around"),
         ([op("Mul", "x x", "y")], np.float16([300]), "the output 'y' is itself too large"),
-        ([op("Exp", "x", "e"), op("Log", "e", "y")], np.float32([100]), "float32 is no cure"),
+        ([op("Exp", "x", "e"), op("Log", "e", "y")], np.float32([100]), "float32 does not fix it"),
         ([op("MatMul", "x x", "y")], rand(0, 2, 3), "the CPU cannot run 'MatMul_y' either"),
         ([op("Softmax", "x", "unused"), op("Neg", "x", "y")], rand(0, 2, 7), "No workaround is needed"),
         ([op("Softmax", "x", "s"), op("RandomNormalLike", "s", "r"), op("Add", "r s", "y")], rand(0, 2, 7), "random"),

@@ -1,4 +1,4 @@
-"""Takes the model's names and values out of a case, as far as its fault survives that."""
+"""Replaces the names and values in a case, as far as its fault survives that."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -41,16 +41,7 @@ def renamed(case: ReproCase) -> ReproCase:
 
     return replace(
         case,
-        nodes=[
-            replace(
-                node,
-                name=f"node{at}",
-                inputs=tuple(names[name] for name in node.inputs),
-                outputs=tuple(names[name] for name in node.outputs),
-                source={key: _without_text(attribute) for key, attribute in node.source.items()},
-            )
-            for at, node in enumerate(case.nodes)
-        ],
+        nodes=[_renamed_node(node, f"node{at}", names) for at, node in enumerate(case.nodes)],
         given={names[name]: value for name, value in case.given.items()},
         constants=frozenset(names[name] for name in case.constants),
         outputs=[names[name] for name in case.outputs],
@@ -62,19 +53,32 @@ def renamed(case: ReproCase) -> ReproCase:
     )
 
 
+def _renamed_node(node: Node, name: str, tensors: Mapping[str, str]) -> Node:
+    inputs, outputs = (tuple(tensors[each] for each in names) for names in (node.inputs, node.outputs))
+    source = {key: _without_text(attribute) for key, attribute in node.source.items()}
+    return replace(node, name=name, inputs=inputs, outputs=outputs, source=source)
+
+
 def randomized(case: ReproCase, persists: Callable[[ReproCase], bool]) -> tuple[ReproCase, list[str]]:
-    """The case with random data, and the names of the data that had to stay. All at once, or else one by one."""
+    """The case with random data, and the names of the real data that had to stay."""
     private = [name for name in case.given if _is_data(case, name)]
-    stayed: list[str] = []
-    swappable = [name for name in private if is_numeric(case.given[name])]
-    if swappable and (swapped := next(filter(persists, _swaps(case, swappable)), None)):
-        case = swapped
-    else:
-        for name in swappable:
-            swapped = next(filter(persists, _swaps(case, [name])), None) if len(swappable) > 1 else None
-            case, stayed = (swapped, stayed) if swapped else (case, [*stayed, name])
+    numeric = [name for name in private if is_numeric(case.given[name])]
+    case, needed = _swapped(case, numeric, persists)
     attributes = [f"{node.name}.{key}" for node in case.nodes for key in node.attributes if _holds_data(node, key)]
-    return case, [*stayed, *(name for name in private if name not in swappable), *attributes]
+    return case, [*needed, *(name for name in private if name not in numeric), *attributes]
+
+
+def _swapped(case: ReproCase, names: list[str], persists: Callable[[ReproCase], bool]) -> tuple[ReproCase, list[str]]:
+    """Randomize the tensors all at once, or else one by one. Also returns those whose real values the fault needs."""
+    if names and (swapped := next(filter(persists, _swaps(case, names)), None)):
+        return swapped, []
+    if len(names) == 1:
+        return case, names
+    needed = []
+    for name in names:
+        case, kept = _swapped(case, [name], persists)
+        needed += kept
+    return case, needed
 
 
 def private_settings(arguments: Mapping[str, Any], graph: Graph) -> list[str]:
@@ -91,7 +95,7 @@ def private_settings(arguments: Mapping[str, Any], graph: Graph) -> list[str]:
 
 
 def _is_data(case: ReproCase, name: str) -> bool:
-    """Sizes, axes and a round constant such as an exponent are part of what the nodes compute."""
+    """Whether a tensor is private data. Sizes, axes and round constants, such as an exponent, are not."""
     value = case.given[name]
     if not is_numeric(value) or not value.size:
         return bool(getattr(value, "size", 1))
@@ -111,7 +115,7 @@ def _is_round(number: np.generic) -> bool:
 
 
 def _holds_data(node: Node, key: str) -> bool:
-    """Attributes may hold weights and words too, as a tree ensemble's and a label encoder's do."""
+    """Attributes may hold weights and text too, as a tree ensemble's and a label encoder's do."""
     value = node.attributes[key]
     items = [item for part in (value if isinstance(value, list) else [value]) for item in np.ravel(part)]
     is_standard = node.domain in ("", "com.microsoft") and node.op_type not in _WITH_DATA_ATTRIBUTES
@@ -125,7 +129,7 @@ def _holds_data(node: Node, key: str) -> bool:
 
 
 def _without_text(attribute: ir.Attr) -> ir.Attr:
-    """A tensor in an attribute has a name of its own, and either may have a doc string."""
+    """The attribute without its doc string, and without its tensor's name and doc string."""
     value = ir.tensor(array_of(attribute.value)) if attribute.type == ir.AttributeType.TENSOR else attribute.value
     return ir.Attr(attribute.name, attribute.type, value)
 
@@ -139,13 +143,13 @@ def _swaps(case: ReproCase, names: list[str]) -> Iterator[ReproCase]:
 
 
 def _other_than(value: Array, random: np.random.Generator, draw: int) -> Array | None:
-    """A small tensor can come out as it was by chance."""
+    """Random values that differ from the real ones, which a small tensor could equal by chance."""
     drawn = (_like(value, random, draw) for _ in range(_DRAWS))
     return next((other for other in drawn if not same(other, value)), None)
 
 
 def _like(value: Array, random: np.random.Generator, draw: int) -> Array:
-    """The first draw knows nothing of the real floats. Later ones know their mean and spread, or their range."""
+    """Random values of the same type. Floats: standard normal, then with the real mean and spread, then the range."""
     if value.dtype.kind == "b":
         return np.asarray(random.integers(2, size=value.shape), bool)
     if "int" in value.dtype.name:
@@ -160,12 +164,16 @@ def _like(value: Array, random: np.random.Generator, draw: int) -> Array:
         values = random.normal(mean, _rough(ordinary.std()) or abs(mean) / 10 or 1, value.shape)
     else:
         values = random.uniform(low, high, value.shape)
-    if draw and ordinary.size < exact.size:  # masks, infinities and NaNs, in other places
-        special = random.permutation(exact.reshape(-1)).reshape(value.shape)
-        is_plain = ~np.isfinite(special) | np.isin(np.abs(special), _LIMITS)
-        masks = np.where(is_plain, special, np.sign(special) * 10 ** np.floor(np.log10(np.abs(special))))
-        values = np.where(np.isfinite(special) & ~mask_values(special), values, masks)
+    if draw and ordinary.size < exact.size:
+        values = _with_special_values(values, random.permutation(exact.reshape(-1)).reshape(value.shape))
     return np.asarray(values).astype(value.dtype)
+
+
+def _with_special_values(values: Array, shuffled: Array) -> Array:
+    """Copy the NaNs, infinities and masks of the shuffled real values. A mask is rounded to a power of ten."""
+    is_generic = ~np.isfinite(shuffled) | np.isin(np.abs(shuffled), _LIMITS)
+    special = np.where(is_generic, shuffled, np.sign(shuffled) * 10 ** np.floor(np.log10(np.abs(shuffled))))
+    return np.where(np.isfinite(shuffled) & ~mask_values(shuffled), values, special)
 
 
 def _integers_like(value: Array, random: np.random.Generator, draw: int) -> Array:

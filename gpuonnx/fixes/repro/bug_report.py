@@ -1,4 +1,4 @@
-"""The Markdown that goes with a reproducer. Text from a model stands only in its code blocks."""
+"""The Markdown that goes with a reproducer. Text from a model appears only in code blocks."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,9 +43,7 @@ def bug_report(
     packages = rerunner.scripts.requirements(record.settings, _environment(record)) if rerunner.scripts else "gpuonnx"
     return render(
         "report.md",
-        title=f"The result of {_word(judgement.step.node.op_type)} was changed by a patch"
-        if is_patch
-        else _title(record, judgement, case),
+        title=_title(record, judgement, case, is_patch),
         lines=[*lines, *_blame(judgement)],
         command=f"# needs {packages}\npython repro.py",
         output=output,
@@ -59,8 +57,10 @@ def bug_report(
     )
 
 
-def _title(record: RunRecord, judgement: NodeVerdict, case: ReproCase) -> str:
+def _title(record: RunRecord, judgement: NodeVerdict, case: ReproCase, is_patch: bool) -> str:
     subject = _word(judgement.step.node.op_type)
+    if is_patch:
+        return f"The result of {subject} was changed by a patch"
     if case.is_group:
         subject = "A model" if case.whole else f"A group of {count(len(case.nodes), 'node')} that ends in {subject}"
     return f"{subject} {_VERBS.get(judgement.verdict, 'gives a wrong result')} on {_word(record.provider)}"
@@ -95,7 +95,7 @@ def _model_lines(case: ReproCase, results: Mapping[str, Value]) -> Iterator[str]
 
 
 def _environment(record: RunRecord) -> Mapping[str, Any]:
-    """A stepper that has not finished has yet to take it."""
+    """An unfinished stepper has not recorded its environment yet."""
     return record.environment or snapshot()
 
 

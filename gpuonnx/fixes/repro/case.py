@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,11 +33,11 @@ class ReproCase:
     constants: frozenset[str]  # those of them that are weights
     outputs: Sequence[str]
     optimization: str
-    declared: Mapping[str, Declared] = field(default_factory=dict)  # what the model says of tensors steers fusions
+    declared: Mapping[str, Declared] = field(default_factory=dict)  # declared types and shapes affect fusions
     opsets: Mapping[str, int] = field(default_factory=dict)  # in place of the model's own
     is_group: bool = False
     whole: Graph | None = None  # set if the case is the whole model
-    is_unstable: bool = False  # whether its fault is to be far from a float64 run
+    is_unstable: bool = False  # whether the fault is being far from a float64 run
     earlier: Sequence[Mapping[str, Value]] = ()  # the feeds that its session must run first
 
     @property
@@ -72,49 +72,43 @@ def _bytes(value: Value) -> int:
     return sum(map(_bytes, value)) if isinstance(value, list) else value.nbytes if isinstance(value, np.ndarray) else 0
 
 
-def cases(record: RunRecord, judgement: NodeVerdict, rerunner: Rerunner) -> Iterator[ReproCase]:
+def cases(record: RunRecord, judgement: NodeVerdict, rerunner: Rerunner) -> Iterable[ReproCase]:
     """The models that may show the fault, smallest first."""
-    graph = record.graph
+    graph, optimization = record.graph, rerunner.settings.optimization
     if judgement.earlier_feeds:
-        whole = ReproCase(
-            graph.nodes,
-            record.feeds,
-            frozenset(),
-            graph.outputs,
-            rerunner.settings.optimization,
-            graph.declared,
-            is_group=True,
-        )
         weights = {name: graph.weights[name] for node in graph.nodes for name in node.reads if name in graph.weights}
-        constants = frozenset(weights.keys() - whole.given.keys())
-        yield replace(whole, given=weights | record.feeds, constants=constants, earlier=judgement.earlier_feeds)
-        return
+        given, constants = weights | record.feeds, frozenset(weights.keys() - record.feeds.keys())
+        case = ReproCase(graph.nodes, given, constants, graph.outputs, optimization, graph.declared, is_group=True)
+        return [replace(case, earlier=judgement.earlier_feeds)]
     if judgement.verdict == "unstable":
-        owners = {step.node: owner for owner, step in owned_steps(record)}
-        regions = (dict.fromkeys(owners[step.node] for step in steps) for steps in unstable_regions(record, judgement))
-        for nodes in dict.fromkeys(map(tuple, regions)):
-            region = [node for node in nodes if node.operator != "Constant"]  # as weights, they can be anonymized
-            if all(map(record.has, _outside(region))):
-                yield replace(_together(record, set(region), rerunner), optimization="none", is_unstable=True)
-        return
-    if not judgement.group:
-        yield _alone(record, judgement.step.node, rerunner)
-        return
-    members = {graph.nodes_by_name[name] for name in judgement.group}
-    yield _together(record, members, rerunner)
+        return _unstable_cases(record, judgement)
+    if judgement.group:
+        return _group_cases(record, {graph.nodes_by_name[name] for name in judgement.group}, optimization)
+    return [_alone(record, judgement.step.node, rerunner)]
+
+
+def _unstable_cases(record: RunRecord, judgement: NodeVerdict) -> Iterator[ReproCase]:
+    owners = {step.node: owner for owner, step in owned_steps(record)}
+    regions = (dict.fromkeys(owners[step.node] for step in steps) for steps in unstable_regions(record, judgement))
+    for nodes in dict.fromkeys(map(tuple, regions)):
+        region = [node for node in nodes if node.operator != "Constant"]  # as weights, they can be anonymized
+        if all(map(record.has, _outside(region))):
+            yield replace(_together(record, set(region), "none"), is_unstable=True)
+
+
+def _group_cases(record: RunRecord, members: set[Node], optimization: str) -> Iterator[ReproCase]:
+    graph = record.graph
+    yield _together(record, members, optimization)
     # A finding names only data nodes, but a fusion may need the shape arithmetic around them.
     wider = _with_shape_arithmetic(graph, members)
     if wider != members and all(record.has(name) for node in wider for name in node.reads):
-        yield _together(record, wider, rerunner)
+        yield _together(record, wider, optimization)
     if record.kernels is not None:
-        feeds = record.feeds
-        yield ReproCase(
-            graph.nodes, feeds, frozenset(), graph.outputs, rerunner.settings.optimization, is_group=True, whole=graph
-        )
+        yield ReproCase(graph.nodes, record.feeds, frozenset(), graph.outputs, optimization, is_group=True, whole=graph)
 
 
 def _alone(record: RunRecord, node: Node, rerunner: Rerunner) -> ReproCase:
-    """As the diff ran it: unoptimized, and with its real shapes."""
+    """One node as the diff ran it: unoptimized, and with its real shapes."""
     node = node.exit.whole if node.exit else node
     alone = replace(node, captures=node.capture_labels)
     sources = {name: source for name, source in zip(alone.reads, node.reads, strict=True) if name}
@@ -128,7 +122,7 @@ def _alone(record: RunRecord, node: Node, rerunner: Rerunner) -> ReproCase:
     )
 
 
-def _together(record: RunRecord, members: set[Node], rerunner: Rerunner) -> ReproCase:
+def _together(record: RunRecord, members: set[Node], optimization: str) -> ReproCase:
     graph = record.graph
     nodes = [node for node in graph.nodes if node in members]
     made = [name for node in nodes for name in node.outputs if name]
@@ -138,9 +132,7 @@ def _together(record: RunRecord, members: set[Node], rerunner: Rerunner) -> Repr
     outputs = [name for name in made if name in graph.outputs or readers[name] - members]
     given = {name: _read(record, name) for name in outside}
     constants = frozenset(filter(record.is_constant, outside))
-    return ReproCase(
-        nodes, given, constants, outputs or made[-1:], rerunner.settings.optimization, graph.declared, is_group=True
-    )
+    return ReproCase(nodes, given, constants, outputs or made[-1:], optimization, graph.declared, is_group=True)
 
 
 def _outside(nodes: Sequence[Node]) -> list[str]:
@@ -149,7 +141,7 @@ def _outside(nodes: Sequence[Node]) -> list[str]:
 
 
 def unstable_regions(record: RunRecord, judgement: NodeVerdict) -> list[list[NodeRecord]]:
-    """The steps from the rounding to the unstable node, all before that node, and all before its far outputs."""
+    """The steps from the rounding to the unstable node, all before that node, and all before its wrong outputs."""
     path = [step for step in record.steps if step.node.name in judgement.path]
     return [path, record.leading_to(judgement.step.node.outputs), record.leading_to(judgement.impacts)]
 

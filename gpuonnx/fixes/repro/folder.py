@@ -19,7 +19,7 @@ _CHECKSUMS = "checksums.json"
 
 
 def checked_folder(folder: object, files: FilesInUse) -> Path:
-    """It may hold other files, and an earlier reproducer that nobody has edited."""
+    """Raise FileError unless a reproducer can be written there. Only an unedited one may be replaced."""
     if not isinstance(folder, str | os.PathLike):
         raise FileError(f"A folder is named by a path, not by {type(folder).__name__}.")
     path = Path(folder).expanduser()
@@ -50,7 +50,7 @@ def culprit_folder(parent: Path, number: int) -> Path:
 
 
 def earlier_culprit_folders(parent: Path, files: FilesInUse) -> list[Path]:
-    """Those that an earlier command wrote. Raises FileError if one cannot be replaced."""
+    """The reproducers that an earlier command wrote. Raises FileError if one cannot be replaced."""
     found = (path for path in sorted(parent.expanduser().glob("culprit-*")) if _is_culprit_folder(path))
     return [checked_folder(path, files) for path in found if path.is_dir()]
 
@@ -67,7 +67,7 @@ def _is_culprit_folder(path: Path) -> bool:
 
 
 def remove_reproducer(folder: Path) -> None:
-    """From a checked folder. Other files stay."""
+    """Remove the reproducer's files from a folder that `checked_folder` accepted. Other files stay."""
     with writing(folder):
         files = [folder / name for name in [*_checksums(folder), _CHECKSUMS]]
         for file in files:

@@ -1,4 +1,4 @@
-"""Makes a case smaller and less private, and keeps each change only if the same fault stays."""
+"""Shrinks and anonymizes a case, and keeps each change only if the same fault stays."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class ReducedCase:
 def reduce_case(
     cases: Iterable[ReproCase], record: RunRecord, rerunner: Rerunner, shrink: bool, anonymize: bool
 ) -> ReducedCase | None:
-    """None if there is nothing to keep private, and no case shows a fault that could be shrunk."""
+    """The first case that shows the fault, reduced. None if no case shows it and `anonymize` is off."""
     candidates = [renamed(case) if anonymize else case for case in cases if not case.whole]
     trials = _Trials(record, rerunner)
     case = next(filter(trials.persists, candidates), None)
@@ -60,15 +60,15 @@ class _Trials:
         self.got: Mapping[str, Value] = {}  # for the latest case in which the fault persisted
 
     def persists(self, case: ReproCase) -> bool:
-        """The first case that shows any fault says which is meant."""
+        """Whether the case shows the same fault as the first case that showed any."""
         rerunner, first = self._rerunner, self._first
-        expectation = Oracle(case, self._record, rerunner.reference, rerunner.settings.tolerance)
-        rejection = expectation.rejection
+        oracle = Oracle(case, self._record, rerunner.reference, rerunner.settings.tolerance)
+        rejection = oracle.rejection
         if first and not is_same_failure(self._rejection, rejection):
             return False
         self.runs += 1
-        outcome = rerunner.run(load_graph(case.model(expectation.results)), case.feeds, case.optimization)
-        fault = expectation.fault(outcome)
+        outcome = rerunner.run(load_graph(case.model(oracle.results)), case.feeds, case.optimization)
+        fault = oracle.fault(outcome)
         if not fault or (first and not _is_like(first, fault)):
             return False
         self._first, self._rejection, self.got = first or fault, rejection, outcome.outputs

@@ -13,7 +13,7 @@ _SHORT = 8
 
 
 def shrunk(case: ReproCase, persists: Callable[[ReproCase], bool]) -> ReproCase:
-    """`persists` also refuses the cuts that make the case invalid, and so needs no rule for any operator."""
+    """`persists` also rejects cuts that make the case invalid, so no operator needs a rule of its own."""
     refused: set[tuple[Axes, int, int, int]] = set()
     while True:
         for axes, length, start, kept in (cut for cut in _cuts(case) if cut not in refused):
@@ -61,6 +61,6 @@ def _cut(case: ReproCase, axes: Axes, length: int, start: int, kept: int) -> Rep
 
 
 def _resized(parameter: Array, length: int, kept: int) -> Array:
-    """A target shape that spells out the old length. A small number is as likely to be an axis."""
+    """Replace the old length in a target shape. A small number is left, since it may be an axis."""
     is_shape = parameter.dtype.kind == "i" and length > _SHORT
     return np.where(parameter == length, kept, parameter).astype(parameter.dtype) if is_shape else parameter

@@ -1,4 +1,4 @@
-"""A change to how a model is run: the lines that make it, and a run of those very lines."""
+"""Applies a workaround to a model, writes the code for it, and runs that same code."""
 
 import pickle
 import tempfile
@@ -22,16 +22,17 @@ from gpuonnx.runtime.record import RunRecord
 @dataclass(frozen=True)
 class Change:
     optimization: str
-    on_cpu: tuple[str, ...] = ()  # a node within a body goes by its name there
+    on_cpu: tuple[str, ...] = ()  # a node within a body has the name that the body gives it
     float32: tuple[str, ...] = ()
 
 
 class PatchedModel:
-    """A model with a change made."""
+    """A model with a Change applied."""
 
     def __init__(self, change: Change, record: RunRecord, converter: Converter, rerunner: Rerunner) -> None:
         self._change, self._record, self._rerunner = change, record, rerunner
         self.model = model = editable(record.graph)
+        self._all_on_cpu = [*rerunner.settings.on_cpu, *change.on_cpu]
         self.is_edited = bool(change.float32)
         pinned = [copy for node, copy in _counterparts(record.graph, model.graph, model) if node.name in change.on_cpu]
         if change.float32:
@@ -56,10 +57,6 @@ class PatchedModel:
             on_cpu=self._all_on_cpu,
         )
 
-    @property
-    def _all_on_cpu(self) -> list[str]:
-        return [*self._rerunner.settings.on_cpu, *self._change.on_cpu]
-
     def run(self, samples: Sequence[Mapping[str, Value]]) -> list[RunResult]:
         rerunner = self._rerunner
         if not rerunner.scripts:
@@ -82,8 +79,9 @@ class PatchedModel:
 
 
 def _counterparts(graph: Graph, copy: ir.Graph, model: ir.Model) -> Iterator[tuple[Node, ir.Node]]:
-    for node, twin in zip(graph.nodes, copy, strict=True):
-        yield node, twin
+    """Each node, within bodies too, paired with its copy in the editable model."""
+    for node, copied in zip(graph.nodes, copy, strict=True):
+        yield node, copied
         for key, body in node.bodies.items():
-            inner = twin.attributes[key].as_graph() if key else model.functions[twin.op_identifier()].graph
+            inner = copied.attributes[key].as_graph() if key else model.functions[copied.op_identifier()].graph
             yield from _counterparts(body, inner, model)

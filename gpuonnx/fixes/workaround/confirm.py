@@ -15,7 +15,7 @@ from gpuonnx.graph.values import Value
 
 @dataclass(frozen=True)
 class Attempt:
-    """How a changed model fared."""
+    """The result of running a changed model."""
 
     is_right: bool
     error: float
@@ -38,8 +38,8 @@ class RightOutputs:
         return InstabilityFinder(self._group.record, self._group.reference, self._group.tolerance)
 
     def result(self, got: Mapping[str, Value]) -> Attempt:
-        steady = {name: value for name, value in got.items() if name not in self._unstable}
+        stable = {name: value for name, value in got.items() if name not in self._unstable}
         is_far = any(self._finder.is_far(name, got[name]) for name in self._unstable)
-        errors = [relative_error(value, self._group.record.value(name)) for name, value in steady.items()]
+        errors = [relative_error(value, self._group.record.value(name)) for name, value in stable.items()]
         errors += [error_of(got[name], self._finder.truth.value(name)) for name in self._unstable]
-        return Attempt(not (is_far or self._group.wrong(steady)), max(errors))
+        return Attempt(not (is_far or self._group.wrong(stable)), max(errors))

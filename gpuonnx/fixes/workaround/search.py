@@ -35,10 +35,11 @@ class Workaround:
     """A change that was run and made the outputs right, or why there is none. It is true if one was found."""
 
     found: bool
+    """False if there is none, or none is needed."""
     message: str
-    """What to change and what that gave, in words."""
+    """What to change and what that gave; or why there is no workaround, and what was tried."""
     code: str = ""
-    """The lines to paste, which open `session` with the change made."""
+    """The lines to paste, which open `session` with the change. For an `ort` provider, these lines were run."""
     on_cpu: list[str] = field(default_factory=list)
     """The nodes to keep on the CPU."""
     optimization: str | None = None
@@ -46,10 +47,11 @@ class Workaround:
     float32: list[str] = field(default_factory=list)
     """The nodes to keep in float32."""
     model: Path | None = None
-    """The mended model, if the change needs one."""
+    """The fixed model, if the change needs one. Its inputs and outputs keep their types."""
     error_before: float = math.nan
     """The outputs' largest relative error: infinite if the model failed, NaN if it was not measured."""
     error_after: float = math.nan
+    """The same with the change."""
 
     def __bool__(self) -> bool:
         return self.found
@@ -60,7 +62,7 @@ class Workaround:
 
 @dataclass(frozen=True)
 class _NodeFix:
-    """What is done about one culprit."""
+    """The fix for one culprit."""
 
     on_cpu: tuple[str, ...] = ()
     float32: tuple[str, ...] = ()
@@ -102,80 +104,77 @@ class _Search:
         if not self._culprits and not self._pinned:
             return Workaround(False, "There is nothing to work around: the diff found no culprit.")
         if rejected := next((done for done in self._culprits if done.cpu_rejects), None):
-            raise NoWorkaround(f"the CPU cannot run {rejected.step.node.name!r} either, so the model must be mended")
+            raise NoWorkaround(f"the CPU cannot run {rejected.step.node.name!r} either, so the model must be fixed")
         before = self._result(Change(self._rerunner.settings.optimization))
         if before.is_right and self._needs_new_sessions:
             return self._found(Change(self._rerunner.settings.optimization), before, path)
         if before.is_right:
             message = f"No workaround is needed for these inputs: as the model is shipped, {before}."
             return Workaround(False, message, error_before=before.error)
-        for level, pieces in self._candidates():
-            if self._result(self._change(level, pieces)).is_right:
-                return self._found(self._reduced(level, pieces), before, path)
-        tried = [f"  {self._words(change)}: {result}" for change, result in list(self._results.items())[1:]]
+        for level, fixes in self._candidates():
+            if self._result(self._change(level, fixes)).is_right:
+                return self._found(self._reduced(level, fixes), before, path)
+        tried = [f"  {self._described(change)}: {result}" for change, result in list(self._results.items())[1:]]
         lines = [f"No workaround was found. As it is, {before}.", *(["Tried:", *tried] if tried else [])]
         return Workaround(False, "\n".join(lines), error_before=before.error)
 
     def _candidates(self) -> Iterator[tuple[str, list[_NodeFix]]]:
-        """Float32 keeps a node on the GPU, and so comes before the CPU. A lower level slows the whole model."""
-        settings = self._rerunner.settings
-        alone = [done for done in self._culprits if not done.group and done.verdict in ("mismatch", "error")]
-        base = [_NodeFix(float32=tuple(self._region))] * bool(self._region) + [
-            _NodeFix((name,)) for name in self._pinned
-        ]
-        on_cpu = [_NodeFix((self._own_name(done.step.node),)) for done in alone]
-        wider = [
-            _NodeFix(float32=piece.on_cpu) if done.mismatches and self._converter.can_convert(done.step.node) else piece
-            for done, piece in zip(alone, on_cpu, strict=True)
-        ]
+        """Levels and fixes, cheapest first. Float32 keeps a node on the GPU; a lower level slows the whole model."""
+        current = self._rerunner.settings.optimization
+        required = [_NodeFix(float32=tuple(self._region))] if self._region else []
+        required += [_NodeFix(on_cpu=(name,)) for name in self._pinned]
+        single = [done for done in self._culprits if not done.group and done.verdict in ("mismatch", "error")]
+        on_cpu = [self._on_cpu(done.step.node) for done in single]
+        upcast = [self._upcast_or_on_cpu(done) for done in single]
         groups = [_NodeFix(done.group) for done in self._culprits if done.group and done.cause != Cause.EARLIER_RUN]
-        lower = (
-            OPTIMIZATION_LEVELS[: OPTIMIZATION_LEVELS.index(settings.optimization)][::-1]
-            if self._rerunner.runs_whole_models
-            else ()
-        )
-        for level in lower if groups else (settings.optimization, *lower):
-            for steadying, pieces in itertools.product(self._steadying(), (wider, on_cpu)):
-                yield level, list(dict.fromkeys(base + steadying + pieces))
-        if groups and any(len(piece.on_cpu) < len(self._graph.nodes) for piece in groups):
-            yield from (
-                (settings.optimization, list(dict.fromkeys(base + each + on_cpu + groups)))
-                for each in self._steadying()
-            )
+        lower = OPTIMIZATION_LEVELS[: OPTIMIZATION_LEVELS.index(current)] if self._rerunner.runs_whole_models else ()
+        for level in reversed(lower if groups else (*lower, current)):
+            for stabilizers, fixes in itertools.product(self._stabilizers(), (upcast, on_cpu)):
+                yield level, list(dict.fromkeys(required + stabilizers + fixes))
+        if any(len(group.on_cpu) < len(self._graph.nodes) for group in groups):
+            for stabilizers in self._stabilizers():
+                yield current, list(dict.fromkeys(required + stabilizers + on_cpu + groups))
 
-    def _steadying(self) -> Iterator[list[_NodeFix]]:
-        """For the unstable nodes: float32 and then the CPU, from where each one's error began, or from the start."""
+    def _on_cpu(self, node: Node) -> _NodeFix:
+        return _NodeFix(on_cpu=(self._own_name(node),))
+
+    def _upcast_or_on_cpu(self, culprit: NodeVerdict) -> _NodeFix:
+        node = culprit.step.node
+        can_upcast = culprit.mismatches and self._converter.can_convert(node)
+        return _NodeFix(float32=(self._own_name(node),)) if can_upcast else self._on_cpu(node)
+
+    def _stabilizers(self) -> list[list[_NodeFix]]:
+        """Fixes for unstable nodes: float32, then the CPU; each from where the error began, then from the start."""
+        if not self._unstable:
+            return [[]]
         regions = [unstable_regions(record, done) for record, done in self._unstable]
-        for is_wider, reach in itertools.product((True, False), (0, -1)) if regions else ():
-            nodes = [step.node for each in regions for step in each[reach] if step.placement != "host"]
-            if not is_wider:
-                yield [_NodeFix((self._own_name(node),)) for node in nodes]
-            elif wider := [_NodeFix(float32=(node.name,)) for node in nodes if self._converter.can_convert(node)]:
-                yield wider
-        yield from [] if regions else [[]]
+        spans = [[step.node for each in regions for step in each[at] if step.placement != "host"] for at in (0, -1)]
+        can_convert = self._converter.can_convert
+        upcasts = [[_NodeFix(float32=(node.name,)) for node in filter(can_convert, span)] for span in spans]
+        return [*filter(None, upcasts), *([self._on_cpu(node) for node in span] for span in spans)]
 
-    def _reduced(self, level: str, pieces: Sequence[_NodeFix]) -> Change:
+    def _reduced(self, level: str, fixes: Sequence[_NodeFix]) -> Change:
         def suffices(some: Sequence[_NodeFix]) -> bool:
             return self._result(self._change(level, some)).is_right
 
-        return self._change(level, [] if suffices([]) else minimize(pieces, suffices, _MAX_TRIALS)[0])
+        return self._change(level, [] if suffices([]) else minimize(fixes, suffices, _MAX_TRIALS)[0])
 
     @staticmethod
-    def _change(level: str, pieces: Sequence[_NodeFix]) -> Change:
-        on_cpu = dict.fromkeys(name for piece in pieces for name in piece.on_cpu)
-        return Change(level, tuple(on_cpu), tuple(dict.fromkeys(name for piece in pieces for name in piece.float32)))
+    def _change(level: str, fixes: Sequence[_NodeFix]) -> Change:
+        on_cpu = dict.fromkeys(name for fix in fixes for name in fix.on_cpu)
+        return Change(level, tuple(on_cpu), tuple(dict.fromkeys(name for fix in fixes for name in fix.float32)))
 
     def _result(self, change: Change) -> Attempt:
         if change not in self._results:
-            truths, changed = self._truths, self._changed(change)
+            expected, changed = self._expected, self._changed(change)
             sessions = [[feeds] for feeds in self._samples] if self._needs_new_sessions else [self._samples]
             outcomes = [outcome for samples in sessions for outcome in changed.run(samples)]
             if failure := next(filter(None, (outcome.failure for outcome in outcomes)), None):
                 self._results[change] = Attempt(False, math.inf, failure)
-            elif not truths:
+            elif not expected:
                 self._results[change] = Attempt(True, math.nan)
             else:
-                each = [truth.result(outcome.outputs) for truth, outcome in zip(truths, outcomes, strict=True)]
+                each = [right.result(outcome.outputs) for right, outcome in zip(expected, outcomes, strict=True)]
                 self._results[change] = Attempt(all(one.is_right for one in each), max(one.error for one in each))
         return self._results[change]
 
@@ -183,8 +182,8 @@ class _Search:
         return PatchedModel(change, self._record, self._converter, self._rerunner)
 
     @cached_property
-    def _truths(self) -> list[RightOutputs]:
-        """For each sample, a CPU run in which nothing overflows. Empty if all that can be asked is that it runs."""
+    def _expected(self) -> list[RightOutputs]:
+        """For each sample, a CPU run in which nothing overflows. Empty if the outputs cannot be compared."""
         graph, rerunner = self._graph, self._rerunner
         if self._region:
             graph = graph_of(self._converter.convert(editable(graph), self._region))
@@ -213,7 +212,7 @@ class _Search:
 
     @cached_property
     def _pinned(self) -> list[str]:
-        """onnxruntime's whole model knows nothing of the Session's on_cpu, which may be hiding a culprit."""
+        """The Session's on_cpu nodes. They may hide a culprit, and onnxruntime's whole model ignores on_cpu."""
         steps = [step for record in self._records for step in record.steps if self._rerunner.scripts]
         kept = (step.node for step in steps if step.is_pinned and self._rerunner.settings.on_cpu)
         return list(dict.fromkeys(map(self._own_name, kept)))
@@ -226,7 +225,7 @@ class _Search:
         owners = (owner for record in self._records for owner, step in owned_steps(record) if step.node is node)
         return (original or next(owners)).name
 
-    def _words(self, change: Change) -> str:
+    def _described(self, change: Change) -> str:
         parts = ["open a new session for each run"] * self._needs_new_sessions
         if change.on_cpu:
             parts.append(f"keep {count(len(change.on_cpu), 'node')} on the CPU ({listing(change.on_cpu)})")
@@ -240,15 +239,18 @@ class _Search:
         settings, changed, after = self._rerunner.settings, self._changed(change), self._result(change)
         if self._needs_new_sessions and before.is_right:  # that was measured with new sessions too
             before = Attempt(False, max(done.impact for done in self._culprits), self._culprits[0].failure)
-        lines = [f"Workaround: {self._words(change)}.", f"Before, {before}.", f"After, {after}."]
-        if not self._truths:
+        lines = [f"Workaround: {self._described(change)}.", f"Before, {before}.", f"After, {after}."]
+        if not self._expected:
             lines.append("The outputs cannot be compared with the CPU's, so only the failure is known to be gone.")
-        if left := [name for name in self._unmended(change) if change.optimization == settings.optimization]:
-            lines.append(f"Left as they are, since they do not spoil the outputs for these inputs: {listing(left)}.")
+        if left := [name for name in self._unfixed(change) if change.optimization == settings.optimization]:
+            lines.append(
+                f"Left as they are, since they do not make the outputs wrong for these inputs: {listing(left)}."
+            )
         written = None
         if changed.is_edited:
-            written = publish_model(changed.model, _unused(settings.model) if path is None else path, self._graph.files)
-            lines.append(f"The mended model is {written}.")
+            target = _unused_path(settings.model) if path is None else path
+            written = publish_model(changed.model, target, self._graph.files)
+            lines.append(f"The fixed model is {written}.")
         return Workaround(
             True,
             "\n".join(lines),
@@ -261,7 +263,7 @@ class _Search:
             after.error,
         )
 
-    def _unmended(self, change: Change) -> list[str]:
+    def _unfixed(self, change: Change) -> list[str]:
         names = dict.fromkeys(
             self._own_name(done.step.node)
             for done in self._culprits
@@ -270,8 +272,8 @@ class _Search:
         return [name for name in names if name not in change.on_cpu + change.float32]
 
 
-def _unused(source: str) -> Path:
-    """In the working folder."""
+def _unused_path(source: str) -> Path:
+    """A new file name for the fixed model, in the working folder."""
     stem = f"{Path(source).stem or 'model'}.mended"
     names = itertools.chain([f"{stem}.onnx"], (f"{stem}-{number}.onnx" for number in itertools.count(2)))
     return next(Path(name) for name in names if not (Path(name).exists() or Path(f"{name}.data").exists()))

@@ -43,8 +43,8 @@ def overflow_region(
             sources = (graph.producers[name] for name in too_large.intersection(node.reads) if name in graph.producers)
             if any(source.name in region for source in sources) and converter.can_convert(node):
                 region.add(node.name)
-        mended = widened(region)
-        seeds = [node for feeds in samples for node in _overflowing(mended, feeds, rerunner)]
+        fixed = widened(region)
+        seeds = [node for feeds in samples for node in _overflowing(fixed, feeds, rerunner)]
     return [node.name for node in graph.nodes if node.name in region]
 
 
@@ -56,9 +56,9 @@ def _too_large(record: RunRecord) -> list[str]:
 
 
 def _overflowing(graph: Graph, feeds: Mapping[str, Value], rerunner: Rerunner) -> list[Node]:
-    run, record = rerunner.recording(graph, feeds)
+    executor, record = rerunner.start_on_cpu(graph, feeds)
     judge = Judge(record, rerunner.reference, Tolerance())
-    for step in run:
+    for step in executor:
         judge.observe(step)
     return [done.step.node for done in judge.conclude() if done.verdict == "overflow"]
 
@@ -67,7 +67,7 @@ def _obstacle(node: Node, graph: Graph) -> str:
     if graph.is_inner(node.name):
         return f"{node.name!r} overflows inside a subgraph or a function, and those are not converted"
     if node.name in graph.nodes_by_name:
-        return f"{node.name!r} overflows, and float32 is no cure for it"
+        return f"{node.name!r} overflows, and float32 does not fix it"
     if node.outputs[0] in graph.outputs:
         return f"the output {node.outputs[0]!r} is itself too large for float16, so its type must change"
     return f"{node.inputs[0]!r} is too large for float16, and is read by a node that cannot be converted"
