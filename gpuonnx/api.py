@@ -1,4 +1,4 @@
-"""The public names, which the package hands out as its own."""
+"""The public names. The package imports them lazily from here."""
 
 from gpuonnx import testing
 from gpuonnx.analysis.two_runs.divergence import Parting

@@ -34,18 +34,18 @@ class _Prepared(base.BackendRep):
 
 
 def supports_device(device: str) -> bool:
-    """The device "CUDA" is the default adapter, "CUDA:1" that of `gpuonnx.adapters()`, and "CPU" the reference."""
+    """The device "CUDA" is the default adapter, "CUDA:1" the adapter with index 1, and "CPU" the reference."""
     kind, colon, index = device.partition(":")
     return kind in _PROVIDERS and (not colon or index.isdecimal())
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CUDA", **options: Any) -> bool:
-    """Any model is, since a node without a kernel falls back to the CPU."""
+    """True for any model on a supported device, since a node without a kernel falls back to the CPU."""
     return supports_device(device)
 
 
 def prepare(model: onnx.ModelProto, device: str = "CUDA", **options: Any) -> base.BackendRep:
-    """`options` are the keywords of `gpuonnx.Session`."""
+    """Open a Session on the model. `options` are the keywords of `gpuonnx.Session`."""
     if not isinstance(model, onnx.ModelProto):
         raise InputError(f"The model is {type(model).__name__}, but must be an onnx.ModelProto.")
     if not supports_device(device):

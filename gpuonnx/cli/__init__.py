@@ -19,15 +19,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *where: _tell(f"note: {message}")
+            warnings.showwarning = lambda message, *where: _report(f"note: {message}")
             return int(options.command(options))
     except Error as error:
-        _tell(f"error: {error}")
+        _report(f"error: {error}")
         for result in (*error.samples.values(), error.partial) if isinstance(error, SpillError) else ():
             for finding in getattr(result, "culprits", ()):
-                _tell(f"found before that: {finding}")
+                _report(f"found before that: {finding}")
     except KeyboardInterrupt:
-        _tell("interrupted")
+        _report("interrupted")
     except BrokenPipeError:  # as under `head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception:  # Python's own exit code, 1, would claim that culprits were found
@@ -35,5 +35,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return CANNOT_JUDGE
 
 
-def _tell(message: str) -> None:
+def _report(message: str) -> None:
     print(printable(f"gpuonnx: {message}"), file=sys.stderr)

@@ -85,16 +85,16 @@ def build_parser() -> argparse.ArgumentParser:
     saved.set_defaults(command=commands.run_show)
     saved.add_argument("file", type=Path, help="what --save or `save` wrote")
 
-    two = subparsers.add_parser(
+    compare = subparsers.add_parser(
         "compare",
         parents=[on_saved, bounded],
-        help="find where two runs part",
-        epilog="Exits 0 when they agree, 1 when they part, and 2 when it could not tell.",
+        help="find where two runs diverge",
+        epilog="Exits 0 when they agree, 1 when they diverge, and 2 when it could not judge.",
     )
-    two.set_defaults(command=commands.run_compare)
-    two.add_argument("a", type=Path, help="the run that works: a saved one, a folder of .npy or .pb files, or an .npz")
-    two.add_argument("b", type=Path, help="the run that fails, in any of the same forms")
-    two.add_argument("--model", type=Path, metavar="FILE", help="the model, where neither is a saved run")
+    compare.set_defaults(command=commands.run_compare)
+    compare.add_argument("a", type=Path, help="the run that works: a saved run, a folder of .npy or .pb, or an .npz")
+    compare.add_argument("b", type=Path, help="the run that fails, in any of the same forms")
+    compare.add_argument("--model", type=Path, metavar="FILE", help="the model, where neither is a saved run")
 
     profile = subparsers.add_parser("profile", parents=[on_model], help="show a run's partitions, memory and time")
     profile.set_defaults(command=commands.run_profile)
@@ -103,16 +103,16 @@ def build_parser() -> argparse.ArgumentParser:
     half = subparsers.add_parser(
         "float16",
         parents=[on_model],
-        help="tell whether a float32 model survives float16",
+        help="check whether a float32 model survives float16",
         epilog="Exits 0 if it survives, 1 if nodes must stay in float32, and 2 when it could not judge.",
     )
     half.set_defaults(command=commands.run_float16)
     half.add_argument("--tolerance", type=float, default=0.02, help="the outputs' largest relative error")
     half.add_argument("--output", type=Path, metavar="FILE", help="write the converted model")
 
-    show = subparsers.add_parser("demo", parents=[on_gpu], help="find a planted kernel bug")
-    show.set_defaults(command=commands.run_demo)
-    show.add_argument("--html", type=Path, default=Path("gpuonnx-demo.html"), metavar="FILE", help="the report's path")
+    demo = subparsers.add_parser("demo", parents=[on_gpu], help="find a planted kernel bug")
+    demo.set_defaults(command=commands.run_demo)
+    demo.add_argument("--html", type=Path, default=Path("gpuonnx-demo.html"), metavar="FILE", help="the report's path")
 
     lab = subparsers.add_parser("lab", help="open JupyterLab on a notebook that is ready to run")
     lab.set_defaults(command=commands.run_lab)

@@ -14,7 +14,7 @@ _HERE = Path(__file__).parent
 
 
 def _shipped(folder: str, name: str) -> Path:
-    """A wheel carries the file beside this one; a checkout keeps it in a top-level folder."""
+    """A wheel has the file next to this one; a checkout keeps it in a top-level folder."""
     return _HERE / name if (_HERE / name).exists() else _HERE.parent.parent / folder / name
 
 

@@ -28,7 +28,7 @@ def open_lab(model: Path | None, lab_options: Sequence[str]) -> None:
 
 
 def write_notebook(model: Path | None) -> Path:
-    """Never overwrites: an untouched notebook of the same content is used again, any other is left alone."""
+    """Never overwrites: an unedited notebook with the same content is reused, any other is left alone."""
     if model is None:
         stem, content = "gpuonnx-demo", demo.NOTEBOOK.read_text(encoding="utf-8")
     else:
@@ -48,7 +48,7 @@ def write_notebook(model: Path | None) -> Path:
 
 
 def _sources_for(path: Path) -> list[str]:
-    """A bad file is better told here than in a browser."""
+    """The notebook's cells. The file is opened first, so that a bad one is reported before the browser starts."""
     if is_saved_run(path):
         load(path)
         return [f"import gpuonnx\n\nresult = gpuonnx.load({str(path.absolute())!r})\nresult"]

@@ -1,4 +1,4 @@
-"""Which onnxruntime and DirectML another application would load, against Python's. It is read, and never run."""
+"""Which onnxruntime and DirectML another application would load, compared with Python's."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ class DllChoice(TypedDict):
 
 class Application(TypedDict):
     path: str
-    architecture: str | None  # None for what is no Windows program
+    architecture: str | None  # None if it is not a Windows program
     libraries: list[DllChoice]
     warnings: list[str]
 
@@ -71,7 +71,7 @@ def _inspect(program: Path, packaged: Sequence[Library]) -> Application:
     directml = choose(DIRECTML, places, python_directml)
     choices = [onnxruntime, directml]
     warnings = [
-        *_misfits(choices, program, architecture),
+        *_architecture_warnings(choices, program, architecture),
         *_onnxruntime_warnings(onnxruntime),
         *_directml_warnings(directml, onnxruntime["taken"], program),
     ]
@@ -95,7 +95,7 @@ def _listed_only(program: Path, pythons: dict[str, str | None]) -> Application:
     return Application(path=str(program), architecture=None, libraries=choices, warnings=[warning])
 
 
-def _misfits(choices: Sequence[DllChoice], program: Path, architecture: str) -> Iterator[str]:
+def _architecture_warnings(choices: Sequence[DllChoice], program: Path, architecture: str) -> Iterator[str]:
     for choice in choices:
         for copy in choice["others"]:
             if Path(copy["path"]).parent == program.parent and not dll_search.fits(copy, architecture):

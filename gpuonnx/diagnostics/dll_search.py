@@ -19,7 +19,7 @@ class SearchFolder(NamedTuple):
 class DllFile(TypedDict):
     path: str
     version: str | None
-    architecture: str | None  # None for a file that is no DLL
+    architecture: str | None  # None for a file that is not a DLL
     origin: str
 
 
@@ -38,7 +38,7 @@ def onnxruntime_places(program: Path, architecture: str) -> list[SearchFolder]:
 
 
 def directml_places(program: Path, architecture: str, onnxruntime: DllFile | None) -> list[SearchFolder]:
-    """Native code asks for this one, so .NET's folders play no part."""
+    """Native code loads DirectML.dll, so .NET's folders play no part."""
     places = []
     if onnxruntime and version_key(onnxruntime["version"]) >= _LOOKS_BESIDE_ITSELF:
         places.append(SearchFolder(Path(onnxruntime["path"]).parent, onnxruntime["origin"]))

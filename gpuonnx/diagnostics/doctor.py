@@ -1,4 +1,4 @@
-"""Gather the facts, and draw the warnings from them."""
+"""Runs the self-tests, and derives the warnings from their results."""
 
 import math
 import os
@@ -21,7 +21,8 @@ def doctor(app: str | os.PathLike[str] | None = None, *, timeout: float = 120) -
     """Test each adapter and onnxruntime provider, and list the GPU libraries that they load.
 
     Args:
-        app: A Windows executable, whose onnxruntime and DirectML libraries are compared with Python's.
+        app: A Windows executable, a folder with one, or a .NET program's DLL. The onnxruntime and DirectML libraries
+            that it would load are compared with Python's. It is read, and never run.
         timeout: The seconds that each test may take. It runs in a child process, so a crash or hang is only reported.
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
@@ -108,7 +109,7 @@ def _examine_onnxruntime(facts: Facts, timeout: float) -> list[str]:
 
 
 def _test_provider(provider: Facts, timeout: float) -> list[str]:
-    """First as a plain program would start it, since that shows which libraries such a program gets."""
+    """Test the provider as an ordinary program starts it, to see which libraries that loads; then with help."""
     name = provider["name"]
     provider["self_test"] = in_child(probes.try_provider, name, provider["plugin"], False, timeout=timeout)
     if not provider["self_test"]["failure"]:
@@ -117,7 +118,7 @@ def _test_provider(provider: Facts, timeout: float) -> list[str]:
         test = in_child(probes.try_provider, name, provider["plugin"], True, timeout=timeout)
         provider["with_help"] = {**test, "help": needs}
         if not test["failure"]:
-            return [f"{name} works only with {needs}. A gpuonnx Session sees to that; your own program must too."]
+            return [f"{name} works only with {needs}. A gpuonnx Session does that; your own program must too."]
     return [f"{name} is installed, but fails its self-test."]
 
 

@@ -13,7 +13,7 @@ from gpuonnx.providers.wgpu.device.adapters import Adapter
 from gpuonnx.runtime.environment.libraries import Library
 from gpuonnx.text import count, printable
 
-# The limits that decide whether a model fits. `to_dict` has them all.
+# The limits that decide whether a model fits. `to_dict` has every limit and feature.
 _LIMITS = (
     "max-buffer-size",
     "max-storage-buffer-binding-size",
@@ -41,11 +41,11 @@ class DoctorReport:
 
     @property
     def warnings(self) -> list[str]:
-        """What needs attention, in words."""
+        """A message for each thing that needs attention."""
         return list(self._facts["warnings"])
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain JSON types, with every feature and limit."""
+        """As JSON: `ok`, `os`, `python`, `packages`, `adapters`, `onnxruntime`, `libraries`, `app`, `warnings`."""
         return {"ok": self.ok, **deepcopy(self._facts)}
 
     @property

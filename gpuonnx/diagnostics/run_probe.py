@@ -18,9 +18,9 @@ _START = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__na
 
 
 def in_child(probe: Callable[..., Iterator[Facts]], *arguments: object, timeout: float) -> Facts:
-    """All that the probe yielded before it ended, with its "libraries" and its "failure", which is None for none."""
+    """The merged facts that the probe yielded, with its "libraries" and its "failure", which is None on success."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        # Facts go to a file, because drivers print what they like.
+        # Facts go to a file, because drivers write to stdout too.
         answers = Path(folder, "facts")
         answers.touch()
         paths = json.dumps([str(entry) for entry in sys.path])
@@ -44,14 +44,14 @@ def serve(module: str, name: str, arguments: str, answers: str) -> None:
     if sys.platform == "win32":  # or a crash waits for a click in a dialog
         ctypes.windll.kernel32.SetErrorMode(0x8003)
 
-    def tell(facts: Facts) -> None:
+    def report(facts: Facts) -> None:
         with Path(answers).open("a", encoding="utf-8") as file:
             print(json.dumps({**facts, "libraries": loaded_libraries()}), file=file)
 
     try:
         for facts in getattr(importlib.import_module(module), name)(*json.loads(arguments)):
-            tell(facts)
+            report(facts)
     except Exception as error:
-        tell({"failure": str(error).strip() or type(error).__name__})
+        report({"failure": str(error).strip() or type(error).__name__})
     else:
-        tell({"failure": None})
+        report({"failure": None})

@@ -15,11 +15,11 @@ _SUPPLIERS = re.compile("onnxruntime|ort[-_]|nvidia|tensorrt", re.IGNORECASE)
 
 
 def packaged_libraries() -> list[Library]:
-    """Those of the active onnxruntime, its plugins, NVIDIA's wheels and a conda environment."""
+    """The GPU libraries of the active onnxruntime, its plugins, NVIDIA's wheels and a conda environment."""
     found: dict[str, Library] = {}
     for path, release in _packaged_files():
         if (library := describe(path)) and path.is_file():
-            # A wheel holds libcudnn.so.9 alone, and its own version has the rest.
+            # A wheel's libcudnn.so.9 names only the major version. The wheel's own version has the rest.
             is_unnumbered_own = library["version"] is None and library["kind"].startswith("onnxruntime")
             if release and (is_unnumbered_own or release.startswith(f"{library['version']}.")):
                 library["version"] = release
@@ -28,7 +28,7 @@ def packaged_libraries() -> list[Library]:
 
 
 def shadow_warnings(loaded: Sequence[Library], packaged: Sequence[Library]) -> list[str]:
-    """A sentence for each library of one process that is older than a packaged copy which it kept out."""
+    """A warning for each library that a process loaded in place of a newer, packaged copy."""
     in_use = {Path(library["path"]).resolve() for library in loaded}
     return [
         f"{old['path']} ({old['version']}) is loaded in place of the newer {new['path']} ({new['version']})."
