@@ -18,7 +18,7 @@ from gpuonnx.providers.wgpu.device.adapters import adapters, choose_adapter
 from gpuonnx.results.compare_runs import compare_runs
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.load import load
-from gpuonnx.results.multi_sample import chosen
+from gpuonnx.results.multi_sample import select_sample
 from gpuonnx.session import Session
 from gpuonnx.text import printable
 
@@ -26,7 +26,7 @@ CLEAN, CULPRITS, CANNOT_JUDGE = 0, 1, 2
 
 
 def _session(options: argparse.Namespace, outputs: list[tuple[Path | None, str]], **more: Any) -> Session:
-    """`outputs` are the files that the command writes beside --html, each with its role."""
+    """`outputs` are the files that the command writes besides --html, each with its role."""
     session = Session(
         options.model,
         options.provider,
@@ -104,12 +104,12 @@ def run_diff(options: argparse.Namespace) -> int:
         diff.save(options.save)
     if options.html:
         diff.to_html(options.html)
-    _remedies(diff, options, earlier)
+    _write_fixes(diff, options, earlier)
     return _exit_code(diff)
 
 
-def _remedies(diff: Diff, options: argparse.Namespace, earlier: list[Path]) -> None:
-    """`earlier` holds the reproducers of an earlier command, which must not be taken for this one's."""
+def _write_fixes(diff: Diff, options: argparse.Namespace, earlier: list[Path]) -> None:
+    """`earlier` holds the reproducers of an earlier command, which must not be mistaken for this one's."""
     show = partial(print, file=sys.stderr if options.json else sys.stdout)
     once_each = {finding.node: finding for finding in diff.culprits}  # several samples may blame one node
     for number, finding in enumerate(once_each.values() if options.repro else (), 1):
@@ -126,9 +126,9 @@ def _remedies(diff: Diff, options: argparse.Namespace, earlier: list[Path]) -> N
 
 def run_show(options: argparse.Namespace) -> int:
     result = load(options.file)
-    result._record.graph.files.plan([(options.html, HTML_PAGE)])
+    result._files.plan([(options.html, HTML_PAGE)])
     if isinstance(result, Diff):
-        result = result if options.sample is None else chosen(result, options.sample)
+        result = result if options.sample is None else select_sample(result, options.sample)
         _print(result, options)
     elif options.json:
         raise InputError(f"{options.file} holds a trace, which has no verdicts for --json.")

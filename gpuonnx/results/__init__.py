@@ -1,1 +1,1 @@
-"""Diff, Trace, Stepper and Finding: the public faces of a run."""
+"""The public result classes, such as Diff, Trace and Profile, and their file format."""

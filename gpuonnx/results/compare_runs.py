@@ -1,4 +1,4 @@
-"""`compare`: takes two runs in any of their forms."""
+"""`gpuonnx.compare`: opens two runs, each a result, a saved file or a tensor dump."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -9,16 +9,10 @@ from typing import Any, TypeAlias
 
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.precision.probing import shown_by_run
+from gpuonnx.analysis.two_runs import dumps
 from gpuonnx.analysis.two_runs.compared_run import ComparedRun
 from gpuonnx.analysis.two_runs.divergence import DivergenceFinder
-from gpuonnx.analysis.two_runs.dumps import (
-    DumpedTensors,
-    Loaders,
-    folder_loaders,
-    mapping_loaders,
-    model_names,
-    restored,
-)
+from gpuonnx.analysis.two_runs.dumps import DumpedTensors, Loaders
 from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import INPUT, FilesInUse
 from gpuonnx.graph.graph import Graph, Weights
@@ -30,7 +24,7 @@ from gpuonnx.providers.registry import find_provider, open_reference
 from gpuonnx.results.comparison import Comparison
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.load import load
-from gpuonnx.results.multi_sample import chosen
+from gpuonnx.results.multi_sample import select_sample
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.plan import plan_nodes
@@ -53,7 +47,7 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Comparison:
-    """Find where two runs part, which is wrong there, and what differs between their environments. It needs no GPU.
+    """Find where two runs diverge, which is wrong there, and how their environments differ. It needs no GPU.
 
     Args:
         a: The run that works: a Diff, a Trace or a saved one's path. Or another program's tensors: a folder of .npy
@@ -77,8 +71,8 @@ def compare_runs(
 ) -> Comparison:
     """`outputs` are the files that the caller goes on to write."""
     opened = {"a": _open("a", a, sample), "b": _open("b", b, sample)}
-    runs = [side.record for side in opened.values() if isinstance(side, ComparedRun)]
-    dumps = {name: dump for name, dump in opened.items() if not isinstance(dump, ComparedRun)}
+    runs = [run.record for run in opened.values() if isinstance(run, ComparedRun)]
+    dumped = {name: dump for name, dump in opened.items() if not isinstance(dump, ComparedRun)}
     if runs and model is not None:
         raise InputError("model is only for two runs of other programs. A Diff or a Trace holds its own.")
     graphs = [run.graph for run in runs] if model is None else [load_graph(model)]
@@ -87,14 +81,15 @@ def compare_runs(
         files.add(path, INPUT)
     files.plan(outputs)
     cpu = open_reference()
-    template = runs[0] if runs else _cpu_run(graphs[0], dumps, cpu) if graphs else None
+    template = runs[0] if runs else _cpu_run(graphs[0], dumped, cpu) if graphs else None
     notes: list[str] = []
     first, second = (
-        side if isinstance(side, ComparedRun) else _dumped(name, side, template, notes) for name, side in opened.items()
+        run if isinstance(run, ComparedRun) else _run_of_dump(name, run, template, notes)
+        for name, run in opened.items()
     )
-    for side in (first, second):
-        if find_provider(side.record.provider, default=Provider).may_lower_float32 and not side.record.probed:
-            side.record = replace(side.record, probed=shown_by_run(side.record, cpu))
+    for run in (first, second):
+        if find_provider(run.record.provider, default=Provider).may_lower_float32 and not run.record.probed:
+            run.record = replace(run.record, probed=shown_by_run(run.record, cpu))
     outcome = DivergenceFinder(first, second, cpu, tolerance).run()
     outcome.notes += notes
     return Comparison(first, second, outcome, files)
@@ -105,35 +100,37 @@ def _open(name: str, source: Source, sample: int | str | None) -> ComparedRun | 
     if isinstance(source, str | os.PathLike):
         label, path = os.fspath(source), Path(source).expanduser()
         if path.is_dir():
-            return label, folder_loaders(path)
+            return label, dumps.folder_loaders(path)
         if path.suffix.lower() in (".npy", ".pb"):
             raise InputError(f"{label} is one tensor. Give the folder that holds it.")
         source = read_feeds(path) if path.suffix.lower() in (".npz", ".safetensors") else load(source)
     if isinstance(source, Diff):
-        (saved,) = chosen(source, sample)._saved()
+        (saved,) = select_sample(source, sample)._saved()
         judgements = {judgement.step.node.name: judgement for judgement in saved.judgements}
         return ComparedRun(name, label, saved.record, judgements, saved.replaced)
     if isinstance(source, Trace):
         return ComparedRun(name, label, source._record)
     if isinstance(source, Mapping):
-        return label, mapping_loaders(source)
+        return label, dumps.mapping_loaders(source)
     raise InputError(
         f"Run {name} is {type(source).__name__}, but must be a Diff, a Trace, a path, or a mapping of names to arrays."
     )
 
 
-def _cpu_run(graph: Graph, dumps: Mapping[str, Dump], cpu: Reference) -> RunRecord:
-    """It tells which nodes run, and each tensor's type and shape."""
+def _cpu_run(graph: Graph, dumped: Mapping[str, Dump], cpu: Reference) -> RunRecord:
+    """Run the model on the dumps' inputs, to learn which nodes run and each tensor's type and shape."""
     feeds: dict[str, Value] = {}
     declared = {given.name: given for given in graph.inputs}
-    for _, loaders in reversed(list(dumps.values())):
-        for label, name in model_names(loaders, [*declared, *graph.producers], graph).items():
+    for _, loaders in reversed(list(dumped.values())):
+        for label, name in dumps.model_names(loaders, [*declared, *graph.producers], graph).items():
             if name in declared:
                 shape = declared[name].shape
                 sizes = [size for size in shape or () if isinstance(size, int)]
-                feeds[name] = restored(loaders[label](), declared[name].dtype, sizes if tuple(sizes) == shape else None)
-    if lacking := [given.name for given in graph.required_inputs if given.name not in feeds]:
-        raise InputError(f"Neither run holds the model's input {listing(lacking)}. Add it to one of them.")
+                feeds[name] = dumps.restored(
+                    loaders[label](), declared[name].dtype, sizes if tuple(sizes) == shape else None
+                )
+    if missing := [given.name for given in graph.required_inputs if given.name not in feeds]:
+        raise InputError(f"Neither run holds the model's input {listing(missing)}. Add it to one of them.")
     record = RunRecord(graph, cpu.name, cpu.device, budget=SpillConfig(None, None).budget(is_diff=True))
     record.tensors = record.new_store()
     for _ in Executor(graph, plan_nodes(graph, ()), cpu, cpu, checked_feeds(graph, feeds), record):
@@ -141,52 +138,58 @@ def _cpu_run(graph: Graph, dumps: Mapping[str, Dump], cpu: Reference) -> RunReco
     return record
 
 
-def _dumped(name: str, dump: Dump, template: RunRecord | None, notes: list[str]) -> ComparedRun:
-    """Adds to `notes` what had to be left out, converted or assumed."""
+def _run_of_dump(name: str, dump: Dump, template: RunRecord | None, notes: list[str]) -> ComparedRun:
+    """A dump's tensors as a run of the template's graph. Adds to `notes` what was left out, converted or assumed."""
     source, loaders = dump
     if template is None:
         record = RunRecord(Graph("", [], [], [], Weights({}), {}), "", "")
         record.tensors = DumpedTensors(loaders)  # type: ignore[assignment]
         return ComparedRun(name, source, record, is_dump=True)
     graph = template.graph
-    made = [made for step in template.steps for made in step.node.outputs if made]
-    known = list(dict.fromkeys([*(given.name for given in graph.inputs), *made, *graph.weights]))
-    names = model_names(loaders, known, graph)
-    if not names:
+    inputs = [given.name for given in graph.inputs]
+    computed = [output for step in template.steps for output in step.node.outputs if output]
+    known = list(dict.fromkeys([*inputs, *computed, *graph.weights]))
+    fitted = _fitted(name, loaders, _matched(name, loaders, known, graph, notes), template, notes)
+    if assumed := [given for given in inputs if given in template.tensors and given not in fitted]:
+        notes.append(f"Run {name} holds no copy of the input {listing(assumed)}, and is taken to have had the other's.")
+    fitted |= {given: partial(template.value, given) for given in assumed}
+    steps = [NodeRecord(step.node, "host" if step.placement == "host" else "gpu") for step in template.steps]
+    record = RunRecord(graph, "", "", steps=steps, uncaptured=set(computed) - fitted.keys())
+    record.tensors = DumpedTensors({each: fitted[each] for each in known if each in fitted})  # type: ignore[assignment]
+    return ComparedRun(name, source, record, is_dump=True, assumed=frozenset(assumed))
+
+
+def _matched(name: str, loaders: Loaders, known: list[str], graph: Graph, notes: list[str]) -> Mapping[str, str]:
+    """The model's tensor name for each label of the dump that matches exactly one."""
+    if not (names := dumps.model_names(loaders, known, graph)):
         raise InputError(
             f"No tensor of run {name} has the name of one of the model's. It has {listing(list(loaders))}, and the "
             f"model's outputs are {listing(graph.outputs)}."
         )
+    if unmatched := [label for label in loaders if label not in names]:
+        notes.append(f"Left out of run {name}, since no one tensor of the model has the name: {listing(unmatched)}.")
+    return names
+
+
+def _fitted(name: str, loaders: Loaders, names: Mapping[str, str], template: RunRecord, notes: list[str]) -> Loaders:
+    """Loaders by tensor name, which give each tensor the dtype and shape that it has in the template."""
     fitted: Loaders = {}
     adjusted = []
     for label, tensor in names.items():
         like = template.value(tensor) if template.has(tensor) else None
         dtype, shape = getattr(like, "dtype", None), getattr(like, "shape", None)
-        value = restored(raw := loaders[label](), dtype, shape)
+        value = dumps.restored(raw := loaders[label](), dtype, shape)
         if dtype is not None and getattr(value, "dtype", None) != dtype:
-            raise InputError(
-                f"Run {name} does not suit the model: {label!r} is {describe(raw)}, and not {describe(like)}."
-            )
+            problem = f"{label!r} is {describe(raw)}, and not {describe(like)}"
+            raise InputError(f"Run {name} does not suit the model: {problem}.")
         fitted[tensor] = partial(_restored, loaders[label], dtype, shape)
         if describe(value) != describe(raw):
             adjusted.append(f"{label!r} from {describe(raw)} to {describe(value)}")
-    assumed = [given.name for given in graph.inputs if given.name in template.tensors and given.name not in fitted]
-    fitted |= {given: partial(template.value, given) for given in assumed}
-    if strangers := [label for label in loaders if label not in names]:
-        notes.append(f"Left out of run {name}, since no one tensor of the model has the name: {listing(strangers)}.")
     if adjusted:
-        notes.append(f"Restored in run {name}, with the values as they were: {adjusted[0]}{_more(adjusted)}.")
-    if assumed:
-        notes.append(f"Run {name} holds no copy of the input {listing(assumed)}, and is taken to have had the other's.")
-    steps = [NodeRecord(step.node, "host" if step.placement == "host" else "gpu") for step in template.steps]
-    record = RunRecord(graph, "", "", steps=steps, uncaptured=set(made) - fitted.keys())
-    record.tensors = DumpedTensors({each: fitted[each] for each in known if each in fitted})  # type: ignore[assignment]
-    return ComparedRun(name, source, record, is_dump=True, assumed=frozenset(assumed))
+        more = f", and {count(len(adjusted) - 1, 'other tensor')} likewise" if len(adjusted) > 1 else ""
+        notes.append(f"Restored in run {name}, with the values as they were: {adjusted[0]}{more}.")
+    return fitted
 
 
 def _restored(loader: Any, dtype: Any, shape: Any) -> Value:
-    return restored(loader(), dtype, shape)
-
-
-def _more(items: list[str]) -> str:
-    return f", and {count(len(items) - 1, 'other tensor')} likewise" if len(items) > 1 else ""
+    return dumps.restored(loader(), dtype, shape)

@@ -1,8 +1,7 @@
-"""Two runs side by side."""
+"""The result of comparing two runs."""
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from dataclasses import asdict
 from functools import cached_property
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.two_runs.compared_run import ComparedRun
 from gpuonnx.analysis.two_runs.divergence import AMPLIFIED, DivergenceReport, Parting, TensorRow
-from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
-from gpuonnx.results.diff import plain
+from gpuonnx.files_in_use import FilesInUse
+from gpuonnx.results.base import Explorable, frame, json_row
 from gpuonnx.results.summary import listed, reason_lines
 from gpuonnx.runtime.environment.differences import Difference, differences
 from gpuonnx.text import count, listing, printable
@@ -21,14 +20,16 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from gpuonnx.viz.views.view_model import ViewModel
-    from gpuonnx.viz.widgets.explorer import Explorer
 
-_COLUMNS = ["tensor", "node", "op_type", "verdict", "error", "reason"]
+_COLUMNS = "tensor node op_type verdict error reason"
 _MAX_DIFFERENCES = 12
 
 
-class Comparison:
-    """Where two runs, a and b, part, and what differs between their environments."""
+class Comparison(Explorable):
+    """Where two runs, a and b, diverge, and what differs between their environments.
+
+    Its explorer shows run b: a parting appears as a `mismatch`, and the total error is against run a.
+    """
 
     def __init__(self, a: ComparedRun, b: ComparedRun, outcome: DivergenceReport, files: FilesInUse) -> None:
         self._files = files
@@ -37,40 +38,27 @@ class Comparison:
 
     @property
     def partings(self) -> list[Parting]:
-        """The places where the runs part: inputs and weights first, then nodes in running order."""
+        """A Parting for each place where the runs diverge: inputs and weights first, then nodes in running order."""
         return list(self._outcome.partings)
 
     @property
     def ok(self) -> bool:
-        """Whether the runs agree: no parting, at least one result compared, and every difference explained."""
+        """Whether the runs agree: no parting, nothing `unchecked`, and at least one computed tensor compared."""
         return not self.partings and bool(self._results) and not self._unexplained
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        """A row for each tensor that both runs hold: tensor, node, op_type, verdict, error and reason."""
-        import pandas as pd
+        """A row for each tensor that both runs hold: `tensor`, `node`, `op_type`, `verdict`, `error` and `reason`.
 
-        return pd.DataFrame(map(_cells, self._rows), columns=_COLUMNS)
+        The verdict is "same", "rounding", "parts" (the runs diverge here), "inherited" (from a difference upstream),
+        "random" (a random node's draw) or "unchecked" (it differs, and `reason` says why the CPU cannot check it).
+        """
+        return frame(map(_cells, self._rows), _COLUMNS)
 
     @cached_property
     def environment(self) -> pd.DataFrame:
-        """A row for each fact that differs between the two machines and Sessions: what, a and b."""
-        import pandas as pd
-
-        return pd.DataFrame(self._differences, columns=["what", "a", "b"])
-
-    def explore(self) -> Explorer:
-        """The explorer on run b, with run a beside it. A Comparison on the last line of a cell shows one by itself."""
-        from gpuonnx.viz.widgets.explorer import Explorer
-
-        return Explorer(self._view_model)
-
-    def to_html(self, path: str | os.PathLike[str]) -> None:
-        """Write the explorer as one file that opens offline."""
-        from gpuonnx.viz.report import write_report
-
-        self._files.claim(path, HTML_PAGE)
-        write_report(self._view_model, repr(self), path)
+        """What differs in device, driver, system, packages, libraries, settings or fallbacks: `what`, `a` and `b`."""
+        return frame(self._differences, "what a b")
 
     def to_dict(self) -> dict[str, Any]:
         """The result as plain JSON types. An infinite error is "inf"."""
@@ -81,12 +69,12 @@ class Comparison:
             "notes": self._notes(),
             "partings": [{"node": parting.node, **asdict(parting)} for parting in self.partings],
             "environment": [{"what": what, "a": a, "b": b} for what, a, b in self._differences],
-            "tensors": [dict(zip(_COLUMNS, map(plain, _cells(row)), strict=True)) for row in self._rows],
+            "tensors": [json_row(dict(zip(_COLUMNS.split(), _cells(row), strict=True))) for row in self._rows],
         }
 
     @property
     def _results(self) -> list[TensorRow]:
-        """Equal inputs and constants prove nothing."""
+        """The rows of computed tensors. Equal inputs and constants prove nothing."""
         record = self._b.record
         if not record.steps:
             return self._rows
@@ -104,12 +92,12 @@ class Comparison:
         if a.is_dump or b.is_dump:
             return []
         facts = [{"provider": r.provider, "device": r.device, **r.settings} for r in (a.record, b.record)]
-        places = [{step.node.name: step.placement for step in side.record.steps} for side in (a, b)]
+        places = [{step.node.name: step.placement for step in run.record.steps} for run in (a, b)]
         for own, mine, theirs in zip(facts, places, places[::-1], strict=True):
             moved = [name for name, place in mine.items() if place == "cpu" and theirs.get(name) == "gpu"]
             own["on the CPU in this run only"] = listing(moved, most=3) if moved else None
         if a.record.environment and b.record.environment:
-            facts = [own | side.record.environment for own, side in zip(facts, (a, b), strict=True)]
+            facts = [own | run.record.environment for own, run in zip(facts, (a, b), strict=True)]
         return differences(*facts)
 
     def _headline(self) -> str:
@@ -125,7 +113,7 @@ class Comparison:
         if not self._results:
             return "Nothing was compared: the runs have no computed tensor in common. This is not a pass."
         if self._unexplained:
-            return f"Cannot tell whether the runs part: {count(len(self._unexplained), 'tensor')} unjudged. {compared}"
+            return f"Cannot tell whether the runs part: {count(len(self._unexplained), 'tensor')} unchecked. {compared}"
         verdicts = {row.verdict for row in self._rows}
         how = "but for their random draws" if "random" in verdicts else "to rounding" if len(verdicts) > 1 else ""
         return f"The runs agree {how or ('exactly' if 'same' in verdicts else 'to rounding')}. {compared}"
@@ -133,39 +121,43 @@ class Comparison:
     def _notes(self) -> list[str]:
         lines = reason_lines("Not judged", (row.reason for row in self._unexplained), noun="tensor")
         outputs = self._b.record.graph.outputs
-        held = [row for row in self._rows if row.tensor in outputs]
-        if failing := [side for side in (self._a, self._b) if _first_failure(side)]:
+        compared = [row for row in self._rows if row.tensor in outputs]
+        if failing := [run for run in (self._a, self._b) if _first_failure(run)]:
             lines += [
-                f"Run {side.name} fails at {_first_failure(side)!r}, and so has no outputs of its own. "
+                f"Run {run.name} fails at {_first_failure(run)!r}, and so has no outputs of its own. "
                 "From there on it is compared with the CPU's result in that node's place."
-                for side in failing
+                for run in failing
             ]
-        elif worst := max((row for row in held if row.verdict != "same"), key=lambda row: row.error, default=None):
+        elif worst := max((row for row in compared if row.verdict != "same"), key=lambda row: row.error, default=None):
             lines.append(f"The output {worst.tensor!r} differs by {worst.error:.2g}.")
         if missing := [name for name in outputs if name not in self._outcome.rows]:
             lines.append(f"Not held by both runs, and so not compared: the output {listing(missing)}.")
+        return lines + self._rounding_notes() + self._outcome.notes
+
+    def _rounding_notes(self) -> list[str]:
+        lines = []
         if grown := next((row for row in self._rows if row.verdict == "rounding" and row.error > AMPLIFIED), None):
             lines.append(
                 f"The model amplifies rounding: {grown.tensor!r} differs by {grown.error:.2g}, though each run's "
                 "follows from its own inputs."
             )
-        coarse = max(self._rows, key=_allowance, default=None)
-        if coarse and (conditioning_term := _allowance(coarse)) > AMPLIFIED:
+        coarse = max(self._rows, key=_accepted_error, default=None)
+        if coarse and (hidden := _accepted_error(coarse)) > AMPLIFIED:
             lines.append(
                 f"A small fault could hide before {coarse.tensor!r}: over so many nodes, rounding may explain "
-                f"an error of about {conditioning_term:.2g}. Capture more tensors between them."
+                f"an error of about {hidden:.2g}. Capture more tensors between them."
             )
-        return lines + self._outcome.notes
+        return lines
 
     def _context(self) -> list[str]:
         tally = Counter(row.verdict for row in self._rows)
         verdicts = ", ".join(f"{number:,} {verdict}" for verdict, number in tally.items())
-        runs = [f"Run {side.name}: {_described(side)}." for side in (self._a, self._b)]
+        runs = [f"Run {run.name}: {_described(run)}." for run in (self._a, self._b)]
         return [*runs, *([f"Tensors: {verdicts}."] if tally else []), *self._notes()]
 
     def _environment_lines(self) -> list[str]:
         if self._a.is_dump or self._b.is_dump:
-            return ["Bare tensors tell no environment. `gpuonnx doctor --app` compares a program's libraries."]
+            return ["Tensor dumps hold no environment. `gpuonnx doctor --app` compares a program's libraries."]
         if not self._differences:
             return ["The two environments are the same."]
         lines = [f"  {what}: {a or 'none'} -> {b or 'none'}" for what, a, b in self._differences[:_MAX_DIFFERENCES]]
@@ -180,11 +172,8 @@ class Comparison:
         return two_runs(self._a, self._b, self._outcome, printable(self._headline()), notes)
 
     def _ipython_display_(self) -> None:
-        from gpuonnx.viz.widgets.display import display_result
-        from gpuonnx.viz.widgets.explorer import Explorer
-
         if self._b.record.steps:
-            display_result(repr(self), lambda: Explorer(self._view_model, weak_when_hidden=True))
+            super()._ipython_display_()
         else:
             print(self)
 
@@ -193,12 +182,12 @@ class Comparison:
         return printable("\n".join([self._headline(), *self._context(), *partings, "", *self._environment_lines()]))
 
 
-def _first_failure(side: ComparedRun) -> str:
-    return next((step.node.name for step in side.record.steps if step.failed), "")
+def _first_failure(run: ComparedRun) -> str:
+    return next((step.node.name for step in run.record.steps if step.failed), "")
 
 
-def _allowance(row: TensorRow) -> float:
-    """The error that a check of several nodes at once would have let pass."""
+def _accepted_error(row: TensorRow) -> float:
+    """The largest error that a check across several nodes would have accepted."""
     passed = [each for each in row.standings if each.state == "right" and len(each.nodes) > 1 and each.bound_ratio > 0]
     return max((each.error / each.bound_ratio for each in passed), default=0.0)
 
@@ -208,8 +197,8 @@ def _cells(row: TensorRow) -> tuple[Any, ...]:
     return row.tensor, node and node.name, node and node.op_type, row.verdict, row.error, row.reason
 
 
-def _described(side: ComparedRun) -> str:
-    record = side.record
-    held = count(len(record.tensors) - len(side.assumed), "tensor")
-    what = f"{held} of another program" if side.is_dump else f"{record.provider} on {record.device}"
-    return f"{what}, from {side.source}" if side.source else what
+def _described(run: ComparedRun) -> str:
+    record = run.record
+    held = count(len(record.tensors) - len(run.assumed), "tensor")
+    what = f"{held} of another program" if run.is_dump else f"{record.provider} on {record.device}"
+    return f"{what}, from {run.source}" if run.source else what

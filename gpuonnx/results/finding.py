@@ -1,4 +1,4 @@
-"""One culprit."""
+"""The public description of one culprit."""
 
 import math
 import os
@@ -14,7 +14,7 @@ from gpuonnx.text import printable
 
 
 class _Source:
-    """The run that a finding came from. A pickle or a deep copy of the finding leaves it behind."""
+    """The run that a finding came from. It is dropped when the finding is pickled or deep-copied."""
 
     def __init__(self, record: RunRecord, judgement: NodeVerdict) -> None:
         self.record, self.judgement = record, judgement
@@ -25,14 +25,16 @@ class _Source:
 
 @dataclass(frozen=True, repr=False)
 class Finding:
-    """A node at fault, with what is wrong in words."""
+    """A node at fault, or a group of nodes, and what is wrong with it."""
 
     nodes: list[str]
     """The model's own node names: one, or several that fail only together."""
     op_type: str
+    """The op type of `node`."""
     verdict: str
     """One of "mismatch", "overflow", "unstable" and "error"."""
     message: str
+    """What is wrong, and the evidence."""
     cpu_rejects: bool = False
     """Whether the CPU cannot run the node either, so that the provider is not to blame."""
     sample: int | str | None = None
@@ -51,9 +53,11 @@ class Finding:
         """Write the smallest model that shows this fault, with its test data, a script and a bug report, and run it.
 
         Args:
-            folder: Is made if need be. Only an earlier reproducer's unedited files are ever replaced.
-            shrink: Cut the tensors down for as long as the fault stays.
-            anonymize: Replace the names, and swap weights and inputs for random ones if the fault survives that.
+            folder: Is created if need be. Only an earlier reproducer's unedited files are ever replaced.
+            shrink: Cut axes down while the CPU accepts the model and the same fault stays, in at most 100 runs. A
+                mismatch of at least four times its bound stays that large.
+            anonymize: Rename nodes and tensors, swap weights and inputs for random ones if the fault survives that,
+                and leave the finding out of the report. Not for a node with a subgraph.
         """
         if self._source is None:
             raise InputError("This finding is a copy, without the run's tensors. Take it from `diff.culprits`.")

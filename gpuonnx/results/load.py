@@ -11,13 +11,13 @@ from gpuonnx.results.trace import Trace
 
 
 def load(path: str | os.PathLike[str]) -> Diff | Trace:
-    """The Diff or Trace that `save` wrote. It needs neither a GPU nor the model.
+    """Open the Diff or Trace that `save` wrote. It needs no GPU, no onnxruntime and no model file.
 
-    Tensors are read when they are used, so leave the file where it is. Raises a FileError for one that is cut short,
+    Tensors are read when they are used, so leave the file where it is. Raises a FileError for one that is truncated,
     damaged, foreign or of a newer format.
     """
     result = _result(read_samples(path))
-    files = result._record.graph.files
+    files = result._files
     if isinstance(model := result._record.settings.get("model"), str) and os.path.isfile(model):  # noqa: PTH113
         files.add(model, MODEL)
     files.add(path, LOADED_RUN)

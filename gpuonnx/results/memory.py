@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.profile.allocator_sim import Usage, side_by_side
 from gpuonnx.errors import InputError
+from gpuonnx.results.base import frame
 from gpuonnx.runtime.profiling.data import Allocation, Measurement
 from gpuonnx.text import count, printable, size_text, suggestion
 
@@ -18,40 +19,39 @@ if TYPE_CHECKING:
 _COLUMNS = "tensor kind requested reserved birth death buffer reused node"
 
 
-def frame(rows: Sequence[dict[str, Any]], columns: str) -> pd.DataFrame:
-    import pandas as pd
-
-    return pd.DataFrame(rows, columns=columns.split())
-
-
 class Memory:
-    """The buffers of a plain run, measured or under a simulated allocator. All sizes are in bytes."""
+    """The GPU buffers of one run, measured or under a simulated allocator. All sizes are in bytes."""
 
     def __init__(self, usage: Usage, names: Sequence[str]) -> None:
         self._usage, self._names = usage, names
         self.simulated = usage.simulated
-        """Whether these figures come from a replay, and not from the pool's own log."""
+        """Whether these figures come from a simulation, and not from the pool's own log."""
         self.peak_live = usage.peak_live
-        """The most that tensors need at once: no allocator can do with less."""
+        """The most bytes that tensors need at once: no allocator can do with less."""
         self.peak_reserved = usage.peak_reserved
-        """The most that is held from the device at once, with rounding and idle buffers."""
+        """The most bytes held from the device at once, with rounding and idle buffers."""
         self.peak_node = names[usage.peak_position]
-        """The node at which the most is live."""
+        """The node at which `peak_live` is reached."""
         self.hit_rate = usage.hit_rate
         """The share of run-time requests that the pool serves."""
 
     @cached_property
     def allocations(self) -> pd.DataFrame:
-        """A row for each use of a buffer. `birth` and `death` are row numbers of `Profile.nodes`."""
+        """A row for each use of a buffer.
+
+        Columns: `tensor`, `kind` (weight, input, activation, scratch or staging), `requested`, `reserved`, `birth`,
+        `death`, `buffer`, `reused` and `node`. `birth` and `death` are row numbers of `Profile.nodes`; the row after
+        the last is the reading of the outputs.
+        """
         return frame(self._rows(self._usage.allocations), _COLUMNS)
 
     @cached_property
     def buckets(self) -> pd.DataFrame:
-        """For each size of run-time buffer: its requests, how many the pool served, and how full they were."""
+        """A row for each `size` of run-time buffer: `requests`, the pool's `hits` and `hit_rate`, and their `fill`."""
         return frame(self._usage.buckets(), "size requests hits hit_rate fill")
 
     def alive(self, node: str | None = None) -> pd.DataFrame:
-        """What is held during a node, or by default at the peak. Largest first."""
+        """The rows of `allocations` that are held during a node, or by default at the peak. Largest first."""
         return frame(self._rows(self._alive(node)), _COLUMNS)
 
     def _alive(self, node: str | None) -> list[Allocation]:

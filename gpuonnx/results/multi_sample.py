@@ -7,40 +7,26 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
+from gpuonnx.analysis.diff.verdict import CULPRITS
 from gpuonnx.errors import InputError
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.file.sample import Sample, SampleName
 from gpuonnx.results.finding import Finding
-from gpuonnx.results.summary import (
-    checked_counts,
-    context_lines,
-    culprit_lines,
-    is_incomplete,
-    outputs_line,
-    replaced_lines,
-    verdict_sentences,
-)
+from gpuonnx.results.summary import context_lines, culprit_lines, headline, is_incomplete, outputs_line, replaced_lines
 from gpuonnx.text import count, listing, printable
 from gpuonnx.viz.views.view_model import ViewModel
 
 
 class SampledDiff(Diff):
-    """The verdicts cover all samples. The tensors and pictures are those of the first that fails."""
+    """The verdicts cover all samples. The tensors and plots are those of the first that fails."""
 
     def __init__(self, diffs: Mapping[SampleName, Diff]) -> None:
-        self._diffs = dict(diffs)
         for name, diff in diffs.items():
             diff.sample = name
         failing = [diff for diff in diffs.values() if diff.culprits] or [d for d in diffs.values() if not _is_clean(d)]
         self._shown = shown = next(iter(failing or [d for d in diffs.values() if d.ok] or diffs.values()))
         super().__init__(shown._record, shown._cpu_run, shown._judgements, shown._replaced, shown._measured_outputs)
-        self.sample = shown.sample
-
-    @property
-    def samples(self) -> dict[SampleName, Diff]:
-        """Each sample's own Diff, by name."""
-        return dict(self._diffs)
+        self._diffs, self.sample = dict(diffs), shown.sample
 
     @property
     def culprits(self) -> list[Finding]:
@@ -49,14 +35,8 @@ class SampledDiff(Diff):
         return sorted((found for diff in self._diffs.values() for found in diff.culprits), key=lambda f: order[f.node])
 
     @property
-    def coverage(self) -> float:
-        """The share of data nodes that were checked, over all samples."""
-        checked, total = checked_counts(self._all_judgements)
-        return checked / total if total else 0.0
-
-    @property
     def ok(self) -> bool:
-        """Whether every sample is. One with only empty tensors proves nothing, and does not count against the rest."""
+        """Whether every sample is ok. One with only empty tensors proves nothing, and is ignored."""
         return all(map(_is_clean, self._diffs.values())) and self.coverage > 0
 
     def to_dict(self) -> dict[str, Any]:
@@ -71,10 +51,6 @@ class SampledDiff(Diff):
     def _output_rows(self) -> list[dict[str, Any]]:
         return [{**row, "sample": name} for name, diff in self._diffs.items() for row in diff._output_rows()]
 
-    @property
-    def _all_judgements(self) -> list[NodeVerdict]:
-        return [done for diff in self._diffs.values() for done in diff._judgements]
-
     def _saved(self) -> list[Sample]:
         return [sample for diff in self._diffs.values() for sample in diff._saved()]
 
@@ -85,12 +61,12 @@ class SampledDiff(Diff):
         return found
 
     def _overall(self) -> list[str]:
-        """The headline, and how each sample fared."""
-        verdict = verdict_sentences(self._all_judgements, len(self._by_node()))
-        fates: dict[str, list[SampleName]] = {"With a culprit": [], "With nothing checked": [], "Clean": []}
+        """The headline, and the samples grouped by outcome."""
+        verdict = headline(self._all_judgements, len(self._by_node()))
+        groups: dict[str, list[SampleName]] = {"With a culprit": [], "With nothing checked": [], "Clean": []}
         for name, diff in self._diffs.items():
-            fates["Clean" if diff.ok else "With a culprit" if diff.culprits else "With nothing checked"].append(name)
-        samples = " ".join(f"{fate}: {listing(names)}." for fate, names in fates.items() if names)
+            groups["Clean" if diff.ok else "With a culprit" if diff.culprits else "With nothing checked"].append(name)
+        samples = " ".join(f"{outcome}: {listing(names)}." for outcome, names in groups.items() if names)
         return [f"{verdict.removesuffix('.')}, over {count(len(self._diffs), 'sample')}.", samples]
 
     @cached_property
@@ -98,14 +74,14 @@ class SampledDiff(Diff):
         overall, nodes = " ".join(self._overall()), list(self._by_node())
         samples = []
         for name, diff in self._diffs.items():
-            subject, own = diff._view_model, {finding.node for finding in diff.culprits}
+            view, own = diff._view_model, {finding.node for finding in diff.culprits}
             elsewhere = [node for node in nodes if node not in own]
             note = f"In all: {overall}"
             note += f" At fault only in other samples: {listing(elsewhere)}." if elsewhere else ""
-            headline = printable(f"Sample {name!r}: {subject.headline}")
+            title = printable(f"Sample {name!r}: {view.headline}")
             label = printable(f"{'✓' if diff.ok else '✕' if own else '?'} {name}")
             notes = [note, *self._context(diff), *replaced_lines(diff._replaced)]
-            samples.append((label, replace(subject, headline=headline, notes=notes)))
+            samples.append((label, replace(view, headline=title, notes=notes)))
         return replace(samples[0][1], samples=samples).of_sample(list(self._diffs.values()).index(self._shown))
 
     def _context(self, diff: Diff) -> list[str]:
@@ -115,7 +91,7 @@ class SampledDiff(Diff):
     def __repr__(self) -> str:
         context = {name: self._context(diff) for name, diff in self._diffs.items()}
         shown = context[self._shown.sample]  # type: ignore[index]
-        # A line of one sample's only is labelled; the others' are told by their own diffs.
+        # A line that not all samples share is labelled. The other samples' lines are in their own diffs.
         lines = [
             line if all(line in other for other in context.values()) else f"Sample {self.sample!r}: {line}"
             for line in shown
@@ -141,7 +117,7 @@ def _named(findings: Sequence[Finding]) -> str:
     return f"sample {first!r}" + (f" (and at fault in {listing(more)} too)" if more else "")
 
 
-def chosen(diff: Diff, sample: SampleName | None) -> Diff:
+def select_sample(diff: Diff, sample: SampleName | None) -> Diff:
     """One sample's diff. A name from the command line is text, even where the samples are numbered."""
     if not diff.samples:
         return diff

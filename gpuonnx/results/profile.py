@@ -15,7 +15,8 @@ from gpuonnx.analysis.profile.partitions import TIMES, Breakdown, copies_text, f
 from gpuonnx.atomic import replacing
 from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
-from gpuonnx.results.memory import Memory, frame
+from gpuonnx.results.base import frame
+from gpuonnx.results.memory import Memory
 from gpuonnx.runtime.profiling.data import Measurement
 from gpuonnx.text import count, printable, size_text, time_text
 
@@ -32,43 +33,58 @@ _MAX_FALLBACKS = 5
 
 
 class Profile:
-    """One plain run's partitions, memory and time. A time that the provider does not give truly is NaN."""
+    """One run's partitions, memory and time.
+
+    The times are `gpu_ms` (a node's passes, from timestamp queries), `cpu_ms` (the host's work, without waiting),
+    `transfer_ms` (its copies) and `compile_ms` (its shaders, in the warm-up run). One that is not known is NaN.
+    """
 
     def __init__(self, run: Measurement, files: FilesInUse) -> None:
         self._run, self._files = run, files
         self._parts = Breakdown(run)
         self.notes = tuple(run.notes)
-        """What to know before trusting the figures."""
+        """Caveats on the figures."""
 
     @cached_property
     def nodes(self) -> pd.DataFrame:
-        """A row for each node, in running order: where it ran, why, and for how long."""
+        """A row for each node, in running order.
+
+        Columns: `node`, `op_type`, `placement`, `reason` (why it is on the CPU), `partition`, the times, `passes`,
+        `scratch_bytes` and `ran_as` (the fused or rewritten node that does its work).
+        """
         columns = f"node op_type placement reason partition {_TIMES} passes scratch_bytes ran_as"
         return frame(self._parts.nodes, columns).astype({"partition": "Int64"})
 
     @cached_property
     def partitions(self) -> pd.DataFrame:
-        """A row for each unbroken stretch of nodes on the GPU or on the CPU."""
+        """Consecutive nodes on the GPU or the CPU: `partition`, `placement`, `nodes`, `first`, `last`, the times."""
         return frame(self._parts.partitions, f"partition placement nodes first last {_TIMES}")
 
     @cached_property
     def transfers(self) -> pd.DataFrame:
-        """A row for each copy between host and GPU. Weights are uploaded once for all runs, and are not listed."""
+        """Each copy between host and GPU, except of weights, which are uploaded once for all runs.
+
+        Columns: `tensor`, `direction`, `bytes`, `ms`, `node`, `cause` (input, output, fallback, or parameter for a
+        shape, index or setting that is on the host) and `fallback` (the node on the CPU that caused it).
+        """
         return frame(self._parts.transfers, "tensor direction bytes ms node cause fallback")
 
     @cached_property
     def fallbacks(self) -> pd.DataFrame:
-        """The nodes on the CPU by op type and reason, costliest first."""
+        """The nodes on the CPU, by `op_type` and `reason`, costliest first.
+
+        The other columns are `nodes`, `copies`, `bytes`, `transfer_ms`, `cpu_ms` and the `first` node's name.
+        """
         return frame(self._parts.fallbacks, "op_type nodes copies bytes transfer_ms cpu_ms reason first")
 
     @cached_property
     def passes(self) -> pd.DataFrame:
-        """A row for each dispatch, under its node."""
+        """A row for each dispatch: `node`, `pass`, `op_type`, `workgroups`, `gpu_ms`, `reads` and `writes`."""
         return frame(self._parts.passes, "node pass op_type workgroups gpu_ms reads writes")
 
     @cached_property
     def scratch(self) -> pd.DataFrame:
-        """A row for each tensor that lives only within a node, by the name that `passes` gives it."""
+        """Each tensor that lives only within a node: `node`, `tensor`, `op_type`, `dtype`, `shape` and `bytes`."""
         return frame(self._parts.scratch, "node tensor op_type dtype shape bytes")
 
     def totals(self, by: str = "op_type", depth: int = 2) -> pd.DataFrame:
@@ -90,9 +106,9 @@ class Profile:
         round_weights: bool | None = None,
         round_activations: bool | None = None,
     ) -> Memory:
-        """The run's buffers as measured, or replayed under "ort:dml", "ort:webgpu", "wgpu" or "exact".
+        """The run's buffers as measured, or simulated under the allocator "ort:dml", "ort:webgpu", "wgpu" or "exact".
 
-        Each switch changes that one of the policy's rules.
+        Each switch overrides one of its rules: whether buffers are reused, and which sizes are rounded to buckets.
         """
         (usage,) = usages(
             [self._run], policy, pooling=pooling, round_weights=round_weights, round_activations=round_activations
@@ -105,13 +121,13 @@ class Profile:
         return frame(rows, "policy simulated peak_live peak_reserved created hit_rate")
 
     def plot(self) -> Figure:
-        """The CPU and GPU lanes, with the transfers between them."""
+        """A timeline of the CPU and the GPU, with the transfers between them."""
         from gpuonnx.viz.plots.timing import lane_figure
 
         return lane_figure(self._run)
 
     def plot_time(self, by: str = "op_type", depth: int = 2) -> Figure:
-        """The largest of `totals`."""
+        """The largest rows of `totals`, as bars."""
         from gpuonnx.viz.plots.timing import time_figure
 
         return time_figure(self._totals(by, depth), by, self._run)
@@ -123,7 +139,7 @@ class Profile:
         return policy_figure([usage for (usage,) in side_by_side([self._run], **switches)])
 
     def explore(self, beside: Explorer | None = None) -> ProfileView:
-        """The widget, to keep. It shares its selection with the explorer `beside`."""
+        """Return the profile widget. It shares its selection with the explorer `beside`."""
         from gpuonnx.viz.widgets.profile import ProfileView
 
         return ProfileView(self._parts, self._lines(), beside)
@@ -135,7 +151,7 @@ class Profile:
         self._write(path, HTML_PAGE, profile_page(self._parts, self._lines()))
 
     def to_chrome_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the lanes as JSON, for Perfetto or chrome://tracing."""
+        """Write the timeline as JSON, for Perfetto or chrome://tracing."""
         self._write(path, "the Chrome trace", json.dumps(chrome_trace(self._run)))
 
     def _write(self, path: str | os.PathLike[str], role: str, text: str) -> None:

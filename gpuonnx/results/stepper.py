@@ -1,4 +1,4 @@
-"""A diff that advances when it is told to."""
+"""A diff that runs one node at a time, under the caller's control."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ class Stepper:
         self._driver, self._record, self._judge = driver, driver.record, driver.judge
         self._progress = progress
         self._lock = lock
-        self._ended = ""  # how, once it has
-        self._stop = ""
+        self._ended = ""  # then "finished" or "cut short"
+        self._stop_reason = ""
         self._is_concluded = True
-        self._stand_ins: list[Callable[[str], None]] = []  # each rewrites the text that a saved notebook shows
+        self._text_updaters: list[Callable[[str], None]] = []  # each rewrites the text that a saved notebook shows
         self._widgets: weakref.WeakSet[StepperWidget] = weakref.WeakSet()
 
     def next(self) -> Stepper:
@@ -113,7 +113,7 @@ class Stepper:
         return copy.deepcopy(self._record.value(name))
 
     def __setitem__(self, name: str, value: Value) -> None:
-        """Replace a live tensor or a weight, for this run only. Both runs go on from it, so no node is blamed."""
+        """Replace a live tensor or a weight, for this run only. Both runs continue from it, so no node is blamed."""
         old = self[name]
         if self.done or not self._driver.executor.has(name):
             raise InputError(f"The tensor {name!r} is no longer live: no node that is still to run reads it.")
@@ -123,7 +123,7 @@ class Stepper:
         self._refresh(name)
 
     def explore(self) -> StepperWidget:
-        """The stepper as a widget, which follows calls from Python too."""
+        """Return the stepper as a widget. Calls from Python update it too."""
         return self._widget(weak_when_hidden=False)
 
     def _widget(self, weak_when_hidden: bool) -> StepperWidget:
@@ -143,11 +143,11 @@ class Stepper:
             try:
                 with nullcontext() if stop else self._judge.overlapped():
                     reason, problem = self._run_to(steps, stop)
-            except BaseException:  # the node in hand is half done
+            except BaseException:  # the current node is half done
                 self._ended = "cut short"
                 self._refresh()
                 raise
-            self._stop, self._ended = reason or "", "finished" if reason is None else ""
+            self._stop_reason, self._ended = reason or "", "finished" if reason is None else ""
         self._refresh()
         if problem:
             kept = f"{count(len(self._record.steps), 'node')}, with {count(len(self.culprits), 'culprit')}"
@@ -158,7 +158,7 @@ class Stepper:
     def _run_to(
         self, steps: Iterator[NodeRecord], stop: Callable[[NodeVerdict], str | None] | None
     ) -> tuple[str | None, str]:
-        """Why it stopped, or None at the end; and any problem with the disk."""
+        """Returns why it stopped, or None at the end, and any error in writing tensors to disk."""
         for _ in steps:
             if problem := self._record.budget.problem():
                 return "tensors cannot be written to disk", problem
@@ -177,8 +177,8 @@ class Stepper:
         self.__dict__.pop("_view_model", None)
         for widget in list(self._widgets):
             widget.refresh(tensor)
-        for rewrite in self._stand_ins:
-            rewrite(repr(self))
+        for update in self._text_updaters:
+            update(repr(self))
 
     def _status(self) -> str:
         ran = count(len(self._record.steps), "node")
@@ -186,7 +186,8 @@ class Stepper:
             return f"Finished. {headline(self._judgements())}"
         if self._ended or self.node is None:
             return f"Cut short by an exception after {ran}." if self._ended else "Ready: no node has run yet."
-        where = f"Paused after {self.node!r} ({self.verdict}){f': {self._stop}' if self._stop else ''}."
+        reason = f": {self._stop_reason}" if self._stop_reason else ""
+        where = f"Paused after {self.node!r} ({self.verdict}){reason}."
         return printable(f"{where} So far: {ran}, {count(len(self.culprits), 'culprit')}.")
 
     @cached_property
@@ -199,7 +200,7 @@ class Stepper:
     def _ipython_display_(self) -> None:
         from gpuonnx.viz.widgets.display import display_result
 
-        self._stand_ins.append(display_result(repr(self), lambda: self._widget(weak_when_hidden=True)))
+        self._text_updaters.append(display_result(repr(self), lambda: self._widget(weak_when_hidden=True)))
 
     def __repr__(self) -> str:
         is_at_culprit = not self.done and self.verdict in CULPRITS

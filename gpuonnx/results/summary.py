@@ -1,4 +1,4 @@
-"""Results in a few lines of text."""
+"""The text summaries of results."""
 
 import math
 import textwrap
@@ -10,14 +10,13 @@ from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict, ranked
 from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.analysis.outputs.messages import distance_text
 from gpuonnx.errors import Cause
-from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing, printable
 
 _MAX_FINDINGS = 5
 _MAX_REASONS = 5
 _MAX_BRANCHES = 50
-LITTLE = 0.5
+LOW_COVERAGE = 0.5  # below this, a summary starts with how little was checked
 
 
 def checked_counts(judgements: Sequence[NodeVerdict]) -> tuple[int, int]:
@@ -26,34 +25,29 @@ def checked_counts(judgements: Sequence[NodeVerdict]) -> tuple[int, int]:
     return sum(done.step.placement == "gpu" and done.verdict != "unchecked" for done in data), len(data)
 
 
-def headline(judgements: Sequence[NodeVerdict]) -> str:
-    """The verdict in a sentence or two. A diff that checked little says so first."""
-    return verdict_sentences(judgements, sum(done.verdict in CULPRITS for done in judgements))
-
-
-def verdict_sentences(judgements: Sequence[NodeVerdict], culprits: int) -> str:
+def headline(judgements: Sequence[NodeVerdict], culprits: int | None = None) -> str:
+    """The verdict in a sentence or two. `culprits` replaces the count, where samples may blame the same node."""
+    culprits = sum(done.verdict in CULPRITS for done in judgements) if culprits is None else culprits
     checked, total = checked_counts(judgements)
     found = f"Found {count(culprits, 'culprit')}." if culprits else "Found no culprit."
     share = f"{checked:,} of {count(total, 'data node')}"
+    cut_short = f"{f'. {found}' if culprits else ', so this is not a pass.'} Checked {share}."
     if any(done.cause == Cause.HOST_MEMORY for done in judgements):
-        return (
-            f"This machine ran out of memory{f'. {found}' if culprits else ', so this is not a pass.'} Checked {share}."
-        )
+        return f"This machine ran out of memory{cut_short}"
     if blocked := [done.step.node.name for done in judgements if done.cause == Cause.REPLACEMENT]:
-        what = f"A replacement kept {listing(blocked, most=1)} from being checked"
-        return printable(f"{what}{f'. {found}' if culprits else ', so this is not a pass.'} Checked {share}.")
+        return printable(f"A replacement kept {listing(blocked, most=1)} from being checked{cut_short}")
     if not checked:
         return f"Nothing was checked: {share}. {found if culprits else 'This is not a pass.'}"
-    return f"Checked only {share}. {found}" if checked < LITTLE * total else f"{found} Checked {share}."
+    return f"Checked only {share}. {found}" if checked < LOW_COVERAGE * total else f"{found} Checked {share}."
 
 
 def is_incomplete(judgements: Iterable[NodeVerdict]) -> bool:
-    """Whether a lack of memory or a replacement kept a node from being checked."""
+    """Whether running out of memory or a replaced tensor kept a node from being checked."""
     return any(done.cause in (Cause.HOST_MEMORY, Cause.REPLACEMENT) for done in judgements)
 
 
 def outputs_line(samples: Sequence[Sequence[OutputError]], judgements: Sequence[NodeVerdict]) -> str:
-    """How far the furthest output of any sample is from the right one."""
+    """The error of the worst output of any sample, and which outputs were not computed."""
     rows = [row for sample in samples for row in sample]
     measured = [row for row in rows if not math.isnan(row.error)]
     sentences = []
@@ -70,8 +64,8 @@ def outputs_line(samples: Sequence[Sequence[OutputError]], judgements: Sequence[
             sentences.append("That is node by node, since the model fails as a whole.")
         elif any(done.step.failure and not done.step.cpu_failure for done in judgements):
             sentences.append("That is with the CPU's result in place of each node that failed.")
-    if lacking := list(dict.fromkeys(row.output for row in rows if math.isnan(row.error))):
-        sentences.append(f"Not computed: the output {listing(lacking)}.")
+    if missing := list(dict.fromkeys(row.output for row in rows if math.isnan(row.error))):
+        sentences.append(f"Not computed: the output {listing(missing)}.")
     return printable(" ".join(sentences))
 
 
@@ -89,44 +83,24 @@ def context_lines(
     if branches := unvisited(samples or [record]):
         more = f" and {len(branches) - _MAX_BRANCHES:,} more" if len(branches) > _MAX_BRANCHES else ""
         lines.append(f"Never ran, and so not checked: {', '.join(map(str, branches[:_MAX_BRANCHES]))}{more}.")
-    overlooked = (spot for done in judgements for spot in done.step.kernel_log.blind_spots)
-    return lines + reason_lines("Sanitizer", overlooked) + record.notes
+    blind_spots = (spot for done in judgements for spot in done.step.kernel_log.blind_spots)
+    return lines + reason_lines("Sanitizer", blind_spots) + record.notes
 
 
 def culprit_lines(
     judgements: Iterable[NodeVerdict], label: Callable[[NodeVerdict], str] = lambda done: ""
 ) -> list[str]:
-    """The most harmful of each group of like culprits in full, and the others by name. `label` follows a verdict."""
+    """The worst of each group of similar culprits in full, and the others by name. `label` follows the verdict."""
     messages = []
     for first, *others in ranked(judgements):
         messages.append(f"{first.verdict}{label(first)}: {first.message}")
         if others:
             impacts = [done.impact for done in others if not math.isnan(done.impact)]
-            harm = (
-                f", with an impact of at most {max(impacts):.2g}"
-                if len(impacts) == len(others) and max(impacts) < math.inf
-                else ""
-            )
+            is_bounded = len(impacts) == len(others) and max(impacts) < math.inf
+            harm = f", with an impact of at most {max(impacts):.2g}" if is_bounded else ""
             names = listing([done.step.node.name for done in others])
             messages[-1] += f"\nLike it{harm}, {count(len(others), f'more {first.step.node.op_type} node')}: {names}."
     return listed(messages)
-
-
-def diff_summary(
-    record: RunRecord,
-    reference: str,
-    judgements: Sequence[NodeVerdict],
-    replaced: Collection[str],
-    outputs: Sequence[OutputError],
-) -> str:
-    lines = [headline(judgements), *filter(None, [outputs_line([outputs], judgements)])]
-    lines += [*context_lines(record, reference, judgements), *replaced_lines(replaced), *culprit_lines(judgements)]
-    if inherited := sum(judgement.verdict == "inherited" for judgement in judgements):
-        lines += [
-            "",
-            f"Right in themselves, but off because of a culprit upstream: {count(inherited, 'node')}.",
-        ]
-    return printable("\n".join(lines))
 
 
 def replaced_lines(replaced: Collection[str]) -> list[str]:
@@ -140,11 +114,6 @@ def trace_lines(record: RunRecord) -> list[str]:
     lines = [f"Trace of {count(len(record.tensors), 'tensor')} from {count(len(record.steps), 'node')} ({where})."]
     lines += [_provider_line(record), *_inputs_lines(record)]
     return lines + reason_lines("On the CPU", (step.reason for step in record.steps if step.placement == "cpu"))
-
-
-def trace_summary(record: RunRecord) -> str:
-    errors = listed([f"error: {failure_message(step)}" for step in record.steps if step.failed])
-    return printable("\n".join([*trace_lines(record), *errors]))
 
 
 def _provider_line(record: RunRecord) -> str:

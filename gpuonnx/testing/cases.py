@@ -1,4 +1,4 @@
-"""The cases that a kernel is checked on, and the simpler cases next to one that fails."""
+"""The cases that a kernel is checked on, and the simpler cases that a failing one shrinks to."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,7 +52,7 @@ class Space:
                 yield from (KernelCase(plain, special, target) for special in self.specials)
 
     def simpler(self, case: KernelCase) -> Iterator[KernelCase]:
-        """The simplest first."""
+        """The cases that this one can shrink to, simplest first."""
         if case.special is not None:
             yield KernelCase(case.sizes)
         for name, size in case.sizes.items():
@@ -90,6 +90,6 @@ class Space:
 
 def special_values(dtype: DType) -> Sequence[float]:
     if dtype in FLOATS:
-        # exp overflows float32 at 100, and 1e-4 is lost beside 1 once it is squared.
+        # exp overflows float32 at 100, and the square of 1e-4 vanishes when added to 1.
         return [0.0, -0.0, 1e-4, 100.0, -100.0, math.inf, -math.inf, math.nan]
     return [0, np.iinfo(dtype).min, np.iinfo(dtype).max] if dtype.kind in "iu" else []

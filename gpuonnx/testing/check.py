@@ -34,7 +34,7 @@ class CheckFailed(Error, AssertionError):
 
 @dataclass(frozen=True, repr=False)
 class CheckSummary:
-    """What a kernel has passed."""
+    """The result of `check_kernel`: the kernel's `op_type`, and how many cases it `passed`."""
 
     op_type: str
     passed: int
@@ -65,7 +65,7 @@ def check_kernel(
         kernel: The kernel, which needs a reference unless the CPU has its operator.
         inputs: A function of named sizes, such as `lambda m, k, n: [(m, k), (k, n)]`. A shape is filled with
             random values, an array is used as it is, and None omits an input. By default each input that the
-            kernel requires has the shape (rows, columns).
+            kernel requires has the shape (rows, columns). Each size takes 23 values from 0 to 1,025.
         attributes: The node's attributes.
         outputs: How many outputs the node has.
         dtype: The type of the random inputs.
@@ -136,7 +136,7 @@ def _model(
 
 
 def _skip_reason(diff: Diff) -> str:
-    """A case that the reference cannot compute may be no valid case at all, so it is held against nothing."""
+    """Why the case is skipped, if it is. One that the reference cannot compute may be invalid."""
     (node,) = diff.to_dict()["nodes"]
     if node["verdict"] == "unchecked" and not diff._judgements[0].is_vacuous:  # an empty case tests the shapes
         return str(node["reason"])

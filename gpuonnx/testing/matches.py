@@ -10,13 +10,13 @@ from typing import Any
 from gpuonnx.errors import Error, FileError, InputError
 from gpuonnx.graph.io.load import ModelSource
 from gpuonnx.results.diff import Diff
-from gpuonnx.results.summary import LITTLE
+from gpuonnx.results.summary import LOW_COVERAGE
 from gpuonnx.session import Session
 from gpuonnx.text import listing, printable, suggestion
 
 
 class MatchFailed(Error, AssertionError):
-    """A model has a culprit, or too little of it was checked. `diff` is its Diff."""
+    """A model has a culprit, or too little of it was checked. The message is the summary of `diff`, its Diff."""
 
     def __init__(self, message: str, diff: Diff) -> None:
         super().__init__(printable(message))
@@ -32,10 +32,10 @@ def assert_matches(
     save: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Diff:
-    """Diff the model, and return the Diff if it is `ok`. Raises MatchFailed with the summary if it is not.
+    """Diff the model, and return the Diff if it is `ok`. Otherwise, or if nothing was checked, raise MatchFailed.
 
     Args:
-        model: As for a Session, or a Session to use.
+        model: As for a Session; or a Session, to share one among tests.
         feeds: As for `Session.diff`; without them, inputs are generated.
         provider: As for a Session; by default "wgpu".
         min_coverage: The share of data nodes that must have been checked, in each sample. With 1, a fallback to the
@@ -49,7 +49,7 @@ def assert_matches(
     diff = _diff(model, feeds, options if provider is None else {"provider": provider, **options})
     coverage = min(each.coverage for each in diff.samples.values() or [diff])
     if diff.ok and coverage >= (min_coverage or 0):
-        if min_coverage is None and coverage < LITTLE:
+        if min_coverage is None and coverage < LOW_COVERAGE:
             warnings.warn(f"This passes, but little was checked. Accept that with min_coverage=.\n{diff}", stacklevel=2)
         return diff
     lines = [f"The coverage is {coverage:.4g}, and min_coverage is {min_coverage}."] if diff.ok else []

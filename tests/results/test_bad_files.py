@@ -220,7 +220,7 @@ def test_a_failure_at_the_last_moment_leaves_no_file(flawed, monkeypatch, troubl
     def fail(descriptor):
         raise trouble
 
-    monkeypatch.setattr(os, "fsync", fail)  # where a network drive tells that it is full
+    monkeypatch.setattr(os, "fsync", fail)  # where a network drive reports that it is full
     with pytest.raises(raised, match=getattr(trouble, "strerror", None)):
         flawed.save("run")
     assert list(Path().iterdir()) == []

@@ -63,7 +63,7 @@ def test_the_runs_part_at_the_flaw_and_nowhere_else(flawed, healthy, on_cpu, for
     json.dumps(comparison.to_dict(), allow_nan=False)
 
 
-def test_equal_runs_agree_exactly_and_a_shared_fault_is_told(flawed):
+def test_equal_runs_agree_exactly_and_a_shared_fault_is_reported(flawed):
     comparison = gpuonnx.compare(flawed, saved(flawed, "run"))
     assert repr(comparison).startswith("The runs agree exactly.")
     assert f"Both runs have a fault at {SOFTMAX!r}" in repr(comparison)
@@ -313,7 +313,7 @@ def test_libraries_count_by_name_and_version_on_any_system():
     ]
 
 
-def test_the_fault_that_could_hide_is_as_large_as_all_the_jittered_runs_allow():
+def test_the_fault_that_could_hide_is_as_large_as_all_the_perturbed_runs_allow():
     nodes = [
         n for at in range(24) for n in (op("MatMul", f"h{at} w{at}", f"m{at}"), op("Tanh", f"m{at}", f"h{at + 1}"))
     ]

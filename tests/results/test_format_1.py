@@ -1,4 +1,4 @@
-"""A promise to users: if this fails, mend the reader, and leave the files and the values as they are."""
+"""A promise to users: if this fails, fix the reader, and leave the files and the values as they are."""
 
 import numpy as np
 import pytest

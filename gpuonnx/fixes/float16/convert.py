@@ -1,4 +1,4 @@
-"""Moves chosen nodes of a model to another float type, with casts where the two types meet.
+"""Converts chosen nodes of a model to another float type, and inserts casts between the two types.
 
 onnxruntime's converter only narrows, and onnxruntime is optional. This one goes both ways, and takes its types from a
 real run, so it needs no shape inference.
@@ -37,7 +37,7 @@ class _Plan:
 
 
 class Converter:
-    """The model's inputs and outputs keep their types, so the result can take the original's place."""
+    """Converts nodes from the `old` dtype to the `new`. The model's inputs and outputs keep their types."""
 
     def __init__(self, record: RunRecord, reference: Reference, old: DTypeLike, new: DTypeLike) -> None:
         """`record` is a whole run of the original."""
@@ -49,7 +49,7 @@ class Converter:
         self._constants: dict[str, Array] = {}
 
     def touches(self, node: Node) -> bool:
-        """Whether it computes in the old type."""
+        """Whether the node computes in the old type."""
         names = node.outputs if node.operator in _TAKE_ANY_TYPE else node.reads + node.outputs
         return node.operator != "Constant" and any(map(self._is_old, names))
 
@@ -79,7 +79,7 @@ class Converter:
         return model
 
     def _rewire(self, graph: ir.Graph, value: ir.Value, plans: dict[ir.Node, _Plan], taken: set[str]) -> None:
-        """Give the readers that need the other type a twin of the tensor."""
+        """Give the consumers that need the other type a converted copy of the tensor: a constant, or a Cast."""
         name, producer = value.name or "", value.producer()
         is_new = producer in plans and name in plans[producer].outputs
         own, other = (self._new, self._old) if is_new else (self._old, self._new)
@@ -94,23 +94,23 @@ class Converter:
         is_output = value.is_graph_output()
         if not readers and not (is_new and is_output):
             return
-        twin = ir.Value(
+        converted = ir.Value(
             name=_fresh(f"{name}_{other.name}", taken), type=ir.TensorType(_element(other)), shape=value.shape
         )
         for node, at in readers:
-            node.replace_input_with(at, twin)
+            node.replace_input_with(at, converted)
         if self._record.is_constant(name):
             if not value.uses() and not is_output:
                 _remove_constant(graph, value)
-                twin.name = name
-            twin.const_value = ir.Tensor(self._constant(name), name=twin.name)
-            graph.register_initializer(twin)
+                converted.name = name
+            converted.const_value = ir.Tensor(self._constant(name), name=converted.name)
+            graph.register_initializer(converted)
             return
         if is_new and is_output:
-            graph.outputs[:] = [twin if output is value else output for output in graph.outputs]
-            value.name, twin.name = _fresh(f"{name}_{own.name}", taken), name
+            graph.outputs[:] = [converted if output is value else output for output in graph.outputs]
+            value.name, converted.name = _fresh(f"{name}_{own.name}", taken), name
         to = {"to": int(_element(other))}
-        cast = ir.node("Cast", [value], to, outputs=[twin], name=_fresh(f"to_{other.name}_{len(taken)}", taken))
+        cast = ir.node("Cast", [value], to, outputs=[converted], name=_fresh(f"to_{other.name}_{len(taken)}", taken))
         if producer is None:
             graph.insert_before(graph[0], cast)
         else:

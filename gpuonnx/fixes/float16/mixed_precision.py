@@ -40,13 +40,13 @@ class Fp16Trial:
 class MixedPrecisionResult:
     ranges: list[Range]
     tolerance: float
-    converted: list[str]  # the nodes that can be
+    converted: list[str]  # the nodes that can be converted
     unconverted: list[str]
-    plain: Fp16Trial  # with all of them in float16
+    all_float16: Fp16Trial
     keep: list[str] | None  # None if no set was found
-    mixed: Fp16Trial  # with `keep` in float32, or if there is none with all
+    mixed: Fp16Trial  # with `keep` in float32, or every node if no set was found
     is_minimal: bool
-    doubt: str  # why the outputs cannot be compared
+    incomparable: str  # why the outputs cannot be compared
     model: ir.Model | None
 
 
@@ -61,7 +61,7 @@ class MixedPrecisionSearch:
         if failed := next((step for step in self._record.steps if step.failed), None):
             raise node_error(failed)
         self._converter = Converter(self._record, rerunner.reference, np.float32, np.float16)
-        host = host_nodes(self._graph)  # float16 counts exactly only up to 2,048
+        host = host_nodes(self._graph)  # shape arithmetic stays: float16 holds integers exactly only up to 2,048
         floating = [node for node in self._graph.nodes if node not in host and self._converter.touches(node)]
         self._nodes = [node.name for node in floating if self._converter.can_convert(node)]
         self._unconverted = [node.name for node in floating if not self._converter.can_convert(node)]
@@ -72,23 +72,23 @@ class MixedPrecisionSearch:
                 f"None of the model's float32 nodes can be converted ({listing(self._unconverted)}): they have "
                 "subgraphs, call functions or do not take float16."
             )
-        self._doubt = unrepeatable(self._record)
+        self._incomparable = unrepeatable(self._record)
         self._errors: dict[tuple[bool, frozenset[str]], tuple[float, str]] = {}
 
     def model(self, keep: Collection[str]) -> ir.Model:
         return self._converter.convert(editable(self._graph), set(self._nodes).difference(keep))
 
-    def survey(self, culprits: Collection[str]) -> MixedPrecisionResult:
-        """`culprits` are the nodes that a diff blames in the plain float16 model."""
-        measured, plain = ranges(self._record), self._trial([])
-        keep, is_minimal = (None, False) if self._doubt else self._search(measured, culprits)
-        mixed = plain if self._doubt else self._trial(self._nodes if keep is None else keep)
+    def run(self, culprits: Collection[str]) -> MixedPrecisionResult:
+        """`culprits` are the nodes that a diff blames in the all-float16 model."""
+        measured, all_float16 = ranges(self._record), self._trial([])
+        keep, is_minimal = (None, False) if self._incomparable else self._search(measured, culprits)
+        mixed = all_float16 if self._incomparable else self._trial(self._nodes if keep is None else keep)
         model = None if keep is None else self.model(keep)
-        facts = self._nodes, self._unconverted, plain, keep, mixed, is_minimal, self._doubt, model
+        facts = self._nodes, self._unconverted, all_float16, keep, mixed, is_minimal, self._incomparable, model
         return MixedPrecisionResult(measured, self._tolerance, *facts)
 
     def _search(self, measured: Sequence[Range], culprits: Collection[str]) -> tuple[list[str] | None, bool]:
-        """First on the CPU, which is quick and holds for any provider. Then for what this provider needs besides."""
+        """Search on the CPU first, which is fast and holds for any provider. Then add what this provider needs."""
         unfit = {each.tensor for each in measured if each.status != "fits"}
         suspects = {node.name for node in self._graph.nodes if not unfit.isdisjoint(node.reads + node.outputs)}
         suspects |= set(culprits)
@@ -98,11 +98,11 @@ class MixedPrecisionSearch:
         return self._fewest([{*keep, *culprits}, {*keep, *suspects}], self._passes, _MAX_PROVIDER_TRIALS)
 
     def _fewest(
-        self, starts: Sequence[set[str]], passes: Callable[[Sequence[str]], bool], most_trials: int
+        self, starts: Sequence[set[str]], passes: Callable[[Sequence[str]], bool], max_trials: int
     ) -> tuple[list[str] | None, bool]:
         ordered = ([name for name in self._nodes if name in start] for start in [*starts, set(self._nodes)])
         start = next(filter(passes, ordered), None)
-        return (None, False) if start is None else minimize(start, passes, most_trials)
+        return (None, False) if start is None else minimize(start, passes, max_trials)
 
     def _passes_on_cpu(self, keep: Sequence[str]) -> bool:
         return self._error(keep, on_provider=False)[0] <= self._tolerance
@@ -119,16 +119,15 @@ class MixedPrecisionSearch:
         if key not in self._errors:
             graph, rerunner = graph_of(self.model(keep)), self._rerunner
             if on_provider:
-                outcome = rerunner.run(
-                    graph, self._feeds, on_cpu=() if rerunner.runs_whole_models else rerunner.settings.on_cpu
-                )
+                on_cpu = () if rerunner.runs_whole_models else rerunner.settings.on_cpu
+                outcome = rerunner.run(graph, self._feeds, on_cpu=on_cpu)
             else:
                 outcome = rerunner.run_on_cpu(graph, self._feeds)
             self._errors[key] = self._measured(outcome), str(outcome.failure or "")
         return self._errors[key]
 
     def _measured(self, outcome: RunResult) -> float:
-        if outcome.failure or self._doubt:
+        if outcome.failure or self._incomparable:
             return math.inf if outcome.failure else math.nan
         return _largest_error(outcome.outputs, self._record)
 

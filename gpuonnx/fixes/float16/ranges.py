@@ -1,4 +1,4 @@
-"""How each float32 tensor of a run stands against float16's range."""
+"""Compares each float32 tensor of a run with float16's range."""
 
 import math
 from dataclasses import dataclass
@@ -12,13 +12,16 @@ from gpuonnx.runtime.record import RunRecord
 LARGEST = 65504.0
 SMALLEST = 2.0**-24  # the least subnormal
 # Below this, rounding to float16 may cost a tensor's largest value more than 5%.
-FAINTEST = 10 * SMALLEST
+_UNDERFLOW = 10 * SMALLEST
+
+Kind = Literal["input", "constant", "activation"]
+Status = Literal["fits", "overflows", "underflows"]
 
 
 @dataclass(frozen=True)
 class Range:
     tensor: str
-    kind: Literal["input", "constant", "activation"]
+    kind: Kind
     node: str  # its producer; for an input or a weight, its first reader
     op_type: str
     largest: float  # of the finite magnitudes
@@ -26,18 +29,18 @@ class Range:
     headroom: float  # how many times larger it could be
     too_large: int  # elements
     flushed: float  # the share of its nonzero elements that would round to zero
-    status: Literal["fits", "overflows", "underflows"]
+    status: Status
 
 
 def ranges(record: RunRecord) -> list[Range]:
-    """In the order in which the run meets them."""
+    """The range of each float32 tensor, in order of first use."""
     found: dict[str, Range | None] = {}
     for step in record.steps:
         node = step.node
         for name in () if node.exit else (*node.inputs, *node.outputs):
             if name and name not in found and record.has(name):
                 value = record.value(name)
-                kind: Literal["input", "constant", "activation"] = "activation" if name in node.outputs else "input"
+                kind: Kind = "activation" if name in node.outputs else "input"
                 if record.is_constant(name) or (name in node.outputs and not node.reads):
                     kind = "constant"
                 is_float32 = isinstance(value, np.ndarray) and value.dtype == np.float32
@@ -46,15 +49,12 @@ def ranges(record: RunRecord) -> list[Range]:
     return [each for each in found.values() if each]
 
 
-def _range(name: str, kind: Literal["input", "constant", "activation"], node: str, op_type: str, value: Array) -> Range:
+def _range(name: str, kind: Kind, node: str, op_type: str, value: Array) -> Range:
     sizes = np.abs(value[np.isfinite(value) & (value != 0)])
     if not sizes.size:
         return Range(name, kind, node, op_type, 0.0, math.nan, math.inf, 0, 0.0, "fits")
-    largest = float(sizes.max())
+    largest, smallest = float(sizes.max()), float(sizes.min())
     too_large = int(np.count_nonzero(sizes >= 65520))  # the least value that rounds to infinity
     flushed = np.count_nonzero(sizes <= SMALLEST / 2) / sizes.size
-    status: Literal["fits", "overflows", "underflows"] = "underflows" if largest < FAINTEST else "fits"
-    return Range(
-        *(name, kind, node, op_type, largest, float(sizes.min()), LARGEST / largest, too_large, float(flushed)),
-        "overflows" if too_large else status,
-    )
+    status: Status = "overflows" if too_large else "underflows" if largest < _UNDERFLOW else "fits"
+    return Range(name, kind, node, op_type, largest, smallest, LARGEST / largest, too_large, float(flushed), status)

@@ -123,7 +123,7 @@ class Reader:
 
 
 def is_saved_run(path: str | os.PathLike[str]) -> bool:
-    """Whether the file begins as one does. It may still be damaged."""
+    """Whether the file starts like a saved run. It may still be damaged."""
     try:
         with file_path(path).open("rb") as file:
             return file.read(_LOCAL_HEADER.size + len(HEADER)).endswith(HEADER.encode())
@@ -132,7 +132,7 @@ def is_saved_run(path: str | os.PathLike[str]) -> bool:
 
 
 def _members(file: BinaryIO) -> dict[str, zipfile.ZipInfo]:
-    """None if it is no ZIP file."""
+    """Empty if it is not a ZIP file."""
     try:
         return {member.filename: member for member in zipfile.ZipFile(file).infolist()}
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError, struct.error):

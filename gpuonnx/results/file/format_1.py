@@ -23,8 +23,8 @@ def migrate(index: schema.IndexEntry) -> None:
             step.cpu_failure = rejection or _failure(step.cpu_lack, Cause.UNSUPPORTED)
         for step, judgement in zip(sample.run.steps, sample.check.judgements if sample.check else (), strict=False):
             if judgement.verdict == "error":
-                told = judgement.message.partition("fails: ")[2].partition("\n")[0]
-                judgement.failure = _failure(told, Cause.PROVIDER_ERROR) if judgement.group else step.provider_failure
+                detail = judgement.message.partition("fails: ")[2].partition("\n")[0]
+                judgement.failure = _failure(detail, Cause.PROVIDER_ERROR) if judgement.group else step.provider_failure
             judgement.cause = _cause(step, judgement)
 
 
@@ -42,10 +42,10 @@ def _cause(step: schema.StepEntry, judgement: schema.VerdictEntry) -> Cause | No
     if judgement.group:
         return Cause.FUSION
     if judgement.verdict == "mismatch":
-        is_misshapen = any(_outline(wrong.got) != _outline(wrong.expected) for wrong in judgement.mismatches)
+        is_misshapen = any(_type_of(wrong.got) != _type_of(wrong.expected) for wrong in judgement.mismatches)
         return Cause.SANITIZER if step.faults else Cause.SHAPE if is_misshapen else Cause.VALUES
     return {"overflow": Cause.OVERFLOW, "error": Cause.PROVIDER_ERROR}.get(judgement.verdict)
 
 
-def _outline(value: schema.Value) -> object:
+def _type_of(value: schema.Value) -> object:
     return (value.dtype, value.shape) if isinstance(value, schema.TensorEntry) else type(value)

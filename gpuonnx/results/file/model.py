@@ -1,9 +1,9 @@
-"""The graph and the nodes that ran, to and from their entries."""
+"""Converts the graph and the nodes that ran to and from index entries."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import onnx
 import onnx_ir as ir
@@ -13,7 +13,6 @@ from gpuonnx.errors import FileError
 from gpuonnx.graph.graph import Declared, Graph, Weights
 from gpuonnx.graph.io.from_ir import build_graph
 from gpuonnx.graph.node import Imports, Node, SubgraphOutput, array_of
-from gpuonnx.graph.values import Array
 from gpuonnx.results.file import schema
 from gpuonnx.results.file.archive import Reader, Writer
 from gpuonnx.results.file.values import (
@@ -48,7 +47,7 @@ class ModelWriter:
         self.entry.graph = list(map(self.position, graph.nodes))
 
     def position(self, node: Node) -> int:
-        """The node's place in the table, which it joins if it is new."""
+        """The node's position in the table. A new node is appended."""
         if node not in self._positions:
             entry = self._node(node)
             self._positions[node] = len(self.entry.nodes)
@@ -211,23 +210,8 @@ class _Deferred(Mapping[K, V]):
         return len(self._made)
 
 
-class _SavedWeights(Weights):
-    def __init__(self, reader: Reader, entries: Mapping[str, schema.TensorEntry]) -> None:
-        self._entries = entries
-        self._values = SavedValues(reader, entries)
-
-    def __getitem__(self, name: str) -> Array:
-        array: Array = self._values[name]
-        return array
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
+class _SavedWeights(SavedValues, Weights):
+    """Weights that are read from the file when they are used."""
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._entries[name].shape)
+        return tuple(cast(schema.TensorEntry, self._entries[name]).shape)

@@ -52,7 +52,7 @@ class _Loader:
         if not all(name in tensors and name in check.reference.tensors for name in check.shared):
             raise reader.damaged("it lacks a tensor that both runs share")
         references = SavedValues(reader, check.reference.tensors)
-        references.borrow(tensors, check.shared)
+        references.share(tensors, check.shared)
         judgements = list(map(self._judgement, record.steps, check.judgements))
         cpu_run = self._record(check.reference, references)
         outputs = [
@@ -160,6 +160,7 @@ class _SavedMismatch(Mismatch):
 
 
 def _fit(shape: Sequence[int], index: Sequence[int], values: Sequence[schema.Value]) -> bool:
+    """Whether the index lies within the shape, and every value is a tensor of that shape."""
     is_within = len(index) == len(shape) and all(at < size for at, size in zip(index, shape, strict=True))
     return is_within and all(isinstance(value, schema.TensorEntry) and value.shape == shape for value in values)
 

@@ -46,10 +46,10 @@ class DeclaredEntry(_Entry):
 
 
 class ExitEntry(_Entry):
-    """The node's body was entered: its first inputs are the body's results, and the rest steered the run."""
+    """The node's body was entered: its first inputs are the body's results, and the rest are control dependencies."""
 
-    whole: Count  # the node as the model has it, which stands earlier in Model.nodes
-    decisions: list[Value] = []  # the values of the steering inputs
+    whole: Count  # the node as the model has it, which comes earlier in Model.nodes
+    decisions: list[Value] = []  # the values of the control dependencies
 
 
 class NodeEntry(_Entry):
@@ -112,7 +112,7 @@ class StepEntry(_Entry):
     reason: str = ""
     declined: bool = False
     unreached: bool = False
-    steering: list[str] = []
+    steering: list[str] = []  # control dependencies
     inputs: list[str] = []
     provider_failure: FailureEntry | None = None
     cpu_failure: FailureEntry | None = None
@@ -166,7 +166,7 @@ class VerdictEntry(_Entry):
     group: list[str] = []
     together: dict[str, Value] = {}
     wrong_together: dict[str, TensorEntry] = {}  # of booleans
-    evidence: dict[str, Value] = {}  # the tensors as the node met them, where the stepper replaced them
+    evidence: dict[str, Value] = {}  # the tensors as the node read them, where the stepper replaced them
     adopted: bool = False
     vacuous: bool = False
     computed_in: str = ""

@@ -1,4 +1,4 @@
-"""Tensors, sequences and maps, to and from their entries."""
+"""Converts tensors, sequences and maps to and from index entries."""
 
 import json
 import math
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
-import ml_dtypes  # noqa: F401  (teaches numpy its types' names)
+import ml_dtypes  # noqa: F401  (registers its dtype names with numpy)
 import msgspec
 import numpy as np
 
@@ -61,7 +61,7 @@ def _text(item: object) -> str | list[int]:
 
 
 def check_value(reader: Reader, entry: schema.Value) -> None:
-    """All that can be known of an entry without reading its data."""
+    """Validate an entry without reading its data."""
     if isinstance(entry, schema.SequenceEntry):
         for item in entry.items:
             check_value(reader, item)
@@ -123,17 +123,18 @@ class SavedValues(Mapping[str, Value]):
             check_value(reader, entry)
         self._reader = reader
         self._entries = entries
-        self._arrays: WeakValueDictionary[str, Array] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[str, Array] = WeakValueDictionary()
         self._others: dict[str, Value] = {}  # lists and dicts have no weak references
-        self._lenders: dict[str, SavedValues] = {}
+        self._owners: dict[str, SavedValues] = {}
 
-    def borrow(self, lender: "SavedValues", names: list[str]) -> None:
-        self._lenders = dict.fromkeys(names, lender)
+    def share(self, owner: "SavedValues", names: list[str]) -> None:
+        """Return the owner's own objects for these names."""
+        self._owners = dict.fromkeys(names, owner)
 
     def __getitem__(self, name: str) -> Value:
-        if name in self._lenders:
-            return self._lenders[name][name]
-        held = self._arrays if isinstance(self._entries[name], schema.TensorEntry) else self._others
+        if name in self._owners:
+            return self._owners[name][name]
+        held = self._in_use if isinstance(self._entries[name], schema.TensorEntry) else self._others
         if (value := held.get(name)) is None:
             value = held[name] = read_value(self._reader, self._entries[name])
         return value

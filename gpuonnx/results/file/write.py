@@ -42,13 +42,8 @@ class _Saver:
             return schema.SampleEntry(run)
         shared = {name: run.tensors[name] for name in cpu_run.tensors if _is_shared(name, record, cpu_run)}
         judgements = [self._judgement(judgement) for judgement in sample.judgements]
-        check = schema.CheckEntry(
-            self._run(cpu_run, shared),
-            judgements,
-            list(shared),
-            sorted(sample.replaced),
-            list(map(_output, sample.outputs)),
-        )
+        reference, outputs = self._run(cpu_run, shared), list(map(_output, sample.outputs))
+        check = schema.CheckEntry(reference, judgements, list(shared), sorted(sample.replaced), outputs)
         return schema.SampleEntry(run, check, sample.name)
 
     def _run(self, record: RunRecord, written: Mapping[str, schema.Value]) -> schema.RunEntry:
@@ -83,11 +78,11 @@ class _Saver:
             sanitized=bool(kernel_log.sanitize),
             shaders=[self.shaders.setdefault(source, len(self.shaders)) for source in kernel_log.shaders],
             passes=[
-                schema.PassEntry(each.op_type, each.shader, _whole(each.workgroups), each.reads, each.writes)
+                schema.PassEntry(each.op_type, each.shader, _ints(each.workgroups), each.reads, each.writes)
                 for each in kernel_log.passes
             ],
             scratch=[
-                schema.ScratchEntry(each.name, each.op_type, each.dtype, _whole(each.shape), int(each.nbytes))
+                schema.ScratchEntry(each.name, each.op_type, each.dtype, _ints(each.shape), int(each.nbytes))
                 for each in kernel_log.scratch
             ],
             faults=list(kernel_log.faults),
@@ -130,7 +125,7 @@ class _Saver:
             got=write_value(self._writer, mismatch.got),
             expected=write_value(self._writer, mismatch.expected),
             wrong=None if wrong is None else write_tensor(self._writer, wrong),
-            worst=_whole(mismatch.worst),
+            worst=_ints(mismatch.worst),
             bound=_measure(mismatch.bound),
         )
 
@@ -150,7 +145,7 @@ def _failure(failure: Failure | None) -> schema.FailureEntry | None:
     return None if failure is None else schema.FailureEntry(**vars(failure))
 
 
-def _whole(numbers: Sequence[int]) -> list[int]:
+def _ints(numbers: Sequence[int]) -> list[int]:
     """A kernel may have given numpy's integers."""
     return [int(number) for number in numbers]
 

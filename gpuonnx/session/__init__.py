@@ -1,4 +1,4 @@
-"""The Python front door."""
+"""The Session, which loads a model, opens a provider, and starts each kind of run."""
 
 import os
 import warnings
@@ -16,12 +16,10 @@ from gpuonnx.graph.io.background import loading
 from gpuonnx.graph.io.load import ModelSource
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.registry import find_provider, library_paths, open_provider, open_reference, require_accepted
-from gpuonnx.results.branch_samples import add_branch_samples
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.float16 import Float16Report
 from gpuonnx.results.memory import Growth
 from gpuonnx.results.multi_sample import SampledDiff
-from gpuonnx.results.plain_runs import PlainRuns
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
@@ -36,6 +34,8 @@ from gpuonnx.runtime.provider.kernel import Kernel, KernelRegistry
 from gpuonnx.runtime.record import RunRecord, require_visited
 from gpuonnx.runtime.run_setup import RunSetup
 from gpuonnx.runtime.tensor_store.config import SpillConfig
+from gpuonnx.session.branch_samples import add_branch_samples
+from gpuonnx.session.plain_runs import PlainRuns
 from gpuonnx.text import count, suggestion
 
 Dims = Mapping[str, int]
@@ -47,20 +47,21 @@ class Session:
 
     Args:
         model: A path, the bytes of a model, or an `onnx.ModelProto`.
-        provider: "wgpu" for our own kernels, "cpu" for the reference alone, one of ONNX Runtime's, as
+        provider: "wgpu" for gpuonnx's kernels, "cpu" for the reference alone, one of ONNX Runtime's, as
             "ort:dml" or "DmlExecutionProvider", or one that another package adds.
-        adapter: An index, or part of a name, vendor, type or backend, among the provider's own devices.
-        kernels: Your own kernels for `wgpu`, which take the place of built-in ones.
+        adapter: An index, or part of a name, vendor, type or backend: "nvidia", "integrated", "vulkan". For an `ort`
+            provider, a `device_id` or part of a device's name; for a plugin, a number counts its devices.
+        kernels: Your own kernels for `wgpu`, which replace built-in ones.
         on_cpu: Names of nodes or op types to keep on the CPU.
-        progress: Whether long runs show a progress bar. By default they do in a notebook or a terminal.
+        progress: Whether runs longer than 1.5 s show a progress bar. By default they do in a notebook or a terminal.
         pool_limit: The most bytes of idle GPU buffers that `wgpu` keeps for reuse; by default 1 GiB.
-        memory_budget: The bytes of tensors that one trace or diff may hold in memory, as a number or as "2GiB". The
-            rest go to disk. By default 512 MiB for a diff, and a quarter of the free memory for a trace.
-        spill_folder: Where they go; by default the system's folder for temporary files.
-        provider_options: Passed to the ONNX Runtime provider, as are the next two.
-        optimization: "all", "extended", "basic" or "none".
-        custom_op_libraries: Paths of shared libraries.
-        timeout: The seconds that ONNX Runtime may take to load or run a model, before it counts as hung.
+        memory_budget: The bytes of tensors that one trace or diff may hold in memory: a number, "500MB", "2GiB" or
+            infinity. By default a quarter of the free memory, and for a diff at most 512 MiB.
+        spill_folder: Where the other tensors go, oldest first; by default the system's temporary folder.
+        provider_options: Passed to the provider.
+        optimization: ONNX Runtime's level for the whole model: "all", "extended", "basic" or "none".
+        custom_op_libraries: Paths of shared libraries, registered with an `ort` provider and with the CPU reference.
+        timeout: The seconds that ONNX Runtime may take for one load or run before it counts as hung; None for no limit.
     """
 
     def __init__(
@@ -87,20 +88,13 @@ class Session:
         self._kernels = KernelRegistry(kernels if isinstance(kernels, Iterable) else [kernels])
         if list(self._kernels):
             require_accepted(provider_class, provider, "kernels")
+        own_options = provider_options or {}
         options = ProviderOptions(
-            provider,
-            model,
-            adapter,
-            self._kernels,
-            provider_options or {},
-            optimization,
-            libraries,
-            timeout,
-            pool_limit,
+            provider, model, adapter, self._kernels, own_options, optimization, libraries, timeout, pool_limit
         )
         with loading(model) as loaded, self._lock:
             self._provider = open_provider(options)
-            self._cpu = open_reference(self._kernels, libraries)
+            reference = open_reference(self._kernels, libraries)
         self._graph = graph = loaded()
         self._provider.attach(graph)
         for library in libraries:
@@ -108,7 +102,7 @@ class Session:
         self.adapter = self._provider.adapter
         """The adapter of a `wgpu` Session; None for any other."""
         path = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
-        self._setup = RunSetup(graph, plan_nodes(graph, on_cpu), self._provider, self._cpu, spill, path, progress)
+        self._setup = RunSetup(graph, plan_nodes(graph, on_cpu), self._provider, reference, spill, path, progress)
         self._lock.provider = self._provider
         self._prober, self._plain = new_prober(self._setup), PlainRuns(self._setup)
 
@@ -120,7 +114,7 @@ class Session:
             self._prober = new_prober(self._setup)
 
     def close(self) -> None:
-        """End the provider's process now, if it has one, and not with the Session. Another call starts it again."""
+        """End the provider's worker process, if it has one, as leaving a `with` block does. A later run restarts it."""
         with self._lock:
             self._provider.close()
 
@@ -131,7 +125,7 @@ class Session:
         self.close()
 
     def run(self, output_names: Sequence[str] | None, feeds: Any) -> list[Value]:
-        """The named tensors, or with None the model's outputs. Raises a NodeError if a node fails."""
+        """Return the named tensors; with None, the outputs. Raises NodeError, and warns once of a CPU fallback."""
         names = [output_names] if isinstance(output_names, str) else list(output_names or self._graph.outputs)
         for name in names:
             if name not in self._graph.outputs and name not in self._graph.producers:
@@ -151,23 +145,24 @@ class Session:
         dims: Dims | None = None,
         shapes: Shapes | None = None,
     ) -> Trace:
-        """Run and capture every tensor, up to and including the node or tensor `until`.
+        """Run the model and capture every tensor. A node that fails gives a warning and an entry in `Trace.errors`.
 
-        `capture` limits it to the feeds, the outputs, and these op types, nodes or tensors; `*` matches any text.
-        A node that fails gives a warning and an entry in `Trace.errors`, and the run goes on. Without
-        `feeds`, inputs are generated from `seed`, with named dimensions from `dims` and whole shapes from
-        `shapes`.
+        Args:
+            feeds: The inputs: arrays by name, a lone array, or the path of a file or folder. By default generated.
+            until: The node or tensor to stop after.
+            capture: Keep only the feeds, the outputs, and these op types, nodes or tensors; `*` matches any text.
+            seed: The seed of generated inputs.
+            dims: The sizes of named dimensions in generated inputs, as {"batch": 4}.
+            shapes: The whole shapes of generated inputs, by input name.
         """
         with self._lock:
             self._setup.begin("trace")
             values = self._feeds(feeds, seed, dims, shapes)
-            run, record = self._setup.start(values, seed if feeds is None else None, capture, is_diff=False)
-            self._plain.trace(run, record, until)
+            record = self._plain.trace(values, seed if feeds is None else None, capture, until)
             record.probed = self._prober.results if self._prober else {}
             if self._prober and self._provider.may_lower_float32:  # `compare` judges a trace without the provider
                 self._prober.cover_run(record)
             record.environment = self._setup.environment()
-            del run  # its finalizers would swallow an interrupt outside the lock
         trace = Trace(record)
         if errors := trace.errors:
             warnings.warn(f"The trace went on past a failure; see its `errors`. {errors[0]}", stacklevel=2)
@@ -189,29 +184,31 @@ class Session:
     ) -> Diff:
         """Run, and judge each node against the CPU reference on the inputs that it really received.
 
-        `samples`, in place of `feeds`, is a list of feeds, a mapping of names to feeds, or how many to generate.
-        `patch` maps tensor names to functions, whose results are judged as if the nodes had produced them.
-        `rtol` and `atol` replace the automatic bounds of float tensors. `sanitize` also looks for unwritten
-        elements, stray writes and results that differ between repeats. Every node is judged whatever `capture`
-        says, and the culprits' tensors are kept. Generated inputs get more samples for the branches that they miss.
-        The rest is as for `trace`.
+        Args:
+            feeds: The inputs, as for `trace`. Generated ones get more samples for the If branches that they miss.
+            samples: In place of `feeds`: a mapping of names to feeds; a list of feeds, named 0, 1, ...; or how many to
+                generate, named "seed 0", "seed 1", ...
+            patch: Maps tensor names to functions, whose results are judged as if the nodes had produced them.
+            rtol: A relative tolerance that replaces the automatic bounds of float tensors.
+            atol: An absolute tolerance that does the same.
+            sanitize: Also look for unwritten elements, stray writes and results that differ between repeats.
+            capture: As for `trace`. Every node is still judged, and the culprits' tensors are kept.
+            seed: The seed of generated inputs; of the first, if there are several samples.
+            dims: The sizes of named dimensions in generated inputs.
+            shapes: The whole shapes of generated inputs, by input name.
         """
-        check = partial(self._step, self._diff_options(patch, rtol, atol, sanitize, capture))
+        new_stepper = partial(self._step, self._diff_options(patch, rtol, atol, sanitize, capture))
         is_single = samples is None and not are_samples(self._graph, feeds)
         named = {f"seed {seed}": (feeds, seed)} if is_single else named_samples(self._graph, feeds, samples, seed)
         diffs: dict[int | str, Diff] = {}
-
-        def diff_of_branch(name: str, values: Feeds, parent: RunRecord) -> Diff:
-            return check(values, parent.seed, f"sample {name!r}")._finished()
-
         # The stepper's finalizers would swallow an interrupt outside the lock.
         with self._lock, self._setup.spill.one_budget():
             try:
                 for name, (given, own) in named.items():
                     values, label = self._feeds(given, own, dims, shapes), "" if is_single else f"sample {name!r}"
-                    diffs[name] = check(values, own if given is None else None, label)._finished()
+                    diffs[name] = new_stepper(values, own if given is None else None, label)._finished()
                 if all(given is None for given, _ in named.values()):
-                    add_branch_samples(diffs, self._cpu, diff_of_branch)
+                    add_branch_samples(diffs, self._setup.reference, new_stepper)
             except SpillError as error:
                 error.samples = {} if is_single else diffs
                 raise
@@ -231,7 +228,7 @@ class Session:
         dims: Dims | None = None,
         shapes: Shapes | None = None,
     ) -> Stepper:
-        """The same run as `diff`, paused before its first node."""
+        """Start the same run as `diff`, with the same arguments, paused before its first node."""
         options = self._diff_options(patch, rtol, atol, sanitize, capture)
         return self._step(options, self._feeds(feeds, seed, dims, shapes), seed if feeds is None else None, "")
 
@@ -251,7 +248,7 @@ class Session:
     def profile(
         self, feeds: Any = None, *, seed: int = 0, dims: Dims | None = None, shapes: Shapes | None = None
     ) -> Profile:
-        """Measure a plain run, after one that warms up: partitions, memory and time. Arguments are as for `trace`."""
+        """Measure partitions, memory and time, after one warm-up run. Arguments are as for `trace`."""
         return Profile(self._measure([self._feeds(feeds, seed, dims, shapes)])[0], self._graph.files)
 
     def float16(
@@ -265,7 +262,8 @@ class Session:
     ) -> Float16Report:
         """Whether this float32 model survives float16, and which nodes must stay in float32 if it does not.
 
-        It survives if the outputs' relative error stays within `tolerance`. The rest is as for `trace`.
+        It survives if the outputs' relative error stays within `tolerance`, on the provider and on the CPU. Integers
+        wider than a byte must be equal. The other arguments are as for `trace`.
         """
         with self._lock:
             values = self._feeds(feeds, seed, dims, shapes)
@@ -277,9 +275,9 @@ class Session:
         arguments: dict[str, Any] = self._provider.session_arguments(record.settings) | {"on_cpu": self._setup.on_cpu}
         with Session(
             model, record.provider, kernels=record.kernels or (), progress=self._setup.shows_progress, **arguments
-        ) as like:
-            like._graph.files.include(self._graph.files)
-            return like.diff(feeds)
+        ) as other:
+            other._graph.files.include(self._graph.files)
+            return other.diff(feeds)
 
     def growth(self, series: Iterable[Any]) -> Growth:
         """Measure GPU memory over runs on each of these feeds in turn."""

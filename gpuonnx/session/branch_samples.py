@@ -1,24 +1,23 @@
-"""More generated samples, for the branches of If nodes that those so far have not run."""
+"""Generates more samples, for the If branches that no sample has run yet."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
 from gpuonnx.analysis.diff.branches import Branch, branch_input, unvisited
-from gpuonnx.graph.values import Array, Value
+from gpuonnx.graph.values import Array
 from gpuonnx.results.diff import Diff
+from gpuonnx.results.stepper import Stepper
+from gpuonnx.runtime.provider.abilities import Feeds
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import RunRecord
 
 _MAX_SAMPLES = 8
 
 Diffs = dict[int | str, Diff]
 
 
-def add_branch_samples(
-    diffs: Diffs, reference: Reference, diff_of: Callable[[str, Mapping[str, Value], RunRecord], Diff]
-) -> None:
-    """`diff_of` judges a sample, given its name, its feeds, and the run whose feeds they are a variant of."""
+def add_branch_samples(diffs: Diffs, reference: Reference, start: Callable[[Feeds, int | None, str], Stepper]) -> None:
+    """`start` starts a diff, given its feeds, their seed and a label."""
     tried: set[Branch] = set()
     for _ in range(_MAX_SAMPLES):
         if not (found := _next_variant(diffs, reference, tried)):
@@ -26,14 +25,13 @@ def add_branch_samples(
         branch, parent, (name, value) = found
         record = diffs[parent]._record
         sample = f"{parent}, {_described(name, value, record.value(name))}"
-        diff = diff_of(sample, record.feeds | {name: value}, record)
+        diff = start(record.feeds | {name: value}, record.seed, f"sample {sample!r}")._finished()
         if _faults_of_model(diff, value.size > 1) <= _faults_of_model(diffs[parent], value.size > 1):
             diffs[sample] = diff
-        else:  # that is the fault of the inputs that were made up here
+        else:  # the new faults come from the generated inputs
+            note = f"Inputs were generated for {branch}, but do not suit the model. Give real ones."
             for each in diffs.values():
-                each._record.notes.append(
-                    f"Inputs were generated for {branch}, but do not suit the model. Give real ones."
-                )
+                each._record.notes.append(note)
 
 
 def _next_variant(
@@ -51,7 +49,7 @@ def _next_variant(
 
 
 def _faults_of_model(diff: Diff, with_ranges: bool) -> set[str]:
-    """Made-up data can also leave the range that the model is meant for, where a switch cannot."""
+    """Culprits that are not the provider's fault. Generated data can leave the model's range, but a flag cannot."""
     verdicts = ("overflow", "unstable") if with_ranges else ()
     return {finding.node for finding in diff.culprits if finding.cpu_rejects or finding.verdict in verdicts}
 

@@ -8,6 +8,7 @@ from gpuonnx.errors import DeviceLost, NodeError, ProviderError, SpillError
 from gpuonnx.graph.values import Value
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.trace import Trace
+from gpuonnx.runtime.capture import Choice
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.messages import node_error
 from gpuonnx.runtime.profiling.data import Measurement
@@ -19,7 +20,7 @@ from gpuonnx.text import count
 
 
 class PlainRuns:
-    """Each goes the quickest way: as the provider's whole model, from a recording, or node by node."""
+    """Each takes the fastest way: the whole model on the provider, replay of a recording, or node by node."""
 
     def __init__(self, setup: RunSetup) -> None:
         self._setup, self._graph, self._provider = setup, setup.graph, setup.provider
@@ -49,7 +50,7 @@ class PlainRuns:
     def _whole(
         self, provider: RunsWholeModels, names: Sequence[str], feeds: Feeds, diff: Callable[[Feeds], Diff]
     ) -> list[Value]:
-        """What the user's own program gets. A provider's errors may name no node or an innocent one; `diff` tells."""
+        """Run as the user's program does. A provider's error may name no node or the wrong one, so `diff` finds it."""
         try:
             outputs = dict(zip(self._graph.outputs, provider.run_original(feeds), strict=True))
         except ProviderError as error:
@@ -63,46 +64,48 @@ class PlainRuns:
             first = next((finding for finding in culprits if finding.verdict == "error"), culprits[0])
             raise NodeError(first.message, first.node, first.op_type) from error
         if provider.placement == "gpu":
-            by_design = {task.node.name for task in self._setup.plan if task.on_host}
+            by_design = {planned.node.name for planned in self._setup.plan if planned.on_host}
             self._announce(
                 {name: f"{provider.name} places it there" for name in provider.on_cpu if name not in by_design}
             )
         return [outputs[name] for name in names]
 
-    def trace(self, run: Executor, record: RunRecord, until: str | None) -> None:
-        """Fill the record, up to and including the node or tensor `until`."""
-        if until is None and self._replayer and self._replayer.replay_into(record, run.feeds):
-            return
+    def trace(self, feeds: Feeds, seed: int | None, capture: Choice, until: str | None) -> RunRecord:
+        """Record a run, up to and including the node or tensor `until`."""
+        executor, record = self._setup.start(feeds, seed, capture, is_diff=False)
+        if until is None and self._replayer and self._replayer.replay_into(record, executor.feeds):
+            return record
         if until is not None:
             self._graph.require_name(until)
         last = until if until is None or self._graph.is_inner(until) else self._graph.find_node(until).name
         try:
-            for step in self._steps(run, "trace"):
+            for step in self._steps(executor, "trace"):
                 if problem := record.budget.problem():
                     kept = f"The error's `partial` is the trace of the first {count(len(record.steps), 'node')}."
                     raise SpillError(f"{problem} {kept}", Trace(record))
                 if last == step.node.name or (last == until and until in step.node.outputs):
-                    return
+                    return record
         except DeviceLost as error:
             error.partial = Trace(record)
             raise
         require_visited([record], [] if until is None else [until])
+        return record
 
     def _by_node(self, names: Sequence[str], feeds: Feeds) -> list[Value]:
-        run = self._setup.executor(feeds)
-        run.kept.update(names)
+        executor = self._setup.executor(feeds)
+        executor.kept.update(names)
         fallbacks = {}
-        for step in self._steps(run, "run", names):
+        for step in self._steps(executor, "run", names):
             if step.failed:
-                run.close()
+                executor.close()
                 raise node_error(step)
             if step.declined and not self._provider.options.kernels.is_cpu_only(step.node):
                 fallbacks[step.node.name] = step.reason
         self._announce(fallbacks)
-        return [run.take(name) for name in names]
+        return [executor.take(name) for name in names]
 
     def _announce(self, fallbacks: Mapping[str, str]) -> None:
-        """`run` returns bare arrays, so a fallback that the user did not ask for is told once, as a warning."""
+        """`run` returns bare arrays, so a fallback that the user did not ask for is reported once, as a warning."""
         if new := [name for name in fallbacks if name not in self._announced]:
             self._announced.update(new)
             first = f"{new[0]!r}: {fallbacks[new[0]]}"
