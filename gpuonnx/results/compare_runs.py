@@ -124,11 +124,9 @@ def _cpu_run(graph: Graph, dumped: Mapping[str, Dump], cpu: Reference) -> RunRec
     for _, loaders in reversed(list(dumped.values())):
         for label, name in dumps.model_names(loaders, [*declared, *graph.producers], graph).items():
             if name in declared:
-                shape = declared[name].shape
+                dtype, shape = declared[name].dtype, declared[name].shape
                 sizes = [size for size in shape or () if isinstance(size, int)]
-                feeds[name] = dumps.restored(
-                    loaders[label](), declared[name].dtype, sizes if tuple(sizes) == shape else None
-                )
+                feeds[name] = dumps.restored(loaders[label](), dtype, sizes if tuple(sizes) == shape else None)
     if missing := [given.name for given in graph.required_inputs if given.name not in feeds]:
         raise InputError(f"Neither run holds the model's input {listing(missing)}. Add it to one of them.")
     record = RunRecord(graph, cpu.name, cpu.device, budget=SpillConfig(None, None).budget(is_diff=True))
