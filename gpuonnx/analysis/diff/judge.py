@@ -19,8 +19,9 @@ from gpuonnx.analysis.numerics.compare import Mismatch, Tolerance
 from gpuonnx.analysis.numerics.high_precision import Float32Run
 from gpuonnx.analysis.numerics.local_check import LocalCheck, check_node
 from gpuonnx.analysis.numerics.messages import overflow_message, sanitizer_message
+from gpuonnx.analysis.numerics.operators.table import permitted
 from gpuonnx.analysis.numerics.overflow import Overflow, at_limit, harmful
-from gpuonnx.analysis.numerics.precision.allowed import allowed, permitted
+from gpuonnx.analysis.numerics.precision.allowed import allowed
 from gpuonnx.analysis.numerics.precision.formats import number_format
 from gpuonnx.analysis.numerics.precision.probing import Prober
 from gpuonnx.errors import Cause

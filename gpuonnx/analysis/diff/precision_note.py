@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from gpuonnx.analysis.diff.verdict import NodeVerdict
+from gpuonnx.analysis.numerics.operators.table import permitted
 from gpuonnx.analysis.numerics.output_error import error_of
 from gpuonnx.analysis.numerics.precision.formats import Lowering
-from gpuonnx.graph.attributes.matmul_nbits import MATMUL_NBITS
 from gpuonnx.graph.values import Value
 from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count
@@ -48,9 +48,8 @@ def _remedy(done: NodeVerdict, switch: str) -> str:
     first, node = done.lowerings[0], done.step.node
     if first == Lowering.HALF_ACCUMULATOR:
         return "keep such sums in float32 in the model"
-    is_by_attribute = node.operator == MATMUL_NBITS and node.attributes.get("accuracy_level", 0) > 1
-    if first.number_format == "int8" or (is_by_attribute and not switch):
-        return "set accuracy_level to 1 on the MatMulNBits nodes"
+    if first.number_format == "int8" or (permitted(node) and not switch):
+        return f"set accuracy_level to 1 on the {node.op_type} nodes"
     return f"use {switch}" if switch else "see the provider's options for its precision"
 
 

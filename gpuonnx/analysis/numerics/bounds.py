@@ -4,13 +4,16 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-import ml_dtypes
 import numpy as np
 
-from gpuonnx.analysis.numerics import operators as classes
 from gpuonnx.analysis.numerics.chunks import Chunk
 from gpuonnx.analysis.numerics.metrics import distance, mask_values, sizes_of, typical_size, widened
-from gpuonnx.analysis.numerics.operators import Kind
+from gpuonnx.analysis.numerics.operators.table import (
+    Kind,
+    facts_of,
+    kind_of,
+    longest_sum,
+)
 from gpuonnx.analysis.numerics.summation_bias import bias_bound, sequential_biases
 from gpuonnx.analysis.numerics.sums import Sum
 from gpuonnx.graph.node import Node
@@ -27,7 +30,7 @@ def _accumulator_eps(dtype: DType) -> float:
 
 
 def unit(dtype: DType) -> float:
-    """The "small multiple of eps": 16 eps for float32, and 4 for float16."""
+    """The basic relative bound: 16 eps for float32, and 4 eps for float16."""
     return 4 * limits(dtype)[0] + 12 * _accumulator_eps(dtype)
 
 
@@ -47,14 +50,14 @@ class Bounds:
 
     def __init__(self, node: Node, inputs: Sequence[Value], reference: Reference) -> None:
         self.node, self.inputs = node, inputs
-        self.kind = classes.kind_of(node, reference.declared_kind(node))
+        self.facts, self.kind = facts_of(node), kind_of(node, reference.declared_kind(node))
         self.sum = Sum(node, inputs, reference)
         self._reference = reference
-        self._typical_sizes: dict[int, tuple[float, Array]] = {}  # by id, which the array is kept to hold
+        self._typical_sizes: dict[int, tuple[float, Array]] = {}  # by id; keeping the array stops its id being reused
         self._found_draws: dict[float, list[list[Value]]] = {}
 
     def basic(self, result: Array, dtype: DType, piece: Chunk | None = None) -> Array:
-        """For each element of `result`, or of a piece of it, a right value of an output whose own type is `dtype`."""
+        """The bound of each element of `result`, or of a chunk of it. `result` is a right value of a `dtype` output."""
         piece = piece or Chunk(result.shape)
         if dtype not in FLOATS or self.kind == Kind.EXACT:
             return np.zeros(piece.of(result).shape)
@@ -70,7 +73,7 @@ class Bounds:
         return self._typical_sizes[id(values)][0]
 
     def _rounding(self, size: Array, result: Array, piece: Chunk, dtype: DType) -> Array:
-        """`size` holds the piece's magnitudes, and `result` is whole."""
+        """`size` holds the chunk's magnitudes, and `result` is whole."""
         node, inputs, step = self.node, self.inputs, unit(dtype)
         if self.kind in (Kind.ROUNDED, Kind.SMOOTH):
             return np.asarray(step * size)
@@ -78,8 +81,9 @@ class Bounds:
             return np.asarray(step * size + _absolute(np.ones(()), self._typical(result), dtype))
         if self.kind == Kind.GATED:
             gate, *others = (widened(sizes_of(piece.of(value))) for value in inputs if value is not None)
-            # A contrib operator's second input is a bias. Far from zero the function is exactly 0 or 1.
-            scale = np.minimum(sum(others, gate), 8) if node.domain else math.prod(others, start=np.minimum(gate, 8))
+            # Far from zero the gate is exactly 0 or 1.
+            gate, others = (sum(others, gate), []) if self.facts.adds_inputs else (gate, others)
+            scale = math.prod(others, start=np.minimum(gate, 8))
             return np.asarray(step * size + _absolute(scale, self._typical(result), dtype))
         terms = self.terms(result)
         if self.kind == Kind.SUM:
@@ -89,14 +93,14 @@ class Bounds:
             return np.asarray(rounding + _drift(terms, dtype) * size + lost)
         if self.kind == Kind.SOFTMAX:
             summing = 2 * step + _drift(terms, dtype)
-            if node.operator == "LogSoftmax":
+            if self.facts.is_logarithm:
                 return summing + step * size
             # exp magnifies the rounding of x - max, whose size is about -log(y).
             return np.asarray(size * (summing + step * np.abs(np.log(np.maximum(size, 1e-300))) / 4))
         bound = (step + _drift(max(terms, 256), dtype)) * (size + self._typical(result))
-        if node.operator in classes.SAMPLERS and all_attributes(node).get("mode") != "nearest":
+        if self.facts.interpolates and all_attributes(node).get("mode") != "nearest":
             # A position's error moves the result by that share of the difference between two pixels.
-            pixels = result if node.operator == "DeformConv" else inputs[0]
+            pixels = result if self.facts.interpolates == "result" else inputs[0]
             bound += 2 * _accumulator_eps(dtype) * max(inputs[0].shape[2:], default=0) * self._typical(pixels)
         return np.asarray(bound)
 
@@ -108,7 +112,7 @@ class Bounds:
             axis = all_attributes(self.node)["axis"]
             return float(result.shape[axis] if self.node.opset >= 13 else math.prod(result.shape[axis:]))
         terms = max((value.size for value in self.inputs if is_float(value)), default=0) / max(result.size, 1)
-        return max(terms, classes.longest_sum(self.node, self.inputs)) if self.kind == Kind.CONTAINS_PRODUCTS else terms
+        return max(terms, longest_sum(self.node, self.inputs)) if self.kind == Kind.CONTAINS_PRODUCTS else terms
 
     def _cancellation(self, result: Array, piece: Chunk, dtype: DType) -> Array:
         """The part of a sum's error that goes with the size of its terms, and not with that of the result."""
@@ -125,7 +129,7 @@ class Bounds:
         return bound if magnitudes.max(initial=0) <= most else np.where(magnitudes > most, np.inf, bound)
 
     def conditioning_term(self, output: int, truth: Array, dtype: DType) -> Array:
-        """What a close call gets beyond `basic`. `truth` is the referee's result."""
+        """What an element beyond `basic` gets in addition. `truth` is the float64 reference's result."""
         if dtype not in FLOATS:
             return self._integer_tolerance(output, truth, dtype)
         spread = np.zeros(truth.shape)
@@ -134,7 +138,7 @@ class Bounds:
             # At a step, such as a rounding inside the operator, only one of the two moves.
             spread = np.maximum(spread, np.minimum(_spread(truth, [up]), _spread(truth, [down])))
         if self.kind not in (Kind.SMOOTH, Kind.NEAR_ONE, Kind.GATED) and truth.ndim:
-            # Among a million elements, some stay still in every draw by chance. Their row does not.
+            # Among a million elements, some stay still in every draw by chance. Their whole row does not.
             spread = np.maximum(spread, np.median(spread, axis=-1, keepdims=True))
         return np.asarray(2 * spread + self._bias(truth, dtype))
 
@@ -144,16 +148,16 @@ class Bounds:
         is_sum = self.kind == Kind.SUM
         operands = self.sum.factors if is_sum else [value for value in self.inputs[:1] if is_float(value)]
         share = bias_bound(self.terms(truth), operands, _accumulator_eps(dtype), are_factors=is_sum)
-        return share if self.node.operator == "LogSoftmax" else share * sizes_of(truth)
+        return share if self.facts.is_logarithm else share * sizes_of(truth)
 
     def sequential_sums(self, truth: Array, dtype: DType) -> Iterator[tuple[Array, Array]]:
-        """What plain loops make of a very long sum of like terms, each with a bound."""
+        """The results of naive loops over a very long sum of similar terms, each with its bound."""
         if self.kind == Kind.SUM and dtype == np.float32:
             for bias in sequential_biases(self.terms(truth), self.sum.factors):
                 yield truth * (1 + bias), abs(bias) / 16 * sizes_of(truth)
 
     def perturbed(self, output: int, truth: Array) -> list[Array]:
-        """The results for inputs a rounding away, in opposite pairs. Empty where that cannot matter."""
+        """The results for inputs perturbed by one rounding, in opposite pairs. Empty where that cannot matter."""
         if self.kind in (Kind.EXACT, Kind.ROUNDED, Kind.SUM, Kind.SOFTMAX) or not is_float(truth):
             return []
         return [found if (found := draw[output]).shape == truth.shape else truth for draw in self._draws(0)]
@@ -177,14 +181,14 @@ class Bounds:
         return self._found_draws[noise]
 
     def _perturbed(self, at: int, random: np.random.Generator, sign: int, noise: float) -> Value:
-        """By a rounding, or else by the noise."""
+        """The input at this position, perturbed by the relative `noise`, or by one rounding if that is 0."""
         value = self.inputs[at]
         if not is_float(value) or at in parameter_positions(self.node):
             return value
         exact = widened(value)
-        fixed = mask_values(exact)
-        if self.node.operator == "Pow" and at == 1:  # a negative base has only whole powers
-            fixed = fixed | (self.inputs[0] < 0).any() & (exact == np.round(exact))
+        fixed = mask_values(exact) | (
+            self.facts.unperturbed(self.inputs, at, exact) if self.facts.unperturbed else False
+        )
         step = noise or limits(value.dtype)[0] / 2 + 4 * _accumulator_eps(value.dtype)
         moves = random.choice([-1.0, 1.0], exact.shape)
         if noise and exact.ndim > 1:  # a sum errs in proportion to itself too, as if a whole row were scaled
@@ -192,25 +196,14 @@ class Bounds:
         return np.where(fixed, exact, exact * (1 + sign * step * moves))
 
     def _integer_tolerance(self, output: int, truth: Array, dtype: DType) -> Array:
-        node, inputs = self.node, self.inputs
-        if node.operator in ("Cast", "CastLike") and is_float(inputs[0]) and "int" in dtype.name:
-            # ONNX leaves the result undefined where the value does not fit.
-            values, info = np.trunc(widened(inputs[0])), ml_dtypes.iinfo(dtype)
-            return np.where((values >= info.min) & (values < float(info.max + 1)), 0, np.inf)
-        if node.operator in classes.QUANTIZERS:
-            at = classes.QUANTIZERS[node.operator]
+        inputs, facts, tolerance = self.inputs, self.facts, np.zeros(truth.shape)
+        if (at := facts.scale_input) is not None:
             step = unit(inputs[at].dtype if is_float(inputs[at]) else np.dtype(np.float32))
-            rescaled = [[*inputs[:at], widened(inputs[at]) * (1 + side * step), *inputs[at + 1 :]] for side in (-1, 1)]
-            spread = _spread(truth, [self._reference.execute_fp64(node, scaled)[output] for scaled in rescaled])
-            # No integer stands for NaN.
-            return np.where(np.isnan(inputs[0]), np.inf, spread) if node.operator == "QuantizeLinear" else spread
-        if node.operator == "DynamicQuantizeLinear":
-            x = widened(inputs[0])
-            least = x.min(initial=0)
-            scale = (x.max(initial=0) - least) / 255
-            ties = _near_tie(-least / scale)  # a different zero point moves every element
-            return np.asarray(ties + (_near_tie(x / scale) if output == 0 else 0))
-        return np.zeros(truth.shape)
+            rescaled = [[*inputs[:at], widened(inputs[at]) * (1 + sign * step), *inputs[at + 1 :]] for sign in (-1, 1)]
+            tolerance = _spread(truth, [self._reference.execute_fp64(self.node, each)[output] for each in rescaled])
+        if facts.unrounded:
+            tolerance = np.asarray(sum(map(_near_tie, facts.unrounded(inputs, output))))
+        return np.where(facts.undefined(inputs, dtype), np.inf, tolerance) if facts.undefined else tolerance
 
 
 def _spread(truth: Array, others: Sequence[Array]) -> Array:

@@ -11,7 +11,11 @@ import numpy as np
 from gpuonnx.analysis.numerics.bounds import Bounds
 from gpuonnx.analysis.numerics.chunks import parts, pieces
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, relative_error, typical_size, widened
-from gpuonnx.analysis.numerics.operators import Kind, moves_values
+from gpuonnx.analysis.numerics.operators.table import (
+    Kind,
+    copies_values,
+    facts_of,
+)
 from gpuonnx.analysis.numerics.precision.detect import find_fit
 from gpuonnx.analysis.numerics.precision.formats import STORED_IN, Lowering
 from gpuonnx.errors import InputError, InvalidNode, Unsupported
@@ -73,13 +77,9 @@ class NodeComparison:
 
 
 def in_providers_order(node: Node, got: Sequence[Value], expected: Sequence[Value]) -> Sequence[Value]:
-    """An unsorted TopK may give its elements in any order."""
-    is_unsorted = node.operator == "TopK" and node.attributes.get("sorted") == 0 and len(got) == 2
-    if not is_unsorted or describe(got[1]) != describe(expected[1]):
-        return expected
-    axis = node.attributes.get("axis", -1)
-    order = np.take_along_axis(expected[1].argsort(axis), got[1].argsort(axis).argsort(axis), axis)
-    return [np.take_along_axis(part, order, axis) for part in expected]
+    """The expected results, reordered to match `got` where the operator leaves their order open."""
+    reordered = facts_of(node).reordered
+    return reordered(node, got, expected) if reordered else expected
 
 
 def compare(
@@ -161,7 +161,7 @@ def _stored_in(
             return None
         have, want = (list(map(narrowed, values)) for values in (got, in_providers_order(node, got, results)))
         own = Bounds(node, narrow, reference)
-        if moves_values(node):  # but converts them too, and may round another way
+        if copies_values(node):  # but converts them too, and may round another way
             own.kind = Kind.ROUNDED
         tried.append(_joined(_outputs(own, have, want, reference, Tolerance(), allowed)))
         if not tried[-1].mismatches:

@@ -1,26 +1,21 @@
-"""Runs of a model in a wider type than its own, which tell the right outputs where the CPU's rounding hides them."""
+"""Runs of a model in a wider type than its own, which give the right outputs where the CPU's rounding is too coarse."""
 
 from collections import ChainMap
-from collections.abc import Collection, Iterable, MutableMapping, Sequence
+from collections.abc import Collection, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from gpuonnx.analysis.numerics.metrics import widened
-from gpuonnx.analysis.numerics.replay import Compute
+from gpuonnx.analysis.numerics.operators.table import facts_of
+from gpuonnx.analysis.numerics.replay import Compute, by_output
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import is_random
-from gpuonnx.graph.values import Value, dtype_of, is_float, is_half
+from gpuonnx.graph.values import Value, is_float, is_half
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import NodeRecord, RunRecord
-
-# The position of the floats that each quantizer rounds, or of the scale that it divides by.
-_DITHERED_INPUTS = {
-    **dict.fromkeys(["DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QuantizeLinear"], 0),
-    **dict.fromkeys(["QLinearAdd", "QLinearConv", "QLinearMatMul", "QLinearMul"], 6),
-}
 
 
 class Float32Run:
@@ -28,7 +23,7 @@ class Float32Run:
 
     def __init__(self, record: RunRecord, reference: Reference) -> None:
         self._record, self._reference = record, reference
-        self.tensors: dict[str, Value] = {}  # those that differ from the provider's for the wider type
+        self.tensors: dict[str, Value] = {}  # only those that the wider type changes
 
     def advance(self, step: NodeRecord, last_uses: Sequence[str]) -> None:
         node = step.node
@@ -40,7 +35,7 @@ class Float32Run:
 
 
 def float64_run(record: RunRecord, execute_fp64: Compute, fixed: Collection[str] = ()) -> RunRecord:
-    """The record's steps from its feeds. Random draws, `fixed` tensors and what the CPU lacks stay the record's."""
+    """Rerun the record in float64. Random draws, `fixed` tensors and unsupported nodes keep their recorded values."""
     tensors = record.new_store("float64")
     for step in record.steps:
         if step.reached and not step.cpu_failure:
@@ -51,16 +46,16 @@ def float64_run(record: RunRecord, execute_fp64: Compute, fixed: Collection[str]
 
 
 def is_quantizer(node: Node) -> bool:
-    return node.op_type in _DITHERED_INPUTS
+    return facts_of(node, any_domain=True).dithered_input is not None
 
 
 def dithered(reference: Reference, seed: int) -> Compute:
-    """The referee, but each quantizer's values move by up to half an int8 step before they are rounded."""
+    """The float64 reference, but each quantizer's values move by up to half an int8 step before they are rounded."""
     random = np.random.default_rng(seed)
 
     def compute(node: Node, inputs: Sequence[Value]) -> Sequence[Value]:
-        given = list(inputs)
-        if is_quantizer(node) and is_float(value := given[at := _DITHERED_INPUTS[node.op_type]]):
+        given, at = list(inputs), facts_of(node, any_domain=True).dithered_input
+        if at is not None and is_float(value := given[at]):
             given[at] = np.asarray(widened(value) * (1 + random.uniform(-1, 1, value.shape) / 256))
         return reference.execute_fp64(node, given)
 
@@ -73,16 +68,12 @@ def _compute(step: NodeRecord, record: RunRecord, tensors: MutableMapping[str, V
         inputs = record.inputs_of(step, tensors)
         with suppress(InvalidNode, Unsupported):
             if not is_random(node, inputs):
-                tensors.update(_named(node, (_as_cast(node, value) for value in compute(node, inputs))))
+                tensors.update(by_output(node, [_as_cast(node, value) for value in compute(node, inputs)]))
 
 
 def _as_cast(node: Node, value: Value) -> Value:
     """The rounding of a Cast is what the model asks for, and the same on every provider. Its overflow is not."""
-    if node.operator != "Cast" or not is_float(value):
+    if not (cast_type := facts_of(node).cast_type) or not is_float(value):
         return value
-    rounded = value.astype(dtype_of(node.attributes["to"])).astype(value.dtype)
+    rounded = value.astype(cast_type(node)).astype(value.dtype)
     return np.where(np.isfinite(rounded), rounded, value)
-
-
-def _named(node: Node, results: Iterable[Value]) -> dict[str, Value]:
-    return {name: value for name, value in zip(node.outputs, results, strict=True) if name}

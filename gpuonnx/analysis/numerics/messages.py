@@ -8,9 +8,10 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.compare import Mismatch
 from gpuonnx.analysis.numerics.metrics import distance, widened
+from gpuonnx.analysis.numerics.operators.table import facts_of
 from gpuonnx.analysis.numerics.overflow import Harm
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value, describe, limits, same
+from gpuonnx.graph.values import Array, Value, describe, limits
 from gpuonnx.runtime.messages import node_details, node_title
 from gpuonnx.runtime.record import NodeRecord
 from gpuonnx.text import count, listing, shape_text
@@ -18,18 +19,10 @@ from gpuonnx.text import count, listing, shape_text
 
 def mismatch_message(node: Node, inputs: Sequence[Value], mismatches: Sequence[Mismatch]) -> str:
     first, *more = (line for mismatch in mismatches for line in _mismatch_lines(mismatch))
-    if node.operator == "TopK" and [wrong.tensor for wrong in mismatches] == list(node.outputs[1:]):
-        more += _tie_lines(node, inputs[0], mismatches[0])
+    if (hint := facts_of(node).hint) and all(each.wrong is not None for each in mismatches):
+        more += filter(None, [hint(node, inputs, {each.tensor: (each.got, each.expected) for each in mismatches})])
     details = node_details(node, [describe(value) for value in inputs])
     return "\n".join([f"{node_title(node)} differs from the CPU on the same inputs: {first}", *more, *details])
-
-
-def _tie_lines(node: Node, x: Array, indices: Mismatch) -> list[str]:
-    axis = node.attributes.get("axis", -1)
-    if indices.wrong is None or not ((indices.got >= 0) & (indices.got < x.shape[axis])).all():
-        return []
-    is_tie = same(*(np.take_along_axis(x, each, axis) for each in (indices.got, indices.expected)))
-    return ["Ties were reordered: these indices point to equal values, and ONNX puts the lower index first."] * is_tie
 
 
 def _mismatch_lines(mismatch: Mismatch) -> list[str]:

@@ -11,7 +11,9 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.metrics import relative_error, widened
-from gpuonnx.analysis.numerics.operators import is_exact
+from gpuonnx.analysis.numerics.operators.table import (
+    is_exact,
+)
 from gpuonnx.analysis.numerics.output_error import error_of
 from gpuonnx.analysis.numerics.replay import replay
 from gpuonnx.errors import InvalidNode, Unsupported

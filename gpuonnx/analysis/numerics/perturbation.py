@@ -9,9 +9,13 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from gpuonnx.analysis.numerics import operators as classes
 from gpuonnx.analysis.numerics.bounds import Bounds, unit
 from gpuonnx.analysis.numerics.metrics import distance, mask_values, relative_error, typical_size, widened
+from gpuonnx.analysis.numerics.operators.table import (
+    Kind,
+    facts_of,
+    is_exact,
+)
 from gpuonnx.analysis.numerics.precision.allowed import allowed
 from gpuonnx.analysis.numerics.precision.detect import relative_noise
 from gpuonnx.analysis.numerics.precision.formats import STORED_IN
@@ -26,8 +30,6 @@ _SEEDS, _LARGE_SEEDS = 2, 6
 _DRAWS = tuple(itertools.product(range(_SEEDS), (1, -1)))
 _MARGIN = 4
 _MIN_FREE = 8
-# These give small whole numbers exactly. A mask's 1 must stay 1, since `(1 - mask) * -3.4e38` follows.
-_EXACT_ON_WHOLE = {"Abs", "Add", "Cast", "CastLike", "Clip", "Max", "Min", "Mul", "Neg", "Relu", "Sub"}
 
 
 class PerturbedRuns:
@@ -79,7 +81,7 @@ class PerturbedRuns:
     @cached_property
     def _noise(self) -> dict[Node, float]:
         record = self._record
-        nodes = (step.node for step in record.steps if step.placement != "host" and not classes.is_exact(step.node))
+        nodes = (step.node for step in record.steps if step.placement != "host" and not is_exact(step.node))
         return {node: self._lower_precision_noise(node) for node in nodes}
 
     def _lower_precision_noise(self, node: Node) -> float:
@@ -92,9 +94,9 @@ class PerturbedRuns:
             return 0.0
         noises = [unit(dtype) / 2 for each, dtype in STORED_IN.items() if each in lowerings and got.dtype == np.float32]
         bounds = Bounds(node, inputs, self._reference)
-        if bounds.kind in (classes.Kind.SUM, classes.Kind.CONTAINS_PRODUCTS):
+        if bounds.kind in (Kind.SUM, Kind.CONTAINS_PRODUCTS):
             noises += [relative_noise(lowering, got.dtype, bounds.terms(got)) for lowering in lowerings]
-        if bounds.kind == classes.Kind.SUM and any(noises):
+        if bounds.kind == Kind.SUM and any(noises):
             with suppress(InvalidNode, Unsupported):
                 self._norms[node.outputs[0]] = bounds.sum.norms(got)
         return max(noises, default=0.0)
@@ -160,10 +162,10 @@ def _jittered(
 ) -> Value:
     if not is_float(value):
         return value
-    exact = widened(value)
-    if node.operator in _EXACT_ON_WHOLE and np.all((exact == np.rint(exact)) & (np.abs(exact) <= 256)):
+    exact, facts = widened(value), facts_of(node)
+    if facts.keeps_whole_numbers and np.all((exact == np.rint(exact)) & (np.abs(exact) <= 256)):
         return value
-    is_pointwise = node.operator in classes.ROUNDED or node.operator in classes.SMOOTH or node.operator == "Softmax"
+    is_pointwise = facts.kind in (Kind.ROUNDED, Kind.SMOOTH, Kind.SOFTMAX) and not facts.is_logarithm
     size = np.abs(exact) + (0 if is_pointwise else typical_size(exact))
     if norms is not None and norms.shape == exact.shape:
         size = size + norms

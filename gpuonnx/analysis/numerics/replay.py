@@ -13,6 +13,10 @@ Compute = Callable[[Node, Sequence[Value]], Sequence[Value]]
 Edits = Mapping[str, Callable[[Value], Value]]
 
 
+def by_output(node: Node, results: Sequence[Value]) -> dict[str, Value]:
+    return {name: value for name, value in zip(node.outputs, results, strict=True) if name}
+
+
 def replay(record: RunRecord, compute: Compute, edits: Edits) -> MutableMapping[str, Value]:
     """All the `changes`, within the record's memory budget."""
     changed = record.new_store("replay")

@@ -7,11 +7,14 @@ from functools import partial
 
 import numpy as np
 
-from gpuonnx.analysis.numerics import operators as classes
 from gpuonnx.analysis.numerics.bounds import Bounds, unit
 from gpuonnx.analysis.numerics.compare import Tolerance, compare, in_providers_order
 from gpuonnx.analysis.numerics.high_precision import dithered, float64_run, is_quantizer
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, widened
+from gpuonnx.analysis.numerics.operators.table import (
+    copies_values,
+    facts_of,
+)
 from gpuonnx.analysis.numerics.output_error import FAR, error_of
 from gpuonnx.analysis.numerics.precision.allowed import allowed
 from gpuonnx.analysis.numerics.precision.formats import STORED_IN
@@ -75,7 +78,7 @@ class InstabilityFinder:
 
     def _prints_floats(self, name: str) -> bool:
         node = self._producers[name].node if name in self._producers else None
-        return node is not None and node.operator == "Cast" and not is_numeric(self.truth.value(name))
+        return node is not None and bool(facts_of(node).cast_type) and not is_numeric(self.truth.value(name))
 
     def _quantization_noise(self, name: str) -> float:
         """How far the tensor moves when the model's quantizers round their near ties the other way.
@@ -250,4 +253,4 @@ def _are_equal(own: Value, truth: Value) -> bool:
 
 
 def _only_passes_on(node: Node) -> bool:
-    return node.exit is not None or classes.moves_values(node)
+    return node.exit is not None or copies_values(node)

@@ -6,15 +6,13 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.messages import number
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric
+from gpuonnx.analysis.numerics.operators.table import facts_of
 from gpuonnx.analysis.numerics.output_error import OutputError, error_of
 from gpuonnx.analysis.outputs.instability import Instability
 from gpuonnx.graph.values import describe, is_float
 from gpuonnx.runtime.messages import node_details, node_title
 from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, shape_text
-
-# They rank values, so that the least rounding of two nearly equal ones changes which is chosen.
-_RANKING = ("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK")
 
 
 def unstable_message(found: Instability, row: OutputError, record: RunRecord, truth: RunRecord) -> str:
@@ -25,7 +23,7 @@ def unstable_message(found: Instability, row: OutputError, record: RunRecord, tr
         others = "" if found.is_main_source else " and of other nodes before it"
         headline = f"{node_title(node)} magnifies the rounding of the {rounder.operator} node {rounder.name!r}{others}"
     lines = [f"{headline}, and so the output {row.output!r} {distance_text(row, 'a float64 run')}."]
-    if node.op_type in _RANKING:
+    if facts_of(node, any_domain=True).ranks_values:
         lines.append("Near ties were reordered: rounding changed which of some nearly equal values ranks first.")
     names = [name for name in (found.source, found.tensor) if name]
     errors = [f"{name!r} is off by {error_of(record.value(name), truth.value(name)):.2g}" for name in names]

@@ -11,13 +11,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuonnx.analysis.numerics import operators as classes
 from gpuonnx.analysis.numerics.bounds import Bounds
 from gpuonnx.analysis.numerics.metrics import distance, sizes_of, typical_size
+from gpuonnx.analysis.numerics.operators.table import (
+    Kind,
+    is_convolution,
+    longest_sum,
+)
 from gpuonnx.analysis.numerics.precision.error_statistics import ErrorSample
 from gpuonnx.analysis.numerics.precision.formats import FACTOR_BITS, Lowering, as_int8, factor_roundings, int8_steps
 from gpuonnx.analysis.numerics.sums import Sum
-from gpuonnx.graph.attributes import matmul_nbits as block_weights
 from gpuonnx.graph.values import HALF_FLOATS, Array, limits
 
 _MAX_DRIFT = 1 / 32  # a half-precision sum that loses more has stalled, or is too long for its type
@@ -40,26 +43,25 @@ def find_fit(bounds: Bounds, output: int, got: Array, want: Array, allowed: Coll
     plain = Fit((), want)
     if not allowed or not want.size:
         return plain
-    if bounds.kind == classes.Kind.SUM:
+    if bounds.kind == Kind.SUM:
         return _SumFitter(bounds, got, want, allowed).best() if output == 0 else plain
-    if bounds.kind == classes.Kind.CONTAINS_PRODUCTS:
+    if bounds.kind == Kind.CONTAINS_PRODUCTS:
         return _fit_by_perturbation(bounds, output, got, want, allowed) or plain
     return plain
 
 
 def emulations(total: Sum, want: Array, allowed: Collection[Lowering]) -> Iterator[Fit]:
     """The node's result with its operands rounded in each way that is allowed."""
-    node, terms = total.node, total.terms(want)
-    if Lowering.INT8 in allowed:
+    if Lowering.INT8 in allowed and (packed := total.facts.packed):
         x = total.inputs[0]
-        for block in dict.fromkeys([*_INT8_BLOCKS, node.attributes["block_size"], x.shape[-1]]):
+        for block in dict.fromkeys([*_INT8_BLOCKS, total.node.attributes[packed.block_size_attribute], x.shape[-1]]):
             rounded, flips = as_int8(x, block)
-            ties = np.sqrt(block_weights.multiply(node, total.inputs, flips**2, np.square)) if flips.any() else 0.0
+            ties = np.sqrt(total.times_packed_weights(flips**2, np.square)) if flips.any() else 0.0
             yield Fit((Lowering.INT8,), total.with_activations(rounded).astype(want.dtype), 3 * ties)
     for lowering, bits in FACTOR_BITS.items():
         if lowering in allowed and want.dtype == np.float32:
             # Tensor cores truncate their accumulator after every few terms.
-            room = min(terms / 8, 2048) * _SINGLE_EPS * sizes_of(want)
+            room = min(total.terms(want) / 8, 2048) * _SINGLE_EPS * sizes_of(want)
             yield from (Fit((lowering,), total.with_factors(rounding), room) for rounding in factor_roundings(bits))
 
 
@@ -129,13 +131,13 @@ class _SumFitter:
         for lowering, bits in FACTOR_BITS.items():
             if lowering in self._allowed and self._want.dtype == np.float32:
                 norms = self._sum.norms(self._want)
-                if classes.is_convolution(node) and max(inputs[1].shape[2:], default=1) > 1:
+                if is_convolution(node) and max(inputs[1].shape[2:], default=1) > 1:
                     # Winograd and FFT round transformed values, whose errors are larger and spread to neighbours.
                     norms = 2 * (norms + typical_size(norms))
                 yield lowering, 2.5 * 2.0**-bits * norms
         if Lowering.OTHER_INT8 in self._allowed:
             variances = np.minimum(int8_steps(inputs[0], inputs[0].shape[-1]) ** 2 / 12, sizes_of(inputs[0]) ** 2)
-            yield Lowering.OTHER_INT8, 8 * np.sqrt(block_weights.multiply(node, inputs, variances, np.square))
+            yield Lowering.OTHER_INT8, 8 * np.sqrt(self._sum.times_packed_weights(variances, np.square))
 
 
 def _fit_by_perturbation(
@@ -143,7 +145,7 @@ def _fit_by_perturbation(
 ) -> Fit | None:
     """Attention and the like pass their products through a function, which may magnify their errors."""
     for lowering in filter(allowed.__contains__, Lowering):
-        if size := relative_noise(lowering, want.dtype, classes.longest_sum(bounds.node, bounds.inputs)):
+        if size := relative_noise(lowering, want.dtype, longest_sum(bounds.node, bounds.inputs)):
             room = 8 * bounds.deviation(output, want, size) + 2 * size * (sizes_of(want) + typical_size(want))
             granted = ErrorSample(got, want).room_for(want, bounds.basic(want, want.dtype), room, _PERTURBED_MARGIN)
             if granted is not None:

@@ -9,11 +9,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from gpuonnx.analysis.numerics import operators as classes
 from gpuonnx.analysis.numerics.bounds import Bounds, unit
 from gpuonnx.analysis.numerics.compare import Tolerance, compare
 from gpuonnx.analysis.numerics.metrics import distance, typical_size, widened
-from gpuonnx.analysis.numerics.precision import allowed as entitlement
+from gpuonnx.analysis.numerics.operators.table import (
+    STORAGE_PROBE,
+    Kind,
+    has_products,
+    permitted,
+)
+from gpuonnx.analysis.numerics.precision.allowed import probe_names
 from gpuonnx.analysis.numerics.precision.detect import emulations
 from gpuonnx.analysis.numerics.precision.formats import FACTOR_BITS, STORED_IN, Lowering
 from gpuonnx.analysis.numerics.replay import Compute
@@ -47,11 +52,11 @@ class Prober:
         self.results: dict[str, list[str]] = {}
 
     def covers(self, node: Node, inputs: Sequence[Value]) -> bool:
-        return self._tried.issuperset(entitlement.probe_names(node, inputs))
+        return self._tried.issuperset(probe_names(node, inputs))
 
     def cover(self, node: Node, inputs: Sequence[Value]) -> None:
         """Run the probes that this node needs. One that the provider cannot run tells nothing."""
-        for name in entitlement.probe_names(node, inputs):
+        for name in probe_names(node, inputs):
             if name not in self._tried:
                 operator, dtype = name.split()
                 is_due = self._may_lower_float32 or dtype != "float32"
@@ -82,12 +87,11 @@ def shown_by_run(record: RunRecord, reference: Reference) -> dict[str, list[str]
     shown: dict[str, Counter[Lowering]] = {}
     tried = Counter[str]()
     for node in (step.node for step in record.steps if step.placement != "host" and len(step.node.outputs) == 1):
-        if not (classes.has_products(node) or node.operator == "Mul") or not all(
-            map(record.has, node.reads + node.outputs)
-        ):
+        is_probe = has_products(node) or node.operator == STORAGE_PROBE
+        if not is_probe or not all(map(record.has, node.reads + node.outputs)):
             continue
         inputs, got = [record.value(name) for name in node.reads], record.value(node.outputs[0])
-        name = next(iter(entitlement.probe_names(node, inputs)), "")
+        name = next(iter(probe_names(node, inputs)), "")
         if name.endswith("float32") and tried[name] < _MAX_NODES_AS_PROBES:
             tried[name] += 1
             shown.setdefault(name, Counter()).update(_lowerings(node, inputs, got, reference))
@@ -117,7 +121,7 @@ class _Probe:
             is_stored = _is_nearly(self._got, self._got.astype(dtype))
             if is_stored and self._explained_by(lowering, Lowering.HALF_ACCUMULATOR) is not None:
                 return [lowering, Lowering.HALF_ACCUMULATOR]
-            if self._node.operator == "Mul" and _is_nearly(self._got, self._product_of_inputs_in(dtype)):
+            if self._node.operator == STORAGE_PROBE and _is_nearly(self._got, self._product_of_inputs_in(dtype)):
                 return [lowering]
         return self._with_rounded_operands()
 
@@ -127,7 +131,7 @@ class _Probe:
             truth
         ):
             return []
-        own = entitlement.permitted(self._node)
+        own = permitted(self._node)
         found = self._explained_by(Lowering.HALF_ACCUMULATOR, *own)
         if found is None and own:
             found = self._explained_by(Lowering.HALF_ACCUMULATOR, Lowering.OTHER_INT8)
@@ -135,9 +139,9 @@ class _Probe:
 
     def _with_rounded_operands(self) -> Sequence[Lowering]:
         bounds = Bounds(self._node, self._inputs, self._reference)
-        if bounds.kind != classes.Kind.SUM or not classes.has_products(self._node):
+        if bounds.kind != Kind.SUM or not has_products(self._node):
             return []
-        basic, own = bounds.basic(self._want, self._want.dtype), entitlement.permitted(self._node)
+        basic, own = bounds.basic(self._want, self._want.dtype), permitted(self._node)
         for fit in emulations(bounds.sum, self._want, {*FACTOR_BITS, *own}):
             if (distance(self._got, fit.expected) <= basic + fit.room).all():
                 return fit.lowerings

@@ -1,0 +1,1 @@
+"""All that the analysis knows about particular operators."""
