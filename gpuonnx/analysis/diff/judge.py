@@ -17,13 +17,13 @@ from gpuonnx.analysis.diff.threads import Threads, cores, start
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict, mismatch_cause
 from gpuonnx.analysis.numerics.compare import Mismatch, Tolerance
 from gpuonnx.analysis.numerics.high_precision import Float32Run
-from gpuonnx.analysis.numerics.local_check import LocalCheck, check_node
 from gpuonnx.analysis.numerics.messages import overflow_message, sanitizer_message
 from gpuonnx.analysis.numerics.operators.table import permitted
 from gpuonnx.analysis.numerics.overflow import Overflow, at_limit, harmful
 from gpuonnx.analysis.numerics.precision.allowed import allowed
 from gpuonnx.analysis.numerics.precision.formats import number_format
 from gpuonnx.analysis.numerics.precision.probing import Prober
+from gpuonnx.analysis.numerics.recompute import LocalCheck, check_node
 from gpuonnx.errors import Cause
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_float, is_half, same

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from gpuonnx.analysis.numerics.local_check import LocalCheck
 from gpuonnx.analysis.numerics.metrics import relative_error
+from gpuonnx.analysis.numerics.recompute import LocalCheck
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Value, same

@@ -12,7 +12,7 @@ from gpuonnx.analysis.minimize import minimize
 from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, relative_error
-from gpuonnx.analysis.numerics.perturbation import PerturbedRuns, allowed_errors
+from gpuonnx.analysis.numerics.recompute import SubgraphCheck
 from gpuonnx.errors import Failure, ProviderError
 from gpuonnx.graph.extract import embeddable, external_weights, sub_model
 from gpuonnx.graph.node import Node
@@ -80,17 +80,11 @@ class Group:
         for name, got in results.items():
             want = self.record.value(name)
             error = relative_error(got, want)
-            if self.tolerance and is_float(want) and describe(got) == describe(want):
-                gap = distance(got, want)
-                ratio = float(np.max(np.where(gap == 0, 0, gap / self.tolerance.bound(want)), initial=0))
-            elif error <= (unit(want.dtype) if is_float(want) else 0):
-                continue  # the common case, which spares the jittered runs
-            else:
-                ratio = self._jitter.excess(name, got, want)
-            if ratio > 1:
-                return Symptom(
-                    tensor=name, got=got, error=error, bound_ratio=ratio, wrong=self._beyond_bound(name, got)
-                )
+            is_close = error <= (unit(want.dtype) if is_float(want) else 0)
+            if is_close and not (self.tolerance and is_float(want) and describe(got) == describe(want)):
+                continue  # the common case, which needs no perturbed runs
+            if (ratio := self._check.bound_ratio(name, got)) > 1:
+                return Symptom(None, name, got, error, ratio, self._beyond_bound(name, got))
         return None
 
     def _beyond_bound(self, name: str, got: Value) -> Array | None:
@@ -99,17 +93,14 @@ class Group:
             return None
         if not is_float(want):
             return np.asarray(got != want)
-        if self.tolerance:
-            return np.asarray(distance(got, want) > self.tolerance.bound(want))
-        alike = [other for other in self._jitter.results(name) if describe(other) == describe(want)]
-        wrong = np.asarray(distance(got, want) > allowed_errors(want, alike))
+        wrong = np.asarray(distance(got, want) > self._check.bound(name))
         return wrong if wrong.any() else None
 
     @cached_property
-    def _jitter(self) -> PerturbedRuns:
+    def _check(self) -> SubgraphCheck:
         members = set(self.nodes)
         steps = [step for owner, step in owned_steps(self.record) if owner in members]
-        return PerturbedRuns(replace(self.record, steps=steps), self.reference, self.outputs)
+        return SubgraphCheck(replace(self.record, steps=steps), self.outputs, self.reference, self.tolerance)
 
 
 def can_cross(record: RunRecord, names: Sequence[str]) -> bool:

@@ -8,9 +8,9 @@ from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.fusion.whole_model import WholeModelCheck
 from gpuonnx.analysis.numerics.compare import Tolerance
-from gpuonnx.analysis.numerics.local_check import check_node
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.precision.allowed import allowed
+from gpuonnx.analysis.numerics.recompute import check_node
 from gpuonnx.errors import Cause, Error
 from gpuonnx.graph.values import Value
 from gpuonnx.runtime.provider.abilities import RunsWholeModels

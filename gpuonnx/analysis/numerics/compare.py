@@ -51,6 +51,11 @@ class Tolerance:
         atol = (self.rtol or 0) * typical_size(exact) if self.atol is None else self.atol
         return np.asarray(atol + (self.rtol or 0) * np.where(np.isfinite(exact), np.abs(exact), 0))
 
+    def ratio(self, got: Array, expected: Array) -> float:
+        """The largest error over its bound."""
+        gap = distance(got, expected)
+        return float(np.max(np.where(gap == 0, 0, gap / self.bound(expected)), initial=0))
+
 
 @dataclass(frozen=True, eq=False)
 class Mismatch:

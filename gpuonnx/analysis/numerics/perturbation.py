@@ -52,10 +52,14 @@ class PerturbedRuns:
             self._run_next()
         return self._results[name]
 
-    def excess(self, name: str, got: Value, want: Value) -> float:
-        """As `excess` of all runs if that is above 1. Each run only adds room, so one that fits needs no more."""
+    def excess(self, name: str, got: Value, want: Value, all_runs: bool = False) -> float:
+        """The largest error over its bound. Each run only widens the bound, so runs are made until the result fits.
+
+        With `all_runs`, a result that needs one gets them all, so that its ratio shows how large a fault could hide.
+        """
         while (ratio := excess(got, want, self._results[name])) > 1 and self._pending:
-            self._run_next()
+            for _ in range(len(self._pending) if all_runs else 1):
+                self._run_next()
         if ratio > 1 and _fits_noisiest_row(got, want, results := self._results[name]):
             # Among thousands of rows, some get only small draws, or none that tips a Relu.
             for run in self._large_runs():

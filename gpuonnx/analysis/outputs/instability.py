@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import Bounds, unit
-from gpuonnx.analysis.numerics.compare import Tolerance, compare, in_providers_order
+from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.high_precision import dithered, float64_run, is_quantizer
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, widened
 from gpuonnx.analysis.numerics.operators.table import (
@@ -18,6 +18,7 @@ from gpuonnx.analysis.numerics.operators.table import (
 from gpuonnx.analysis.numerics.output_error import FAR, error_of
 from gpuonnx.analysis.numerics.precision.allowed import allowed
 from gpuonnx.analysis.numerics.precision.formats import STORED_IN
+from gpuonnx.analysis.numerics.recompute import compare_node
 from gpuonnx.analysis.numerics.replay import changes
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
@@ -106,7 +107,7 @@ class InstabilityFinder:
             return False
         if is_float(got) and _only_passes_on(node) and self._are_inputs_within_bounds(name, got):
             return True
-        inputs, at = [self._in_own_type(read) for read in node.reads], node.outputs.index(name)
+        inputs, at = [self.truth_in_own_type(read) for read in node.reads], node.outputs.index(name)
         try:
             if all(map(_are_equal, inputs, map(self.truth.value, node.reads))):
                 return self._passes(node, inputs, at, got)
@@ -120,14 +121,11 @@ class InstabilityFinder:
 
     def _passes(self, node: Node, inputs: Sequence[Value], at: int, got: Value) -> bool:
         """The node's own check. A float32 node that is kept in a narrower type can lose all, and is not let off."""
-        expected, lowerings = self._reference.execute(node, inputs), allowed(node, inputs, self.record.probed)
-        results = [
-            self._recorded(name) if self.record.has(name) else want
-            for name, want in zip(node.outputs, expected, strict=True)
-        ]
+        lowerings = allowed(node, inputs, self.record.probed) - STORED_IN.keys()
+        expected = self._reference.execute(node, inputs)
+        results = [self._recorded(name, want) for name, want in zip(node.outputs, expected, strict=True)]
         results[at] = got
-        expected = list(in_providers_order(node, results, expected))
-        found = compare(node, inputs, results, expected, self._reference, Tolerance(), lowerings - STORED_IN.keys())
+        found = compare_node(node, inputs, results, self._reference, Tolerance(), lowerings, expected)
         return all(wrong.tensor != node.outputs[at] for wrong in found.mismatches)
 
     def _are_inputs_within_bounds(self, name: str, got: Value) -> bool:
@@ -140,10 +138,10 @@ class InstabilityFinder:
             and all(is_float(x) and self._is_within_bound(read, x) for read, x in values.items())
         )
 
-    def _recorded(self, name: str) -> Value:
-        return self.record.value(name) if self.record.has(name) else None
+    def _recorded(self, name: str, default: Value = None) -> Value:
+        return self.record.value(name) if self.record.has(name) else default
 
-    def _in_own_type(self, name: str) -> Value:
+    def truth_in_own_type(self, name: str) -> Value:
         truth, own = self.truth.value(name), self._recorded(name)
         return truth.astype(own.dtype) if is_float(truth) and is_float(own) else truth
 

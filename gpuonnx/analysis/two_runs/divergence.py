@@ -17,7 +17,7 @@ from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.metrics import is_numeric, relative_error
 from gpuonnx.analysis.numerics.output_error import FAR, error_of
 from gpuonnx.analysis.two_runs.compared_run import ComparedRun
-from gpuonnx.analysis.two_runs.tensor_check import Subgraph, TensorCheck, gap_text, over_tolerance
+from gpuonnx.analysis.two_runs.tensor_check import Subgraph, TensorCheck, gap_text
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_float, same
 from gpuonnx.runtime.messages import failure_message
@@ -252,7 +252,7 @@ class DivergenceFinder:
         if not (is_float(first) and describe(first) == describe(second)):
             return False
         if self._tolerance:
-            return over_tolerance(second, first, self._tolerance) <= 1
+            return self._tolerance.ratio(second, first) <= 1
         return error <= min(_ROUNDINGS * max(unit(first.dtype), incoming), AMPLIFIED)
 
     def _is_same_model(self, stretches: Sequence[Subgraph | None]) -> bool:

@@ -4,22 +4,20 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import Bounds
-from gpuonnx.analysis.numerics.compare import NodeComparison, Tolerance, compare, in_providers_order
+from gpuonnx.analysis.numerics.compare import NodeComparison, Tolerance
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, typical_size, widened
 from gpuonnx.analysis.numerics.output_error import FAR
 from gpuonnx.analysis.numerics.overflow import Overflow, find_overflows
-from gpuonnx.analysis.numerics.perturbation import PerturbedRuns, allowed_errors
 from gpuonnx.analysis.numerics.precision.allowed import allowed as allowed_lowerings
+from gpuonnx.analysis.numerics.recompute import SubgraphCheck, compare_node, recompute
 from gpuonnx.analysis.outputs.instability import InstabilityFinder
 from gpuonnx.errors import Cause, Failure, InvalidNode, Unsupported
 from gpuonnx.fixes.repro.case import ReproCase
 from gpuonnx.fixes.rerun import RunResult
-from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Array, Value, describe, is_float
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import NodeRecord, RunRecord
@@ -35,7 +33,7 @@ class Fault:
 
 
 def is_same_failure(first: Failure | None, second: Failure | None) -> bool:
-    """Whether they are one failure, though with other sizes, names and places in onnxruntime's source."""
+    """Whether two failures match, ignoring sizes, names and locations in onnxruntime's source."""
     if first is None or second is None:
         return first is second
     if {first.cause, second.cause} & {Cause.CRASH, Cause.HANG}:
@@ -43,10 +41,6 @@ def is_same_failure(first: Failure | None, second: Failure | None) -> bool:
     plain = re.sub(r"'[^']*'|gpuonnx_\w+", "", first.detail.partition("\n")[0])
     words = set(re.findall(r"[A-Za-z]{3,}", plain))
     return len(words & set(re.findall(r"[A-Za-z]{3,}", second.detail))) >= _SHARED_WORDS * len(words)
-
-
-def _in_type_of(own: Value, truth: Value) -> Value:
-    return truth.astype(own.dtype) if is_float(own) and is_float(truth) else truth
 
 
 class Oracle:
@@ -59,27 +53,18 @@ class Oracle:
         self._record = record = RunRecord(
             origin.graph, "cpu", reference.device, tensors=dict(case.given), probed=origin.probed
         )
-        self.rejection: Failure | None = None
-        self._is_random = False
-        for node in case.nodes:
-            inputs = [record.value(name) for name in node.reads]
-            self._is_random |= is_random(node, inputs)
-            try:
-                results = reference.execute(node, inputs)
-            except (InvalidNode, Unsupported) as error:
-                self.rejection = error.failure
-                break
-            record.tensors.update({name: value for name, value in zip(node.outputs, results, strict=True) if name})
-            record.steps.append(NodeRecord(node, "cpu" if node.reads else "host"))
+        found = recompute(case.nodes, record, reference.execute)
+        self.rejection, self._is_random = found.failed[1] if found.failed else None, found.random is not None
+        computed = case.nodes[: case.nodes.index(found.failed[0])] if found.failed else case.nodes
+        record.steps += [NodeRecord(node, "cpu" if node.reads else "host") for node in computed]
+        self._subgraph = SubgraphCheck(record, case.outputs, reference, tolerance)
         self.results = {name: record.tensors[name] for name in case.outputs if not self.rejection}
         if case.is_unstable:
             self._finder = InstabilityFinder(record, reference, tolerance)
-            self.results = {
-                name: _in_type_of(own, self._finder.truth.value(name)) for name, own in self.results.items()
-            }
+            self.results = {name: self._finder.truth_in_own_type(name) for name in self.results}
 
     def fault(self, outcome: RunResult) -> Fault | None:
-        """By the diff's own rules."""
+        """The fault that a run of the case shows, by the same rules as a diff. None if it is right."""
         if outcome.failure or outcome.is_flagged:
             return Fault(outcome.failure.cause, outcome.failure) if outcome.failure else Fault(Cause.SANITIZER)
         got = outcome.outputs
@@ -90,7 +75,7 @@ class Oracle:
         if any(describe(got[name]) != describe(want) for name, want in self.results.items()):
             return Fault(Cause.SHAPE)
         if self.case.is_group:
-            ratio = max(self._excess(name, got[name]) for name in self.results)
+            ratio = max(self._subgraph.bound_ratio(name, got[name]) for name in self.results)
         else:
             ratio = self._comparison(got).bound_ratio
         if ratio > 1:
@@ -109,7 +94,7 @@ class Oracle:
         allowed = {name: self._allowed(name, want) for name, want in compared.items()}
         if self.case.is_group or any(describe(got.get(name)) != describe(want) for name, want in self.results.items()):
             return allowed
-        # A close call is settled by more opinions than one number for each element can hold.
+        # The comparison tries several right results, which one bound cannot express. Adjust it to the same verdicts.
         wrong = {mismatch.tensor: mismatch.wrong for mismatch in self._comparison(got).mismatches}
         for name, want in compared.items():
             gap, is_wrong = distance(got[name], want), wrong.get(name, False)
@@ -123,38 +108,24 @@ class Oracle:
         if self.case.is_unstable:  # an output that is far in its norm has an element beyond this
             return np.full(want.shape, FAR * typical_size(want) if is_float(want) else 0.0)
         if self.case.is_group:
-            return allowed_errors(want, self._jitter.results(name)) if is_float(want) else np.zeros(want.shape)
+            return self._subgraph.bound(name) if is_float(want) else np.zeros(want.shape)
         node = self.case.nodes[0]
         at, bounds = node.outputs.index(name), Bounds(node, self._inputs, self._reference)
         allowed = bounds.basic(want, want.dtype)
         with suppress(InvalidNode, Unsupported):
             truth = self._reference.execute_fp64(node, self._inputs)[at]
             if is_numeric(truth) and truth.shape == want.shape:
-                apart = np.where(np.isfinite(widened(want)), distance(truth, want), 0)
-                wider = bounds.basic(truth, want.dtype) + bounds.conditioning_term(at, truth, want.dtype) + apart
-                allowed = np.maximum(allowed, np.where(np.isfinite(apart), wider, 0))
+                gap = np.where(np.isfinite(widened(want)), distance(truth, want), 0)
+                wider = bounds.basic(truth, want.dtype) + bounds.conditioning_term(at, truth, want.dtype) + gap
+                allowed = np.maximum(allowed, np.where(np.isfinite(gap), wider, 0))
         return np.asarray(np.nan_to_num(allowed, posinf=np.inf))
 
-    def _excess(self, name: str, got: Value) -> float:
-        want = self.results[name]
-        if not (self._tolerance and is_float(want)):
-            return self._jitter.excess(name, got, want)
-        gap = distance(got, want)
-        return float(np.max(np.where(gap == 0, 0, gap / self._tolerance.bound(want)), initial=0))
-
     def _comparison(self, got: Mapping[str, Value]) -> NodeComparison:
-        node = self.case.nodes[0]
+        node, inputs = self.case.nodes[0], self._inputs
         have, want = ([values.get(name) for name in node.outputs] for values in (got, self.results))
-        expected, lowerings = (
-            in_providers_order(node, have, want),
-            allowed_lowerings(node, self._inputs, self._record.probed),
-        )
-        return compare(node, self._inputs, have, expected, self._reference, self._tolerance, lowerings)
+        lowerings = allowed_lowerings(node, inputs, self._record.probed)
+        return compare_node(node, inputs, have, self._reference, self._tolerance, lowerings, want)
 
     @property
     def _inputs(self) -> list[Value]:
         return [self._record.value(name) for name in self.case.nodes[0].reads]
-
-    @cached_property
-    def _jitter(self) -> PerturbedRuns:
-        return PerturbedRuns(self._record, self._reference, self.case.outputs)
