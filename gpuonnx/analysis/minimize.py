@@ -1,4 +1,4 @@
-"""The fewest of some things that are enough."""
+"""Delta debugging (ddmin)."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ T = TypeVar("T")
 def minimize(
     items: Sequence[T], suffices: Callable[[Sequence[T]], bool], most_trials: float = math.inf
 ) -> tuple[list[T], bool]:
-    """Drop ever shorter runs of the items, which suffice as they are, and never all: the caller has tried none.
+    """A minimal subset of the items for which `suffices` holds. It must hold for all, and is never asked for none.
 
     The second result is whether the search ran to its end, so that no single item can be dropped.
     """

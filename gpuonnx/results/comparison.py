@@ -188,7 +188,7 @@ def _first_failure(run: ComparedRun) -> str:
 
 def _accepted_error(row: TensorRow) -> float:
     """The largest error that a check across several nodes would have accepted."""
-    passed = [each for each in row.standings if each.state == "right" and len(each.nodes) > 1 and each.bound_ratio > 0]
+    passed = [each for each in row.checks if each.state == "right" and len(each.nodes) > 1 and each.bound_ratio > 0]
     return max((each.error / each.bound_ratio for each in passed), default=0.0)
 
 

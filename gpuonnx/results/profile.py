@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.profile.allocator_sim import side_by_side, usages
-from gpuonnx.analysis.profile.chrome_trace import chrome_trace
 from gpuonnx.analysis.profile.partitions import TIMES, Breakdown, copies_text, fallback_sentence
+from gpuonnx.analysis.profile.timeline import chrome_trace
 from gpuonnx.atomic import replacing
 from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
@@ -177,7 +177,7 @@ class Profile:
         off_gpu = "on the host by design" + ", or optimized away" * run.is_optimized
         lines = [
             f"{count(placed['gpu'], 'node')} on the GPU and {placed['cpu']:,} on the CPU, in "
-            f"{count(len(parts.stretches), 'partition')}, with {copies_text(len(run.transfers))} "
+            f"{count(len(parts.partition_members), 'partition')}, with {copies_text(len(run.transfers))} "
             f"({size_text(sum(transfer.nbytes for transfer in run.transfers))}).",
             *map(fallback_sentence, parts.fallbacks[:_MAX_FALLBACKS]),
             *([f"`fallbacks` lists {more:,} more."] if more > 0 else []),

@@ -7,8 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from gpuonnx.analysis.diff.branches import unvisited
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict, ranked
-from gpuonnx.analysis.numerics.output_error import OutputError
-from gpuonnx.analysis.outputs.messages import distance_text
+from gpuonnx.analysis.numerics.output_error import OutputError, distance_text
 from gpuonnx.errors import Cause
 from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing, printable

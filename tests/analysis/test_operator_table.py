@@ -13,7 +13,7 @@ from gpuonnx.analysis.numerics.operators.table import TABLE
 ROOT = Path(analysis.__file__).parent
 OPERATORS = {schema.name for schema in onnx.defs.get_all_schemas()} | {name.rpartition("::")[2] for name in TABLE}
 CONTROL_FLOW = {"If", "Constant"}
-PROBES = "numerics/precision/probing.py"  # builds its own little models
+PROBES = "numerics/precision/probing.py"  # builds its own small models
 
 
 def operators_named(source):

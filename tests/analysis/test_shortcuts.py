@@ -9,8 +9,7 @@ import pytest
 
 import gpuonnx
 from gpuonnx.analysis.diff import judge
-from gpuonnx.analysis.numerics import chunks as pieces
-from gpuonnx.analysis.numerics import perturbation as rounding_noise
+from gpuonnx.analysis.numerics import chunks, perturbation
 from gpuonnx.analysis.numerics.metrics import relative_error, typical_size
 from gpuonnx.graph.values import same
 from gpuonnx.providers.cpu.provider import CpuProvider
@@ -58,7 +57,7 @@ def test_checks_overlap_the_run_and_their_threads_end_with_it_even_on_an_excepti
     session = gpuonnx.Session(model)
     with pytest.raises(KeyboardInterrupt):
         session.diff(feeds, patch={"s3": stop})
-    assert seen == {"gpuonnx-pure", "gpuonnx-check"}
+    assert seen == {"gpuonnx-reference", "gpuonnx-check"}
     assert not names()
     assert session.diff(feeds).ok
 
@@ -77,7 +76,7 @@ def test_a_users_reference_stays_on_the_users_thread():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_the_size_of_the_pieces_changes_nothing(dtype, monkeypatch):
+def test_the_size_of_the_chunks_changes_nothing(dtype, monkeypatch):
     feeds = {"x": rand(0, 3, 20, 50, dtype=dtype), "mask": np.where(rand(1, 50) > 1, -1e4, 0).astype(dtype)}
     nodes = [op("MatMul", "x w", "m"), op("Add", "m mask", "a"), op("Softmax", "a", "s"), op("Tanh", "m", "t")]
     nodes += [op("Gelu", "t", "g"), op("Add", "g s", "h"), op("LayerNormalization", "h b", "y")]
@@ -90,7 +89,7 @@ def test_the_size_of_the_pieces_changes_nothing(dtype, monkeypatch):
     session = gpuonnx.Session(model)
     whole = session.diff(feeds, patch={"g": last_element_off})
     for most in (7, 120):
-        monkeypatch.setattr(pieces, "_MAX_ELEMENTS", most)
+        monkeypatch.setattr(chunks, "_MAX_ELEMENTS", most)
         diff = session.diff(feeds, patch={"g": last_element_off})
         assert blamed(diff) == [("Gelu_g", "mismatch")]
         for column in ("own_error", "total_error", "bound_ratio"):
@@ -129,16 +128,16 @@ assert not {"pandas", "matplotlib", "ipywidgets", "anywidget", "IPython"} & set(
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_jittered_runs_stop_once_a_result_fits_and_a_wrong_one_gets_them_all(monkeypatch):
+def test_perturbed_runs_stop_once_a_result_fits_and_a_wrong_one_gets_them_all(monkeypatch):
     model, feeds = layers()
-    diff, runs, changes = gpuonnx.Session(model).diff(feeds), [], rounding_noise.changes
-    monkeypatch.setattr(rounding_noise, "changes", lambda *arguments: runs.append(1) or changes(*arguments))
+    diff, runs, changes = gpuonnx.Session(model).diff(feeds), [], perturbation.changes
+    monkeypatch.setattr(perturbation, "changes", lambda *arguments: runs.append(1) or changes(*arguments))
     name = model.graph.output[0].name
     want = diff.trace[name]
-    lazy, full = (rounding_noise.PerturbedRuns(diff._record, CpuProvider(KernelRegistry()), [name]) for _ in range(2))
+    lazy, full = (perturbation.PerturbedRuns(diff._record, CpuProvider(KernelRegistry()), [name]) for _ in range(2))
     results = full.results(name)
     assert len(runs) == 4
     nearby = (want + 3 * (results[0] - want)).astype(want.dtype)
-    assert rounding_noise.excess(nearby, want, []) > 1 >= lazy.excess(name, nearby, want)
+    assert perturbation.excess(nearby, want, []) > 1 >= lazy.excess(name, nearby, want)
     assert len(runs) == 4 + 1
-    assert lazy.excess(name, want * 1.01, want) == rounding_noise.excess(want * 1.01, want, results) > 1
+    assert lazy.excess(name, want * 1.01, want) == perturbation.excess(want * 1.01, want, results) > 1

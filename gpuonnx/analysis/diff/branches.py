@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import itemgetter
 
 import numpy as np
 
 from gpuonnx.analysis.numerics.metrics import is_numeric
+from gpuonnx.analysis.numerics.replay import by_output
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import SHAPE_OPS
@@ -47,7 +47,7 @@ def unvisited(records: Iterable[RunRecord]) -> list[Branch]:
 
 
 def branch_input(record: RunRecord, branch: Branch, reference: Reference) -> tuple[str, Array] | None:
-    """One input with other values, on which the If takes this branch. None if none is found."""
+    """An input's name and a new value for it, with which the If takes this branch. None if none is found."""
     condition = next((node.inputs[-1] for node, _, other in _visits(record) if other == branch), None)
     if condition is None:
         return None
@@ -70,16 +70,15 @@ def _candidates(
             read |= dict.fromkeys(filter(None, node.reads))
     weights = record.graph.weights
     constants = {node.outputs[0]: reference.execute(node, [])[0] for node in nodes if node.operator == "Constant"}
-    constants |= {
-        name: weights[name] for name in read if name in weights and math.prod(weights.shape(name)) <= _MAX_SETTING
-    }
+    small = (name for name in read if name in weights and math.prod(weights.shape(name)) <= _MAX_SETTING)
+    constants |= {name: weights[name] for name in small}
     settings = (constants[name] for name in read if _is_setting(constants.get(name)))
     numbers = [x for value in settings for x in value.ravel().tolist() if math.isfinite(x)]
     numbers = list(dict.fromkeys([*(number + step for number in numbers for step in (0, 1, -1)), 0, 1, -1]))
     inputs = {given.name: record.value(given.name) for given in record.graph.required_inputs if given.name in read}
     for name, old in sorted(inputs.items(), key=lambda each: each[1].size):
         if is_numeric(old):
-            # Data is varied before it is flattened to one value.
+            # Try scaling the data before replacing it with a constant.
             varied = [old * factor for factor in _FACTORS] if is_float(old) and not _is_setting(old) else []
             values = itertools.chain(varied, (np.full(old.shape, number) for number in numbers))
             yield from ((name, np.asarray(value).astype(old.dtype)) for value in values)
@@ -92,12 +91,12 @@ def _is_setting(value: Value) -> bool:
 def _computed(
     name: str, nodes: Sequence[Node], feeds: Mapping[str, Array], record: RunRecord, reference: Reference
 ) -> Value:
-    """The tensor on these other feeds."""
+    """Recompute the tensor with these feeds in place of the recorded ones."""
     values: dict[str, Value] = dict(feeds)
     for node in nodes:
         if not (values.keys().isdisjoint(node.reads) and all(map(record.has, node.outputs))):
             if not all(read in values or record.has(read) for read in node.reads):
                 raise Unsupported(f"{node.name!r} was never reached")
             inputs = [values[read] if read in values else record.value(read) for read in node.reads]
-            values.update(filter(itemgetter(0), zip(node.outputs, reference.execute(node, inputs), strict=True)))
+            values |= by_output(node, reference.execute(node, inputs))
     return values[name] if name in values else record.value(name)

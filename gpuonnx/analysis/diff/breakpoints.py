@@ -22,7 +22,7 @@ class Breakpoints:
     culprit: bool = False
 
     def check(self, record: RunRecord) -> None:
-        """Refuse what can never be hit, since running to the end would spend the stepper."""
+        """Reject a breakpoint that can never be hit, since the stepper would run to the end and be used up."""
         graph, until, op_type = record.graph, self.until, self.op_type
         if until is not None:
             if any(_is_named(step.node, until) for step in record.steps):
@@ -35,14 +35,10 @@ class Breakpoints:
             raise InputError(f"The model has no {op_type!r} node.{suggestion(op_type, known)}")
 
     def is_past(self, node: Node, graph: Graph) -> bool:
-        """Whether `until` lies in a body of this node, whose own step is the last of them."""
+        """Whether `until` lies in a body of this node, whose own step comes after its bodies' steps."""
         is_outer = self.until in graph.nodes_by_name or self.until in graph.producers
-        return (
-            node.exit is not None
-            and not is_outer
-            and str(self.until).startswith(f"{node.name}/")
-            and not _is_named(node, str(self.until))
-        )
+        is_inside = str(self.until).startswith(f"{node.name}/") and not _is_named(node, str(self.until))
+        return node.exit is not None and is_inside and not is_outer
 
     def hit(self, judgement: NodeVerdict, record: RunRecord) -> str | None:
         """Why to stop after this node, if at all."""

@@ -1,51 +1,37 @@
-"""Another provider's result on a culprit's inputs, which tells a provider's bug from the hardware's or the model's."""
+"""Reruns a culprit on another provider, to separate a provider's bug from the hardware's or the model's."""
 
 from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
+from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import NodeVerdict
-from gpuonnx.analysis.numerics.compare import Tolerance, compare
+from gpuonnx.analysis.numerics.compare import compare
 from gpuonnx.analysis.numerics.overflow import find_overflows
 from gpuonnx.analysis.numerics.replay import Compute
 from gpuonnx.errors import Cause, Error, Unsupported
-from gpuonnx.graph.node import Node
 from gpuonnx.runtime.provider.abilities import OffersSecondOpinion
 from gpuonnx.runtime.provider.base import compute_on
-from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import RunRecord
 
 
-def add_second_opinions(
-    culprits: Sequence[NodeVerdict],
-    record: RunRecord,
-    reference: Reference,
-    tolerance: Tolerance,
-    provider: OffersSecondOpinion,
-) -> None:
-    nodes, name = {step.node.name: step.node for step in record.steps}, provider.second_opinion_name
+def add_second_opinions(culprits: Sequence[NodeVerdict], judge: Judge, provider: OffersSecondOpinion) -> None:
+    name = provider.second_opinion_name
     for judgement in culprits:
         if not judgement.cpu_rejects and judgement.cause != Cause.EARLIER_RUN:
-            members = [nodes[name] for name in judgement.group] or [judgement.step.node]
             try:
-                (other, where), seen = provider.open_second_opinion(), record.with_values(judgement.evidence)
+                other, where = provider.open_second_opinion()
                 compute = partial(compute_on, other, lambda name: False)
                 with np.errstate(all="ignore"):
-                    opinion = f"{name} on {where} {_opinion(judgement, members, seen, reference, tolerance, compute)}"
+                    opinion = f"{name} on {where} {_opinion(judgement, judge, compute)}"
             except Error as error:
                 opinion = f"none, because {name} cannot run it: {error}"
             judgement.message += f"\nSecond opinion: {opinion}"
 
 
-def _opinion(
-    judgement: NodeVerdict,
-    members: Sequence[Node],
-    record: RunRecord,
-    reference: Reference,
-    tolerance: Tolerance,
-    compute: Compute,
-) -> str:
+def _opinion(judgement: NodeVerdict, judge: Judge, compute: Compute) -> str:
+    members = [judge.by_name[name].step.node for name in judgement.group] or [judgement.step.node]
+    record, reference, tolerance = judge.record.with_values(judgement.evidence), judge.reference, judge.tolerance
     for node in members:
         if node.exit:
             raise Unsupported(f"{node.name!r} has a body")

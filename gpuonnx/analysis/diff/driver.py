@@ -1,6 +1,6 @@
 """Drives one diff: runs each node, has it judged, and checks the whole model and the outputs at the end."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse
@@ -10,9 +10,8 @@ import numpy as np
 from gpuonnx.analysis.diff.cross_check import add_second_opinions
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.precision_note import precision_note
-from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
-from gpuonnx.analysis.fusion.check import check_whole_model
-from gpuonnx.analysis.fusion.unaltered_run import adopt_group_findings
+from gpuonnx.analysis.fusion.findings import adopt_group_findings
+from gpuonnx.analysis.fusion.whole_model import check_whole_model
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.analysis.numerics.precision.probing import Prober, is_weight
@@ -73,31 +72,24 @@ class DiffDriver:
             self._review()
             self._forget_unwanted()
 
-    @property
-    def _culprits(self) -> list[NodeVerdict]:
-        return [done for done in self.judge.judgements if done.verdict in CULPRITS]
-
     def _review(self) -> None:
         record, judge, provider = self.record, self.judge, self._setup.provider
-        reference, tolerance = self._setup.reference, self.options.tolerance
         judge.add_impacts()
         is_altered = self._check_unaltered_run()
-        adopted = {id(done) for done in self._culprits if done.group}  # these have their second opinions
-        shipped: Mapping[str, Value] = {}
-        if self._fusing:
-            shipped = check_whole_model(self._fusing, record, judge, reference, tolerance, is_altered, self._probe)
+        adopted = {id(done) for done in judge.culprits if done.group}  # these already have a second opinion
+        whole_outputs = check_whole_model(self._fusing, judge, is_altered, self._probe) if self._fusing else {}
         if isinstance(provider, OffersSecondOpinion) and provider.placement == "gpu":
-            due = [done for done in self._culprits if not done.step.patched and id(done) not in adopted]
-            add_second_opinions(due, record, reference, tolerance, provider)
+            due = [done for done in judge.culprits if not done.step.patched and id(done) not in adopted]
+            add_second_opinions(due, judge, provider)
         if self._fusing:
             judge.add_impacts()
         with np.errstate(all="ignore"):
-            self.outputs = OutputCheck(record, judge, reference, tolerance, shipped, self._with_all_tensors).run()
+            self.outputs = OutputCheck(judge, whole_outputs, self._with_all_tensors).run()
             right = {name: judge.cpu_run.value(name) for name in record.graph.outputs if judge.cpu_run.has(name)}
             switch = provider.full_precision_switch
             record.notes[:0] = precision_note(judge.judgements, record, right | judge.with_faults, switch)
-        if provider.may_lower_float32 and self._culprits:
-            self._probe()  # a reproducer or a workaround judges other runs by what is in the record
+        if provider.may_lower_float32 and judge.culprits:
+            self._probe()  # a reproducer or a workaround judges other runs by the probes in the record
 
     def _check_unaltered_run(self) -> bool:
         """Check the fusions that a patch or a replacement has cut. Returns whether there was one."""
@@ -105,14 +97,14 @@ class DiffDriver:
         is_replaced = any(step.originals for step in record.steps) or bool(self.judge.replaced - record.feeds.keys())
         is_patched = any(step.patched for step in record.steps)
         # A patch is a planted fault, and one that was found needs no second run to fail the diff.
-        if self._fusing and (is_replaced or (is_patched and not self._culprits)):
+        if self._fusing and (is_replaced or (is_patched and not self.judge.culprits)):
             options = replace(self.options, patch={})
             plain = DiffDriver(self._setup, self._prober, options, record.original_feeds, record.seed, self._label)
             with plain.judge.overlapped():
                 for _ in self._setup.progress(plain.steps, label="diff"):
                     pass
             plain.conclude(is_finished=True)
-            adopt_group_findings(self.judge.judgements, record, plain.judge.judgements, plain.record)
+            adopt_group_findings(self.judge, plain.judge)
         return is_replaced or is_patched
 
     def _probe(self) -> None:
@@ -120,7 +112,7 @@ class DiffDriver:
             self._prober.cover_run(self.record)
 
     def _with_all_tensors(self) -> RunRecord:
-        """Where `capture` has dropped tensors, the provider computes them again."""
+        """The record with every tensor. The provider recomputes those that `capture` dropped."""
         record = self.record
         if not record.uncaptured:
             return record
@@ -132,8 +124,8 @@ class DiffDriver:
         return replace(again, steps=record.steps)
 
     def _forget_unwanted(self) -> None:
-        """What a culprit read and made is the evidence, and stays whatever `capture` says."""
-        blamed = {name for done in self._culprits for name in (done.step.node.name, *done.group, *done.path)}
+        """Drop the tensors that `capture` leaves out, except the culprits' inputs and outputs."""
+        blamed = {name for done in self.judge.culprits for name in (done.step.node.name, *done.group, *done.path)}
         nodes = (step.node for step in self.record.steps if step.node.name in blamed)
         unwanted = self.record.unwanted - {name for node in nodes for name in node.reads + node.outputs}
         for record in (self.record, self.judge.cpu_run):

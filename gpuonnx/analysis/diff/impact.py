@@ -11,14 +11,14 @@ from gpuonnx.analysis.diff.threads import Threads, start
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.numerics.messages import impact_line
 from gpuonnx.analysis.numerics.output_error import error_of
-from gpuonnx.analysis.numerics.replay import Edits, changes
+from gpuonnx.analysis.numerics.replay import Edits, changes, downstream
 from gpuonnx.errors import InvalidNode
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, describe, is_float
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import RunRecord
 
-FAIR_SHARE = 0.1  # of an output's error: a culprit that does this much may be all that the model has magnified
+FAIR_SHARE = 0.1  # of an output's error: a culprit that causes this much may explain it all, once magnified
 # Each culprit costs up to one run on the CPU. Past both limits, the rest are left unmeasured.
 _MAX_REPLAYS, _MAX_REPLAYED_BYTES = 32, 64 << 30
 
@@ -26,10 +26,8 @@ _MAX_REPLAYS, _MAX_REPLAYED_BYTES = 32, 64 << 30
 def planted_faults(judgements: Iterable[NodeVerdict], record: RunRecord) -> Edits:
     edits: dict[str, Callable[[Value], Value]] = {}
     for done in judgements:
-        edits |= {
-            wrong.tensor: partial(_planted, wrong.got, wrong.expected, wrong.wrong)
-            for wrong in (*done.mismatches, *done.fallout)
-        }
+        for wrong in (*done.mismatches, *done.fallout):
+            edits[wrong.tensor] = partial(_planted, wrong.got, wrong.expected, wrong.wrong)
         seen = record.with_values(done.evidence)
         edits |= {name: partial(_planted, got, seen.value(name), True) for name, got in done.together.items()}
     return edits
@@ -65,16 +63,13 @@ def replay_faults(cpu_run: RunRecord, reference: Reference, edits: Edits) -> tup
 
 
 def impacts_of(outputs: Mapping[str, Value], cpu_run: RunRecord) -> dict[str, float]:
-    """For every output of the model, given those that have changed."""
+    """The error of every model output, given the values of those that changed."""
     changed = {name: error_of(value, cpu_run.value(name)) for name, value in outputs.items() if cpu_run.has(name)}
     return dict.fromkeys(cpu_run.graph.outputs, 0.0) | changed
 
 
 def outputs_reached(record: RunRecord, nodes: Iterable[Node]) -> list[str]:
-    reached = {name for node in nodes for name in node.outputs if name}
-    for step in record.steps if reached else ():
-        if not reached.isdisjoint(step.node.reads):
-            reached.update(filter(None, step.node.outputs))
+    reached = downstream(record.steps, nodes)
     return [name for name in record.graph.outputs if name in reached]
 
 
@@ -85,22 +80,15 @@ def measure_impacts(
     reference: Reference,
     with_faults: Mapping[str, Value],
 ) -> None:
-    """Give each culprit that lacks them its impacts, and a line on them.
-
-    `with_faults` holds the outputs that all wrong nodes together change.
-    """
+    """Measure each culprit not yet measured. `with_faults` holds the outputs that all wrong nodes together change."""
     due = [done for done in judgements if done.verdict in CULPRITS and not done.impacts]
     for done in due:
         if done.verdict == "error":  # the model gives no outputs
             done.impacts = impacts_of(dict.fromkeys(outputs_reached(record, [done.step.node])), cpu_run)
     due = _by_priority([done for done in due if done.verdict == "mismatch"])
     if len(due) > _MAX_REPLAYS:
-        work = sum(
-            getattr(cpu_run.value(name), "nbytes", 0)
-            for s in cpu_run.steps
-            for name in s.node.reads
-            if cpu_run.has(name)
-        )
+        reads = (name for step in cpu_run.steps for name in step.node.reads if cpu_run.has(name))
+        work = sum(getattr(cpu_run.value(name), "nbytes", 0) for name in reads)
         due = due[: max(_MAX_REPLAYS, _MAX_REPLAYED_BYTES // max(work, 1))]
 
     def alone(done: NodeVerdict) -> dict[str, float]:
@@ -120,7 +108,7 @@ def measure_impacts(
 
 
 def _by_priority(culprits: Sequence[NodeVerdict]) -> list[NodeVerdict]:
-    """The worst of each like kind first, then the second worst of each, and so on."""
+    """The worst of each group of similar culprits first, then the second worst of each, and so on."""
     kinds: dict[Hashable, list[NodeVerdict]] = {}
     for done in sorted(culprits, key=lambda done: -math.inf if math.isnan(done.own_error) else -done.own_error):
         kinds.setdefault(done.likeness, []).append(done)

@@ -1,4 +1,4 @@
-"""Tells a node that is wrong from one that only makes something else of another node's NaNs and infinities."""
+"""Recognizes mismatches caused by upstream NaN or Inf."""
 
 from collections.abc import Mapping, Sequence
 
@@ -20,25 +20,25 @@ def is_caused_by_nonfinite_inputs(
     reference: Reference,
 ) -> bool:
     """Whether each wrong element depends on an input element that is not finite, but is in the `healthy` tensors."""
-    mended, blanked, has_nonfinite_cause = list(inputs), list(inputs), False
+    repaired, blanked, has_nonfinite_cause = list(inputs), list(inputs), False
     for at, (name, value) in enumerate(zip(node.reads, inputs, strict=True)):
         right: Value = healthy.get(name)
         if is_float(value) and is_float(right) and right.shape == value.shape and not is_finite(value):
-            spoilt = ~np.isfinite(value) & np.isfinite(right)
+            corrupted = ~np.isfinite(value) & np.isfinite(right)
             largest = value.dtype.type(limits(value.dtype)[2])
-            mended[at] = np.where(spoilt, np.clip(right, -largest, largest), value).astype(value.dtype)
-            blanked[at] = np.where(spoilt, np.nan, value).astype(value.dtype)  # since Sigmoid(20) is Sigmoid(inf)
-            has_nonfinite_cause |= bool(spoilt.any())
+            repaired[at] = np.where(corrupted, np.clip(right, -largest, largest), value).astype(value.dtype)
+            blanked[at] = np.where(corrupted, np.nan, value).astype(value.dtype)  # since Sigmoid(20) is Sigmoid(inf)
+            has_nonfinite_cause |= bool(corrupted.any())
     if not has_nonfinite_cause:
         return False
     try:
-        probes = [dict(zip(node.outputs, reference.execute(node, given), strict=True)) for given in (mended, blanked)]
+        probes = [dict(zip(node.outputs, reference.execute(node, given), strict=True)) for given in (repaired, blanked)]
     except (InvalidNode, Unsupported):
         return False
-    return all(_is_moved(mismatch, [probe[mismatch.tensor] for probe in probes]) for mismatch in mismatches)
+    return all(_is_affected(mismatch, [probe[mismatch.tensor] for probe in probes]) for mismatch in mismatches)
 
 
-def _is_moved(mismatch: Mismatch, others: Sequence[Value]) -> bool:
+def _is_affected(mismatch: Mismatch, others: Sequence[Value]) -> bool:
     expected = mismatch.expected
     if mismatch.wrong is None or any(describe(other) != describe(expected) for other in others):
         return False

@@ -18,7 +18,7 @@ _MAX_OP_TYPES = 4
 def precision_note(
     judgements: Sequence[NodeVerdict], record: RunRecord, right: Mapping[str, Value], switch: str
 ) -> list[str]:
-    """`right` holds the outputs of a CPU run with the same faults, and `switch` the provider's way to float32."""
+    """`right` holds the outputs of a CPU run with the same faults. `switch` is the provider's option for float32."""
     groups: dict[tuple[str, str], list[str]] = {}
     for done in (done for done in judgements if done.lowerings):
         groups.setdefault((_how(done.lowerings), _remedy(done, switch)), []).append(done.step.node.op_type)
@@ -37,11 +37,8 @@ def _how(lowerings: Sequence[Lowering]) -> str:
     first = lowerings[0]
     if first == Lowering.HALF_ACCUMULATOR:
         return "with a half-precision accumulator"
-    return (
-        "with int8 activations"
-        if first.number_format == "int8"
-        else f"in {first.number_format.replace('tf32', 'TF32')}"
-    )
+    name = first.number_format
+    return "with int8 activations" if name == "int8" else f"in {name.replace('tf32', 'TF32')}"
 
 
 def _remedy(done: NodeVerdict, switch: str) -> str:

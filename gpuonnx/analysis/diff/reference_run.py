@@ -1,10 +1,11 @@
-"""The CPU's run from the same feeds, which follows the provider's a step at a time."""
+"""The reference run: the CPU alone on the same feeds, kept in step with the provider's run."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
 
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.recompute import LocalCheck
+from gpuonnx.analysis.numerics.replay import by_output
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Value, same
@@ -17,10 +18,8 @@ def advance(
 ) -> bool:
     """Returns whether the CPU computed the node from the reference run's own tensors."""
     node = step.node
-    reference_step = NodeRecord(
-        node, "host" if step.placement == "host" else "cpu", reached=all(map(cpu_run.has, node.reads))
-    )
-    reference_step.replaced_reads = step.replaced_reads
+    reference_step = NodeRecord(node, "host" if step.placement == "host" else "cpu", replaced_reads=step.replaced_reads)
+    reference_step.reached = all(map(cpu_run.has, node.reads))
     cpu_run.steps.append(reference_step)
     results = None
     if step.cpu_rejects and step.placement == "host" and node.bodies:
@@ -35,10 +34,10 @@ def advance(
     if results is None:  # adopting the provider's result keeps the nodes after it comparable
         cpu_run.tensors.update({name: record.tensors[name] for name in node.outputs if name in record.tensors})
         return False
-    cpu_run.tensors.update({name: value for name, value in zip(node.outputs, results, strict=True) if name})
+    cpu_run.tensors.update(by_output(node, results))
     return True
 
 
 def total_error(pairs: Sequence[tuple[Value, Value]]) -> float:
-    """Of the provider's outputs, each with the reference run's."""
+    """The largest relative error among pairs of the provider's output and the reference run's."""
     return max((relative_error(got, want) for got, want in pairs), default=float("nan"))

@@ -13,16 +13,16 @@ _MAX_THREADS = 6  # more would only wait for the reference run, which is one cha
 
 
 class Threads:
-    """A pool that keeps its order for each CPU run, and one that does not. Their threads start when first needed."""
+    """An in-order pool for each of the two CPU runs, and a parallel pool. Threads start when first needed."""
 
     def __init__(self) -> None:
-        self.ordered = ThreadPoolExecutor(1, "gpuonnx-pure")
-        self.wide = ThreadPoolExecutor(1, "gpuonnx-float32")
+        self.ordered = ThreadPoolExecutor(1, "gpuonnx-reference")
+        self.float32 = ThreadPoolExecutor(1, "gpuonnx-float32")
         self.unordered = ThreadPoolExecutor(min(cores(), _MAX_THREADS), "gpuonnx-check")
 
     def close(self) -> None:
         """Drop what has not started, and wait for the rest."""
-        for pool in (self.ordered, self.wide, self.unordered):  # in this order: the first gives work to the last
+        for pool in (self.ordered, self.float32, self.unordered):  # in this order: the first gives work to the last
             pool.shutdown(cancel_futures=True)
 
 

@@ -21,7 +21,7 @@ class NodeVerdict:
     verdict: Verdict = "unchecked"
     reason: str = ""  # why it did not run on the GPU, or was not checked
     message: str = ""  # a culprit's
-    cause: Cause | None = None  # a culprit's; or HOST_MEMORY or REPLACEMENT, for a node that they kept unchecked
+    cause: Cause | None = None  # a culprit's; or HOST_MEMORY or REPLACEMENT, for a node left unchecked by those
     failure: Failure | None = None  # the provider's, on the node or on its group
     own_error: float = float("nan")
     total_error: float = float("nan")
@@ -29,7 +29,7 @@ class NodeVerdict:
     computed_in: str = ""  # the number format that it was judged in
     lowerings: tuple[Lowering, ...] = ()  # where that is less precise than its type
     mismatches: Sequence[Mismatch] = ()
-    fallout: Sequence[Mismatch] = ()  # those of later nodes that were excused, since it fed them NaN or Inf
+    fallout: Sequence[Mismatch] = ()  # mismatches of later nodes, excused because it fed them NaN or Inf
     impacts: Mapping[str, float] = field(default_factory=dict)  # each output's error from this culprit alone
     path: tuple[str, ...] = ()  # of an unstable node: the nodes from the one that rounded to itself
     earlier_feeds: Sequence[Mapping[str, Value]] = ()  # of the earlier runs that set up its fault
@@ -37,7 +37,7 @@ class NodeVerdict:
     group: tuple[str, ...] = ()  # the nodes that fail only together, of which this is one
     together: Mapping[str, Value] = field(default_factory=dict)  # the wrong tensor of that group, run as one
     wrong_together: Mapping[str, Array] = field(default_factory=dict)  # its elements that are beyond their bound
-    evidence: Mapping[str, Value] = field(default_factory=dict)  # the tensors that it met, where the run's differ
+    evidence: Mapping[str, Value] = field(default_factory=dict)  # the tensors that it saw, where the record's differ
     is_adopted: bool = False  # whether the reference run had to take the provider's result
     has_nonfinite_cause: bool = False  # whether it differs from the CPU only where a culprit fed it NaN or Inf
     is_vacuous: bool = False  # whether it had only empty or all-NaN tensors to be compared on
@@ -67,7 +67,7 @@ class NodeVerdict:
 
 
 def ranked(judgements: Iterable[NodeVerdict]) -> list[list[NodeVerdict]]:
-    """The culprits in groups of like ones. The most harmful lead, and equally harmful ones keep their order."""
+    """The culprits in groups of similar ones. The most harmful lead, and equally harmful ones keep their order."""
     groups: dict[Hashable, list[NodeVerdict]] = {}
     culprits = [done for done in judgements if done.verdict in CULPRITS]
     # One that was not measured may do harm, so it comes before those that do none.

@@ -1,8 +1,8 @@
-"""Runs groups of a model's nodes together, optimized, and finds the smallest that goes wrong."""
+"""Narrows down a fault of the whole model: to the smallest group of nodes, or to the earlier run that set it up."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -18,6 +18,7 @@ from gpuonnx.graph.extract import embeddable, external_weights, sub_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value, describe, is_beyond_numpy, is_float, type_key
 from gpuonnx.runtime.provider.abilities import RunsWholeModels
+from gpuonnx.runtime.provider.history import PastRun
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import NodeRecord, RunRecord
 
@@ -31,7 +32,7 @@ class Symptom:
     got: Value = None
     error: float = 0.0
     bound_ratio: float = 0.0
-    wrong: Array | None = None  # the elements beyond their bound, where they can be told
+    wrong: Array | None = None  # the elements beyond their bound, where that is known
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,17 +61,17 @@ class Group:
         weights = embeddable({name: value for name, value in self._given.items() if self.record.is_constant(name)})
         return {name: value for name, value in self._given.items() if name not in weights}
 
-    def model(self, apart: Collection[str] = ()) -> bytes:
+    def model(self, external: Collection[str] = ()) -> bytes:
         constants, declared = self._given.keys() - self.feeds.keys(), self.record.graph.declared
-        built = sub_model(self.nodes, self._given, constants, self.outputs, declared, self.opsets, apart)
+        built = sub_model(self.nodes, self._given, constants, self.outputs, declared, self.opsets, external)
         return built.SerializeToString()
 
     def symptom(self, runner: RunsWholeModels, optimization: str | None = None) -> Symptom | None:
-        if not self.outputs or not can_cross(self.record, [*self.feeds, *self.outputs]):
+        if not self.outputs or not can_pass(self.record, [*self.feeds, *self.outputs]):
             return None
-        apart = external_weights({name: value for name, value in self._given.items() if name not in self.feeds})
+        external = external_weights({name: value for name, value in self._given.items() if name not in self.feeds})
         try:
-            results = runner.run_model(self.model(apart), self.feeds, optimization or runner.optimization, apart)
+            results = runner.run_model(self.model(external), self.feeds, optimization or runner.optimization, external)
         except ProviderError as error:
             return Symptom(failure=error.failure)
         return self.wrong(dict(zip(self.outputs, results, strict=True)))
@@ -103,7 +104,7 @@ class Group:
         return SubgraphCheck(replace(self.record, steps=steps), self.outputs, self.reference, self.tolerance)
 
 
-def can_cross(record: RunRecord, names: Sequence[str]) -> bool:
+def can_pass(record: RunRecord, names: Sequence[str]) -> bool:
     """Whether onnxruntime's Python API can take and give these tensors."""
     return not any(is_beyond_numpy(type_key(record.tensors.get(name))) for name in names)
 
@@ -130,3 +131,36 @@ def smallest(group: Group, symptom: Symptom, runner: RunsWholeModels) -> tuple[G
 
     minimize(group.nodes, still_fails)
     return found[-1]
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """A fault that an earlier run left in a reused session, and that a new session does not have."""
+
+    symptom: Symptom
+    setup: Sequence[PastRun]  # what a new session must run first to show it; empty if that was not found
+
+    @property
+    def explanation(self) -> str:
+        if not self.setup:
+            return "Which earlier run set it up is unknown: it does not show after those that were kept."
+        if len(self.setup) > 1:
+            return f"It shows after {len(self.setup)} earlier runs, from {self.setup[0].label}, but not after just one."
+        return f"It was set up by {self.setup[0].label}: a new session that runs that first shows it too."
+
+
+def find_setup(
+    history: Sequence[PastRun],
+    feeds: Mapping[str, Value],
+    symptom_after: Callable[[Sequence[Mapping[str, Value]]], Symptom | None],
+) -> EarlierRun | None:
+    """Try each earlier run alone, the latest first; then the feeds that showed the fault; then all in order.
+
+    `symptom_after` runs the given feeds in a new session, and then those that showed the fault.
+    """
+    others = [past for past in history if not past.has(feeds)]
+    alone = [[past] for past in (*reversed(others), PastRun("a run on these same inputs", feeds))]
+    for setup in [*alone, *([others] if len(others) > 1 else [])]:
+        if symptom := symptom_after([past.feeds for past in setup]):
+            return EarlierRun(symptom, setup)
+    return None

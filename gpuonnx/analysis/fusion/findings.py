@@ -3,67 +3,71 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
-from gpuonnx.analysis.fusion.bisect import Group, Symptom
-from gpuonnx.analysis.fusion.earlier_run import EarlierRun
+from gpuonnx.analysis.fusion.bisect import EarlierRun, Group, Symptom
 from gpuonnx.analysis.numerics.messages import number
 from gpuonnx.analysis.numerics.metrics import furthest, is_numeric
 from gpuonnx.errors import Cause
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.text import count, listing, shape_text
 
+Verdicts = Mapping[str, NodeVerdict]  # by node name
+_CPU_REJECTS = "onnxruntime's CPU provider refuses it too, so the model is at fault, not the provider."
+
 
 def report_group(
     group: Group,
     symptom: Symptom,
-    judgements: Mapping[str, NodeVerdict],
+    judgements: Verdicts,
     clean_level: str | None,
     cpu_rejects: bool,
     operators: Sequence[str] | None,
-    is_whole: bool,
 ) -> None:
     """`operators` are what the optimizer made of the group."""
-    names, what = _data_nodes(group, judgements), _what(symptom, group)
-    if is_whole:
-        lines = [f"The whole model {what}", "No node is at fault alone, and no smaller group shows it."]
-    else:
-        subject = f"The group of {count(len(names), 'node')} {listing(names, most=12)}"
-        lines = [f"{subject} shows no fault node by node, but run as one model it {what}"]
-    if cpu_rejects:
-        lines.append("onnxruntime's CPU provider refuses it too, so the model is at fault, not the provider.")
-    else:
-        lines += [] if is_whole else [_fusion(operators)]
-        level = f"The highest optimization level that is clean is {clean_level!r}."
-        lines.append(level if clean_level else "No optimization level is clean.")
-    judgement = _blame(names, symptom, judgements, _cause(symptom, cpu_rejects, is_whole and not clean_level), lines)
-    judgement.cpu_rejects, carrier = cpu_rejects, judgement.step.node.name
-    for member in (judgements[name] for name in names if name != carrier and not is_whole):
+    names = _data_nodes(group, judgements)
+    subject = f"The group of {count(len(names), 'node')} {listing(names, most=12)}"
+    lines = [f"{subject} shows no fault node by node, but run as one model it {_what(symptom, group)}"]
+    lines += [_CPU_REJECTS] if cpu_rejects else [_fusion(operators), _clean_level(clean_level)]
+    blamed = _blame(group, symptom, judgements, _cause(symptom, cpu_rejects, False), lines)
+    blamed.cpu_rejects, carrier = cpu_rejects, blamed.step.node.name
+    for member in (judgements[name] for name in names if name != carrier):
         member.reason = "; ".join(filter(None, [member.reason, f"in the group that fails at {carrier!r}"]))
 
 
-def report_earlier_run(group: Group, found: EarlierRun, judgements: Mapping[str, NodeVerdict]) -> None:
+def report_whole(group: Group, symptom: Symptom, judgements: Verdicts, clean: str | None, cpu_rejects: bool) -> None:
+    lines = [f"The whole model {_what(symptom, group)}", "No node is at fault alone, and no smaller group shows it."]
+    lines.append(_CPU_REJECTS if cpu_rejects else _clean_level(clean))
+    _blame(group, symptom, judgements, _cause(symptom, cpu_rejects, not clean), lines).cpu_rejects = cpu_rejects
+
+
+def _clean_level(level: str | None) -> str:
+    return f"The highest optimization level that is clean is {level!r}." if level else "No optimization level is clean."
+
+
+def report_earlier_run(group: Group, found: EarlierRun, judgements: Verdicts) -> None:
     lines = [
         f"In a session that an earlier run has used, the whole model {_what(found.symptom, group)}",
         f"A new session gets these inputs right, at the same optimization level. {found.explanation}",
     ]
-    judgement = _blame(_data_nodes(group, judgements), found.symptom, judgements, Cause.EARLIER_RUN, lines)
+    judgement = _blame(group, found.symptom, judgements, Cause.EARLIER_RUN, lines)
     judgement.earlier_feeds = [past.feeds for past in found.setup]
 
 
-def report_intermittent(group: Group, symptom: Symptom, judgements: Mapping[str, NodeVerdict]) -> None:
+def report_intermittent(group: Group, symptom: Symptom, judgements: Verdicts) -> None:
     lines = [
         f"In one run, the whole model {_what(symptom, group)}",
         "A new session at the same optimization level does not show it, which points to a race or to unset memory.",
     ]
-    _blame(_data_nodes(group, judgements), symptom, judgements, _cause(symptom, False, True), lines)
+    _blame(group, symptom, judgements, _cause(symptom, False, True), lines)
 
 
-def report_unexplained(group: Group, symptom: Symptom, judgements: Mapping[str, NodeVerdict]) -> NodeVerdict:
+def report_unexplained(group: Group, symptom: Symptom, judgements: Verdicts) -> NodeVerdict:
     lines = [f"The whole model {_what(symptom, group)}", "Neither a culprit nor rounding explains that much."]
-    return _blame(_data_nodes(group, judgements), symptom, judgements, Cause.VALUES, lines)
+    return _blame(group, symptom, judgements, Cause.VALUES, lines)
 
 
-def _data_nodes(group: Group, judgements: Mapping[str, NodeVerdict]) -> list[str]:
+def _data_nodes(group: Group, judgements: Verdicts) -> list[str]:
     data = [node for node in group.nodes if node.bodies or judgements[node.name].step.placement != "host"]
     return [node.name for node in data or group.nodes]
 
@@ -72,10 +76,9 @@ def _what(symptom: Symptom, group: Group) -> str:
     return f"fails: {symptom.failure}" if symptom.failure else f"is wrong: {_difference(symptom, group)}"
 
 
-def _blame(
-    names: Sequence[str], symptom: Symptom, judgements: Mapping[str, NodeVerdict], cause: Cause, lines: Sequence[str]
-) -> NodeVerdict:
+def _blame(group: Group, symptom: Symptom, judgements: Verdicts, cause: Cause, lines: Sequence[str]) -> NodeVerdict:
     """The finding goes to the node that the provider's error points to, or else to the last that has none yet."""
+    names = _data_nodes(group, judgements)
     named, remark = _named_in_error(symptom.failure.node if symptom.failure else "", names, judgements)
     free = [name for name in names if judgements[name].verdict not in CULPRITS]
     judgement = judgements[named if named in free else (free or names)[-1]]
@@ -89,8 +92,8 @@ def _blame(
     return judgement
 
 
-def _named_in_error(named: str, names: Sequence[str], judgements: Mapping[str, NodeVerdict]) -> tuple[str, str]:
-    """The node of the group that stands for the one in onnxruntime's error, and a sentence that says so."""
+def _named_in_error(named: str, names: Sequence[str], judgements: Verdicts) -> tuple[str, str]:
+    """The node of the group that onnxruntime's error refers to, and a sentence that says so."""
     if named in names:
         return named, f"onnxruntime's error names the node {named!r}."
     on_cpu = [name for name in names if judgements[name].step.placement == "cpu"]
@@ -124,3 +127,20 @@ def _fusion(operators: Sequence[str] | None) -> str:
         return "What onnxruntime makes of these nodes cannot be read."
     made = ", ".join(name if n == 1 else f"{n} × {name}" for name, n in Counter(operators).items())
     return f"onnxruntime makes them into: {made or 'a constant'}."
+
+
+def adopt_group_findings(judge: Judge, unaltered: Judge) -> None:
+    """Copy the findings on groups from a second run without patches or replacements, which would cut fusions."""
+    record, others = unaltered.record, []
+    for found in unaltered.culprits:
+        done = judge.by_name.get(found.step.node.name)
+        if done and found.group and done.verdict not in CULPRITS:
+            nodes = (unaltered.by_name[member].step.node for member in found.group)
+            used = (name for node in nodes for name in node.reads + node.outputs)
+            evidence = {name: record.value(name) for name in (*record.feeds, *used) if name and record.has(name)}
+            vars(done).update(vars(found), step=done.step, evidence=evidence)
+            done.message += "\nThis was found in a second run, in which nothing was patched or replaced."
+        elif not (done and done.verdict in CULPRITS):
+            others.append(found.step.node.name)
+    note = "The whole model and its fusions were checked in a second run, in which nothing was patched or replaced."
+    judge.record.notes.append(f"{note} That run also has a culprit at {listing(others)}." if others else note)

@@ -1,4 +1,4 @@
-"""Faults that hide when they are observed: running node by node removes every fusion."""
+"""Finds faults that show only in the whole model, since running node by node removes every fusion."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,23 +8,22 @@ import numpy as np
 
 from gpuonnx.analysis.diff.impact import FAIR_SHARE, outputs_reached
 from gpuonnx.analysis.diff.judge import Judge
-from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
-from gpuonnx.analysis.fusion.bisect import Group, Symptom, can_cross, owned_steps, smallest
-from gpuonnx.analysis.fusion.earlier_run import EarlierRun, find_setup
-from gpuonnx.analysis.fusion.findings import report_earlier_run, report_group, report_intermittent
-from gpuonnx.analysis.numerics.compare import Tolerance
+from gpuonnx.analysis.diff.verdict import NodeVerdict
+from gpuonnx.analysis.fusion.bisect import EarlierRun, Group, Symptom, can_pass, find_setup, owned_steps, smallest
+from gpuonnx.analysis.fusion.findings import report_earlier_run, report_group, report_intermittent, report_whole
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.output_error import FAR, error_of
 from gpuonnx.analysis.numerics.perturbation import excess
-from gpuonnx.errors import Cause, Failure, ProviderError
+from gpuonnx.analysis.numerics.precision.probing import allowed
+from gpuonnx.analysis.numerics.recompute import check_node
+from gpuonnx.errors import Cause, Error, Failure, ProviderError
 from gpuonnx.graph.graph import leading_to
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, RunsWholeModels
+from gpuonnx.runtime.provider.base import compute_on
 from gpuonnx.runtime.provider.history import PastRun
-from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import RunRecord
 
 _MAX_GROUPS = 16
 _MAX_PLAIN_ERROR, _MAX_PLAIN_LOWERED_ERROR = 1e-4, 1e-2
@@ -32,53 +31,90 @@ _MAX_PLAIN_ERROR, _MAX_PLAIN_LOWERED_ERROR = 1e-4, 1e-2
 Results = dict[str, Value] | Symptom  # the outputs by name, or the failure
 
 
-class WholeModelCheck:
-    """Holds the provider's run of the whole model against a finished node-by-node run."""
+def check_whole_model(
+    provider: RunsWholeModels, judge: Judge, is_altered: bool, probe: Callable[[], None]
+) -> Mapping[str, Value]:
+    """Repeat the wrong nodes and run the whole model. Returns its outputs, if they are comparable with this run's."""
+    record, own = judge.record, [done for done in judge.judgements if not done.step.patched]  # a patch is no fault
+    whole_outputs: Mapping[str, Value] = {}
+    with np.errstate(all="ignore"):
+        for judgement in (done for done in own if done.mismatches):
+            _repeat(provider, judgement, judge)
+        if any(step.cause == Cause.LIMIT for step in record.steps):
+            record.notes.append("The whole model was not run, since a node of it is beyond a limit.")
+        elif any(done.cause == Cause.HOST_MEMORY for done in judge.judgements):
+            record.notes.append("The whole model was not run, since this machine is out of memory.")
+        else:
+            whole_outputs = _WholeModelCheck(judge, provider, is_altered, probe).run()
+    explained = {done.failure for done in own}
+    unexplained = [cause for cause in provider.incidents if cause not in explained]
+    record.notes += [f"onnxruntime failed once, but not again in a new process: {cause}" for cause in unexplained]
+    provider.incidents.clear()
+    return whole_outputs
 
-    def __init__(
-        self,
-        record: RunRecord,
-        judge: Judge,
-        reference: Reference,
-        tolerance: Tolerance,
-        runner: RunsWholeModels,
-        is_altered: bool,
-        probe: Callable[[], None],
-    ) -> None:
+
+def _repeat(provider: RunsWholeModels, judgement: NodeVerdict, judge: Judge) -> None:
+    """Run a wrong node again in a new session, to find a race or a fault left by an earlier run."""
+    node, record = judgement.step.node, judge.record.with_values(judgement.evidence)
+    first_user = provider.first_users.get(node.name)  # the run and the node that used its session before
+    inputs = [record.value(name) for name in node.reads]
+    try:
+        with provider.in_new_sessions():
+            again = compute_on(provider, record.is_constant, node, inputs)
+    except Error as error:
+        judgement.message += f"\nA repeat on the same inputs fails: {error}"
+        return
+    gap = max(relative_error(value, record.value(name)) for name, value in zip(node.outputs, again, strict=True))
+    if not gap:
+        return
+    lowerings = allowed(node, inputs, record.probed)
+    check = check_node(node, inputs, again, judge.reference, judge.tolerance, False, lowerings)
+    if first_user and check.comparison and not check.comparison.mismatches:
+        label, other = first_user
+        judgement.cause = Cause.EARLIER_RUN
+        judgement.earlier_feeds = [past.feeds for past in provider.history.runs if past.label == label]
+        judgement.message += (
+            "\nA new session gets it right, so an earlier run left this fault in the session that was kept. "
+            f"That was first used by {other!r} in {label}."
+        )
+    else:
+        judgement.message += f"\nA repeat on the same inputs disagrees with this result, by up to {gap:.2g}."
+
+
+class _WholeModelCheck:
+    """Compares the provider's run of the whole model with a finished node-by-node run."""
+
+    def __init__(self, judge: Judge, runner: RunsWholeModels, is_altered: bool, probe: Callable[[], None]) -> None:
         """`is_altered` if the user patched or replaced a tensor. `probe` completes `record.probed`."""
-        self._judge, self._probe = judge, probe
-        self._feeds = record.feeds
-        self._record = record
-        self._runner = runner
-        self._is_altered = is_altered
-        self._judgements = {judgement.step.node.name: judgement for judgement in judge.judgements}
-        self._culprits = [judgement for judgement in judge.judgements if judgement.verdict in CULPRITS]
-        self._is_explained = False  # whether the whole model has its finding, though a new session is clean
-        self._by_node = Group(record.graph.nodes, record, reference, tolerance)
+        self._judge, self._runner, self._is_altered, self._probe = judge, runner, is_altered, probe
+        self._record, self._feeds, self._judgements = judge.record, judge.record.feeds, judge.by_name
+        self._culprits = judge.culprits  # those found node by node
+        self._by_node = Group(judge.record.graph.nodes, judge.record, judge.reference, judge.tolerance)
         self._on_cpu = replace(self._by_node, record=judge.cpu_run)
         self._is_comparable = not is_altered and all(j.step.reached and not j.is_adopted for j in judge.judgements)
 
     def run(self) -> Mapping[str, Value]:
-        """Adds findings and notes. Returns the whole model's outputs, if they stand for this run's."""
+        """Adds findings and notes. Returns the whole model's outputs, if they are comparable with this run's."""
         record, graph = self._record, self._record.graph
         rest = replace(self._by_node, nodes=self._repeatable_nodes())
-        if not can_cross(record, [*(given.name for given in graph.inputs), *graph.outputs]):
+        if not can_pass(record, [*(given.name for given in graph.inputs), *graph.outputs]):
             record.notes.append("The whole model was not run: onnxruntime's Python API cannot pass its types.")
             self._report_groups(rest)
             return {}
         history, incidents = list(self._runner.history.runs), len(self._runner.incidents)
         results, again = self._run_whole(), self._run_whole()  # twice, since a race may lose only sometimes
         self._note_disagreement(results, again)
-        if not (kept := self._deviation(results)) and (kept := self._deviation(again)):
+        if not (symptom := self._deviation(results)) and (symptom := self._deviation(again)):
             results = again
-        shipped, has_failed = results, len(self._runner.incidents) > incidents
-        if (kept or has_failed) and self._report_kept_session(kept, again, history):
-            results, self._is_explained = self._run_whole(self._runner.optimization), True
-        # A culprit may well be why the whole model is off.
-        whole = None if self._is_explained or (self._culprits and not isinstance(results, Symptom)) else kept
-        self._explain(whole, results, rest)
+        has_failed = len(self._runner.incidents) > incidents
+        if (symptom or has_failed) and self._report_kept_session(symptom, again, history):
+            self._explain(None, self._run_whole(self._runner.optimization), rest, has_finding=True)
+        elif self._culprits and not isinstance(results, Symptom):  # a culprit may well be why the outputs are off
+            self._explain(None, results, rest)
+        else:
+            self._explain(symptom, results, rest)
         is_pinned = any(step.is_pinned for step in record.steps)
-        return {} if isinstance(shipped, Symptom) or is_pinned or not self._is_comparable else shipped
+        return {} if isinstance(results, Symptom) or is_pinned or not self._is_comparable else results
 
     def _report_kept_session(self, kept: Symptom | None, again: Results, history: Sequence[PastRun]) -> bool:
         """Report a fault that a new session lacks. `kept` is None for a failure that a new process did not repeat."""
@@ -97,49 +133,47 @@ class WholeModelCheck:
             report_intermittent(self._leading_to(kept.tensor), kept, self._judgements)
         return bool(found or (kept and not self._culprits))
 
-    def _explain(self, whole: Symptom | None, results: Results, rest: Group) -> None:
-        record, graph = self._record, self._record.graph
-        is_refused = bool(whole and whole.failure and self._runner.cpu_rejection())
+    def _explain(self, whole: Symptom | None, results: Results, rest: Group, has_finding: bool = False) -> None:
+        """Search for failing groups, and say of each culprit whether the whole model shows it."""
+        failure = whole.failure if whole else None
+        is_refused = bool(failure and self._runner.cpu_rejection())
         if is_refused:  # an opset that is too new must not make every group fail
-            opsets = [oldest_equal_opset(node) for node in graph.all_nodes() if not node.domain]
+            opsets = [oldest_equal_opset(node) for node in self._record.graph.all_nodes() if not node.domain]
             rest = replace(rest, opsets={"": max(opsets)} if opsets else {})
-        is_partial = len(rest.nodes) < sum(node.operator != "Constant" for node in graph.nodes)
-        found_any = bool(whole or is_partial or self._is_altered) and self._report_groups(rest)
+        is_partial = len(rest.nodes) < sum(node.operator != "Constant" for node in self._record.graph.nodes)
+        if whole or is_partial or self._is_altered:
+            has_finding |= self._report_groups(rest)
         self._judge.add_impacts()
 
         for judgement in self._culprits:
             if not judgement.cpu_rejects and not self._is_altered:
                 judgement.message += f"\n{self._whether_shown(judgement, results)}"
-        is_unloadable = bool(whole and whole.failure and is_refused and whole.failure.while_loading)
-        if whole and whole.failure and is_unloadable:  # that is the file's fault, or onnxruntime's age, and no node's
-            record.notes.append(
+        if failure and is_refused and failure.while_loading:  # the file is at fault, or onnxruntime is too old
+            self._record.notes.append(
                 "onnxruntime cannot load the whole model, even on the CPU, so fusions were checked on a copy "
-                f"that was rebuilt from its nodes: {whole.failure.detail}"
+                f"that was rebuilt from its nodes: {failure.detail}"
             )
-        if found_any or self._culprits or is_unloadable or self._is_explained:
-            return
+        elif not (has_finding or self._culprits):
+            self._report_without_culprit(whole, results, is_refused)
+
+    def _report_without_culprit(self, whole: Symptom | None, results: Results, is_refused: bool) -> None:
         if not whole:
-            record.notes += [] if self._is_altered else [self._agreement(results)]
+            self._record.notes += [] if self._is_altered else [self._agreement(results)]
         elif any(judgement.step.is_pinned for judgement in self._judgements.values()):
             what = f"fails: {whole.failure}" if whole.failure else f"is off by {whole.error:.2g}."
-            record.notes.append(f"The whole model, where on_cpu has no effect, {what}")
+            self._record.notes.append(f"The whole model, where on_cpu has no effect, {what}")
         else:
-            group = self._leading_to(whole.tensor)
             clean = next((level for level in self._lower_levels() if not self._deviation(self._run_whole(level))), None)
-            report_group(group, whole, self._judgements, clean, cpu_rejects=is_refused, operators=None, is_whole=True)
+            report_whole(self._leading_to(whole.tensor), whole, self._judgements, clean, is_refused)
 
     def _repeatable_nodes(self) -> list[Node]:
-        """The others' results cannot be had again, so groups get them from the record."""
-        grouped = {name for done in self._culprits for name in done.group}
-        apart = {
-            owner
-            for owner, step in owned_steps(self._record)
-            if step.patched
-            or step.originals
-            or owner.name in grouped
-            or not self._judgements[step.node.name].is_repeatable
-        }
-        return [node for node in self._record.graph.nodes if node not in apart and node.operator != "Constant"]
+        """The nodes that should give their recorded results again. Groups read the others' from the record."""
+        grouped, excluded = {name for done in self._culprits for name in done.group}, set()
+        for owner, step in owned_steps(self._record):
+            is_altered = step.patched or step.originals
+            if is_altered or owner.name in grouped or not self._judgements[step.node.name].is_repeatable:
+                excluded.add(owner)
+        return [node for node in self._record.graph.nodes if node not in excluded and node.operator != "Constant"]
 
     def _run_whole(self, optimization: str | None = None) -> Results:
         return self._results(lambda: self._runner.run_original(self._feeds, optimization))
@@ -155,14 +189,14 @@ class WholeModelCheck:
             return results
         if not self._is_comparable:
             return None
-        doubtful = {name: got for name, got in results.items() if not self._is_plain(name, got)}
+        doubtful = {name: got for name, got in results.items() if not self._is_clearly_right(name, got)}
         if doubtful:
             self._probe()
         # Fused, nodes may keep a precision that they lose alone. To agree with the CPU is no fault.
         symptoms = (self._by_node.wrong({name: got}) for name, got in doubtful.items())
         return next((found for found in symptoms if found and self._on_cpu.wrong({found.tensor: found.got})), None)
 
-    def _is_plain(self, name: str, got: Value) -> bool:
+    def _is_clearly_right(self, name: str, got: Value) -> bool:
         """Whether it is as close as the reference run is, so that no perturbed runs are needed."""
         want, cpu_run = self._record.value(name), self._on_cpu.record.value(name)
         if same(got, want):
@@ -170,10 +204,8 @@ class WholeModelCheck:
         if self._by_node.tolerance or getattr(want, "dtype", None) != np.float32:
             return False
         is_lowered = any(done.lowerings for done in self._judgements.values())
-        return (
-            relative_error(got, want) <= (_MAX_PLAIN_LOWERED_ERROR if is_lowered else _MAX_PLAIN_ERROR)
-            and excess(got, want, [cpu_run]) <= 1
-        )
+        limit = _MAX_PLAIN_LOWERED_ERROR if is_lowered else _MAX_PLAIN_ERROR
+        return relative_error(got, want) <= limit and excess(got, want, [cpu_run]) <= 1
 
     def _note_disagreement(self, first: Results, second: Results) -> None:
         if isinstance(first, Symptom) or isinstance(second, Symptom):
@@ -207,28 +239,21 @@ class WholeModelCheck:
             wrong = self._on_cpu.wrong({name: results[name] for name in reached})
             return f"The whole model {'gives other outputs, and may not show' if wrong else 'shows'} this."
         changed = [name for name in reached if judgement.impacts.get(name, math.nan) != 0]
-        wrong = self._on_cpu.wrong({name: results[name] for name in changed})
-        if not wrong:
-            state = (
-                "the outputs that this node changes are right" if changed else "this node changes none of its outputs"
-            )
-            return f"The whole model does not show this: it runs, and {state}."
-        if self._is_own_doing(judgement, wrong):
+        if not changed:
+            return "The whole model does not show this: it runs, and this node changes none of its outputs."
+        if not (wrong := self._on_cpu.wrong({name: results[name] for name in changed})):
+            return "The whole model does not show this: it runs, and the outputs that this node changes are right."
+        if self._causes_error(judgement, wrong):
             return f"The whole model is wrong too: its output {wrong.tensor!r} is off by {wrong.error:.2g}."
         return f"Whether the whole model shows this is unknown: other faults do more to {wrong.tensor!r}."
 
-    def _is_own_doing(self, judgement: NodeVerdict, wrong: Symptom) -> bool:
+    def _causes_error(self, judgement: NodeVerdict, wrong: Symptom) -> bool:
         """Whether this culprit accounts for a fair share of the error in that output of the whole model."""
-        impact = judgement.impacts.get(wrong.tensor, 0.0)
-        if not any(
-            done.impacts.get(wrong.tensor, math.nan) != 0
-            for done in self._judgements.values()
-            if done.verdict in CULPRITS and done is not judgement
-        ):
+        name, others = wrong.tensor, [done for done in self._judge.culprits if done is not judgement]
+        if all(done.impacts.get(name, math.nan) == 0 for done in others):
             return True
-        return judgement.verdict != "error" and impact >= FAIR_SHARE * min(
-            error_of(wrong.got, self._on_cpu.record.value(wrong.tensor)), 1
-        )
+        error = min(error_of(wrong.got, self._on_cpu.record.value(name)), 1)
+        return judgement.verdict != "error" and judgement.impacts.get(name, 0.0) >= FAIR_SHARE * error
 
     def _report_groups(self, rest: Group) -> bool:
         self._probe()
@@ -239,7 +264,7 @@ class WholeModelCheck:
             clean = next((level for level in self._lower_levels() if not group.symptom(self._runner, level)), None)
             is_refused = self._is_refused(group, symptom.failure)
             operators = self._runner.optimized_operators(group.model())
-            report_group(group, symptom, self._judgements, clean, is_refused, operators, is_whole=False)
+            report_group(group, symptom, self._judgements, clean, is_refused, operators)
             rest = replace(rest, nodes=[node for node in rest.nodes if node not in group.nodes])
         self._record.notes.append(f"More groups may fail: the search ended after {_MAX_GROUPS}.")
         return True

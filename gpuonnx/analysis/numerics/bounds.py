@@ -8,14 +8,8 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.chunks import Chunk
 from gpuonnx.analysis.numerics.metrics import distance, mask_values, sizes_of, typical_size, widened
-from gpuonnx.analysis.numerics.operators.table import (
-    Kind,
-    facts_of,
-    kind_of,
-    longest_sum,
-)
-from gpuonnx.analysis.numerics.summation_bias import bias_bound, sequential_biases
-from gpuonnx.analysis.numerics.sums import Sum
+from gpuonnx.analysis.numerics.operators.table import Kind, facts_of, kind_of, longest_sum
+from gpuonnx.analysis.numerics.sums import Sum, bias_bound, sequential_biases
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import parameter_positions
 from gpuonnx.graph.schema import all_attributes
@@ -46,33 +40,32 @@ def _absolute(scale: Array, typical: float, dtype: DType) -> Array:
 
 
 class Bounds:
-    """The bounds of one node on one set of inputs. The costly parts are computed only when asked for."""
+    """The bounds of one node on one set of inputs. The costly chunk_values are computed only when asked for."""
 
     def __init__(self, node: Node, inputs: Sequence[Value], reference: Reference) -> None:
-        self.node, self.inputs = node, inputs
+        self.node, self.inputs, self.reference = node, inputs, reference
         self.facts, self.kind = facts_of(node), kind_of(node, reference.declared_kind(node))
         self.sum = Sum(node, inputs, reference)
-        self._reference = reference
         self._typical_sizes: dict[int, tuple[float, Array]] = {}  # by id; keeping the array stops its id being reused
         self._found_draws: dict[float, list[list[Value]]] = {}
 
-    def basic(self, result: Array, dtype: DType, piece: Chunk | None = None) -> Array:
+    def basic(self, result: Array, dtype: DType, chunk: Chunk | None = None) -> Array:
         """The bound of each element of `result`, or of a chunk of it. `result` is a right value of a `dtype` output."""
-        piece = piece or Chunk(result.shape)
+        chunk = chunk or Chunk(result.shape)
         if dtype not in FLOATS or self.kind == Kind.EXACT:
-            return np.zeros(piece.of(result).shape)
-        size = widened(sizes_of(piece.of(result)))
+            return np.zeros(chunk.of(result).shape)
+        size = widened(sizes_of(chunk.of(result)))
         eps, tiny, _ = limits(dtype)
         # float16 keeps its subnormals, whose spacing is eps * tiny; wider types may lose theirs.
         floor = 4 * eps * tiny if dtype == np.float16 else tiny
-        return np.asarray(self._rounding(size, result, piece, dtype) + floor)
+        return np.asarray(self._rounding(size, result, chunk, dtype) + floor)
 
     def _typical(self, values: Array) -> float:
         if id(values) not in self._typical_sizes:
             self._typical_sizes[id(values)] = typical_size(values), values
         return self._typical_sizes[id(values)][0]
 
-    def _rounding(self, size: Array, result: Array, piece: Chunk, dtype: DType) -> Array:
+    def _rounding(self, size: Array, result: Array, chunk: Chunk, dtype: DType) -> Array:
         """`size` holds the chunk's magnitudes, and `result` is whole."""
         node, inputs, step = self.node, self.inputs, unit(dtype)
         if self.kind in (Kind.ROUNDED, Kind.SMOOTH):
@@ -80,7 +73,7 @@ class Bounds:
         if self.kind == Kind.NEAR_ONE:
             return np.asarray(step * size + _absolute(np.ones(()), self._typical(result), dtype))
         if self.kind == Kind.GATED:
-            gate, *others = (widened(sizes_of(piece.of(value))) for value in inputs if value is not None)
+            gate, *others = (widened(sizes_of(chunk.of(value))) for value in inputs if value is not None)
             # Far from zero the gate is exactly 0 or 1.
             gate, others = (sum(others, gate), []) if self.facts.adds_inputs else (gate, others)
             scale = math.prod(others, start=np.minimum(gate, 8))
@@ -88,7 +81,7 @@ class Bounds:
         terms = self.terms(result)
         if self.kind == Kind.SUM:
             lost = terms * limits(np.dtype(np.float32))[1]  # each product may be a flushed subnormal
-            cancelling = self._cancellation(result, piece, dtype)
+            cancelling = self._cancellation(result, chunk, dtype)
             rounding = cancelling + step * size if dtype in HALF_FLOATS else np.maximum(cancelling, step * size)
             return np.asarray(rounding + _drift(terms, dtype) * size + lost)
         if self.kind == Kind.SOFTMAX:
@@ -114,15 +107,15 @@ class Bounds:
         terms = max((value.size for value in self.inputs if is_float(value)), default=0) / max(result.size, 1)
         return max(terms, longest_sum(self.node, self.inputs)) if self.kind == Kind.CONTAINS_PRODUCTS else terms
 
-    def _cancellation(self, result: Array, piece: Chunk, dtype: DType) -> Array:
+    def _cancellation(self, result: Array, chunk: Chunk, dtype: DType) -> Array:
         """The part of a sum's error that goes with the size of its terms, and not with that of the result."""
         if dtype in HALF_FLOATS:
             # The accumulator is float32. Each product may be rounded, and a partial sum, as before a bias is added.
-            norms = widened(piece.of(self.sum.norms(result)))
+            norms = widened(chunk.of(self.sum.norms(result)))
             magnitudes = math.sqrt(self.sum.terms(result)) * norms  # at most
             bound = 2 * limits(dtype)[0] * norms + 16 * _accumulator_eps(dtype) * magnitudes
         else:
-            magnitudes = widened(piece.of(self.sum.magnitudes()))
+            magnitudes = widened(chunk.of(self.sum.magnitudes()))
             bound = unit(dtype) * magnitudes
         # A sum whose terms overflow the accumulator in some order has no one right value.
         most = max(limits(dtype)[2], 3.4e38)
@@ -176,7 +169,7 @@ class Bounds:
             for seed, sign in itertools.product(range(_DRAWS), (1, -1)):
                 random = np.random.default_rng(seed)
                 inputs = [self._perturbed(at, random, sign, noise) for at in range(len(self.inputs))]
-                results.append(self._reference.execute_fp64(self.node, inputs))
+                results.append(self.reference.execute_fp64(self.node, inputs))
             self._found_draws[noise] = results
         return self._found_draws[noise]
 
@@ -186,9 +179,7 @@ class Bounds:
         if not is_float(value) or at in parameter_positions(self.node):
             return value
         exact = widened(value)
-        fixed = mask_values(exact) | (
-            self.facts.unperturbed(self.inputs, at, exact) if self.facts.unperturbed else False
-        )
+        fixed = mask_values(exact) | self.facts.unperturbed(self.inputs, at, exact)
         step = noise or limits(value.dtype)[0] / 2 + 4 * _accumulator_eps(value.dtype)
         moves = random.choice([-1.0, 1.0], exact.shape)
         if noise and exact.ndim > 1:  # a sum errs in proportion to itself too, as if a whole row were scaled
@@ -200,10 +191,10 @@ class Bounds:
         if (at := facts.scale_input) is not None:
             step = unit(inputs[at].dtype if is_float(inputs[at]) else np.dtype(np.float32))
             rescaled = [[*inputs[:at], widened(inputs[at]) * (1 + sign * step), *inputs[at + 1 :]] for sign in (-1, 1)]
-            tolerance = _spread(truth, [self._reference.execute_fp64(self.node, each)[output] for each in rescaled])
+            tolerance = _spread(truth, [self.reference.execute_fp64(self.node, each)[output] for each in rescaled])
         if facts.unrounded:
             tolerance = np.asarray(sum(map(_near_tie, facts.unrounded(inputs, output))))
-        return np.where(facts.undefined(inputs, dtype), np.inf, tolerance) if facts.undefined else tolerance
+        return np.where(facts.undefined(inputs, dtype), np.inf, tolerance)
 
 
 def _spread(truth: Array, others: Sequence[Array]) -> Array:

@@ -1,4 +1,4 @@
-"""Large tensors a piece at a time, so that temporaries stay in the processor's cache and their size is bounded."""
+"""Splits large tensors into chunks, so that temporaries stay small and in the processor's cache."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuonnx.graph.values import Array
 
-# Much smaller, and threads would spend their time in handing over the interpreter's lock.
+# With much smaller chunks, threads would spend their time handing over the GIL.
 _MAX_ELEMENTS = 1 << 17
 
 
@@ -24,7 +24,7 @@ class Chunk:
         return np.asarray((array if array.shape == self.shape else np.broadcast_to(array, self.shape))[self.index])
 
 
-def pieces(shape: Sequence[int]) -> Iterator[Chunk]:
+def chunks(shape: Sequence[int]) -> Iterator[Chunk]:
     shape = tuple(shape)
     axis, inner = len(shape), 1
     while axis and inner * shape[axis - 1] <= _MAX_ELEMENTS:
@@ -39,5 +39,5 @@ def pieces(shape: Sequence[int]) -> Iterator[Chunk]:
             yield Chunk(shape, (*outer, slice(start, start + step)))
 
 
-def parts(array: Array) -> Iterator[Array]:
-    return (piece.of(array) for piece in pieces(array.shape))
+def chunk_values(array: Array) -> Iterator[Array]:
+    return (chunk.of(array) for chunk in chunks(array.shape))

@@ -9,13 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import Bounds
-from gpuonnx.analysis.numerics.chunks import parts, pieces
+from gpuonnx.analysis.numerics.chunks import chunk_values, chunks
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, relative_error, typical_size, widened
-from gpuonnx.analysis.numerics.operators.table import (
-    Kind,
-    copies_values,
-    facts_of,
-)
+from gpuonnx.analysis.numerics.operators.table import Kind, copies_values, facts_of
 from gpuonnx.analysis.numerics.precision.detect import find_fit
 from gpuonnx.analysis.numerics.precision.formats import STORED_IN, Lowering
 from gpuonnx.errors import InputError, InvalidNode, Unsupported
@@ -26,8 +22,10 @@ from gpuonnx.runtime.provider.reference import Reference
 
 # The share of a float16 tensor's norm that flushing its subnormals may cost.
 _FLUSHABLE_SHARE = 0.05
-# A close look takes many times its tensor's memory, so threads take turns at the large ones.
-_CLOSE_LOOK, _LARGE = threading.Lock(), 1 << 20
+# A detailed comparison takes many times its tensor's memory, so only one thread at a time does a large one.
+_DETAIL_LOCK, _LARGE = threading.Lock(), 1 << 20
+
+Allowed = Collection[Lowering]  # the lower precisions that a node may have been computed in
 
 
 @dataclass(frozen=True)
@@ -80,6 +78,11 @@ class NodeComparison:
     mismatches: tuple[Mismatch, ...]
     lowerings: tuple[Lowering, ...] = ()  # the lower precisions that the node was judged in
 
+    @property
+    def has_wrong_elements(self) -> bool:
+        """As opposed to only a wrong shape or type, which no precision explains."""
+        return any(each.wrong is not None for each in self.mismatches)
+
 
 def in_providers_order(node: Node, got: Sequence[Value], expected: Sequence[Value]) -> Sequence[Value]:
     """The expected results, reordered to match `got` where the operator leaves their order open."""
@@ -94,25 +97,20 @@ def compare(
     expected: Sequence[Value],
     reference: Reference,
     tolerance: Tolerance,
-    allowed: Collection[Lowering] = (),
+    allowed: Allowed = (),
 ) -> NodeComparison:
-    """`allowed` holds the lower precisions that the node may have been computed in."""
     bounds = Bounds(node, inputs, reference)
-    found = _joined(_outputs(bounds, got, expected, reference, tolerance, allowed))
+    found = _joined(_outputs(bounds, got, expected, tolerance, allowed))
     for lowering in (each for each in STORED_IN if each in allowed and not tolerance):
-        if any(wrong.wrong is not None for wrong in found.mismatches):
-            narrow = _stored_in(lowering, bounds, got, reference, allowed)
-            found = replace(narrow, error=found.error) if narrow and _wrong(narrow) < _wrong(found) / 2 else found
+        if found.has_wrong_elements:
+            narrow = _stored_in(lowering, bounds, got, allowed)
+            if narrow and _wrong_count(narrow) < _wrong_count(found) / 2:
+                found = replace(narrow, error=found.error)
     return found
 
 
 def _outputs(
-    bounds: Bounds,
-    got: Sequence[Value],
-    expected: Sequence[Value],
-    reference: Reference,
-    tolerance: Tolerance,
-    allowed: Collection[Lowering],
+    bounds: Bounds, got: Sequence[Value], expected: Sequence[Value], tolerance: Tolerance, allowed: Allowed
 ) -> Iterator[NodeComparison]:
     for output, (name, have, want) in enumerate(zip(bounds.node.outputs, got, expected, strict=True)):
         if not name or same(have, want):
@@ -121,12 +119,12 @@ def _outputs(
             yield NodeComparison(relative_error(have, want), float("inf"), (Mismatch(name, have, want),))
         elif tolerance and is_float(want):
             bound = tolerance.bound(want)
-            yield _summed_up(name, have, want, _over(distance(have, want), bound), bound)
-        elif (ratio := _plain_ratio(have, want, bounds)) <= 1:
+            yield _summarized(name, have, want, _over(distance(have, want), bound), bound)
+        elif (ratio := _basic_ratio(have, want, bounds)) <= 1:
             yield NodeComparison(relative_error(have, want), ratio, ())
         else:
-            with _CLOSE_LOOK if have.size > _LARGE else nullcontext():
-                found = _close_look(bounds, output, have, want, reference, allowed if is_float(want) else ())
+            with _DETAIL_LOCK if have.size > _LARGE else nullcontext():
+                found = _compare_in_detail(bounds, output, have, want, allowed if is_float(want) else ())
             yield found
 
 
@@ -140,16 +138,15 @@ def _joined(outputs: Iterable[NodeComparison]) -> NodeComparison:
     )
 
 
-def _wrong(found: NodeComparison) -> float:
+def _wrong_count(found: NodeComparison) -> float:
     """The number of wrong elements."""
     return sum(math.inf if each.wrong is None else int(each.wrong.sum()) for each in found.mismatches)
 
 
-def _stored_in(
-    lowering: Lowering, bounds: Bounds, got: Sequence[Value], reference: Reference, allowed: Collection[Lowering]
-) -> NodeComparison | None:
+def _stored_in(lowering: Lowering, bounds: Bounds, got: Sequence[Value], allowed: Allowed) -> NodeComparison | None:
     """Judge a float32 node as one of a half-precision type. Its inputs may have been rounded, saturated or kept."""
     node, dtype, kept = bounds.node, STORED_IN[lowering], parameter_positions(bounds.node)
+    reference = bounds.reference
 
     def narrowed(value: Value, convert: Callable[[Array, DType], Array] = np.ndarray.astype) -> Value:
         return convert(value, dtype) if is_float(value) and value.dtype == np.float32 else value
@@ -168,10 +165,10 @@ def _stored_in(
         own = Bounds(node, narrow, reference)
         if copies_values(node):  # but converts them too, and may round another way
             own.kind = Kind.ROUNDED
-        tried.append(_joined(_outputs(own, have, want, reference, Tolerance(), allowed)))
+        tried.append(_joined(_outputs(own, have, want, Tolerance(), allowed)))
         if not tried[-1].mismatches:
             break
-    found, originals = min(tried, key=_wrong), dict(zip(node.outputs, got, strict=True))
+    found, originals = min(tried, key=_wrong_count), dict(zip(node.outputs, got, strict=True))
     mismatches = tuple(
         replace(each, got=originals[each.tensor], expected=restored(each.expected, originals[each.tensor]))
         for each in found.mismatches
@@ -179,13 +176,13 @@ def _stored_in(
     return replace(found, mismatches=mismatches, lowerings=(lowering, *found.lowerings))
 
 
-def _plain_ratio(got: Array, expected: Array, bounds: Bounds) -> float:
-    """The largest error over its basic bound, a piece at a time. Above 1, it says only that a closer look is due."""
+def _basic_ratio(got: Array, expected: Array, bounds: Bounds) -> float:
+    """The largest error over its basic bound, chunk by chunk. Above 1, a detailed comparison must decide."""
     if not is_float(got):
         return float("inf")
     largest = 0.0
-    for piece in pieces(got.shape):
-        have, want, bound = piece.of(got), piece.of(expected), bounds.basic(expected, got.dtype, piece)
+    for chunk in chunks(got.shape):
+        have, want, bound = chunk.of(got), chunk.of(expected), bounds.basic(expected, got.dtype, chunk)
         is_flushed = ((have == 0) & (want != 0)).any()
         if is_flushed and got.dtype == np.float16:  # whether that is allowed depends on the whole tensor
             return float("inf")
@@ -197,26 +194,24 @@ def _plain_ratio(got: Array, expected: Array, bounds: Bounds) -> float:
     return largest
 
 
-def _close_look(
-    bounds: Bounds, output: int, got: Array, want: Array, reference: Reference, allowed: Collection[Lowering]
-) -> NodeComparison:
-    """An element outside its bound is still right if it agrees with a second opinion, which then stands for it."""
+def _compare_in_detail(bounds: Bounds, output: int, got: Array, want: Array, allowed: Allowed) -> NodeComparison:
+    """An element beyond its bound still passes if it matches another right result, which is then the expected one."""
     fit = find_fit(bounds, output, got, want, allowed)
-    expected, bound = fit.expected, bounds.basic(want, want.dtype) + fit.room
+    expected, bound = fit.expected, bounds.basic(want, want.dtype) + fit.slack
     ratio = _ratio(got, expected, bound)
-    for truth, wider in _second_opinions(bounds, output, want, reference) if ratio.max() > 1 else ():
-        other = _ratio(got, truth, wider + fit.room)
+    for truth, wider in _alternative_results(bounds, output, want) if ratio.max() > 1 else ():
+        other = _ratio(got, truth, wider + fit.slack)
         closer = (ratio > 1) & (other < ratio)
         expected = np.where(closer & (other <= 1), truth.astype(expected.dtype), expected)
-        bound, ratio = np.where(closer, wider + fit.room, bound), np.where(closer, other, ratio)
+        bound, ratio = np.where(closer, wider + fit.slack, bound), np.where(closer, other, ratio)
         if ratio.max() <= 1:
             break
-    found = replace(_summed_up(bounds.node.outputs[output], got, expected, ratio, bound), lowerings=fit.lowerings)
+    found = replace(_summarized(bounds.node.outputs[output], got, expected, ratio, bound), lowerings=fit.lowerings)
     # What an emulated precision loses is part of the node's own error.
     return found if fit.expected is want else replace(found, error=relative_error(got, want))
 
 
-def _summed_up(name: str, got: Array, expected: Array, ratio: Array, bound: Array) -> NodeComparison:
+def _summarized(name: str, got: Array, expected: Array, ratio: Array, bound: Array) -> NodeComparison:
     error, largest = relative_error(got, expected), float(ratio.max())
     if largest <= 1:
         return NodeComparison(error, largest, ())
@@ -227,22 +222,16 @@ def _summed_up(name: str, got: Array, expected: Array, ratio: Array, bound: Arra
     return NodeComparison(error, largest, (mismatch,))
 
 
-def _second_opinions(
-    bounds: Bounds, output: int, expected: Array, reference: Reference
-) -> Iterator[tuple[Array, Array]]:
-    """Other right results with their bounds: the referee's, also on inputs that are flushed or a rounding away."""
-    node, inputs = bounds.node, bounds.inputs
-    flushed = list(map(_flushed, inputs))
+def _alternative_results(bounds: Bounds, output: int, expected: Array) -> Iterator[tuple[Array, Array]]:
+    """Other right results with their bounds: the float64 reference's, also on flushed or perturbed inputs."""
+    inputs, flushed, dtype = bounds.inputs, list(map(_flushed, bounds.inputs)), expected.dtype
     for version in [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]:
         with suppress(InvalidNode, Unsupported):
-            truth = reference.execute_fp64(node, version)[output]
+            truth = bounds.reference.execute_fp64(bounds.node, version)[output]
             if is_numeric(truth) and truth.shape == expected.shape:
-                yield (
-                    truth,
-                    bounds.basic(truth, expected.dtype) + bounds.conditioning_term(output, truth, expected.dtype),
-                )
-                yield from ((other, bounds.basic(other, expected.dtype)) for other in bounds.perturbed(output, truth))
-                yield from bounds.sequential_sums(truth, expected.dtype)
+                yield truth, bounds.basic(truth, dtype) + bounds.conditioning_term(output, truth, dtype)
+                yield from ((other, bounds.basic(other, dtype)) for other in bounds.perturbed(output, truth))
+                yield from bounds.sequential_sums(truth, dtype)
 
 
 def _ratio(got: Array, want: Array, bound: Array) -> Array:
@@ -251,7 +240,7 @@ def _ratio(got: Array, want: Array, bound: Array) -> Array:
     if got.dtype in FLOATS:
         have, exact, largest = widened(got), widened(want), limits(got.dtype)[2]
         gap[(have == 0) & _flushable(want, got.dtype)] = 0
-        # Infinity and saturation are the model's range at work, which is judged apart.
+        # Infinity and saturation come from the model's range, which the overflow check judges.
         gap[np.isfinite(exact) & (np.abs(exact) > largest) & (have * np.sign(exact) >= largest)] = 0
     return _over(gap, bound)
 
@@ -262,8 +251,10 @@ def _over(gap: Array, bound: Array) -> Array:
 
 
 def _flushed(value: Value) -> Value:
-    """Without a copy if it has no subnormals."""
-    if is_float(value) and any(((part != 0) & (np.abs(part) < limits(value.dtype)[1])).any() for part in parts(value)):
+    """The value with its subnormals flushed to zero. It is not copied if it has none."""
+    if is_float(value) and any(
+        ((part != 0) & (np.abs(part) < limits(value.dtype)[1])).any() for part in chunk_values(value)
+    ):
         return np.where(_flushable(value, value.dtype), value * 0, value).astype(value.dtype)
     return value
 

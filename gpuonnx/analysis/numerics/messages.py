@@ -62,15 +62,14 @@ def overflow_message(harm: Harm, inputs: Sequence[Value]) -> str:
     dtype, truth, where = overflow.got.dtype, overflow.truth, overflow.where
     at = tuple(int(i) for i in np.unravel_index(np.where(where, np.abs(truth), 0).argmax(), truth.shape))
     value = f"{truth[at]:.6g}" if abs(truth[at]) < 1e150 else "beyond 1e150"
-    return "\n".join(
-        [
-            f"{node_title(overflow.node)} overflows {dtype.name} in {_share(where)} of {overflow.tensor!r}"
-            f"{_region(where)}, which {effect}.",
-            f"Largest{_place(at)}: the true result is {value}, and {dtype.name} ends at {limits(dtype)[2]:.6g}.",
-            *node_details(overflow.node, [describe(value) for value in inputs]),
-            "The model's range is at fault, not the kernel. Compute this part in a wider type, or rescale it.",
-        ]
-    )
+    lines = [
+        f"{node_title(overflow.node)} overflows {dtype.name} in {_share(where)} of {overflow.tensor!r}"
+        f"{_region(where)}, which {effect}.",
+        f"Largest{_place(at)}: the true result is {value}, and {dtype.name} ends at {limits(dtype)[2]:.6g}.",
+        *node_details(overflow.node, [describe(value) for value in inputs]),
+        "The model's range is at fault, not the kernel. Compute this part in a wider type, or rescale it.",
+    ]
+    return "\n".join(lines)
 
 
 def impact_line(impacts: Mapping[str, float]) -> str:
@@ -83,7 +82,7 @@ def impact_line(impacts: Mapping[str, float]) -> str:
 
 
 def number(value: Any) -> str:
-    """The fewest digits that tell the value apart, without float16's habit of writing 2048 as 2.048e+03."""
+    """The fewest digits that identify the value, without float16's habit of writing 2048 as 2.048e+03."""
     return str(float(str(value))) if isinstance(value, np.float16) else str(value)
 
 

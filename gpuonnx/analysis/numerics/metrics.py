@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpuonnx.analysis.numerics.chunks import parts
+from gpuonnx.analysis.numerics.chunks import chunk_values, chunks
 from gpuonnx.graph.values import HALF_FLOATS, Array, Value, same
 
 # The additive masks in common use run from -1e4 to the most negative float.
@@ -31,7 +31,7 @@ def _computable(values: Array) -> Array:
 
 
 def is_finite(values: Array) -> bool:
-    return all(np.isfinite(part).all() for part in parts(values))
+    return all(np.isfinite(part).all() for part in chunk_values(values))
 
 
 def sizes_of(values: Array) -> Array:
@@ -42,43 +42,43 @@ def sizes_of(values: Array) -> Array:
 
 def mask_values(values: Array) -> Array:
     """Where the float64 tensor holds attention-mask values: hugely negative, and far from all the others."""
-    return _may_be_mask(values) if _survey(values)[1] else np.asarray(np.abs(values) >= _SURELY_MASK)
+    return _may_be_mask(values) if _size_and_masks(values)[1] else np.asarray(np.abs(values) >= _SURELY_MASK)
 
 
 def furthest(got: Array, want: Array, among: Array | None = None) -> tuple[int, ...]:
-    """The index of the largest difference, if need be among some of the elements."""
+    """The index of the largest difference, optionally only among the marked elements."""
     gap = distance(got, want) if among is None else np.where(among, distance(got, want), -1)
     return tuple(int(at) for at in np.unravel_index(gap.argmax(), got.shape))
 
 
 def typical_size(values: Array) -> float:
     """The root mean square of a tensor, without its mask values, NaNs and infinities."""
-    return _survey(values)[0]
+    return _size_and_masks(values)[0]
 
 
 def _may_be_mask(values: Array) -> Array:
     return np.asarray((values <= -_MIN_MASK) | (values >= _SURELY_MASK))
 
 
-def _survey(values: Array) -> tuple[float, bool]:
-    """The typical size, and whether the values that may be masks stand far enough apart to be so."""
-    plain, doubtful, nearest = np.zeros(2), np.zeros(2), math.inf
+def _size_and_masks(values: Array) -> tuple[float, bool]:
+    """The typical size, and whether the values that may be masks are far enough from the others to be masks."""
+    plain, maybe_masks, nearest = np.zeros(2), np.zeros(2), math.inf
     with np.errstate(all="ignore"):
-        for part in map(_computable, parts(values)):
-            tally = _tally(part)
+        for part in map(_computable, chunk_values(values)):
+            tally = _sum_of_squares(part)
             if not (tally[0] < _MIN_MASK**2 or np.abs(part).max() < _MIN_MASK):
                 candidates = _may_be_mask(part)
                 sizes = np.abs(part[candidates])
                 nearest = min(nearest, float(sizes.min(initial=np.inf)))
-                doubtful += _tally(sizes[sizes < _SURELY_MASK])
-                tally = _tally(part[~candidates & np.isfinite(part)])
+                maybe_masks += _sum_of_squares(sizes[sizes < _SURELY_MASK])
+                tally = _sum_of_squares(part[~candidates & np.isfinite(part)])
             plain += tally
     are_masks = bool(plain[1]) and nearest > _MASK_GAP * math.sqrt(plain[0] / plain[1])
-    squares, number = plain if are_masks else plain + doubtful
+    squares, number = plain if are_masks else plain + maybe_masks
     return math.sqrt(squares / max(number, 1)), are_masks
 
 
-def _tally(values: Array) -> tuple[float, int]:
+def _sum_of_squares(values: Array) -> tuple[float, int]:
     """The sum of the squares, and their number. Not by BLAS, which would wake its threads for every tensor."""
     squares = float(np.square(values).sum())
     if squares < _SAFE_LEAST or squares == math.inf:
@@ -91,7 +91,7 @@ def distance(got: Array, want: Array) -> Array:
     a, b = widened(got), widened(want)
     with np.errstate(invalid="ignore", over="ignore"):
         gap = np.asarray(np.abs(a - b))
-    if got.dtype.kind in "iu" and want.dtype.kind in "iu":  # float64 cannot tell large int64s apart
+    if got.dtype.kind in "iu" and want.dtype.kind in "iu":  # float64 cannot distinguish large int64s
         return np.asarray(np.maximum(gap, got != want))
     if np.isnan(gap).any():
         gap[np.isnan(gap)] = np.inf
@@ -111,7 +111,7 @@ def relative_error(got: Value, want: Value) -> float:
         return float("inf")
     floor = typical_size(want) + _TINY
     with np.errstate(all="ignore"):
-        return max(_largest_error(have, exact, floor) for have, exact in zip(parts(got), parts(want), strict=True))
+        return max(_largest_error(chunk.of(got), chunk.of(want), floor) for chunk in chunks(got.shape))
 
 
 def _largest_error(got: Array, want: Array, floor: float) -> float:

@@ -7,10 +7,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gpuonnx.analysis.numerics.chunks import parts
+from gpuonnx.analysis.numerics.chunks import chunk_values
 from gpuonnx.analysis.numerics.metrics import is_numeric, mask_values, widened
 from gpuonnx.graph.values import FLOATS, Array, Value, limits, same
 from gpuonnx.runtime.record import RunRecord
+from gpuonnx.text import count
 
 FAR = 0.1  # an error that no user would take for rounding
 
@@ -22,7 +23,7 @@ class OutputError:
     cosine: float = math.nan
     nonfinite: int = 0  # elements that are NaN or Inf where the right ones are finite
     is_against_float64: bool = False  # and not against the CPU's run in the model's own types
-    excuse: str = ""  # why an error that is far is no finding, as a clause
+    excuse: str = ""  # why a large error is not a finding, as a clause
 
     @property
     def is_far(self) -> bool:
@@ -37,6 +38,16 @@ def output_errors(record: RunRecord, right: RunRecord) -> list[OutputError]:
         else OutputError(name)
         for name in record.graph.outputs
     ]
+
+
+def distance_text(row: OutputError, right: str) -> str:
+    """The end of a sentence about the output, such as "is off by 0.2 from the CPU". `right` names the other run."""
+    if row.nonfinite:
+        return f"is NaN or Inf in {count(row.nonfinite, 'element')} where {right} is finite"
+    if math.isinf(row.error):
+        return f"is nothing like that of {right}: it differs in shape, or where that is zero or not finite"
+    cosine = "" if math.isnan(row.cosine) else f" (cosine {row.cosine:.6f})"
+    return f"is off by {row.error:.2g} from {right}{cosine}" if row.error else f"equals that of {right}"
 
 
 def error_of(got: Value, right: Value) -> float:
@@ -75,7 +86,7 @@ def _by_norm(pairs: Sequence[tuple[Array, Array]]) -> tuple[float, float, int]:
     compared, nonfinite, is_comparable = [], 0, True
     for got, right in pairs:
         masks = mask_values(right)
-        for have, want, is_mask in zip(parts(got), parts(right), parts(masks), strict=True):
+        for have, want, is_mask in zip(chunk_values(got), chunk_values(right), chunk_values(masks), strict=True):
             have, want = _without_agreed_extremes(have, want, is_mask)
             nonfinite += int((~np.isfinite(have) & np.isfinite(want)).sum())
             is_comparable &= bool(np.isfinite(have).all() and np.isfinite(want).all())

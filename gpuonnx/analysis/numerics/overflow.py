@@ -11,9 +11,7 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.metrics import relative_error, widened
-from gpuonnx.analysis.numerics.operators.table import (
-    is_exact,
-)
+from gpuonnx.analysis.numerics.operators.table import is_exact
 from gpuonnx.analysis.numerics.output_error import error_of
 from gpuonnx.analysis.numerics.replay import replay
 from gpuonnx.errors import InvalidNode, Unsupported
@@ -60,7 +58,7 @@ class Harm:
     without: RunRecord  # the run with no overflow
     impacts: Mapping[str, float]  # each output's error from it alone
 
-    def healed(self, names: Sequence[str]) -> dict[str, Value]:
+    def without_overflow(self, names: Sequence[str]) -> dict[str, Value]:
         """Those of these tensors that it changes, as they would be without it."""
         return {name: self.without.value(name) for name in names if name in self.changed}
 
@@ -68,39 +66,28 @@ class Harm:
 def harmful(
     overflows: Sequence[Overflow], record: RunRecord, reference: Reference, rejected: Sequence[Node]
 ) -> Iterator[Harm]:
-    """Each overflow that changes a model output, or is why one of the `rejected` nodes is.
+    """Each overflow that changes a model output, or makes the CPU reject one of the `rejected` nodes.
 
     The rest of the model is run in float64 without any overflow, and then with each one alone. So two
     overflows cannot hide each other, and one that only follows from another is not blamed.
     """
     if not overflows:
         return
-    edits = {overflow.tensor: partial(_healed, overflow) for overflow in overflows}
-    healed = replace(record, tensors=ChainMap(replay(record, reference.execute_fp64, edits), record.tensors))
-    curable = [node for node in rejected if _accepts(node, healed, reference)]
+    edits = {overflow.tensor: partial(_undone, overflow) for overflow in overflows}
+    fixed = replace(record, tensors=ChainMap(replay(record, reference.execute_fp64, edits), record.tensors))
+    curable = [node for node in rejected if _accepts(node, fixed, reference)]
     for overflow in overflows:
-        changed = replay(healed, reference.execute_fp64, {overflow.tensor: partial(_overflowed, overflow)})
+        changed = replay(fixed, reference.execute_fp64, {overflow.tensor: partial(_overflowed, overflow)})
         broken = [node for node in curable if not changed.keys().isdisjoint(node.reads)]
-        outputs = [
-            name
-            for name in record.graph.outputs
-            if name in changed and _is_changed(record.value(name), healed.value(name), changed[name])
-        ]
+        moved = filter(changed.__contains__, record.graph.outputs)
+        outputs = [name for name in moved if _is_changed(record.value(name), fixed.value(name), changed[name])]
         if not outputs and _escapes(changed, record, reference):
             outputs = [name for name in record.graph.outputs if _has_nonfinite(record.tensors.get(name))]
         if outputs or broken:
-            # Where it cannot be followed to an output, that is lost.
-            impacts = {
-                name: error_of(changed[name], healed.value(name)) if name in changed else math.inf for name in outputs
-            }
-            yield Harm(
-                overflow,
-                outputs,
-                broken,
-                set(changed),
-                healed,
-                impacts or dict.fromkeys(record.graph.outputs, math.inf),
-            )
+            # An output that the replay cannot reach counts as lost.
+            impacts = dict.fromkeys(outputs or record.graph.outputs, math.inf)
+            impacts |= {name: error_of(changed[name], fixed.value(name)) for name in outputs if name in changed}
+            yield Harm(overflow, outputs, broken, set(changed), fixed, impacts)
 
 
 def _accepts(node: Node, record: RunRecord, reference: Reference) -> bool:
@@ -113,11 +100,11 @@ def _accepts(node: Node, record: RunRecord, reference: Reference) -> bool:
     return True
 
 
-def _is_changed(recorded: Value, healed: Value, overflowed: Value) -> bool:
-    if not (is_float(recorded) and is_float(healed) and is_float(overflowed)):
-        return relative_error(overflowed, healed) > 0
+def _is_changed(recorded: Value, fixed: Value, overflowed: Value) -> bool:
+    if not (is_float(recorded) and is_float(fixed) and is_float(overflowed)):
+        return relative_error(overflowed, fixed) > 0
     # A difference too small for the output's dtype is none, but one too large for it is.
-    stored = [np.where(np.isinf(v.astype(recorded.dtype)), v, v.astype(recorded.dtype)) for v in (overflowed, healed)]
+    stored = [np.where(np.isinf(v.astype(recorded.dtype)), v, v.astype(recorded.dtype)) for v in (overflowed, fixed)]
     return relative_error(*stored) > unit(recorded.dtype)
 
 
@@ -135,7 +122,7 @@ def _has_nonfinite(value: Value) -> bool:
     return is_float(value) and not np.isfinite(value).all()
 
 
-def _healed(overflow: Overflow, value: Array) -> Array:
+def _undone(overflow: Overflow, value: Array) -> Array:
     # The value is float64 if the replay computed it afresh, and then it has not overflowed.
     return overflow.truth if value.dtype == overflow.got.dtype else value
 

@@ -11,14 +11,10 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import Bounds, unit
 from gpuonnx.analysis.numerics.metrics import distance, mask_values, relative_error, typical_size, widened
-from gpuonnx.analysis.numerics.operators.table import (
-    Kind,
-    facts_of,
-    is_exact,
-)
-from gpuonnx.analysis.numerics.precision.allowed import allowed
+from gpuonnx.analysis.numerics.operators.table import Kind, facts_of, is_exact
 from gpuonnx.analysis.numerics.precision.detect import relative_noise
 from gpuonnx.analysis.numerics.precision.formats import STORED_IN
+from gpuonnx.analysis.numerics.precision.probing import allowed
 from gpuonnx.analysis.numerics.replay import Edits, changes, replay
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
@@ -35,15 +31,14 @@ _MIN_FREE = 8
 class PerturbedRuns:
     """The named tensors from CPU runs of the record's steps in which every node rounds differently.
 
-    A healthy model may amplify that a great deal, as when it tips a quantizer. Each draw is also run negated, so
-    that a value near a tie is tipped in one of the two. The runs are made when they are first needed.
+    A healthy model may amplify that a great deal, as when it flips a quantizer's tie. Each draw is also run negated, so
+    that a value near a tie flips in one of the two. The runs are made when they are first needed.
     """
 
     def __init__(self, record: RunRecord, reference: Reference, names: Sequence[str]) -> None:
-        self._record = record
-        self._reference = reference
+        self._record, self._reference = record, reference
         self._results: dict[str, list[Value]] = {name: [] for name in names}
-        self._norms = record.new_store("jitter")  # of the terms of sums that may be computed in lower precision
+        self._norms = record.new_store("perturbed")  # of the terms of sums that may be computed in lower precision
         self._pending = deque(_DRAWS)
         self._large: list[dict[str, Value]] = []
 
@@ -61,7 +56,7 @@ class PerturbedRuns:
             for _ in range(len(self._pending) if all_runs else 1):
                 self._run_next()
         if ratio > 1 and _fits_noisiest_row(got, want, results := self._results[name]):
-            # Among thousands of rows, some get only small draws, or none that tips a Relu.
+            # Among thousands of rows, some get only small draws, or none that crosses a Relu's zero.
             for run in self._large_runs():
                 if name in run and describe(run[name]) == describe(want):
                     results = [*results, (want + (widened(run[name]) - want) / _MARGIN).astype(want.dtype)]
@@ -70,7 +65,7 @@ class PerturbedRuns:
         return ratio
 
     def _large_runs(self) -> Iterator[dict[str, Value]]:
-        """More runs, whose draws have the margin in them."""
+        """More runs, whose perturbations are scaled by the margin."""
         for at, draw in enumerate(itertools.product(range(_SEEDS, _SEEDS + _LARGE_SEEDS), (_MARGIN, -_MARGIN))):
             if at == len(self._large):
                 self._large.append(self._run(*draw))
@@ -84,12 +79,11 @@ class PerturbedRuns:
 
     @cached_property
     def _noise(self) -> dict[Node, float]:
-        record = self._record
-        nodes = (step.node for step in record.steps if step.placement != "host" and not is_exact(step.node))
+        nodes = (step.node for step in self._record.steps if step.placement != "host" and not is_exact(step.node))
         return {node: self._lower_precision_noise(node) for node in nodes}
 
     def _lower_precision_noise(self, node: Node) -> float:
-        """What the provider's arithmetic may add to a node's rounding. When fused, it is other errors of that size."""
+        """The relative noise that lower precision may add to a node. Fused, it makes other errors of the same size."""
         record = self._record
         if not all(map(record.has, node.reads + node.outputs)):
             return 0.0
@@ -108,7 +102,7 @@ class PerturbedRuns:
     def _edits(self, seed: int, factor: int) -> Edits:
         random = np.random.default_rng(seed)
         return {
-            name: partial(_jittered, node, noise, self._norms.get(name), random, factor)
+            name: partial(_perturbed, node, noise, self._norms.get(name), random, factor)
             for node, noise in self._noise.items()
             for name in node.outputs
         }
@@ -123,13 +117,13 @@ class PerturbedRuns:
         return {name: value for name, value in changed if name in self._results}
 
 
-def excess(got: Value, want: Value, jittered: Sequence[Value]) -> float:
-    """The largest error over what the jittered results allow. Above 1, rounding does not explain it."""
-    if not _are_like_floats(want, got, *jittered):
-        room = _MARGIN * max((relative_error(other, want) for other in jittered), default=0.0)
+def excess(got: Value, want: Value, perturbed: Sequence[Value]) -> float:
+    """The largest error over what the perturbed results allow. Above 1, rounding does not explain it."""
+    if not _are_like_floats(want, got, *perturbed):
+        room = _MARGIN * max((relative_error(other, want) for other in perturbed), default=0.0)
         error = relative_error(got, want)
         return 0.0 if error <= room else error / room if room else float("inf")
-    allowed_each, gap = allowed_errors(want, jittered), distance(got, want)
+    allowed_each, gap = allowed_errors(want, perturbed), distance(got, want)
     return float(np.max(np.where((gap == 0) | np.isinf(allowed_each), 0, gap / allowed_each), initial=0))
 
 
@@ -137,14 +131,14 @@ def _are_like_floats(want: Value, *others: Value) -> bool:
     return is_float(want) and all(describe(other) == describe(want) for other in others)
 
 
-def _fits_noisiest_row(got: Value, want: Value, jittered: Sequence[Value]) -> bool:
-    is_alike = _are_like_floats(want, got, *jittered)
-    return is_alike and excess(got.ravel(), want.ravel(), [other.ravel() for other in jittered]) <= 1
+def _fits_noisiest_row(got: Value, want: Value, perturbed: Sequence[Value]) -> bool:
+    is_alike = _are_like_floats(want, got, *perturbed)
+    return is_alike and excess(got.ravel(), want.ravel(), [other.ravel() for other in perturbed]) <= 1
 
 
-def allowed_errors(want: Array, jittered: Sequence[Array]) -> Array:
-    """For each element of a float tensor."""
-    spread = np.max([np.zeros(want.shape), *(distance(other, want) for other in jittered)], axis=0)
+def allowed_errors(want: Array, perturbed: Sequence[Array]) -> Array:
+    """The bound of each element of a float tensor."""
+    spread = np.max([np.zeros(want.shape), *(distance(other, want) for other in perturbed)], axis=0)
     if want.ndim and want.size:
         # By row, so that one ill-conditioned row does not excuse the others.
         by_row = np.maximum(spread.max(-1, keepdims=True), np.median(spread))
@@ -153,15 +147,12 @@ def allowed_errors(want: Array, jittered: Sequence[Array]) -> Array:
         is_sparse = (is_free.sum(-1, keepdims=True) < _MIN_FREE) & ~is_free.all(-1, keepdims=True)
         others = spread[is_free & np.isfinite(spread)]
         spread = np.where(is_sparse, np.maximum(by_row, np.quantile(others, 0.99) if others.size else 0), by_row)
-    return np.asarray(least_bound(want) + _MARGIN * spread)
-
-
-def least_bound(want: Array) -> Array:
     exact = widened(want)
-    return np.asarray(unit(want.dtype) * (np.where(np.isfinite(exact), np.abs(exact), 0) + typical_size(exact)))
+    least = unit(want.dtype) * (np.where(np.isfinite(exact), np.abs(exact), 0) + typical_size(exact))
+    return np.asarray(least + _MARGIN * spread)
 
 
-def _jittered(
+def _perturbed(
     node: Node, least: float, norms: Array | None, random: np.random.Generator, factor: int, value: Value
 ) -> Value:
     if not is_float(value):

@@ -131,9 +131,8 @@ def check_node(
 
 
 def _is_void(value: Value) -> bool:
-    if not isinstance(value, np.ndarray):
-        return False
-    return not value.size or (is_float(value) and bool(np.isnan(value.flat[0]) and np.isnan(value).all()))
+    is_empty = isinstance(value, np.ndarray) and not value.size
+    return is_empty or (is_float(value) and bool(np.isnan(value.flat[0]) and np.isnan(value).all()))
 
 
 def _has_nan(value: Value) -> bool:

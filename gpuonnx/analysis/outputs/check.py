@@ -1,4 +1,4 @@
-"""The outputs have the last word: one that is far from the right one, with no culprit to explain it, is a finding."""
+"""Checks the model's outputs. One that is far off, with no culprit to explain it, is a finding."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,15 +10,12 @@ from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.fusion.bisect import Group, Symptom
 from gpuonnx.analysis.fusion.findings import report_unexplained
-from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.output_error import FAR, OutputError, error_of, measure, output_errors
 from gpuonnx.analysis.numerics.perturbation import PerturbedRuns
-from gpuonnx.analysis.outputs.instability import Instability, InstabilityFinder
-from gpuonnx.analysis.outputs.messages import unstable_message
+from gpuonnx.analysis.outputs.instability import Instability, InstabilityFinder, unstable_message
 from gpuonnx.errors import Cause
 from gpuonnx.graph.graph import leading_to
 from gpuonnx.graph.values import Value
-from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import RunRecord
 
 
@@ -26,32 +23,30 @@ from gpuonnx.runtime.record import RunRecord
 class OutputCheck:
     """For a finished run whose culprits have their impacts. Call `run` with numpy's warnings off."""
 
-    record: RunRecord
     judge: Judge
-    reference: Reference
-    tolerance: Tolerance
-    shipped: Mapping[str, Value]  # the whole model's outputs, where it was run and they can be compared
-    with_all_tensors: Callable[[], RunRecord]  # the record, with what `capture` has dropped from it
+    whole_outputs: Mapping[str, Value]  # the whole model's, where it was run and they can be compared
+    with_all_tensors: Callable[[], RunRecord]  # the record, including the tensors that `capture` dropped
 
     def run(self) -> list[OutputError]:
         """Adds the findings, and returns a row for each output."""
-        return [
-            row if math.isnan(row.error) else self._checked(row)
-            for row in output_errors(self.record, self.judge.cpu_run)
-        ]
+        rows = output_errors(self.judge.record, self.judge.cpu_run)
+        return [row if math.isnan(row.error) else self._checked(row) for row in rows]
 
     def _checked(self, row: OutputError) -> OutputError:
-        name = row.output
-        by_node, shipped = self.record.value(name), self.shipped.get(name, self.record.value(name))
-        whole = row if shipped is by_node else measure(name, shipped, self.judge.cpu_run.value(name))
-        wide = self.judge.float32_run.tensors
-        error = max(row.error, whole.error, error_of(by_node, wide[name]) if name in wide else 0)
+        name, by_node = row.output, self.judge.record.value(row.output)
+        whole = self.whole_outputs.get(name, by_node)
+        whole_row = row if whole is by_node else measure(name, whole, self.judge.cpu_run.value(name))
+        float32 = self.judge.float32_run.tensors
+        error = max(row.error, whole_row.error, error_of(by_node, float32[name]) if name in float32 else 0)
         if error <= FAR or self._is_explained(name, error, "mismatch"):
             is_whole_wrong = any(done.group and done.impacts.get(name) for done in self.judge.judgements)
-            return whole if is_whole_wrong and whole.error > row.error else row
+            return whole_row if is_whole_wrong and whole_row.error > row.error else row
+        return self._against_float64(name, by_node, whole)
 
+    def _against_float64(self, name: str, by_node: Value, whole: Value) -> OutputError:
+        """Measure a far output against a float64 run, and report it unless it has an excuse or an overflow."""
         finder = self._finder
-        got = next((value for value in (by_node, shipped) if finder.is_far(name, value)), by_node)
+        got = next((value for value in (by_node, whole) if finder.is_far(name, value)), by_node)
         row = replace(measure(name, got, finder.truth.value(name)), is_against_float64=True)
         if row.is_far and (excuse := finder.excuse(name, got)):
             return replace(row, excuse=excuse)
@@ -61,7 +56,7 @@ class OutputCheck:
         return row
 
     def _is_explained(self, output: str, error: float, verdict: str) -> bool:
-        """Whether the culprits with this verdict, each alone or all together, do a fair share of that error."""
+        """Whether the culprits with this verdict, each alone or all together, cause a fair share of that error."""
         impacts = [done.impacts.get(output, 0.0) for done in self.judge.judgements if done.verdict == verdict]
         if verdict == "mismatch":
             impacts.append(impacts_of(self.judge.with_faults, self.judge.cpu_run)[output])
@@ -73,14 +68,14 @@ class OutputCheck:
 
     @cached_property
     def _finder(self) -> InstabilityFinder:
-        return InstabilityFinder(self._whole_record, self.reference, self.tolerance, self.judge.replaced)
+        return InstabilityFinder(self._whole_record, self.judge.reference, self.judge.tolerance, self.judge.replaced)
 
     def _report(self, row: OutputError, finder: InstabilityFinder, remark: str = "") -> NodeVerdict:
         found, name = finder.find(row.output), row.output
-        judgement = self._judgements[found.magnifier.name]
+        judgement = self.judge.by_name[found.magnifier.name]
         if judgement.verdict not in CULPRITS:
-            if not remark and name in self.shipped:
-                is_shown = finder.is_far(name, self.shipped[name])
+            if not remark and name in self.whole_outputs:
+                is_shown = finder.is_far(name, self.whole_outputs[name])
                 remark = f"The whole model {'shows this too' if is_shown else 'does not show this'}."
             judgement.verdict, judgement.cause = "unstable", Cause.ROUNDING
             judgement.message = f"{unstable_message(found, row, finder.record, finder.truth)}\n{remark}".strip()
@@ -91,21 +86,18 @@ class OutputCheck:
 
     def _report_whole_model(self, row: OutputError) -> NodeVerdict:
         """The whole model shows no inner tensors, so a CPU run that rounds in another way stands in for it."""
+        reference, tolerance = self.judge.reference, self.judge.tolerance
         name, record, truth = row.output, self._whole_record, self._finder.truth.value(row.output)
-        runs = PerturbedRuns(record, self.reference, []).records()
+        runs = PerturbedRuns(record, reference, []).records()
         stand_in = max(runs, key=lambda run: error_of(run.value(name), truth))
         if error_of(stand_in.value(name), truth) >= min(row.error, 1) / 4:
             remark = "Only the whole model shows this. The figures within it are from a CPU run that rounds alike."
-            return self._report(row, InstabilityFinder(stand_in, self.reference, self.tolerance), remark)
-        group = Group(leading_to(record.graph.nodes, [name]), record, self.reference, self.tolerance)
-        symptom = Symptom(tensor=name, got=self.shipped[name], error=row.error, bound_ratio=row.error / FAR)
-        return report_unexplained(group, symptom, self._judgements)
-
-    @cached_property
-    def _judgements(self) -> dict[str, NodeVerdict]:
-        return {done.step.node.name: done for done in self.judge.judgements}
+            return self._report(row, InstabilityFinder(stand_in, reference, tolerance), remark)
+        group = Group(leading_to(record.graph.nodes, [name]), record, reference, tolerance)
+        symptom = Symptom(tensor=name, got=self.whole_outputs[name], error=row.error, bound_ratio=row.error / FAR)
+        return report_unexplained(group, symptom, self.judge.by_name)
 
     def _keep_evidence(self, found: Instability) -> None:
-        for name in {name for node in found.path for name in node.reads + node.outputs} & self.record.uncaptured:
-            self.record.tensors[name] = self._whole_record.value(name)
-            self.record.uncaptured.remove(name)
+        for name in {name for node in found.path for name in node.reads + node.outputs} & self.judge.record.uncaptured:
+            self.judge.record.tensors[name] = self._whole_record.value(name)
+            self.judge.record.uncaptured.remove(name)

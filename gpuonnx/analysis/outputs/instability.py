@@ -9,24 +9,23 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import Bounds, unit
 from gpuonnx.analysis.numerics.compare import Tolerance
-from gpuonnx.analysis.numerics.high_precision import dithered, float64_run, is_quantizer
-from gpuonnx.analysis.numerics.metrics import distance, is_numeric, widened
-from gpuonnx.analysis.numerics.operators.table import (
-    copies_values,
-    facts_of,
-)
-from gpuonnx.analysis.numerics.output_error import FAR, error_of
-from gpuonnx.analysis.numerics.precision.allowed import allowed
+from gpuonnx.analysis.numerics.messages import number
+from gpuonnx.analysis.numerics.metrics import distance, furthest, is_numeric, widened
+from gpuonnx.analysis.numerics.operators.table import copies_values, facts_of
+from gpuonnx.analysis.numerics.output_error import FAR, OutputError, distance_text, error_of
 from gpuonnx.analysis.numerics.precision.formats import STORED_IN
+from gpuonnx.analysis.numerics.precision.probing import allowed
 from gpuonnx.analysis.numerics.recompute import compare_node
-from gpuonnx.analysis.numerics.replay import changes
+from gpuonnx.analysis.numerics.replay import changes, dithered, downstream, float64_run, is_quantizer
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Value, is_float, same
+from gpuonnx.graph.values import Value, describe, is_float, same
+from gpuonnx.runtime.messages import node_details, node_title
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import NodeRecord, RunRecord
+from gpuonnx.text import shape_text
 
-_INFINITE_ERROR = 10  # what one counts as, so that gains can be compared
+_INFINITE_ERROR = 10  # stands in for an infinite error, so that gains can be compared
 _NOISE_MARGIN = 2
 _NEAREST = 24  # rounding nodes before the magnifier, whose roundings are tried one by one
 
@@ -55,8 +54,8 @@ class InstabilityFinder:
 
     def error(self, name: str) -> float:
         if name not in self._errors:
-            is_held = name in self._producers and self.record.has(name) and self.truth.has(name)
-            self._errors[name] = error_of(self.record.value(name), self.truth.value(name)) if is_held else 0.0
+            is_known = name in self._producers and self.record.has(name) and self.truth.has(name)
+            self._errors[name] = error_of(self.record.value(name), self.truth.value(name)) if is_known else 0.0
         return self._errors[name]
 
     def is_far(self, name: str, got: Value) -> bool:
@@ -72,31 +71,30 @@ class InstabilityFinder:
             return "rounding changed how many values were selected, by less than a tenth"
         if self._prints_floats(name) and not any(self.error(read) > FAR for read in self._producers[name].node.reads):
             return "it is the text of floats that differ in their last digits"
-        if (error := error_of(got, truth)) < math.inf and error <= _NOISE_MARGIN * self._quantization_noise(name):
-            noise = self._quantization_noise(name)
+        error = error_of(got, truth)
+        if error < math.inf and error <= _NOISE_MARGIN * (noise := self._quantization_noise(name)):
             return f"the model's own quantization makes it uncertain by about {noise:.2g}, on the CPU too"
         return ""
 
     def _prints_floats(self, name: str) -> bool:
-        node = self._producers[name].node if name in self._producers else None
-        return node is not None and bool(facts_of(node).cast_type) and not is_numeric(self.truth.value(name))
+        step = self._producers.get(name)
+        return bool(step and facts_of(step.node).cast_type) and not is_numeric(self.truth.value(name))
 
     def _quantization_noise(self, name: str) -> float:
         """How far the tensor moves when the model's quantizers round their near ties the other way.
 
-        Any rounding at all tips some, and those tip more. The CPU's own result is one draw of this noise.
+        Any rounding flips some ties, and those flip more. The CPU's own result is one draw of this noise.
         """
         steps = self.record.leading_to([name])
         if name not in self._noises and any(is_quantizer(step.node) for step in steps):
-            runs = (
-                float64_run(replace(self.record, steps=steps), dithered(self._reference, seed), self._fixed)
-                for seed in range(2)
-            )
+            part = replace(self.record, steps=steps)
+            runs = (float64_run(part, dithered(self._reference, seed), self._fixed) for seed in range(2))
             errors = [error_of(run.value(name), self.truth.value(name)) for run in runs]
             self._noises[name] = max(filter(math.isfinite, errors), default=0.0)
         return self._noises.get(name, 0.0)
 
     def _is_within_bound(self, name: str, got: Value) -> bool:
+        """Whether the value differs from the float64 run by no more than its last node's rounding."""
         truth, step = self.truth.value(name), self._producers.get(name)
         if step is None or not (is_numeric(got) and is_numeric(truth) and got.shape == truth.shape):
             return False
@@ -105,7 +103,7 @@ class InstabilityFinder:
             return bool((distance(got, truth) <= self._tolerance.bound(truth)).all())
         if not all(map(self.truth.has, node.reads)):
             return False
-        if is_float(got) and _only_passes_on(node) and self._are_inputs_within_bounds(name, got):
+        if is_float(got) and (node.exit or copies_values(node)) and self._are_inputs_within_bounds(name, got):
             return True
         inputs, at = [self.truth_in_own_type(read) for read in node.reads], node.outputs.index(name)
         try:
@@ -120,7 +118,7 @@ class InstabilityFinder:
         return bool((distance(got, truth) <= (np.fmin(bound, 4 * basic) if is_float(got) else bound)).all())
 
     def _passes(self, node: Node, inputs: Sequence[Value], at: int, got: Value) -> bool:
-        """The node's own check. A float32 node that is kept in a narrower type can lose all, and is not let off."""
+        """The node's own check. Storing a float32 node in a narrower type can lose everything, so is no excuse."""
         lowerings = allowed(node, inputs, self.record.probed) - STORED_IN.keys()
         expected = self._reference.execute(node, inputs)
         results = [self._recorded(name, want) for name, want in zip(node.outputs, expected, strict=True)]
@@ -129,14 +127,10 @@ class InstabilityFinder:
         return all(wrong.tensor != node.outputs[at] for wrong in found.mismatches)
 
     def _are_inputs_within_bounds(self, name: str, got: Value) -> bool:
-        erring = self._erring_inputs(self._producers[name].node)
-        is_recorded = self.record.has(name) and error_of(got, self.record.value(name)) == 0
-        values = {read: self.record.value(read) for read in erring}
-        return (
-            is_recorded
-            and bool(erring)
-            and all(is_float(x) and self._is_within_bound(read, x) for read, x in values.items())
-        )
+        erring = {read: self.record.value(read) for read in self._erring_inputs(self._producers[name].node)}
+        if not (erring and self.record.has(name) and error_of(got, self.record.value(name)) == 0):
+            return False
+        return all(is_float(value) and self._is_within_bound(read, value) for read, value in erring.items())
 
     def _recorded(self, name: str, default: Value = None) -> Value:
         return self.record.value(name) if self.record.has(name) else default
@@ -150,7 +144,7 @@ class InstabilityFinder:
         return [name for name in dict.fromkeys(reads) if self.error(name)]
 
     def find(self, output: str) -> Instability:
-        """Follow the error back from the output. The magnifier is the node on that way at which it grows most."""
+        """Follow the error back from the output. The magnifier is the node on that path at which it grows most."""
         gains: dict[tuple[str, str], float] = {}
         name = output
         while True:
@@ -205,11 +199,8 @@ class InstabilityFinder:
         rounding = [step for step in steps if self._rounds(step.node)][-_NEAREST:] if source else []
         harms = {step.node: self._harm(step.node, steps, tensor) for step in reversed(rounding)}
         rounder = max(harms, key=harms.__getitem__, default=magnifier)
-        reached, path = set(rounder.outputs), [rounder]
-        for node in (step.node for step in steps):
-            if not reached.isdisjoint(filter(None, node.reads)):
-                reached.update(node.outputs)
-                path.append(node)
+        reached = downstream(steps, [rounder])
+        path = [rounder, *(step.node for step in steps if not reached.isdisjoint(step.node.reads))]
         is_main = not harms or harms[rounder] >= min(self.error(tensor), 1) / 2
         return Instability(magnifier, tensor, source, rounder, is_main, path)
 
@@ -220,9 +211,8 @@ class InstabilityFinder:
     def _harm(self, node: Node, steps: Sequence[NodeRecord], tensor: str) -> float:
         """The tensor's error in a float64 run in which this node alone rounds as it did."""
         exact = self._exact(node, node.reads)
-        edits = {
-            name: partial(_rounded_alike, self.record.value(name), exact[name]) for name in exact if self.error(name)
-        }
+        erring = filter(self.error, exact)
+        edits = {name: partial(_rounded_alike, self.record.value(name), exact[name]) for name in erring}
         replayed = changes(replace(self.truth, steps=list(steps)), self._reference.execute_fp64, edits)
         changed = next((value for name, value in replayed if name == tensor), None)
         return 0.0 if changed is None else error_of(changed, self.truth.value(tensor))
@@ -250,5 +240,27 @@ def _are_equal(own: Value, truth: Value) -> bool:
     return same(own.astype(truth.dtype) if is_float(own) and is_float(truth) else own, truth)
 
 
-def _only_passes_on(node: Node) -> bool:
-    return node.exit is not None or copies_values(node)
+def unstable_message(found: Instability, row: OutputError, record: RunRecord, truth: RunRecord) -> str:
+    node, rounder = found.magnifier, found.rounder
+    if rounder is node:
+        headline = f"{node_title(node)} rounds away its own result"
+    else:
+        others = "" if found.is_main_source else " and of other nodes before it"
+        headline = f"{node_title(node)} magnifies the rounding of the {rounder.operator} node {rounder.name!r}{others}"
+    lines = [f"{headline}, and so the output {row.output!r} {distance_text(row, 'a float64 run')}."]
+    if facts_of(node, any_domain=True).ranks_values:
+        lines.append("Near ties were reordered: rounding changed which of some nearly equal values ranks first.")
+    names = [name for name in (found.source, found.tensor) if name]
+    errors = [f"{name!r} is off by {error_of(record.value(name), truth.value(name)):.2g}" for name in names]
+    lines.append(f"{', and then '.join(errors)}.{_worst(found.tensor, record, truth)}")
+    lines += node_details(node, [describe(record.value(name)) if record.has(name) else "" for name in node.inputs])
+    remedy = "Compute this part in a wider type, or reformulate it."
+    return "\n".join([*lines, f"Each node is within its bound, so the model is at fault, not a kernel. {remedy}"])
+
+
+def _worst(name: str, record: RunRecord, truth: RunRecord) -> str:
+    got, want = record.value(name), truth.value(name)
+    if not (is_float(got) and is_numeric(want) and got.shape == want.shape and got.size):
+        return ""
+    at = furthest(got, want)
+    return f" Worst{f' at {shape_text(at)}' if at else ''}: {number(got[at])}, where float64 gives {want[at]:.7g}."

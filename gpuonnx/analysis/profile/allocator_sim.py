@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -29,7 +29,7 @@ class Policy:
     name: str
     bucket: Callable[[int], int]
     unrounded: Callable[[int], int]
-    most_kept: Callable[[int], float] = lambda size: math.inf  # idle buffers of one size
+    max_idle: Callable[[int], float] = lambda size: math.inf  # idle buffers of one size
     has_idle_limit: bool = False  # whether `pool_limit` applies
     pooling: bool = True
     round_weights: bool = False
@@ -63,11 +63,11 @@ class Usage:
     def _changes(self) -> NDArray[np.int64]:
         """For each event in turn: its tick, its position, and the bytes that it adds to live, waste and idle."""
         changes = [(-1, 0, 0, 0, self.idle_before)]
-        for held in self.allocations:
-            waste = held.reserved - held.requested
-            changes.append((held.taken, held.birth, held.requested, waste, -held.reserved * held.reused))
-            if held.returned is not None:
-                changes.append((held.returned, held.death, -held.requested, -waste, held.reserved * held.pooled))
+        for block in self.allocations:
+            waste = block.reserved - block.requested
+            changes.append((block.taken, block.birth, block.requested, waste, -block.reserved * block.reused))
+            if block.returned is not None:
+                changes.append((block.returned, block.death, -block.requested, -waste, block.reserved * block.pooled))
         changes += [(gone.tick, gone.position, 0, 0, -gone.nbytes) for gone in self.evictions]
         return np.array(sorted(changes, key=lambda change: change[0]), np.int64)
 
@@ -87,7 +87,7 @@ class Usage:
     @cached_property
     def baseline(self) -> int:
         """Where a picture's axis begins: above the weights, if they would flatten all else."""
-        weights = sum(held.requested for held in self.allocations if held.kind == "weight")
+        weights = sum(block.requested for block in self.allocations if block.kind == "weight")
         return weights if self.peak_live / 2 < weights < self.peak_live else 0
 
     @property
@@ -99,41 +99,35 @@ class Usage:
         """Once the outputs, too, are returned."""
         return int(self.moments[-1, 3])
 
+    def _events_by_position(self) -> Iterator[list[int]]:
+        """For each position, the rows of `moments` in effect during it: the last one before it, and its own."""
+        positions, last = self.moments[:, 0].tolist(), 0
+        own = {at: list(rows) for at, rows in itertools.groupby(range(len(positions)), positions.__getitem__)}
+        for position in range(self.positions):
+            rows = [last, *own.get(position, [])]
+            yield rows
+            last = rows[-1]
+
     @cached_property
     def by_position(self) -> NDArray[np.int64]:
         """Live, waste and idle bytes during each node, at its moment of most bytes reserved, and then most live."""
-        rows: list[Any] = []
-        groups = {
-            at: [row[1:] for row in group] for at, group in itertools.groupby(self.moments.tolist(), lambda row: row[0])
-        }
-        state = self.moments[0, 1:].tolist()
-        for position in range(self.positions):
-            states = [state, *groups.get(position, [])]
-            rows.append(max(states, key=lambda row: (sum(row), row[0])))
-            state = states[-1]
-        return np.array(rows, np.int64)
+        states = self.moments[:, 1:].tolist()
+        peaks = [max(rows, key=lambda row: (sum(states[row]), states[row][0])) for rows in self._events_by_position()]
+        return self.moments[peaks, 1:]
 
     def fullest_ticks(self) -> list[int]:
         """For each position, the first tick at which the most is live during it."""
-        ticks, before = [], (0, -1)
-        events = zip(
-            self.moments[:, 0].tolist(), self.moments[:, 1].tolist(), self._changes[:, 0].tolist(), strict=True
-        )
-        groups = {at: [event[1:] for event in group] for at, group in itertools.groupby(events, lambda event: event[0])}
-        for position in range(self.positions):
-            states = [before, *groups.get(position, [])]
-            ticks.append(max(states, key=lambda state: state[0])[1])
-            before = states[-1]
-        return ticks
+        live, ticks = self.moments[:, 1].tolist(), self._changes[:, 0].tolist()
+        return [ticks[max(rows, key=live.__getitem__)] for rows in self._events_by_position()]
 
     @property
     def requests(self) -> list[Allocation]:
         """Those that a pool could serve."""
-        return [held for held in self.allocations if held.kind != "weight"]
+        return [block for block in self.allocations if block.kind != "weight"]
 
     @property
     def created(self) -> int:
-        return sum(not held.reused for held in self.requests)
+        return sum(not block.reused for block in self.requests)
 
     @property
     def hit_rate(self) -> float:
@@ -145,20 +139,20 @@ class Usage:
             now = self._changes[self.moments[:, 1].argmax(), 0]
             found = [h for h in self.allocations if h.taken <= now and (h.returned is None or h.returned > now)]
         else:
-            found = [held for held in self.allocations if held.birth <= position <= held.death]
-        return sorted(found, key=lambda held: -held.requested)
+            found = [block for block in self.allocations if block.birth <= position <= block.death]
+        return sorted(found, key=lambda block: -block.requested)
 
     def buckets(self) -> list[dict[str, Any]]:
         groups = defaultdict(list)
-        for held in self.requests:
-            groups[held.reserved].append(held)
+        for block in self.requests:
+            groups[block.reserved].append(block)
         return [
             {
                 "size": size,
                 "requests": len(group),
-                "hits": (hits := sum(held.reused for held in group)),
+                "hits": (hits := sum(block.reused for block in group)),
                 "hit_rate": hits / len(group),
-                "fill": sum(held.requested for held in group) / (size * len(group) or 1),
+                "fill": sum(block.requested for block in group) / (size * len(group) or 1),
             }
             for size, group in sorted(groups.items())
         ]
@@ -169,7 +163,7 @@ class Usage:
 
 
 def usages(runs: Sequence[Measurement], policy: str | None = None, **switches: bool | None) -> list[Usage]:
-    """Of runs that follow one another on one pool. Measured, where that is possible and nothing else is asked."""
+    """The usage of consecutive runs on one pool. It is measured if possible, unless a policy or switch is given."""
     changed: dict[str, Any] = {name: value for name, value in switches.items() if value is not None}
     for name, value in switches.items():
         if name not in _SWITCHES:
@@ -211,32 +205,32 @@ class _SimulatedPool:
 
     def replay(self, run: Measurement, label: str) -> Usage:
         results, evictions, idle_before = list(run.allocations), [], self._idle_bytes
-        events = [(held.taken, at) for at, held in enumerate(results)]
-        events += [(held.returned, at) for at, held in enumerate(results) if held.returned is not None]
+        events = [(block.taken, at) for at, block in enumerate(results)]
+        events += [(block.returned, at) for at, block in enumerate(results) if block.returned is not None]
         for tick, at in sorted(events):
             results[at] = self._take(results[at]) if tick == results[at].taken else self._give_back(results[at])
             while self._idle_bytes > self._idle_limit:
                 evictions.append(Eviction(tick, results[at].death, self._remove(next(iter(self._by_age)))))
         return Usage(label, True, results, evictions, len(run.nodes) + 1, idle_before)
 
-    def _take(self, held: Allocation) -> Allocation:
-        policy, is_weight = self._policy, held.kind == "weight"
+    def _take(self, block: Allocation) -> Allocation:
+        policy, is_weight = self._policy, block.kind == "weight"
         is_rounded = policy.round_weights if is_weight else policy.round_activations
-        size = (policy.bucket if is_rounded else policy.unrounded)(held.requested)
-        if is_weight or not (idle := self._idle[held.kind == "staging", size]):
-            return replace(held, buffer=next(self._numbers), reserved=size, reused=False, pooled=False)
+        size = (policy.bucket if is_rounded else policy.unrounded)(block.requested)
+        if is_weight or not (idle := self._idle[block.kind == "staging", size]):
+            return replace(block, buffer=next(self._numbers), reserved=size, reused=False, pooled=False)
         buffer = idle[-1]
-        return replace(held, buffer=buffer, reserved=self._remove(buffer), reused=True, pooled=False)
+        return replace(block, buffer=buffer, reserved=self._remove(buffer), reused=True, pooled=False)
 
-    def _give_back(self, held: Allocation) -> Allocation:
-        key, policy = (held.kind == "staging", held.reserved), self._policy
-        has_room = len(self._idle[key]) < policy.most_kept(held.reserved) and held.reserved <= self._idle_limit
-        if not (policy.pooling and has_room and held.kind != "weight"):
-            return held
-        self._idle[key].append(held.buffer)
-        self._by_age[held.buffer] = key
-        self._idle_bytes += held.reserved
-        return replace(held, pooled=True)
+    def _give_back(self, block: Allocation) -> Allocation:
+        key, policy = (block.kind == "staging", block.reserved), self._policy
+        has_room = len(self._idle[key]) < policy.max_idle(block.reserved) and block.reserved <= self._idle_limit
+        if not (policy.pooling and has_room and block.kind != "weight"):
+            return block
+        self._idle[key].append(block.buffer)
+        self._by_age[block.buffer] = key
+        self._idle_bytes += block.reserved
+        return replace(block, pooled=True)
 
     def _remove(self, buffer: int) -> int:
         _, size = key = self._by_age.pop(buffer)

@@ -1,8 +1,8 @@
-"""A profiled run as rows: its nodes, its stretches on one side, the copies between sides, and what they cost."""
+"""A profiled run as rows: its nodes, its partitions, the copies between CPU and GPU, and what they cost."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -29,7 +29,7 @@ class Breakdown:
         return self.run.nodes[position].name if position < len(self.run.nodes) else OUTPUTS
 
     @cached_property
-    def stretches(self) -> list[list[int]]:
+    def partition_members(self) -> list[list[int]]:
         """The positions in each partition. Shape arithmetic belongs to none, and splits none."""
         nodes = self.run.nodes
         data = [at for at, node in enumerate(nodes) if node.placement != "host"]
@@ -37,12 +37,12 @@ class Breakdown:
 
     @cached_property
     def nodes(self) -> list[Row]:
-        partition = {at: number for number, stretch in enumerate(self.stretches) for at in stretch}
+        partition = {at: number for number, members in enumerate(self.partition_members) for at in members}
         copying: dict[int, float] = defaultdict(float)
         for transfer, (_, blamed) in zip(self.run.transfers, self.causes, strict=True):
             at = transfer.position if blamed is None else blamed
             if at == len(self.run.nodes):  # an output's download counts towards the node that made it
-                at = self._maker(transfer.tensor, at - 1)
+                at = self._producer(transfer.tensor, at - 1)
             copying[at] += transfer.seconds
         return [
             {
@@ -62,8 +62,8 @@ class Breakdown:
             for at, node in enumerate(self.run.nodes)
         ]
 
-    def _maker(self, name: str, otherwise: int) -> int:
-        """A node with a body only hands on its body's result."""
+    def _producer(self, name: str, otherwise: int) -> int:
+        """A node with a body only passes on its body's result."""
         while name in self.producers and (node := self.run.nodes[self.producers[name]]).is_exit:
             name = node.reads[node.outputs.index(name)]
         return self.producers.get(name, otherwise)
@@ -73,13 +73,13 @@ class Breakdown:
         return [
             {
                 "partition": number,
-                "placement": self.run.nodes[stretch[0]].placement,
-                "nodes": len(stretch),
-                "first": self.name_at(stretch[0]),
-                "last": self.name_at(stretch[-1]),
-                **_sums(self.nodes[at] for at in stretch),
+                "placement": self.run.nodes[members[0]].placement,
+                "nodes": len(members),
+                "first": self.name_at(members[0]),
+                "last": self.name_at(members[-1]),
+                **_sums([self.nodes[at] for at in members]),
             }
-            for number, stretch in enumerate(self.stretches)
+            for number, members in enumerate(self.partition_members)
         ]
 
     @cached_property
@@ -94,7 +94,7 @@ class Breakdown:
         elif transfer.direction == "upload":
             if name not in self.producers:
                 return "input" if name in self.run.inputs else "parameter", None
-            involved = [self._maker(name, -1)]
+            involved = [self._producer(name, -1)]
             if involved == [-1]:
                 return "input", None
         elif transfer.position == len(nodes) or not self.run.has_pool_log:
@@ -202,10 +202,9 @@ class Breakdown:
         return _sums(self.nodes) | {"transfer_ms": sum((row["ms"] for row in self.transfers), 0.0)}
 
 
-def _sums(rows: Iterable[Row]) -> Row:
+def _sums(rows: Sequence[Row]) -> Row:
     """A sum with an unknown part is unknown."""
-    listed = list(rows)
-    return {name: sum((row[name] for row in listed), 0.0) for name in TIMES}
+    return {name: sum((row[name] for row in rows), 0.0) for name in TIMES}
 
 
 def copies_text(number: int) -> str:

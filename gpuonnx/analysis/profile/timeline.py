@@ -1,9 +1,11 @@
-"""The bars of the CPU, transfer and GPU lanes, for both the figure and the widget."""
+"""A profiled run's CPU, GPU and transfer tracks: as bars for the figure and the widget, and as a Chrome trace."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuonnx.runtime.profiling.data import Measurement
+
+_LANES = ("CPU", "GPU", "transfers")
 
 
 class Bar(NamedTuple):
@@ -27,3 +29,25 @@ def lanes(run: Measurement) -> tuple[str, list[Bar]]:
         bars += [Bar("gpu", at, 1e3 * timed.start, 1e3 * timed.seconds) for timed in node.passes]
     bars += [Bar(copy.direction, copy.position, 1e3 * copy.start, 1e3 * copy.seconds) for copy in run.transfers]
     return "ms, waiting for the GPU after each node", [bar for bar in bars if not math.isnan(bar.width)]
+
+
+def chrome_trace(run: Measurement) -> dict[str, Any]:
+    """In Chrome's trace format, which Perfetto opens. An unknown time has no event."""
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "thread_name", "pid": 0, "tid": at, "args": {"name": lane}}
+        for at, lane in enumerate(_LANES)
+    ]
+
+    def add(lane: str, name: str, category: str, start: float, seconds: float, **facts: Any) -> None:
+        if not math.isnan(start + seconds):
+            where = {"pid": 0, "tid": _LANES.index(lane), "ts": 1e6 * start, "dur": 1e6 * seconds}
+            events.append({"ph": "X", "name": name, "cat": category, **where, "args": facts})
+
+    for node in run.nodes:
+        facts = {"placement": node.placement, "reason": node.reason}
+        add("CPU", node.name, node.op_type, node.start, node.end - node.start, **facts)
+        for timed in node.passes:
+            add("GPU", node.name, timed.work.op_type, timed.start, timed.seconds, workgroups=timed.work.workgroups)
+    for transfer in run.transfers:
+        add("transfers", transfer.tensor, transfer.direction, transfer.start, transfer.seconds, bytes=transfer.nbytes)
+    return {"traceEvents": events, "otherData": {"provider": run.provider, "device": run.device, "notes": run.notes}}

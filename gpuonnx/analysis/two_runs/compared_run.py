@@ -9,9 +9,8 @@ import numpy as np
 
 from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.numerics.compare import Tolerance
-from gpuonnx.analysis.numerics.output_error import measure
-from gpuonnx.analysis.outputs.instability import InstabilityFinder
-from gpuonnx.analysis.outputs.messages import distance_text, unstable_message
+from gpuonnx.analysis.numerics.output_error import distance_text, measure
+from gpuonnx.analysis.outputs.instability import InstabilityFinder, unstable_message
 from gpuonnx.analysis.two_runs.tensor_check import Subgraph, TensorCheck, check_tensor
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, is_float, is_half
@@ -31,7 +30,7 @@ class ComparedRun:
     replaced: frozenset[str] = frozenset()
     is_dump: bool = False
     assumed: frozenset[str] = frozenset()  # the borrowed inputs
-    _standings: dict[object, TensorCheck] = field(default_factory=dict)
+    _checks: dict[object, TensorCheck] = field(default_factory=dict)
     _finder: InstabilityFinder | None = None  # with its float64 run, once that is needed
 
     def holds(self, name: str) -> bool:
@@ -44,7 +43,8 @@ class ComparedRun:
     def step_of(self, name: str) -> NodeRecord | None:
         return self.record.steps[self.producers[name]] if name in self.producers else None
 
-    def stretch(self, name: str, known: Container[str]) -> Subgraph:
+    def subgraph(self, name: str, known: Container[str]) -> Subgraph:
+        """The steps from the `known` tensors to this one."""
         steps, start = self.record.steps, self.producers[name]
         is_suspect: dict[int, bool] = {}
         sources: dict[str, None] = {}
@@ -65,21 +65,22 @@ class ComparedRun:
         suspects = [steps[at].node for at in order if is_suspect[at] and not steps[at].node.exit]
         return Subgraph([steps[at] for at in order], list(sources), suspects or [steps[start].node])
 
-    def standing(self, name: str, reference: Reference, tolerance: Tolerance) -> TensorCheck:
-        """Of a tensor that the run holds and one of its nodes made. The node's other outputs may count too."""
-        stretch = self.stretch(name, self.record.tensors)
-        step = stretch.steps[-1]
-        is_alone = list(stretch.suspects) == [step.node] and all(map(self.record.has, step.node.outputs))
+    def check(self, name: str, reference: Reference, tolerance: Tolerance) -> TensorCheck:
+        """Check a node's output that the run holds against the CPU. The node's other outputs may count too."""
+        subgraph = self.subgraph(name, self.record.tensors)
+        step = subgraph.steps[-1]
+        is_alone = list(subgraph.suspects) == [step.node] and all(map(self.record.has, step.node.outputs))
         key = step.node if is_alone else name
-        if key not in self._standings:
-            found = self._recorded(step) if all(map(self._has_passed, stretch.suspects[:-1])) else None
+        if key not in self._checks:
+            have_passed = all(self.has_verdict(node, ("ok", "inherited")) for node in subgraph.suspects[:-1])
+            found = self._recorded(step) if have_passed else None
             if found is None or (tolerance and found.state != "overflow"):
-                computed = check_tensor(self.record, stretch, name, is_alone, reference, tolerance)
+                computed = check_tensor(self.record, subgraph, name, is_alone, reference, tolerance)
                 found = found if found and computed.state == "unknown" else computed
-            if found.state == "wrong" and (overflowed := self._overflowed(stretch, name)):
+            if found.state == "wrong" and (overflowed := self._overflowed(subgraph, name)):
                 found = TensorCheck("unknown", f"{overflowed!r} has overflowed, and the run may have kept a wider copy")
-            self._standings[key] = replace(found, nodes=found.nodes or stretch.suspects, sources=stretch.sources)
-        return self._standings[key]
+            self._checks[key] = replace(found, nodes=found.nodes or subgraph.suspects, sources=subgraph.sources)
+        return self._checks[key]
 
     def instability(self, output: str, reference: Reference, tolerance: Tolerance) -> tuple[str, list[str], str] | None:
         """If the output is far from a float64 run: the tensor at which rounding grew, the suspects, and a message."""
@@ -88,26 +89,26 @@ class ComparedRun:
         if not finder.is_far(output, got):
             return None
         found, row = finder.find(output), measure(output, got, finder.truth.value(output))
-        suspects = [node.name for node in self.stretch(found.tensor, self.record.tensors).suspects]
+        suspects = [node.name for node in self.subgraph(found.tensor, self.record.tensors).suspects]
         if len(suspects) == 1:
             return found.tensor, suspects, unstable_message(found, row, self.record, finder.truth)
         where = f"Rounding grows among {count(len(suspects), 'node')}, {listing(suspects)}"
         return found.tensor, suspects, f"{where}, and so the output {output!r} {distance_text(row, 'a float64 run')}."
 
-    def _overflowed(self, stretch: Subgraph, name: str) -> str | None:
+    def _overflowed(self, subgraph: Subgraph, name: str) -> str | None:
         """Another program may write a tensor in float16, and itself go on from the float32 that it came from."""
         result: Value = self.record.value(name) if self.is_dump else None
         if not (is_float(result) and np.isfinite(result).all()):
             return None
-        values = ((source, self.record.value(source)) for source in stretch.sources if source in self.producers)
+        values = ((source, self.record.value(source)) for source in subgraph.sources if source in self.producers)
         return next((source for source, value in values if is_half(value) and (value == np.inf).any()), None)
 
-    def _has_passed(self, node: Node) -> bool:
+    def has_verdict(self, node: Node, verdicts: Container[str]) -> bool:
         done = (self.judgements or {}).get(node.name)
-        return done is not None and done.verdict in ("ok", "inherited")
+        return done is not None and done.verdict in verdicts
 
     def _recorded(self, step: NodeRecord) -> TensorCheck | None:
-        """A Diff's own verdict was reached with the user's reference functions, and on every tensor."""
+        """A Diff's own verdict comes first: it had the user's reference functions, and every tensor."""
         if step.failed:
             return TensorCheck("right")  # the CPU's stand-in
         done = (self.judgements or {}).get(step.node.name)

@@ -1,4 +1,4 @@
-"""Tensors that another program wrote, and the model's tensors that they stand for."""
+"""Tensors that another program wrote, and how they map to the model's tensors."""
 
 import os
 import re
@@ -71,7 +71,7 @@ def _read(path: Path) -> Array:
     try:
         if proto is not None:
             return onnx.numpy_helper.to_array(proto)
-        # Mapping it first holds the header's shape against the file's size.
+        # Mapping it first checks the header's shape against the file's size.
         return _native(np.array(np.lib.format.open_memmap(path, "r")))
     except Exception as error:  # numpy and onnx refuse a file with any exception they like
         raise InputError(f"Cannot read the tensor in {path}: {getattr(error, 'strerror', None) or error}") from error
@@ -114,7 +114,7 @@ def _grouped(names: Sequence[str], key: Callable[[str], str]) -> dict[str, list[
 
 
 def restored(value: Value, dtype: DType | None, shape: Sequence[int] | None) -> Value:
-    """Undoes what a program without the type, or without shapes, does to a tensor. No value is changed."""
+    """Restore the dtype and shape that the other program could not write. No value is changed."""
     if not isinstance(value, np.ndarray):
         return value
     if dtype is not None and value.dtype != dtype and "O" not in (dtype.kind, value.dtype.kind):

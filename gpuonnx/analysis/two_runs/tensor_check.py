@@ -11,7 +11,7 @@ from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.compare import Mismatch, Tolerance
 from gpuonnx.analysis.numerics.messages import mismatch_message, number
 from gpuonnx.analysis.numerics.metrics import distance, furthest, is_numeric, relative_error
-from gpuonnx.analysis.numerics.precision.allowed import allowed
+from gpuonnx.analysis.numerics.precision.probing import allowed
 from gpuonnx.analysis.numerics.recompute import SubgraphCheck, compare_node, recompute
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_float, is_half
@@ -50,24 +50,24 @@ class TensorCheck:
 
 
 def check_tensor(
-    record: RunRecord, stretch: Subgraph, name: str, is_alone: bool, reference: Reference, tolerance: Tolerance
+    record: RunRecord, subgraph: Subgraph, name: str, is_alone: bool, reference: Reference, tolerance: Tolerance
 ) -> TensorCheck:
     """Recompute the subgraph from the run's own tensors. With `is_alone`, its last node is the only suspect."""
-    if missing := [source for source in stretch.sources if not record.has(source)]:
+    if missing := [source for source in subgraph.sources if not record.has(source)]:
         return TensorCheck("unknown", f"the run lacks the tensor {missing[0]!r}")
     budget = SpillConfig(None, None).budget(is_diff=True)
-    cpu = RunRecord(record.graph, "cpu", "", steps=list(stretch.steps), probed=record.probed, budget=budget)
+    cpu = RunRecord(record.graph, "cpu", "", steps=list(subgraph.steps), probed=record.probed, budget=budget)
     cpu.tensors = {} if is_alone else cpu.new_store()
-    cpu.tensors.update({source: record.tensors[source] for source in stretch.sources if source in record.tensors})
+    cpu.tensors.update({source: record.tensors[source] for source in subgraph.sources if source in record.tensors})
     # Where the run holds one output of a node and not another, later nodes read the run's own.
-    run = recompute(stretch.nodes, cpu, reference.execute, kept=stretch.sources, stop_at_random=True)
+    run = recompute(subgraph.nodes, cpu, reference.execute, kept=subgraph.sources, stop_at_random=True)
     if run.random:
         return TensorCheck("random" if is_alone else "unknown", f"the node {run.random.name!r} is random")
     if run.failed:
         return TensorCheck("unknown", f"the CPU cannot compute the node {run.failed[0].name!r}: {run.failed[1]}")
     if not is_alone:
-        return _check_several(cpu, stretch, name, record.value(name), reference, tolerance)
-    node = stretch.nodes[-1]
+        return _check_several(cpu, subgraph, name, record.value(name), reference, tolerance)
+    node = subgraph.nodes[-1]
     inputs, expected = ([cpu.value(each) for each in names] for names in (node.reads, node.outputs))
     got = [record.value(made) for made in node.outputs]
     found = compare_node(node, inputs, got, reference, tolerance, allowed(node, inputs, record.probed), expected)
@@ -76,45 +76,44 @@ def check_tensor(
 
 
 def _check_several(
-    cpu: RunRecord, stretch: Subgraph, name: str, got: Value, reference: Reference, tolerance: Tolerance
+    cpu: RunRecord, subgraph: Subgraph, name: str, got: Value, reference: Reference, tolerance: Tolerance
 ) -> TensorCheck:
     want = cpu.value(name)
     error = relative_error(got, want)
     ratio = SubgraphCheck(cpu, [name], reference, tolerance).bound_ratio(name, got, all_runs=True)
     if ratio <= 1:
         return TensorCheck("right", error=error, bound_ratio=ratio)
-    if wider := _in_wider_type(cpu, stretch, name, got, reference):
+    if wider := _in_wider_type(cpu, subgraph, name, got, reference):
         return wider
-    sources = [source for source in stretch.sources if not cpu.is_constant(source)]
-    names = [node.name for node in stretch.suspects]
+    sources = [source for source in subgraph.sources if not cpu.is_constant(source)]
+    names = [node.name for node in subgraph.suspects]
     lines = [
         f"{name!r}, {describe(got)}, is not what the CPU makes of {listing(sources) if sources else 'the constants'}: "
         f"{gap_text(got, want, 'the CPU')}",
         f"The fault lies among {count(len(names), 'node')}: {listing(names)}.",
     ]
-    if len(names) > 1 and (middle := next(filter(None, stretch.suspects[(len(names) - 1) // 2].outputs), "")):
+    if len(names) > 1 and (middle := next(filter(None, subgraph.suspects[(len(names) - 1) // 2].outputs), "")):
         lines.append(f"To narrow it down, capture the tensors between them, such as {middle!r}.")
     return TensorCheck("wrong", "\n".join(lines), error=error, bound_ratio=ratio)
 
 
 def _in_wider_type(
-    cpu: RunRecord, stretch: Subgraph, name: str, got: Value, reference: Reference
+    cpu: RunRecord, subgraph: Subgraph, name: str, got: Value, reference: Reference
 ) -> TensorCheck | None:
     """A fused kernel, and onnxruntime's CPU provider, may carry float32 where the model says float16."""
-    narrow = [(node, output) for node in stretch.nodes for output in node.outputs if is_half(cpu.value(output))]
+    narrow = [(node, output) for node in subgraph.nodes for output in node.outputs if is_half(cpu.value(output))]
     want = cpu.value(name)
     if not (narrow and is_float(want) and describe(got) == describe(want)):
         return None
     wide = replace(cpu, tensors=ChainMap(cpu.new_store(), cpu.tensors))
-    if recompute(stretch.nodes, wide, reference.execute_fp64, kept=stretch.sources).failed:
+    if recompute(subgraph.nodes, wide, reference.execute_fp64, kept=subgraph.sources).failed:
         return None
     error, cpus = (relative_error(value, wide.value(name)) for value in (got, want))
     if not error < cpus / _ROUNDINGS:
         return None
     dtype = cpu.value(narrow[0][1]).dtype
     # A mask that reaches -Inf does no harm.
-    overflows = (node for node, output in narrow if (cpu.value(output) == np.inf).any())
-    first = next(overflows, None)
+    first = next((node for node, output in narrow if (cpu.value(output) == np.inf).any()), None)
     cause = f"overflows at the node {first.name!r}" if first else "loses it"
     text = f"{name!r} needs more than {dtype.name}, which {cause}"
     if error > _ROUNDINGS * unit(dtype):

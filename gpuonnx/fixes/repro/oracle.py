@@ -12,7 +12,7 @@ from gpuonnx.analysis.numerics.compare import NodeComparison, Tolerance
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, typical_size, widened
 from gpuonnx.analysis.numerics.output_error import FAR
 from gpuonnx.analysis.numerics.overflow import Overflow, find_overflows
-from gpuonnx.analysis.numerics.precision.allowed import allowed as allowed_lowerings
+from gpuonnx.analysis.numerics.precision.probing import allowed as allowed_lowerings
 from gpuonnx.analysis.numerics.recompute import SubgraphCheck, compare_node, recompute
 from gpuonnx.analysis.outputs.instability import InstabilityFinder
 from gpuonnx.errors import Cause, Failure, InvalidNode, Unsupported
@@ -48,8 +48,7 @@ class Oracle:
 
     def __init__(self, case: ReproCase, origin: RunRecord, reference: Reference, tolerance: Tolerance) -> None:
         self.case = case
-        self._reference = reference
-        self._tolerance = tolerance
+        self._reference, self._tolerance = reference, tolerance
         self._record = record = RunRecord(
             origin.graph, "cpu", reference.device, tensors=dict(case.given), probed=origin.probed
         )

@@ -93,6 +93,6 @@ def _judgement(step: NodeRecord, rows: Sequence[TensorRow]) -> NodeVerdict:
         judged.verdict = "inherited"
     else:
         judged.reason = row.reason
-    if row.standings and list((own := row.standings[1]).nodes[-1:]) == [step.node]:
+    if row.checks and list((own := row.checks[1]).nodes[-1:]) == [step.node]:
         judged.own_error, judged.bound_ratio, judged.mismatches = own.error, own.bound_ratio, own.mismatches
     return judged

@@ -52,7 +52,7 @@ class OperatorFacts:
     adds_inputs: bool = False  # a GATED operator whose second input is a bias, not a factor
     interpolates: Literal["input", "result"] | None = None  # the tensor that has the magnitude of its pixels
     cast_type: Callable[[Node], DType] | None = None  # the type that the model asks it to round to
-    unperturbed: Callable[[Inputs, int, Array], Array | bool] | None = None  # an input's elements that must not move
+    unperturbed: Callable[[Inputs, int, Array], Array | bool] = lambda *_: False  # input elements that must not move
     reordered: Callable[[Node, Inputs, Inputs], Inputs] | None = None  # the CPU's results in the provider's order
     hint: Callable[[Node, Inputs, Mapping[str, tuple[Array, Array]]], str] | None = None  # on its wrong outputs
 
@@ -70,7 +70,7 @@ class OperatorFacts:
     scale_input: int | None = None  # the scale that it divides by before it rounds
     dithered_input: int | None = None  # the floats that it rounds, or else that scale
     unrounded: Callable[[Inputs, int], list[Array]] | None = None  # the floats whose rounding decides an output
-    undefined: Callable[[Inputs, DType], Array | bool] | None = None  # the results that ONNX leaves undefined
+    undefined: Callable[[Inputs, DType], Array | bool] = lambda *_: False  # the results that ONNX leaves undefined
 
 
 TABLE: dict[str, OperatorFacts] = {}

@@ -1,7 +1,7 @@
-"""Finds the lower precision that a result was computed in, among those that its provider is entitled to.
+"""Finds the lower precision that a result was computed in, among those allowed for its provider.
 
 Where that arithmetic can be emulated, the emulation is the reference and the bound stays as tight as ever. Where it
-cannot, the bound gets room in which real faults would fit, so the errors as a whole must look like rounding too.
+cannot, the bound gets slack that could hide real faults, so the errors as a whole must look like rounding too.
 docs/precision.md gives the reasons.
 """
 
@@ -13,11 +13,7 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import Bounds
 from gpuonnx.analysis.numerics.metrics import distance, sizes_of, typical_size
-from gpuonnx.analysis.numerics.operators.table import (
-    Kind,
-    is_convolution,
-    longest_sum,
-)
+from gpuonnx.analysis.numerics.operators.table import Kind, is_convolution, longest_sum
 from gpuonnx.analysis.numerics.precision.error_statistics import ErrorSample
 from gpuonnx.analysis.numerics.precision.formats import FACTOR_BITS, Lowering, as_int8, factor_roundings, int8_steps
 from gpuonnx.analysis.numerics.sums import Sum
@@ -35,7 +31,7 @@ class Fit:
 
     lowerings: tuple[Lowering, ...]
     expected: Array
-    room: Array | float = 0.0  # what each element gets beyond its basic bound
+    slack: Array | float = 0.0  # what each element gets beyond its basic bound
 
 
 def find_fit(bounds: Bounds, output: int, got: Array, want: Array, allowed: Collection[Lowering]) -> Fit:
@@ -61,8 +57,8 @@ def emulations(total: Sum, want: Array, allowed: Collection[Lowering]) -> Iterat
     for lowering, bits in FACTOR_BITS.items():
         if lowering in allowed and want.dtype == np.float32:
             # Tensor cores truncate their accumulator after every few terms.
-            room = min(total.terms(want) / 8, 2048) * _SINGLE_EPS * sizes_of(want)
-            yield from (Fit((lowering,), total.with_factors(rounding), room) for rounding in factor_roundings(bits))
+            slack = min(total.terms(want) / 8, 2048) * _SINGLE_EPS * sizes_of(want)
+            yield from (Fit((lowering,), total.with_factors(rounding), slack) for rounding in factor_roundings(bits))
 
 
 class _SumFitter:
@@ -75,22 +71,22 @@ class _SumFitter:
     def best(self) -> Fit:
         plain, emulated = Fit((), self._want), []
         for fit in emulations(self._sum, self._want, self._allowed):
-            # The room for near ties may hold a result that was never quantized.
-            if self._holds(fit) and self._mean_error(fit) <= self._mean_error(plain):
+            # The slack for near ties could admit a result that was never quantized.
+            if self._fits(fit) and self._mean_error(fit) <= self._mean_error(plain):
                 return fit
             emulated.append(fit)
             if self._is_half and self._sample.is_closer(fit.expected, self._want, times=2):
-                break  # no emulation can hold alone, and this one leaves little to explain
-            if self._is_half and len(emulated) == 1 and self._holds(summed := self._with_accumulator(plain)):
+                break  # no emulation can fit alone, and this one leaves little to explain
+            if self._is_half and len(emulated) == 1 and self._fits(summed := self._with_accumulator(plain)):
                 return summed  # the usual case, which spares the emulations of rare block sizes
         closest = min([plain, *emulated], key=lambda fit: self._sample.typical_error(fit.expected))
         fit = self._with_accumulator(closest)
-        if self._holds(fit) or self._sample.is_closer(closest.expected, self._want):
+        if self._fits(fit) or self._sample.is_closer(closest.expected, self._want):
             return fit
         return next(self._unemulated(), None) or (fit if closest is plain else self._with_accumulator(plain))
 
-    def _holds(self, fit: Fit) -> bool:
-        return bool((distance(self._got, fit.expected) <= self._basic + fit.room).all())
+    def _fits(self, fit: Fit) -> bool:
+        return bool((distance(self._got, fit.expected) <= self._basic + fit.slack).all())
 
     def _mean_error(self, fit: Fit) -> float:
         return float(np.mean(np.nan_to_num(distance(self._got, fit.expected), posinf=0)))
@@ -105,27 +101,27 @@ class _SumFitter:
     def _with_accumulator(self, fit: Fit) -> Fit:
         if not self._is_half:
             return fit
-        room = self._sample.room_for(fit.expected, self._basic + fit.room, self._accumulator_room())
-        if room is None:
+        slack = self._sample.slack_for(fit.expected, self._basic + fit.slack, self._accumulator_slack())
+        if slack is None:
             return fit
-        return replace(fit, lowerings=(*fit.lowerings, Lowering.HALF_ACCUMULATOR), room=fit.room + room)
+        return replace(fit, lowerings=(*fit.lowerings, Lowering.HALF_ACCUMULATOR), slack=fit.slack + slack)
 
-    def _accumulator_room(self) -> Array:
+    def _accumulator_slack(self) -> Array:
         """Each partial sum is rounded. They are about as large as the result, or as the terms' norm."""
         eps, tiny, _ = limits(self._want.dtype)
         walk = math.sqrt(self._sum.terms(self._want)) * eps
         partial_sums = sizes_of(self._want) + self._sum.norms(self._want)
-        room = 2 * eps * self._sum.magnitudes() + min(walk, _MAX_DRIFT) * partial_sums + walk * tiny
-        return np.asarray(room, np.float64)
+        slack = 2 * eps * self._sum.magnitudes() + min(walk, _MAX_DRIFT) * partial_sums + walk * tiny
+        return np.asarray(slack, np.float64)
 
     def _unemulated(self) -> Iterator[Fit]:
         """For kernels that round something other than the operands, or round them in a way of their own."""
-        for lowering, room in self._rounding_rooms():
-            both = room + self._accumulator_room() if self._is_half else room
-            if (granted := self._sample.room_for(self._want, self._basic, both)) is not None:
+        for lowering, slack in self._rounding_slacks():
+            both = slack + self._accumulator_slack() if self._is_half else slack
+            if (granted := self._sample.slack_for(self._want, self._basic, both)) is not None:
                 yield Fit((lowering,), self._want, granted)
 
-    def _rounding_rooms(self) -> Iterator[tuple[Lowering, Array]]:
+    def _rounding_slacks(self) -> Iterator[tuple[Lowering, Array]]:
         """Eight standard deviations of the error that rounded operands give."""
         node, inputs = self._sum.node, self._sum.inputs
         for lowering, bits in FACTOR_BITS.items():
@@ -146,8 +142,8 @@ def _fit_by_perturbation(
     """Attention and the like pass their products through a function, which may magnify their errors."""
     for lowering in filter(allowed.__contains__, Lowering):
         if size := relative_noise(lowering, want.dtype, longest_sum(bounds.node, bounds.inputs)):
-            room = 8 * bounds.deviation(output, want, size) + 2 * size * (sizes_of(want) + typical_size(want))
-            granted = ErrorSample(got, want).room_for(want, bounds.basic(want, want.dtype), room, _PERTURBED_MARGIN)
+            slack = 8 * bounds.deviation(output, want, size) + 2 * size * (sizes_of(want) + typical_size(want))
+            granted = ErrorSample(got, want).slack_for(want, bounds.basic(want, want.dtype), slack, _PERTURBED_MARGIN)
             if granted is not None:
                 return Fit((lowering,), want, granted)
     return None

@@ -21,9 +21,8 @@ class ErrorSample:
     """Some elements of a result. For a sum, `magnitudes` and `norms` describe each element's terms."""
 
     def __init__(self, got: Array, want: Array, magnitudes: Array | None = None, norms: Array | None = None) -> None:
-        at = (
-            np.arange(want.size) if want.size <= _SAMPLE else np.random.default_rng(0).integers(want.size, size=_SAMPLE)
-        )
+        random = np.random.default_rng(0)
+        at = np.arange(want.size) if want.size <= _SAMPLE else random.integers(want.size, size=_SAMPLE)
         at = at[np.isfinite(got.flat[at]) & np.isfinite(want.flat[at])]
         # Elements with the same terms, as over a plain background, err alike and count once.
         self._at = at[np.unique((want if magnitudes is None else magnitudes).flat[at], return_index=True)[1]]
@@ -62,12 +61,12 @@ class ErrorSample:
             return False
         return bool(np.mean(times * first[differ] < second[differ]) >= min(3 / 4, 1 / 2 + 2 / math.sqrt(differ.sum())))
 
-    def room_for(self, expected: Array, bound: Array, room: Array, margin: float = _MARGIN) -> Array | None:
-        """As much of the room beyond `bound` as the errors show a need for. None if they are not those of rounding.
+    def slack_for(self, expected: Array, bound: Array, slack: Array, margin: float = _MARGIN) -> Array | None:
+        """As much of the slack beyond `bound` as the errors show a need for. None if they are not those of rounding.
 
         The need is `margin` times the errors' upper quartile.
         """
-        errors, whole = self._errors(expected), self._of(bound) + self._of(room)
+        errors, whole = self._errors(expected), self._of(bound) + self._of(slack)
         shares = np.nan_to_num(errors / whole).clip(-1, 1)  # those beyond the bound are wrong anyway
         # Where terms have one sign, so may their roundings.
         if not shares.size or _is_above(shares, _MAX_BIASED_RMS, 4) or _is_above(shares[self._cancels], _MAX_RMS, 1.5):
@@ -76,13 +75,13 @@ class ErrorSample:
         if any(_is_systematic(shares[self._cancels], pattern) for pattern in patterns):
             return None
         if self._is_informative.sum() < _MIN_ELEMENTS:
-            return room
-        # A kernel treats all elements alike, so one that is exact on most gets no room for the rest.
+            return slack
+        # A kernel treats all elements alike, so one that is exact on most gets no slack for the rest.
         needed = margin * float(np.quantile(np.abs(shares[self._is_informative]), 3 / 4))
         rows = (np.abs(shares[row & self._cancels]) for row in self._rows())
         if not needed or any(row.size >= _MIN_ELEMENTS and np.median(row) > min(needed, 1) / 4 for row in rows):
             return None
-        return np.asarray(min(needed, 1) * room)
+        return np.asarray(min(needed, 1) * slack)
 
 
 def _rms(values: Array) -> float:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,13 +12,7 @@ import onnx_ir as ir
 from gpuonnx.analysis.numerics.bounds import Bounds, unit
 from gpuonnx.analysis.numerics.compare import Tolerance, compare
 from gpuonnx.analysis.numerics.metrics import distance, typical_size, widened
-from gpuonnx.analysis.numerics.operators.table import (
-    STORAGE_PROBE,
-    Kind,
-    has_products,
-    permitted,
-)
-from gpuonnx.analysis.numerics.precision.allowed import probe_names
+from gpuonnx.analysis.numerics.operators.table import STORAGE_PROBE, Kind, has_products, permitted, probe_operators
 from gpuonnx.analysis.numerics.precision.detect import emulations
 from gpuonnx.analysis.numerics.precision.formats import FACTOR_BITS, STORED_IN, Lowering
 from gpuonnx.analysis.numerics.replay import Compute
@@ -36,8 +30,35 @@ _IMPORTS = Imports({"": 17, "com.microsoft": 1}, {})
 _MAX_WIDE_ERROR = 0.35
 
 
+def _float_type(values: Sequence[Value]) -> DType | None:
+    return next((value.dtype for value in values if is_float(value)), None)
+
+
+def _probe_names(node: Node, inputs: Sequence[Value]) -> list[str]:
+    """The probes that show which precision the provider may use for this node."""
+    dtype, operators = _float_type(inputs), probe_operators(node)
+    if dtype is not None and dtype in HALF_FLOATS:
+        return [f"{operator} {dtype.name}" for operator in operators]
+    if dtype is None or dtype == np.float32:  # any float32 result may be stored in half precision, even from integers
+        return [f"{operator} float32" for operator in [*operators, STORAGE_PROBE]]
+    return []
+
+
+def allowed(node: Node, inputs: Sequence[Value], probed: Mapping[str, Collection[str]]) -> frozenset[Lowering]:
+    """The lower precisions that probes have shown or the node permits. Unprobed, a half accumulator is allowed too."""
+    names, own = _probe_names(node, inputs), permitted(node)
+    shown = {Lowering(lowering) for name in names for lowering in probed.get(name, ())}
+    if _float_type(inputs) in HALF_FLOATS and not (names and all(name in probed for name in names)):
+        shown.add(Lowering.HALF_ACCUMULATOR)
+    if Lowering.INT8 not in own:
+        shown -= {Lowering.INT8, Lowering.OTHER_INT8}
+    elif not all(name in probed for name in names):
+        shown.add(Lowering.OTHER_INT8)
+    return own | shown
+
+
 def is_weight(name: str) -> bool:
-    """Of a probe's input. Providers choose other kernels for weights."""
+    """Whether a probe's input is a weight, for which providers choose other kernels."""
     return name != _ACTIVATIONS
 
 
@@ -49,14 +70,14 @@ class Prober:
         self._compute, self._reference = compute, reference
         self._may_lower_float32 = may_lower_float32
         self._tried: set[str] = set()
-        self.results: dict[str, list[str]] = {}
+        self.results: dict[str, list[str]] = {}  # the lowerings shown by each probe, named like "MatMul float32"
 
     def covers(self, node: Node, inputs: Sequence[Value]) -> bool:
-        return self._tried.issuperset(probe_names(node, inputs))
+        return self._tried.issuperset(_probe_names(node, inputs))
 
     def cover(self, node: Node, inputs: Sequence[Value]) -> None:
-        """Run the probes that this node needs. One that the provider cannot run tells nothing."""
-        for name in probe_names(node, inputs):
+        """Run the probes that this node needs. One that the provider cannot run gives no result."""
+        for name in _probe_names(node, inputs):
             if name not in self._tried:
                 operator, dtype = name.split()
                 is_due = self._may_lower_float32 or dtype != "float32"
@@ -91,7 +112,7 @@ def shown_by_run(record: RunRecord, reference: Reference) -> dict[str, list[str]
         if not is_probe or not all(map(record.has, node.reads + node.outputs)):
             continue
         inputs, got = [record.value(name) for name in node.reads], record.value(node.outputs[0])
-        name = next(iter(probe_names(node, inputs)), "")
+        name = next(iter(_probe_names(node, inputs)), "")
         if name.endswith("float32") and tried[name] < _MAX_NODES_AS_PROBES:
             tried[name] += 1
             shown.setdefault(name, Counter()).update(_lowerings(node, inputs, got, reference))
@@ -107,7 +128,7 @@ def _lowerings(node: Node, inputs: Sequence[Value], got: Value, reference: Refer
 
 
 class _Probe:
-    """Only a close match counts: a kernel that is simply wrong must not earn its provider any room."""
+    """Only a close match counts: a kernel that is simply wrong must not earn its provider any slack."""
 
     def __init__(self, node: Node, inputs: Sequence[Value], got: Array, want: Array, reference: Reference) -> None:
         self._node, self._inputs, self._got, self._want, self._reference = node, inputs, got, want, reference
@@ -127,9 +148,8 @@ class _Probe:
 
     def _in_half_precision(self) -> Sequence[Lowering]:
         (truth,) = self._reference.execute_fp64(self._node, self._inputs)
-        if typical_size(widened(self._got) - truth) <= _MAX_WIDE_ERROR * limits(self._got.dtype)[0] * typical_size(
-            truth
-        ):
+        eps = limits(self._got.dtype)[0]
+        if typical_size(widened(self._got) - truth) <= _MAX_WIDE_ERROR * eps * typical_size(truth):
             return []
         own = permitted(self._node)
         found = self._explained_by(Lowering.HALF_ACCUMULATOR, *own)
@@ -143,7 +163,7 @@ class _Probe:
             return []
         basic, own = bounds.basic(self._want, self._want.dtype), permitted(self._node)
         for fit in emulations(bounds.sum, self._want, {*FACTOR_BITS, *own}):
-            if (distance(self._got, fit.expected) <= basic + fit.room).all():
+            if (distance(self._got, fit.expected) <= basic + fit.slack).all():
                 return fit.lowerings
         return (self._explained_by(Lowering.OTHER_INT8) if own else None) or []
 
@@ -151,13 +171,13 @@ class _Probe:
         first, second = (value.astype(dtype).astype(np.float32) for value in self._inputs)
         return np.asarray(first * second)
 
-    def _explained_by(self, *allowed: Lowering) -> Sequence[Lowering] | None:
-        found = compare(self._node, self._inputs, [self._got], [self._want], self._reference, Tolerance(), allowed)
+    def _explained_by(self, *lowerings: Lowering) -> Sequence[Lowering] | None:
+        found = compare(self._node, self._inputs, [self._got], [self._want], self._reference, Tolerance(), lowerings)
         return None if found.mismatches else found.lowerings
 
 
 def _is_nearly(got: Array, want: Array) -> bool:
-    """To float32's own rounding. Qualcomm's HTP sets the last bit of each float16 value that it widens."""
+    """Equal to within float32 rounding. Qualcomm's HTP sets the last bit of each float16 value that it widens."""
     return bool(np.allclose(got, widened(want), rtol=unit(got.dtype), atol=1e-7))
 
 
