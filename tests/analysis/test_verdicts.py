@@ -3,6 +3,7 @@ import pytest
 from onnx import TensorProto
 
 import gpuonnx
+from gpuonnx.analysis.diff.cross_check import _opinion
 from tests.support import cases
 from tests.support.graphs import blamed, ints, model_of, one_node, op, rand, verdicts
 
@@ -234,3 +235,16 @@ def test_an_unsorted_top_k_may_come_in_any_order():
     session = gpuonnx.Session(model)
     assert session.diff(feeds, patch=dict.fromkeys(["y", "y1"], lambda part: part[:, [2, 0, 3, 1]])).ok
     assert not session.diff(feeds, patch={"y": lambda part: part[:, [2, 0, 3, 1]]}).ok
+
+
+def test_a_second_opinion_may_order_an_unsorted_topk_in_its_own_way():
+    feeds = {"x": rand(0, 8)}
+    model = model_of([op("TopK", "x k", "y at", sorted=0)], feeds, {"k": ints(3)}, "y at")
+    stepper = gpuonnx.Session(model).step(feeds)
+    stepper.finish()
+    judge = stepper._judge
+
+    def in_reverse(node, inputs):
+        return [result[::-1] for result in judge.reference.execute(node, inputs)]
+
+    assert _opinion(judge.judgements[0], judge, in_reverse).startswith("gets it right")

@@ -7,8 +7,8 @@ import numpy as np
 
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import NodeVerdict
-from gpuonnx.analysis.numerics.compare import compare
 from gpuonnx.analysis.numerics.overflow import find_overflows
+from gpuonnx.analysis.numerics.recompute import compare_node
 from gpuonnx.analysis.numerics.replay import Compute
 from gpuonnx.errors import Cause, Error, Unsupported
 from gpuonnx.runtime.provider.abilities import OffersSecondOpinion
@@ -37,7 +37,7 @@ def _opinion(judgement: NodeVerdict, judge: Judge, compute: Compute) -> str:
             raise Unsupported(f"{node.name!r} has a body")
         inputs = [record.value(name) for name in node.reads]
         got = compute(node, inputs)
-        if compare(node, inputs, got, reference.execute(node, inputs), reference, tolerance).mismatches:
+        if compare_node(node, inputs, got, reference, tolerance).mismatches:
             return "gets it wrong too, which points to the hardware, its driver or the bound."
         if judgement.verdict == "overflow" and find_overflows(node, inputs, got, reference):
             return "overflows too, which points to the model."
