@@ -12,8 +12,7 @@ from gpuonnx.analysis.diff import judge
 from gpuonnx.analysis.numerics import chunks, perturbation
 from gpuonnx.analysis.numerics.metrics import relative_error, typical_size
 from gpuonnx.graph.values import same
-from gpuonnx.providers.cpu.provider import CpuProvider
-from gpuonnx.runtime.provider.kernel import KernelRegistry
+from gpuonnx.providers.registry import open_reference
 from tests.support.deep_models import assert_same_diff, layers, off
 from tests.support.graphs import blamed, model_of, op, rand
 
@@ -134,7 +133,7 @@ def test_perturbed_runs_stop_once_a_result_fits_and_a_wrong_one_gets_them_all(mo
     monkeypatch.setattr(perturbation, "changes", lambda *arguments: runs.append(1) or changes(*arguments))
     name = model.graph.output[0].name
     want = diff.trace[name]
-    lazy, full = (perturbation.PerturbedRuns(diff._record, CpuProvider(KernelRegistry()), [name]) for _ in range(2))
+    lazy, full = (perturbation.PerturbedRuns(diff._record, open_reference(), [name]) for _ in range(2))
     results = full.results(name)
     assert len(runs) == 4
     nearby = (want + 3 * (results[0] - want)).astype(want.dtype)

@@ -119,7 +119,7 @@ def test_a_wrong_shape_is_blamed_and_not_the_node_that_onnxruntime_names(webgpu)
     session = webgpu(model)
     (finding,) = session.diff(feeds).culprits
     assert (finding.node, finding.verdict) == ("Slice_part", "mismatch")
-    assert "The whole model fails, in other words" in finding.message
+    assert "The whole model fails with a different error" in finding.message
     with pytest.raises(gpuonnx.NodeError) as raised:
         session.run(None, feeds)
     assert raised.value.node == "Slice_part"
