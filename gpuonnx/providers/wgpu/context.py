@@ -4,7 +4,8 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,17 +16,49 @@ from gpuonnx.graph.values import FLOATS, Array, DType, describe
 from gpuonnx.providers.wgpu.device.adapters import Adapter
 from gpuonnx.providers.wgpu.device.params import pack_params
 from gpuonnx.providers.wgpu.device.tensor import Tensor
-from gpuonnx.providers.wgpu.dispatch import Calls
 from gpuonnx.providers.wgpu.templating import rendered
 from gpuonnx.providers.wgpu.workspace import Workspace
-from gpuonnx.runtime.provider.kernel import KernelRegistry
+from gpuonnx.runtime.provider.kernel import Kernel
 from gpuonnx.text import shape_text
 
 
-class Context:
-    """The first argument of every kernel. One serves one node."""
+@dataclass(frozen=True)
+class Call:
+    """A kernel that is running."""
 
-    def __init__(self, workspace: Workspace, calls: Calls) -> None:
+    kernel: Kernel
+    is_builtin: bool
+    opset: int
+    wanted: Sequence[bool]  # for each output
+
+
+@dataclass(frozen=True)
+class OpRequest:
+    """The operator to run, for a node or for `ctx.op`."""
+
+    domain: str
+    op_type: str
+    opset: int
+    inputs: Sequence[Tensor | None]
+    attributes: Mapping[str, Any]
+    wanted: Sequence[bool]  # for each output
+
+
+class CallStack(Protocol):
+    """What a Context needs of the dispatcher."""
+
+    @property
+    def top(self) -> Call: ...
+
+    def default_opset(self, domain: str, op_type: str) -> int: ...
+
+    def run_op(self, ctx: "Context", op: OpRequest) -> list[Tensor]: ...
+
+
+class Context:
+    """The first argument of every kernel. Each node gets its own."""
+
+    def __init__(self, workspace: Workspace, calls: CallStack) -> None:
         self._workspace = workspace
         self._calls = calls
 
@@ -128,7 +161,9 @@ class Context:
         """
         floats = next((x.dtype for x in inputs if isinstance(x, Tensor) and x.dtype in FLOATS), np.float32)
         tensors = [x if x is None or isinstance(x, Tensor) else self._operand(x, floats) for x in inputs]
-        results = self._calls.operator(self, standard_domain(domain), op_type, opset, tensors, attributes, outputs)
+        domain = standard_domain(domain)
+        opset = self._calls.default_opset(domain, op_type) if opset is None else opset
+        results = self._calls.run_op(self, OpRequest(domain, op_type, opset, tensors, attributes, [True] * outputs))
         if not self._calls.top.is_builtin:  # a result that is a view would pass a later write on to its source
             for at, result in enumerate(results):
                 if any(other and other.storage is result.storage for other in [*tensors, *results[:at]]):
@@ -152,23 +187,6 @@ class Context:
     def encoder(self) -> AbstractContextManager[Any]:
         """For a `with` block: a `wgpu.GPUCommandEncoder`, whose commands are submitted when the block ends."""
         return self._workspace.encoder(self._op_type)
-
-
-def run_node(workspace: Workspace, custom: KernelRegistry) -> list[Tensor | None]:
-    """Submit the GPU work of the workspace's node. An output that the node omits may be None."""
-    calls, stream = Calls(custom), workspace.stream
-    outputs: list[Tensor | None] = []
-    try:
-        results = calls.node(Context(workspace, calls), workspace.node, workspace.inputs)
-        outputs = [tensor and workspace.current(tensor) for tensor in results]
-        for tensor in filter(None, outputs):
-            stream.resident(tensor)
-        # A submit for each node, so that what the device refuses is never charged to another.
-        stream.submit()
-    finally:
-        stream.discard()
-        workspace.journal.close(workspace.node.outputs, outputs)
-    return outputs
 
 
 def check_values(ctx: Context, tensor: Tensor, require: Callable[[Array], None]) -> None:

@@ -1,11 +1,8 @@
 """Finds and calls the kernel of a node, and those of the operators that it calls in turn."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from onnx import defs
 
@@ -15,28 +12,36 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, find_schema
 from gpuonnx.graph.values import describe, type_key
 from gpuonnx.providers.wgpu.builtin_kernels import builtin_kernels, no_kernel
+from gpuonnx.providers.wgpu.context import Call, Context, OpRequest
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.function_body import function_kernel
+from gpuonnx.providers.wgpu.workspace import Workspace
 from gpuonnx.runtime.provider.kernel import Kernel, KernelRegistry
 from gpuonnx.text import count
-
-if TYPE_CHECKING:
-    from gpuonnx.providers.wgpu.context import Context
 
 _NEWEST = 1 << 30
 _TYPES = TypeChecker()
 
 
-@dataclass(frozen=True)
-class Call:
-    kernel: Kernel
-    is_builtin: bool
-    opset: int
-    wanted: Sequence[bool]  # for each output
+def run_node(workspace: Workspace, custom: KernelRegistry) -> list[Tensor | None]:
+    """Submit the GPU work of the workspace's node. An output that the node omits may be None."""
+    dispatcher, stream = Dispatcher(custom), workspace.stream
+    outputs: list[Tensor | None] = []
+    try:
+        results = dispatcher.run_node(Context(workspace, dispatcher), workspace.node, workspace.inputs)
+        outputs = [tensor and workspace.current(tensor) for tensor in results]
+        for tensor in filter(None, outputs):
+            stream.resident(tensor)
+        # Submit each node separately, so that a device error is never blamed on another node.
+        stream.submit()
+    finally:
+        stream.discard()
+        workspace.journal.close(workspace.node.outputs, outputs)
+    return outputs
 
 
-class Calls:
-    """The stack of kernels that are running for one node."""
+class Dispatcher:
+    """Calls the kernels for one node, and keeps the stack of those that are running."""
 
     def __init__(self, custom: KernelRegistry) -> None:
         self._custom = custom
@@ -48,41 +53,28 @@ class Calls:
             raise KernelError("this ctx belongs to a node that has finished; use the one that the kernel is given")
         return self._stack[-1]
 
-    def node(self, ctx: Context, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    def run_node(self, ctx: Context, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """An output that the node omits may be None."""
         wanted = [bool(name) for name in node.outputs]
-        return self._call(ctx, node.domain, node.op_type, node.opset, inputs, node.attributes, wanted, node)
+        return self._call(ctx, OpRequest(node.domain, node.op_type, node.opset, inputs, node.attributes, wanted), node)
 
-    def operator(
-        self,
-        ctx: Context,
-        domain: str,
-        op_type: str,
-        opset: int | None,
-        inputs: Sequence[Tensor | None],
-        attributes: Mapping[str, Any],
-        outputs: int,
-    ) -> list[Tensor]:
-        caller = self.top
-        if opset is None:
-            opset = self._default_opset(domain, op_type)
-        call = partial(self._call, ctx, domain, op_type, opset, inputs, attributes, [True] * outputs)
-        if caller.is_builtin:
-            return call()
-        is_standard = find_schema(domain, op_type, opset) is not None
-        if not is_standard and not self._users(domain, op_type, opset):
-            raise KernelError(f"ctx.op finds {no_kernel(self._custom, domain, op_type, opset)}")
+    def run_op(self, ctx: Context, op: OpRequest) -> list[Tensor]:
+        """Serve `ctx.op`. A call from a user's kernel is validated first, and named in any error."""
+        if self.top.is_builtin:
+            return self._call(ctx, op)
+        custom = self._custom_kernel(op)
+        if not custom and find_schema(op.domain, op.op_type, op.opset) is None:
+            raise KernelError(f"ctx.op finds {no_kernel(self._custom, op.domain, op.op_type, op.opset)}")
         try:
-            if is_standard and not self._users(domain, op_type, opset):  # built-in kernels rely on this check
-                given = {name: value for name, value in attributes.items() if value is not None}
-                node = call_node(domain, op_type, opset, [x is not None for x in inputs], outputs, given)
-                _TYPES.output_dtypes(node, [type_key(tensor) for tensor in inputs])
-            return call()
+            if not custom:  # built-in kernels rely on this check
+                given = {name: value for name, value in op.attributes.items() if value is not None}
+                _TYPES.output_dtypes(_as_node(op, given), [type_key(tensor) for tensor in op.inputs])
+            return self._call(ctx, op)
         except (InvalidNode, KernelError, Unsupported) as error:
-            listed = "".join(f", {describe(tensor) if tensor else None}" for tensor in inputs)
-            raise type(error)(f"in ctx.op({op_type!r}{listed}): {error}") from error
+            listed = "".join(f", {describe(tensor) if tensor else None}" for tensor in op.inputs)
+            raise type(error)(f"in ctx.op({op.op_type!r}{listed}): {error}") from error
 
-    def _default_opset(self, domain: str, op_type: str) -> int:
+    def default_opset(self, domain: str, op_type: str) -> int:
         caller = self.top
         if (domain, op_type) == (caller.kernel.domain, caller.kernel.op_type):
             return caller.opset
@@ -91,42 +83,34 @@ class Calls:
         versions = self._custom.versions(domain, op_type)
         return versions[0].since if versions else _NEWEST
 
-    def _users(self, domain: str, op_type: str, opset: int) -> Kernel | None:
+    def _custom_kernel(self, op: OpRequest) -> Kernel | None:
         # Built-in kernels never call a user's, whose faults would then be blamed on other operators.
         if self._stack and self.top.is_builtin:
             return None
-        return self._custom.find(domain, op_type, opset, skip=[call.kernel for call in self._stack])
+        return self._custom.find(op.domain, op.op_type, op.opset, skip=[call.kernel for call in self._stack])
 
-    def _call(
-        self,
-        ctx: Context,
-        domain: str,
-        op_type: str,
-        opset: int,
-        inputs: Sequence[Tensor | None],
-        attributes: Mapping[str, Any],
-        wanted: Sequence[bool],
-        node: Node | None = None,
-    ) -> list[Tensor]:
-        custom = self._users(domain, op_type, opset)
-        kernel = custom or builtin_kernels().find(domain, op_type, opset)
-        if kernel is None and is_function(domain, op_type, opset):
-            present = [tensor is not None for tensor in inputs]
-            node = node or call_node(domain, op_type, opset, present, len(wanted), attributes)
-            kernel = function_kernel(node, partial(self.node, ctx))
+    def _call(self, ctx: Context, op: OpRequest, node: Node | None = None) -> list[Tensor]:
+        custom = self._custom_kernel(op)
+        kernel = custom or builtin_kernels().find(op.domain, op.op_type, op.opset)
+        if kernel is None and is_function(op.domain, op.op_type, op.opset):
+            kernel = function_kernel(node or _as_node(op, op.attributes), partial(self.run_node, ctx))
         if kernel is None:
-            raise Unsupported(no_kernel(self._custom, domain, op_type, opset))
+            raise Unsupported(no_kernel(self._custom, op.domain, op.op_type, op.opset))
         try:
-            keywords = kernel.keywords(inputs, attributes, opset)
+            keywords = kernel.keywords(op.inputs, op.attributes, op.opset)
         except KernelError as error:
             if custom or self._stack:
                 raise
             raise Unsupported(str(error)) from error
-        self._stack.append(Call(kernel, custom is None, opset, wanted))
+        self._stack.append(Call(kernel, custom is None, op.opset, op.wanted))
         try:
-            return _results(kernel.function(ctx, *inputs, **keywords), wanted)
+            return _results(kernel.function(ctx, *op.inputs, **keywords), op.wanted)
         finally:
             self._stack.pop()
+
+
+def _as_node(op: OpRequest, attributes: Mapping[str, Any]) -> Node:
+    return call_node(op.domain, op.op_type, op.opset, [x is not None for x in op.inputs], len(op.wanted), attributes)
 
 
 def _results(returned: Any, wanted: Sequence[bool]) -> list[Tensor]:

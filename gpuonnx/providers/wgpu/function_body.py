@@ -1,11 +1,9 @@
 """Runs an operator that has no kernel as its ONNX function body, within its one node."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -18,11 +16,9 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import GENERATORS, SHAPE_OPS, is_random, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, require_valid_shapes
 from gpuonnx.graph.values import HALF_FLOATS, Array, DType, dtype_of
+from gpuonnx.providers.wgpu.context import Context
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.runtime.provider.kernel import Kernel
-
-if TYPE_CHECKING:
-    from gpuonnx.providers.wgpu.context import Context
 
 # An array is made from constants, shapes and parameters alone. Anything that the data has touched is a Tensor.
 Held: TypeAlias = Tensor | Array | None

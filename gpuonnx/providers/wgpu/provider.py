@@ -12,12 +12,12 @@ from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker
 from gpuonnx.graph.values import Array, Value, describe, type_key
-from gpuonnx.providers.wgpu.context import run_node
 from gpuonnx.providers.wgpu.device.adapters import choose_adapter
 from gpuonnx.providers.wgpu.device.device import open_device
 from gpuonnx.providers.wgpu.device.pool import Purpose
 from gpuonnx.providers.wgpu.device.stream import Stream
 from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
+from gpuonnx.providers.wgpu.dispatch import run_node
 from gpuonnx.providers.wgpu.profile import WgpuProfiler
 from gpuonnx.providers.wgpu.replay import Reruns
 from gpuonnx.providers.wgpu.sanitizer.checks import sanitize

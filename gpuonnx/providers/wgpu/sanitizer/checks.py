@@ -10,8 +10,8 @@ import numpy as np
 
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Array, describe
-from gpuonnx.providers.wgpu.context import run_node
 from gpuonnx.providers.wgpu.device.tensor import Tensor
+from gpuonnx.providers.wgpu.dispatch import run_node
 from gpuonnx.providers.wgpu.sanitizer.poisoned_run import Overrun, PoisonedRun
 from gpuonnx.providers.wgpu.workspace import Workspace
 from gpuonnx.runtime.provider.kernel import KernelRegistry
