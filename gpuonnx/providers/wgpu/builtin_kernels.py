@@ -29,7 +29,7 @@ def _title(kernel: Kernel) -> str:
 @cache
 def builtin_kernels() -> KernelRegistry:
     kernels = []
-    for module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
+    for module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
         for member in vars(importlib.import_module(module.name)).values():
             for candidate in member if isinstance(member, list) else [member]:
                 if isinstance(candidate, Kernel):

@@ -43,3 +43,8 @@ def test_a_row_tells_where_a_node_runs(op_type, inputs, runs_as, placement):
 def test_an_opset_before_since_falls_back():
     model, feeds = one_node("Add", X, X, opset=int(operators().set_index("op_type").since["Add"]) - 1)
     assert gpuonnx.Session(model).diff(feeds).table.placement[0] == "cpu"
+
+
+def test_no_two_shader_templates_share_a_file_name():
+    names = [path.name for path in (ROOT / "gpuonnx" / "providers" / "wgpu").rglob("*.wgsl")]
+    assert len(set(names)) == len(names) > 0

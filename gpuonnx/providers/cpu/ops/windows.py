@@ -17,10 +17,7 @@ def _taps(windows: Sequence[Windows]) -> Iterator[tuple[tuple[int, ...], tuple[A
     """Each tap, and the positions that it reads in an array with `_padding`."""
     for tap in itertools.product(*(range(axis.taps) for axis in windows)):
         starts = [(at * axis.dilation, axis) for at, axis in zip(tap, windows, strict=True)]
-        yield (
-            tap,
-            (..., *(slice(start, start + axis.count * axis.stride, axis.stride) for start, axis in starts)),
-        )
+        yield (tap, (..., *(slice(start, start + axis.count * axis.stride, axis.stride) for start, axis in starts)))
 
 
 def _padding(windows: Sequence[Windows]) -> list[tuple[int, int]]:

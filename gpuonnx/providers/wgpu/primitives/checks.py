@@ -1,10 +1,11 @@
-"""Checks that many operators share. Each says what is wrong and what it must be."""
+"""Input validation that many operators share. Each error says what is wrong and what is expected."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from gpuonnx.errors import InvalidNode
+from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.values import Array
 from gpuonnx.providers.wgpu.context import Context, check_values
 from gpuonnx.providers.wgpu.device.tensor import Tensor
@@ -70,3 +71,38 @@ def require_indices(ctx: Context, indices: Tensor, size: int, axis: int) -> None
             )
 
     check_values(ctx, indices, check)
+
+
+def require_broadcasts_to(name: str, tensor: Tensor, x: Tensor) -> None:
+    message = f"{name} has shape {shape_text(tensor.shape)}, but must broadcast to X's, {shape_text(x.shape)}"
+    require(broadcast_shape(x.shape, tensor.shape, what=f"X and {name},") == x.shape, message)
+
+
+def as_scalar(ctx: Context, name: str, tensor: Tensor) -> Tensor:
+    """Exporters often give a scalar the shape [1]."""
+    require(tensor.size == 1, f"{name} has shape {shape_text(tensor.shape)}, but must be a scalar")
+    return ctx.view(tensor, ())
+
+
+def require_table_fits(ctx: Context, entries: int) -> None:
+    """Decline before the host fills its memory with a table that the device could not hold."""
+    most = min(ctx.limits["max-buffer-size"], 2**31 - 4)
+    if 4 * entries > most:
+        raise Unsupported(f"a table of positions takes {4 * entries:,} bytes, but a buffer may have only {most:,}")
+
+
+def require_within(ctx: Context, name: str, tensor: Tensor, least: Any, most: Any) -> None:
+    """The limits are numbers, or lists with one for each place on the last axis."""
+
+    def check(given: Array) -> None:
+        values, lows, highs = np.broadcast_arrays(given, np.int64(least), np.int64(most))
+        if (outside := (values < lows) | (values > highs)).any():
+            at = tuple(np.argwhere(outside)[0])
+            raise InvalidNode(f"{name}{shape_text(at)} is {values[at]}, but must be in [{lows[at]}, {highs[at]}]")
+
+    check_values(ctx, tensor, check)
+
+
+def decline_integers(x: Tensor) -> None:
+    if x.dtype.kind in "iu":
+        raise Unsupported(f"truncating a real function's value to {x.dtype.name} needs float64")

@@ -9,7 +9,7 @@ import numpy as np
 from gpuonnx.graph.values import Array
 from gpuonnx.providers.wgpu.context import Context
 from gpuonnx.providers.wgpu.device.tensor import Tensor
-from gpuonnx.providers.wgpu.primitives.launch import launch
+from gpuonnx.providers.wgpu.primitives.launcher import launch
 
 # A pass costs as much as its radix, so lengths with a larger prime factor become a convolution.
 _RADICES = (4, *range(2, 128))
@@ -34,7 +34,7 @@ def frames(
     params = {"inner": inner, "length": length, "stride": strides, "available": available, "mirrored": mirrored}
     reads = {"x": x} if weights is None else {"x": x, "weights": weights}
     parts = tuple((name, tensor.shape[-1]) for name, tensor in reads.items())
-    launch(ctx, "primitives/fourier_frames.wgsl", math.prod(shape), reads, {"rows": rows}, params, parts=parts)
+    launch(ctx, "fft_frames.wgsl", math.prod(shape), reads, {"rows": rows}, params, parts=parts)
     return rows
 
 
@@ -48,7 +48,7 @@ def transform(ctx: Context, rows: Tensor, inverse: bool = False) -> Tensor:
     for radix in radices:
         result = ctx.empty(rows.shape, np.float32)
         reads, params = {"x": rows, "twiddles": twiddles}, {"length": length, "radix": radix, "done": done}
-        launch(ctx, "primitives/fourier_pass.wgsl", rows.size // 2, reads, {"result": result}, params)
+        launch(ctx, "fft_pass.wgsl", rows.size // 2, reads, {"result": result}, params)
         rows, done = result, done * radix
     return rows
 

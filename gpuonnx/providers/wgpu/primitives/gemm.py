@@ -8,7 +8,7 @@ from gpuonnx.providers.wgpu.context import Context
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.primitives.dtypes import wgsl_type, working_dtype
 from gpuonnx.providers.wgpu.primitives.gemm_tiling import schedule
-from gpuonnx.providers.wgpu.primitives.launch import launch
+from gpuonnx.providers.wgpu.primitives.launcher import launch
 from gpuonnx.providers.wgpu.primitives.reduce_scan import fold
 
 
@@ -33,7 +33,7 @@ def product(
 ) -> Tensor:
     """The result, flat and in the working dtype. A tensor named "bias" is added, with a value for each row.
 
-    The template extends product.wgsl, and says where the factors lie.
+    The template extends gemm.wgsl, and says where the factors lie.
     """
     dtype = working_dtype(next(iter(reads.values())).dtype)
     if dtype.itemsize != 4:

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpuonnx.providers.wgpu.context import Context
-from gpuonnx.providers.wgpu.primitives.launch import LOOP_BUDGET
+from gpuonnx.providers.wgpu.primitives.launcher import LOOP_BUDGET
 
 
 class Tile(NamedTuple):

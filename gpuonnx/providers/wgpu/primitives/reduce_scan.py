@@ -10,7 +10,7 @@ from gpuonnx.graph.values import DType
 from gpuonnx.providers.wgpu.context import Context
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.primitives.dtypes import extremes, literal, wgsl_type, working_dtype
-from gpuonnx.providers.wgpu.primitives.launch import launch
+from gpuonnx.providers.wgpu.primitives.launcher import launch
 from gpuonnx.providers.wgpu.primitives.strided import around, permute
 
 # Short runs also keep the rounding error of a long sum small; compilers undo Kahan summation.
@@ -58,7 +58,7 @@ def fold(ctx: Context, x: Tensor, axes: Sequence[int], operation: str, term: str
         partial = ctx.empty((math.prod(shape) * parts,), how.dtype if parts > 1 else dtype)
         launch(
             ctx,
-            "primitives/fold.wgsl",
+            "reduce_scan_fold.wgsl",
             partial.size,
             {"x": x, **given},
             {"partial": partial},
@@ -87,8 +87,8 @@ def _running(ctx: Context, x: Tensor, how: _Accumulator, exclusive: bool, revers
     reads = {"x": x}
     if parts > 1:
         totals = ctx.empty((outer, parts, inner), how.dtype)
-        launch(ctx, "primitives/running.wgsl", threads, reads, {"totals": totals}, params, how=how, run=_RUN)
+        launch(ctx, "reduce_scan_running.wgsl", threads, reads, {"totals": totals}, params, how=how, run=_RUN)
         reads["before"] = _running(ctx, totals, replace(how, term="x", finish="total"), exclusive=True, reverse=False)
     result = ctx.empty(x.shape, x.dtype)
-    launch(ctx, "primitives/running.wgsl", threads, reads, {"result": result}, params, how=how, run=_RUN)
+    launch(ctx, "reduce_scan_running.wgsl", threads, reads, {"result": result}, params, how=how, run=_RUN)
     return result

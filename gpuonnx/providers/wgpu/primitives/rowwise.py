@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from gpuonnx.providers.wgpu.context import Context
 from gpuonnx.providers.wgpu.device.tensor import Tensor
-from gpuonnx.providers.wgpu.primitives.launch import launch
+from gpuonnx.providers.wgpu.primitives.launcher import launch
 from gpuonnx.providers.wgpu.primitives.reduce_scan import fold, identity_of
 from gpuonnx.providers.wgpu.primitives.strided import broadcast_strides, convert, elementwise, merged_axes
 
@@ -60,7 +60,7 @@ def along_rows(
     layout = {f"{name}_stride": steps for name, steps in zip(operands, strides, strict=True)}
     launch(
         ctx,
-        "primitives/rows.wgsl",
+        "rowwise.wgsl",
         math.prod(row_shape),
         {"x": x, **operands},
         outputs,

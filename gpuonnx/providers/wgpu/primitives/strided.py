@@ -7,11 +7,12 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from gpuonnx.graph.values import Array
 from gpuonnx.providers.wgpu.context import Context
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.primitives.checks import broadcast_shape
 from gpuonnx.providers.wgpu.primitives.dtypes import bits_dtype, wgsl_type
-from gpuonnx.providers.wgpu.primitives.launch import launch
+from gpuonnx.providers.wgpu.primitives.launcher import launch
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ def rearrange(ctx: Context, source: Strided, shape: Sequence[int]) -> Tensor:
     return result
 
 
+def filled(ctx: Context, shape: tuple[int, ...], value: Array) -> Tensor:
+    return rearrange(ctx, Strided(ctx.tensor(value), [0] * len(shape)), shape)
+
+
 def permute(ctx: Context, x: Tensor, order: Sequence[int]) -> Tensor:
     strides = dense_strides(x.shape)
     return rearrange(ctx, Strided(x, [strides[axis] for axis in order]), [x.shape[axis] for axis in order])
@@ -90,7 +95,7 @@ def evaluate(
         layout |= {f"{name}_offset": operand.offset, f"{name}_stride": steps}
     launch(
         ctx,
-        "primitives/strided.wgsl",
+        "strided.wgsl",
         math.prod(shape),
         {name: source.tensor for name, source in sources.items()},
         {"result": target.tensor},

@@ -7,11 +7,12 @@ from typing import Any
 
 import jinja2
 
-_ROOT = Path(__file__).parent.parent
+# Templates are found by file name alone, so no two may share one.
+_FILES = sorted(Path(__file__).parent.parent.rglob("*.wgsl"))
 _FUNCTION = re.compile(r"^(?://[^\n]*\n)*fn (\w+)\((?:[^\n]*\}|.*?^\})$", re.MULTILINE | re.DOTALL)
 _CALL = re.compile(r"\b(\w+)\(")
 _ENVIRONMENT = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(_ROOT),
+    loader=jinja2.FileSystemLoader(sorted({path.parent for path in _FILES})),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
@@ -21,8 +22,8 @@ _ENVIRONMENT = jinja2.Environment(
 
 @lru_cache(maxsize=4096)
 def shader_source(template: str, **constants: Any) -> str:
-    """`template` is a path below the kernels package. The constants must be hashable."""
-    source = _ENVIRONMENT.get_template("primitives/launch.wgsl").render(template=template, **constants)
+    """`template` is the name of a WGSL file. The constants must be hashable."""
+    source = _ENVIRONMENT.get_template("launcher.wgsl").render(template=template, **constants)
     library = _library()
     called: dict[str, str] = {}
     pending = [source]
@@ -38,7 +39,7 @@ def shader_source(template: str, **constants: Any) -> str:
 def _library() -> dict[str, str]:
     """The functions of every *.lib.wgsl file. A shader gets only those it needs, and so stays readable."""
     functions: dict[str, str] = {}
-    for path in sorted(_ROOT.rglob("*.lib.wgsl")):
-        text = _ENVIRONMENT.get_template(path.relative_to(_ROOT).as_posix()).render()
+    for name in (path.name for path in _FILES if path.name.endswith(".lib.wgsl")):
+        text = _ENVIRONMENT.get_template(name).render()
         functions |= {match[1]: match[0] for match in _FUNCTION.finditer(text)}
     return functions

@@ -1,0 +1,1 @@
+"""Arithmetic, activations, logic and casts."""

@@ -1,0 +1,93 @@
+"""Operators that read elements by index or by mask."""
+
+import numpy as np
+
+from gpuonnx.providers.wgpu import primitives as prim
+from gpuonnx.providers.wgpu.ops.indexing.addresses import as_matrix, element_addresses, tuple_addresses
+from gpuonnx.providers.wgpu.primitives import Context, Strided, Tensor, elementwise, kernel, require
+
+
+def take(ctx: Context, x: Tensor, indices: Tensor, axis: int, fill: Tensor | None = None) -> Tensor:
+    """Gather, with indices known to be valid. With a `fill`, an index past the end gives that."""
+    _, size, inner = prim.around(x.shape, axis)
+    y = ctx.empty((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+    prim.launch(
+        ctx,
+        "gather.wgsl",
+        y.size,
+        {"x": prim.as_bits(ctx, x), "indices": indices} | ({"fill": prim.as_bits(ctx, fill)} if fill else {}),
+        {"y": prim.as_bits(ctx, y)},
+        {"size": size, "count": indices.size, "inner": inner},
+        I=prim.wgsl_type(indices.dtype),
+        fills=fill is not None,
+    )
+    return y
+
+
+def _take_rows(ctx: Context, x: Tensor, addresses: Tensor, row_axes: int) -> Tensor:
+    return ctx.view(take(ctx, as_matrix(ctx, x, row_axes), addresses, 0), addresses.shape + x.shape[row_axes:])
+
+
+@kernel("", "Gather")
+def gather(ctx: Context, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    axis = prim.checked_axis(axis, x.ndim)
+    prim.require_indices(ctx, indices, x.shape[axis], axis)
+    return take(ctx, x, indices, axis)
+
+
+@kernel("", "GatherElements")
+def gather_elements(ctx: Context, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return _take_rows(ctx, x, element_addresses(ctx, x, indices, axis), x.ndim)
+
+
+@kernel("", "GatherND")
+def gather_nd(ctx: Context, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    return _take_rows(ctx, x, tuple_addresses(ctx, x, indices, batch_dims), batch_dims + indices.shape[-1])
+
+
+@kernel("", "ReverseSequence")
+def reverse_sequence(ctx: Context, x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
+    prim.require_rank("the input", x, 2)
+    require(
+        {batch_axis, time_axis} == {0, 1},
+        f"batch_axis and time_axis are {batch_axis} and {time_axis}, but one must be 0 and the other 1",
+    )
+    prim.require_shape("sequence_lens", lengths, [x.shape[batch_axis]])
+    prim.require_within(ctx, "sequence_lens", lengths, 0, x.shape[time_axis])
+    addresses = ctx.empty(x.shape[:2], np.int32)
+    strides = x.shape[1], 1
+    time = "(i / params.stride % params.steps)"
+    prim.evaluate(
+        ctx,
+        f"i + select(0, i32(n.x) - 1 - 2 * {time}, {time} < i32(n.x)) * params.stride",
+        addresses.shape,
+        {"n": Strided(lengths, (time_axis, batch_axis))},
+        Strided(addresses, strides),
+        {"stride": strides[time_axis], "steps": x.shape[time_axis]},
+    )
+    return _take_rows(ctx, x, addresses, 2)
+
+
+def _non_zero_positions(ctx: Context, x: Tensor) -> Tensor:
+    flags = elementwise(ctx, "i32(bool_from_$T(x))", np.int32, x=ctx.view(x, (x.size,)))
+    counts = ctx.op("CumSum", flags, ctx.tensor(0, np.int64))
+    total = int(ctx.read(prim.rearrange(ctx, Strided(counts, [], x.size - 1), ()))) if x.size else 0
+    positions = ctx.empty((total,), np.int32)
+    prim.launch(ctx, "non_zero.wgsl", x.size, {"flags": flags, "counts": counts}, {"positions": positions})
+    return positions
+
+
+@kernel("", "NonZero")
+def non_zero(ctx: Context, x: Tensor) -> Tensor:
+    at = _non_zero_positions(ctx, x)
+    stride, size = (
+        ctx.tensor(np.reshape(values, (-1, 1)), np.int32) for values in (prim.dense_strides(x.shape), x.shape)
+    )
+    return elementwise(ctx, "int64_from_i32(at / stride % size)", np.int64, at=at, stride=stride, size=size)
+
+
+@kernel("", "Compress")
+def compress(ctx: Context, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    x, axis = (ctx.view(x, (x.size,)), 0) if axis is None else (x, prim.checked_axis(axis, x.ndim))
+    used = prim.rearrange(ctx, Strided(condition, [1]), [min(condition.size, x.shape[axis])])
+    return take(ctx, x, _non_zero_positions(ctx, used), axis)

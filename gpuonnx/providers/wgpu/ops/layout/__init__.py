@@ -1,0 +1,1 @@
+"""Operators that reshape, copy, pad or generate tensors."""

@@ -1,0 +1,1 @@
+"""Reductions, and the softmax and normalization layers built on them."""

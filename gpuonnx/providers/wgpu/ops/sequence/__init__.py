@@ -1,0 +1,1 @@
+"""Operators over time: recurrent layers, linear attention and Fourier transforms."""

@@ -1,0 +1,1 @@
+"""Sliding-window operators: convolution and pooling."""
