@@ -190,9 +190,9 @@ class Context:
 
 
 def check_values(ctx: Context, tensor: Tensor, require: Callable[[Array], None]) -> None:
-    """`require` raises on bad values. Unlike `ctx.read`, this leaves the run fit to be repeated from a tape.
+    """Validate a tensor's values with `require`, which raises. Unlike `ctx.read`, this keeps the run replayable.
 
-    The tape keeps `require`, which must therefore hold no tensor. It calls it only after the shaders have run.
+    The recording keeps `require`, so it must hold no tensor. A replay calls it only after the shaders have run.
     """
     ctx._workspace.stream.check(ctx._workspace.current(tensor), require)
 

@@ -19,7 +19,7 @@ from gpuonnx.providers.wgpu.device.stream import Stream
 from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
 from gpuonnx.providers.wgpu.dispatch import run_node
 from gpuonnx.providers.wgpu.profile import WgpuProfiler
-from gpuonnx.providers.wgpu.replay import Reruns
+from gpuonnx.providers.wgpu.replay import ReplayCache
 from gpuonnx.providers.wgpu.sanitizer.checks import sanitize
 from gpuonnx.providers.wgpu.workspace import Workspace
 from gpuonnx.runtime.executor import Executor
@@ -45,7 +45,7 @@ class WgpuProvider(Profiles, Replays):
         self._custom = options.kernels
         self._types = TypeChecker()
         self._weights: dict[str, Tensor] = {}
-        self._recordings = Reruns(weakref.proxy(self))  # a cycle would keep the buffers until the next collection
+        self._recordings = ReplayCache(weakref.proxy(self))  # a cycle would keep the buffers until the next GC
 
     def recover(self) -> int:
         if self.stream.device.is_lost():
@@ -107,7 +107,7 @@ class WgpuProvider(Profiles, Replays):
         return WgpuProfiler(graph, plan, self, cpu, progress).series(series)
 
     def recording(self, executor: Executor, outputs: Collection[str] = ()) -> Iterator[NodeRecord]:
-        return self._recordings.taping(executor, outputs)
+        return self._recordings.record(executor, outputs)
 
     def replay_outputs(self, names: Sequence[str], feeds: Feeds) -> list[Value] | None:
         return self._recordings.outputs(names, feeds)

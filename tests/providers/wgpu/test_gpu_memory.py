@@ -45,7 +45,7 @@ def test_tensors_stay_on_the_gpu_and_are_freed_after_their_last_use(session):
         ("reuse", "activation", "c"),
         ("reuse", "activation", "d"),
         ("reuse", "activation", "y"),
-        ("create", "staging", "results"),  # ready for a rerun
+        ("create", "staging", "results"),  # ready for a replay
         ("reuse", "staging", "y"),
     ]
     assert {(event.purpose.kind == "weight", event.requested, event.reserved) for event in leases} == {

@@ -1,4 +1,4 @@
-"""A second run at the same shapes is sent from a tape, and must be the run that the loop would have made."""
+"""A second run at the same shapes is a replay, and must match the run that the executor would have made."""
 
 from itertools import pairwise
 
@@ -26,7 +26,7 @@ def executed(monkeypatch):
     return names
 
 
-def is_taped(model, first, second, executed, **options):
+def is_replayed(model, first, second, executed, **options):
     """Asserts that after `first`, a run and a trace of `second` are those of a new Session."""
     session = gpuonnx.Session(model, **options)
     expected = gpuonnx.Session(model, **options).trace(second)
@@ -43,9 +43,9 @@ def is_taped(model, first, second, executed, **options):
     return not executed
 
 
-def test_a_transformer_is_repeated_bit_for_bit(executed):
+def test_a_transformer_is_replayed_bit_for_bit(executed):
     first, second = (gpuonnx.Session(demo.MODEL, "cpu").trace(seed=seed).feeds for seed in (1, 2))
-    assert is_taped(demo.MODEL, first, second, executed)
+    assert is_replayed(demo.MODEL, first, second, executed)
 
 
 def floats(*values):
@@ -53,7 +53,7 @@ def floats(*values):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "first", "second", "taped"),
+    ("nodes", "first", "second", "replayed"),
     [
         ([op("Gather", "w i", "y")], {"i": ints(0, 1)}, {"i": ints(5, -1)}, True),
         ([op("Neg", "i", "j"), op("Gather", "w j", "y")], {"i": ints(0, 1)}, {"i": ints(5, -1)}, True),
@@ -67,18 +67,18 @@ def floats(*values):
         ([op("Shape", "w", "y"), op("Neg", "w", "n")], {"w": rand(1, 6)}, {"w": rand(2, 6)}, True),
     ],
 )
-def test_only_what_holds_for_any_values_is_taped(executed, nodes, first, second, taped):
-    assert is_taped(model_of(nodes, first, {"w": rand(0, 6)}), first, second, executed) == taped
+def test_only_what_holds_for_any_values_is_replayed(executed, nodes, first, second, replayed):
+    assert is_replayed(model_of(nodes, first, {"w": rand(0, 6)}), first, second, executed) == replayed
 
 
 def test_one_array_fed_twice_is_still_two_feeds(executed):
     same = rand(0, 4)
     model = model_of([op("Sub", "a b", "y")], {"a": same, "b": same})
-    assert is_taped(model, {"a": same, "b": same}, {"a": rand(1, 4), "b": rand(2, 4)}, executed)
+    assert is_replayed(model, {"a": same, "b": same}, {"a": rand(1, 4), "b": rand(2, 4)}, executed)
 
 
 @pytest.mark.parametrize(
-    ("text", "first", "second", "taped"),
+    ("text", "first", "second", "replayed"),
     [
         (BRANCHES, {"x": rand(0, 3), "threshold": np.float32(-9)}, {"threshold": np.float32(9)}, False),
         (LOOP, {"x": rand(0, 3), "trips": np.int64(0), "limit": np.float32(9)}, {"trips": np.int64(2)}, False),
@@ -87,8 +87,8 @@ def test_one_array_fed_twice_is_still_two_feeds(executed):
     ],
     ids=["If", "Loop", "Scan", "functions"],
 )
-def test_bodies(executed, text, first, second, taped):
-    assert is_taped(parser.parse_model(HEADER + text), first, first | second, executed) == taped
+def test_bodies(executed, text, first, second, replayed):
+    assert is_replayed(parser.parse_model(HEADER + text), first, first | second, executed) == replayed
 
 
 @pytest.mark.parametrize("kind", ["Identity", "Neg"])
@@ -108,14 +108,14 @@ CHAIN = model_of([op("Neg", "x", "a"), op("Abs", "a", "b"), op("Sqrt", "b", "y")
 
 
 def test_nodes_on_the_cpu_and_users_kernels_run_each_time(executed):
-    assert not is_taped(CHAIN, FIRST, SECOND, executed, on_cpu=["Abs"])
+    assert not is_replayed(CHAIN, FIRST, SECOND, executed, on_cpu=["Abs"])
     session = gpuonnx.Session(CHAIN)
     session.run(None, FIRST)
     session.register(gpuonnx.kernel("", "Sqrt")(lambda ctx, x: x))
     np.testing.assert_array_equal(session.run(None, FIRST)[0], abs(FIRST["x"]))
 
 
-def test_a_rerun_spares_the_tensors_of_a_paused_run():
+def test_a_replay_spares_the_tensors_of_a_paused_run():
     session = gpuonnx.Session(CHAIN)
     session.run(None, FIRST)
     paused = session.step(FIRST)
@@ -124,8 +124,8 @@ def test_a_rerun_spares_the_tensors_of_a_paused_run():
     assert paused.finish().ok
 
 
-def test_a_trimmed_pool_ends_its_tapes(executed):
-    assert not is_taped(CHAIN, FIRST, SECOND, executed, pool_limit=0)
+def test_a_trimmed_pool_erases_its_recordings(executed):
+    assert not is_replayed(CHAIN, FIRST, SECOND, executed, pool_limit=0)
     session = gpuonnx.Session(CHAIN)
     expected = session.run(None, FIRST)
     session.trim()
@@ -148,4 +148,4 @@ def test_results_are_the_callers_own():
 def test_a_trace_larger_than_the_ring_of_staging_buffers(executed):
     first, second = ({"x": rand(seed, 3_000_001)} for seed in (0, 1))
     model = model_of([op("Add", f"{a} x", b) for a, b in pairwise("xabcdefy")], first)
-    assert is_taped(model, first, second, executed)
+    assert is_replayed(model, first, second, executed)
