@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 import gpuonnx
-from gpuonnx.providers.ort.precision_switches import full_precision_switch
+from gpuonnx.providers.ort.device_selection import full_precision_switch
 from gpuonnx.providers.ort.provider import HostTensor, OrtProvider
 from tests.support import reported_cases as cases
 from tests.support.engines import on_onnxruntime

@@ -1,4 +1,4 @@
-"""onnxruntime on the chosen provider, in a worker that is started again whenever it may be damaged."""
+"""Runs onnxruntime in a worker process, which is restarted whenever it may be damaged."""
 
 import importlib.util
 import json
@@ -38,7 +38,7 @@ class OrtRuntime:
         try:
             survey = self._survey()
             self.version: str = survey["version"]
-            self.choice = choose(name, adapter, options, survey)
+            self.selection = choose(name, adapter, options, survey)
             self._start()
         except BaseException:
             self.close()
@@ -49,7 +49,7 @@ class OrtRuntime:
         return self._pid if self._worker.alive else None
 
     def is_loaded(self, key: Hashable) -> bool:
-        return self._worker.alive and self._loaded.worker is self._worker and key in self._loaded
+        return self._worker.alive and self._sessions.worker is self._worker and key in self._sessions
 
     def close(self) -> None:
         self._worker.close()
@@ -71,24 +71,24 @@ class OrtRuntime:
         """
 
         def attempt(worker: Worker) -> tuple[list[Value], list[str]]:
-            on_cpu = [] if key in self._loaded else _load(worker, key, model(), weights, level, gpu_only)
-            unloaded = [key] if key is None else self._loaded.keep(key, sum(w.nbytes for w in weights.values()))
+            on_cpu = [] if key in self._sessions else _load(worker, key, model(), weights, level, gpu_only)
+            unloaded = [key] if key is None else self._sessions.keep(key, sum(w.nbytes for w in weights.values()))
             for other in earlier:
                 worker.call("run", key, dict(other), [])
             return worker.call("run", key, dict(feeds), unloaded), on_cpu
 
-        return self._confirmed(attempt, keeps_model=key is not None)
+        return self._with_retry(attempt, keeps_model=key is not None)
 
     def cpu_rejection(self, model: bytes | str, feeds: Mapping[str, Value] | None = None) -> Failure | None:
         """Why onnxruntime's CPU provider refuses to load the model, or to run it on the feeds."""
         try:
-            self._confirmed(lambda worker: worker.call("try_on_cpu", model, None if feeds is None else dict(feeds)))
+            self._with_retry(lambda worker: worker.call("try_on_cpu", model, None if feeds is None else dict(feeds)))
         except ProviderError as error:
             return error.failure if error.cause == Cause.PROVIDER_ERROR else None
         return None
 
     def optimized(self, model: bytes, level: str) -> onnx.ModelProto:
-        return onnx.load_model_from_string(self._confirmed(lambda worker: worker.call("optimized", model, level)))
+        return onnx.load_model_from_string(self._with_retry(lambda worker: worker.call("optimized", model, level)))
 
     def profile(
         self, model: bytes | str, folder: str, level: str, series: Sequence[Mapping[str, Value]]
@@ -98,23 +98,23 @@ class OrtRuntime:
         `folder` holds the external data of a model that is given as bytes.
         """
         runs = [dict(feeds) for feeds in series]
-        optimized, events = self._confirmed(lambda worker: worker.call("profile", model, folder, level, runs))
+        optimized, events = self._with_retry(lambda worker: worker.call("profile", model, folder, level, runs))
         try:
             return onnx.load_model_from_string(optimized), json.loads(events, strict=False), self._worker.log()
         except ValueError as error:
             raise ProviderError(f"onnxruntime wrote a profile that is not valid JSON: {error}") from error
 
-    def _confirmed(self, attempt: Callable[[Worker], T], keeps_model: bool = False) -> T:
+    def _with_retry(self, attempt: Callable[[Worker], T], keeps_model: bool = False) -> T:
         """A failure counts only in a new worker: what ran before may have left the memory or the device broken."""
         earlier = None
         while True:
-            if not (self._worker.alive and self._loaded.worker is self._worker):  # or its start was interrupted
+            if not (self._worker.alive and self._sessions.worker is self._worker):  # or its start was interrupted
                 self._worker = Worker()
                 self._survey()
                 self._start()
             was_fresh, self._is_fresh = self._is_fresh, False
             try:
-                self._loaded.sweep(before_passing_model=not keeps_model)
+                self._sessions.sweep(before_uncached_model=not keeps_model)
                 result = attempt(self._worker)
             except ProviderError as error:
                 self.close()
@@ -131,12 +131,12 @@ class OrtRuntime:
         return survey
 
     def _start(self) -> None:
-        provider, probe = self.choice.provider, onnx.parser.parse_model(_PROBE).SerializeToString()
+        provider, probe = self.selection.provider, onnx.parser.parse_model(_PROBE).SerializeToString()
         try:
-            arguments = self.choice.providers, self.choice.plugin_device, self.libraries, probe
+            arguments = self.selection.providers, self.selection.plugin_device, self.libraries, probe
             if provider in self._worker.call("start", *arguments):
                 self._worker.timeout, self._is_fresh = self.timeout, True
-                self._loaded = SessionCache(self._worker, needs_sweeping=short_name(provider) == "webgpu")
+                self._sessions = SessionCache(self._worker, needs_sweeping=short_name(provider) == "webgpu")
                 return
             cause = " ".join(self._worker.log()[-3:]) or "onnxruntime fell back to the CPU."
         except ProviderError as error:
@@ -155,7 +155,7 @@ def _load(
             raise Unsupported(f"onnxruntime has no kernel for it on any provider: {error}") from None
         if _ON_CPU not in str(error):
             raise ProviderError(replace(error.failure, while_loading=True)) from None
-    with suppress(ProviderError):  # only the verbose log tells why
+    with suppress(ProviderError):  # only the verbose log says why
         worker.call("load", key, model, dict(weights), level, gpu_only, True)
     lines = [line for line in worker.log() if _REASON.match(line) and _ON_CPU not in line] if worker.alive else []
     reason = re.sub(r",? ?node name:.*", "", lines[0]) if lines else "its log gives no reason"

@@ -1,4 +1,4 @@
-"""Turns the names that a user gives into an execution provider and one of its devices."""
+"""What is known of each execution provider by name, and the selection of a provider and one of its devices."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,23 +20,26 @@ _PACKAGES = {
     "tensorrt": "onnxruntime-gpu, and TensorRT itself",
     "webgpu": "onnxruntime and onnxruntime-ep-webgpu",
 }
+_FULL_PRECISION = {
+    "coreml": 'provider_options={"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndGPU"}',
+    "cuda": 'provider_options={"use_tf32": 0}',
+    "openvino": 'provider_options={"precision": "FP32"}',
+    "qnn": 'provider_options={"enable_htp_fp16_precision": 0}',
+    "tensorrt": 'NVIDIA_TF32_OVERRIDE=0 in the environment, and "trt_fp16_enable" and "use_tf32" off',
+}
 
 
 @dataclass(frozen=True)
 class DeviceSelection:
     providers: list[tuple[str, dict[str, str]]]  # with their options; the chosen one is first
-    plugin_device: int | None  # its place in the survey
-    device: str  # in words
+    plugin_device: int | None  # its index among the worker's devices
+    device: str  # a description
     wgpu_adapter: Adapter | None  # the same GPU as wgpu sees it, where that is known
-    plugin: tuple[str, int] | None = None  # its module, and the device's place among its own
+    plugin: tuple[str, int] | None = None  # its module, and the device's index among the plugin's
 
     @property
     def provider(self) -> str:
         return self.providers[0][0]
-
-
-def is_ort_name(name: object) -> bool:
-    return isinstance(name, str) and (name.lower().startswith("ort:") or name.endswith(_SUFFIX))
 
 
 def short_name(name: str) -> str:
@@ -47,6 +50,11 @@ def short_name(name: str) -> str:
 def install_advice(name: str) -> str:
     package = _PACKAGES.get(short_name(name), "a build of onnxruntime that has it")
     return f"Install {package}. Builds of onnxruntime overwrite each other, so uninstall any other first."
+
+
+def full_precision_switch(name: str) -> str:
+    """How to make the provider compute float32 nodes in float32. Empty where no way is known."""
+    return _FULL_PRECISION.get(short_name(name), "")
 
 
 def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mapping[str, Any]) -> DeviceSelection:
@@ -60,9 +68,8 @@ def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mappi
         if not listed:
             raise ProviderError(f"{provider} is installed, but finds no device. `gpuonnx doctor` lists the drivers.")
         at, facts = _pick(adapter, listed, provider)
-        return DeviceSelection(
-            [(provider, texts)], at, *_identify(facts), (survey["plugins"][provider], listed.index((at, facts)))
-        )
+        plugin = survey["plugins"][provider], listed.index((at, facts))
+        return DeviceSelection([(provider, texts)], at, *_identify(facts), plugin)
 
     device, wgpu_adapter = "its default device", None
     if isinstance(adapter, int) or (isinstance(adapter, str) and adapter.isdigit() and len(adapter) == 1):

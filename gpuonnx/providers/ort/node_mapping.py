@@ -10,8 +10,8 @@ from gpuonnx.graph.node import Node
 
 COPIES = ("MemcpyFromHost", "MemcpyToHost")
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-_ADAPTERS = (*COPIES, *VIEWS, "Transpose", "Cast")  # what it puts around a node that it rewrites
-_IDLE = ("Identity", "Dropout")  # what it removes without fusing it
+_ADAPTERS = (*COPIES, *VIEWS, "Transpose", "Cast")  # what onnxruntime inserts around a node that it rewrites
+_NO_OPS = ("Identity", "Dropout")  # what it removes without fusing it
 _INLINED = "_inlfunc_"
 
 
@@ -36,43 +36,49 @@ class Origins:
         self._graph, self._executed, self._on_host = graph, executed, on_host
         self._known = {*graph.producers, *graph.weights, *(given.name for given in graph.inputs)}
         self._renamed: dict[str, str] = {}
+        self.owners: dict[str, int] = {}  # for each node that was not optimized away, the executed node that runs it
+        self.members: dict[int, list[Node]] = {}  # the reverse, in model order; without a function's inner nodes
         self.constant = set(graph.weights)
         for own in graph.nodes:
             if all(name in self.constant for name in own.reads if name):
                 self.constant.update(own.outputs)
         self.inserted = {at for at, node in enumerate(executed) if self._is_inserted(node)}
-        self._makers = {name: at for at, node in enumerate(executed) for name in node.outputs if name}
+        self._producers = {name: at for at, node in enumerate(executed) for name in node.outputs if name}
         self._readers: dict[str, list[int]] = defaultdict(list)
         for at, node in enumerate(executed):
             for name in node.inputs:
                 self._readers[name].append(at)
         self._carry_names()
-        self.owners: dict[str, int] = {}
-        """For each of the model's nodes that was not optimized away, the executed node that does its work."""
-        self._claim()
-        self.members: dict[int, list[Node]] = {}
-        """The reverse, in the model's order. A function's inner nodes have no entry."""
+        working = {at: node for at, node in enumerate(executed) if at not in self.inserted}
+        self._match_by_name(working)
+        self._match_fusions(working)
+        self._guess_fusions(working)
+        self._unmatch_removed()
         for own in graph.nodes:
             if own.name in self.owners:
                 self.members.setdefault(self.owners[own.name], []).append(own)
-        for at, members in self.members.items():
-            for new, old in zip(executed[at].outputs, members[-1].outputs, strict=False):
-                if self.tensor(new) not in self._known:
-                    self._renamed[new] = old
-        self._carry_names()
+        self._name_outputs()
 
     def tensor(self, name: str) -> str:
         """The model's name for a tensor, if it has one."""
         return self._renamed.get(name, name)
 
     def sources(self, at: int) -> list[int]:
-        """The executed nodes that feed this one, seen through those that were inserted."""
-        direct = [self._makers[name] for name in self._executed[at].inputs if name in self._makers]
+        """The executed nodes that feed this one, skipping inserted ones."""
+        direct = [self._producers[name] for name in self._executed[at].inputs if name in self._producers]
         return [found for near in direct for found in (self.sources(near) if near in self.inserted else [near])]
 
     def sinks(self, at: int) -> list[int]:
         direct = [reader for name in self._executed[at].outputs if name for reader in self._readers[name]]
         return [found for near in direct for found in (self.sinks(near) if near in self.inserted else [near])]
+
+    def _name_outputs(self) -> None:
+        """A renamed output is that of the last model node that its producer covers."""
+        for at, members in self.members.items():
+            for new, old in zip(self._executed[at].outputs, members[-1].outputs, strict=False):
+                if self.tensor(new) not in self._known:
+                    self._renamed[new] = old
+        self._carry_names()
 
     def _carry_names(self) -> None:
         """Both ends of an inserted node are the same tensor of the model."""
@@ -85,57 +91,63 @@ class Origins:
     def _is_inserted(self, node: Executed) -> bool:
         if node.op_type not in _ADAPTERS or node.op_type in COPIES or node.name.startswith(_INLINED):
             return node.op_type in COPIES
-        twins = self._graph.nodes_by_name.get(node.name), self._graph.producers.get(node.outputs[0])
-        return not any(twin and twin.op_type == node.op_type for twin in twins)
+        originals = self._graph.nodes_by_name.get(node.name), self._graph.producers.get(node.outputs[0])
+        return not any(own and own.op_type == node.op_type for own in originals)
 
-    def _namesake(self, name: str) -> Node | None:
-        """A rewritten node's name is an old one with a suffix."""
+    def _named_after(self, name: str) -> Node | None:
+        """The model's node whose name this one extends: onnxruntime adds a suffix when it rewrites a node."""
         ends = [len(name), *(found.start() for found in reversed(list(re.finditer("[_/]", name))))]
         return next(filter(None, (self._graph.nodes_by_name.get(name[:end]) for end in ends)), None)
 
-    def _claim(self) -> None:
+    def _match_by_name(self, working: Mapping[int, Executed]) -> None:
+        """The best evidence comes first: the same node name, the same output, a name derived from the node's."""
         graph, owners = self._graph, self.owners
-        working = [(at, node) for at, node in enumerate(self._executed) if at not in self.inserted]
-        for at, node in working:
-            if node.name in graph.nodes_by_name:
-                owners[node.name] = at
-        for at, node in working:
+        owners |= {node.name: at for at, node in working.items() if node.name in graph.nodes_by_name}
+        for at, node in working.items():
             for name in map(self.tensor, node.outputs):
                 if name in graph.producers:
                     owners.setdefault(graph.producers[name].name, at)
-        for at, node in working:
-            if namesake := self._namesake(node.name):
-                owners.setdefault(namesake.name, at)
-        claims: Mapping[int, list[Node]] = defaultdict(list)
-        for name, at in owners.items():
-            claims[at].append(graph.nodes_by_name[name])
-        made = {name for node in self._executed for name in node.outputs}
-        surviving = {self.tensor(name) for name in made}
-        # A fusion holds all that lies between its inputs and its outputs.
-        for at, node in working:
-            if all(self.tensor(name) in self._known for name in node.inputs if name in made):
-                front = list(claims[at])
-                while front:
-                    for name in front.pop().reads:
-                        source = graph.producers.get(name)
-                        if source and name not in surviving and self._is_free(source):
-                            owners[source.name] = at
-                            front.append(source)
-        # Where names give no bounds, as after a change of layout, a node has joined the one before it.
-        # That is a guess, so it never makes a node a fallback.
-        has_gpu = any(node.on_gpu for node in self._executed)
-        unbounded = {
-            at for at, node in working if node.on_gpu == has_gpu and self.tensor(node.outputs[0]) not in self._known
-        }
-        for own in filter(self._is_free, graph.nodes):
-            sources = [graph.producers[name].name for name in own.reads if name in graph.producers]
-            if before := unbounded.intersection(owners.get(name, -1) for name in sources if name not in self._on_host):
-                owners[own.name] = max(before)
-        for name, at in list(owners.items()):
-            op_type, owner = graph.nodes_by_name[name].op_type, self._executed[at]
-            if op_type != owner.op_type and (op_type in _IDLE or (op_type in _ADAPTERS and not owner.on_gpu)):
-                del owners[name]
+        for at, node in working.items():
+            if original := self._named_after(node.name):
+                owners.setdefault(original.name, at)
 
-    def _is_free(self, node: Node) -> bool:
+    def _match_fusions(self, working: Mapping[int, Executed]) -> None:
+        """A fused node whose inputs are all known covers every node between those and its outputs."""
+        matched = defaultdict(list)
+        for name, at in self.owners.items():
+            matched[at].append(self._graph.nodes_by_name[name])
+        produced = {name for node in self._executed for name in node.outputs}
+        surviving = set(map(self.tensor, produced))
+        for at, node in working.items():
+            pending = matched[at] if self._known.issuperset(map(self.tensor, produced & set(node.inputs))) else []
+            while pending:
+                for name in pending.pop().reads:
+                    source = self._graph.producers.get(name)
+                    if source and name not in surviving and self._is_unmatched(source):
+                        self.owners[source.name] = at
+                        pending.append(source)
+
+    def _guess_fusions(self, working: Mapping[int, Executed]) -> None:
+        """Where names do not show a fusion's end, as after a layout change, assume a node has joined its producer."""
+        graph, has_gpu = self._graph, any(node.on_gpu for node in self._executed)
+        open_ended = {
+            at
+            for at, node in working.items()
+            if node.on_gpu == has_gpu  # a guess must never report a CPU fallback
+            and self.tensor(node.outputs[0]) not in self._known
+        }
+        for own in filter(self._is_unmatched, graph.nodes):
+            sources = {graph.producers[name].name for name in own.reads if name in graph.producers}
+            if before := open_ended & {self.owners.get(name, -1) for name in sources if name not in self._on_host}:
+                self.owners[own.name] = max(before)
+
+    def _unmatch_removed(self) -> None:
+        """No-ops, and adapters next to a CPU node, were optimized away and not fused."""
+        for name, at in list(self.owners.items()):
+            op_type, owner = self._graph.nodes_by_name[name].op_type, self._executed[at]
+            if op_type != owner.op_type and (op_type in _NO_OPS or (op_type in _ADAPTERS and not owner.on_gpu)):
+                del self.owners[name]
+
+    def _is_unmatched(self, node: Node) -> bool:
         is_folded = node.name in self._on_host or self.constant.issuperset(node.outputs)
         return node.name not in self.owners and not is_folded

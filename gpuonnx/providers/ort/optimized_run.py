@@ -1,15 +1,17 @@
-"""A run of ONNX Runtime's optimized model, told in the model's own nodes."""
+"""Reports a run of ONNX Runtime's optimized model in terms of the original model's nodes."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
 from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.node import Node
 from gpuonnx.providers.ort.node_mapping import COPIES, VIEWS, Executed, Origins
 from gpuonnx.runtime.profiling.data import UNKNOWN, Allocation, Measurement, NodeRun, Transfer
 
-_MEASURES = ("Shape", "Size")  # they are listed on the GPU, but leave their result on the host
+_SHAPE_READERS = ("Shape", "Size")  # they are listed on the GPU, but leave their result on the host
 BY_DESIGN = "constant or shape arithmetic, on the host by design"
 
 
@@ -24,26 +26,32 @@ def fill_measurement(
     """`given` holds the bytes of feeds and weights; `reasons` why a node, or else an op type, is on the CPU."""
     origins = Origins(graph, executed, on_host)
     rows = _Rows(origins, executed, on_host, reasons)
-    turns: dict[str, int] = {}
-    removed = defaultdict(list)
-    for node in graph.nodes:
-        earlier = (turns[graph.producers[name].name] for name in node.reads if name in graph.producers)
-        turns[node.name] = origins.owners.get(node.name, max(earlier, default=-1))
-        if node.name not in origins.owners:
-            run = NodeRun(node.name, node.op_type, "host", "onnxruntime optimizes it away", node.reads, node.outputs)
-            run.is_exit = node.name not in on_host and not origins.constant.issuperset(node.outputs)
-            removed[turns[node.name]].append(run)
+    removed = _removed_rows(graph, origins, on_host)
     result.nodes += removed[-1]
     position_of = {}
     for at in range(len(executed)):
         if at not in origins.inserted:
-            runs, chief = rows.of(at)
-            position_of[at] = len(result.nodes) + chief
+            runs, main = rows.of(at)
+            position_of[at] = len(result.nodes) + main
             result.nodes += runs + removed[at]
     positions = [max([0, *position_of.values()])] * (len(executed) + 1)
-    for at in reversed(range(len(executed))):  # what it inserted counts towards the next of the model's nodes
+    for at in reversed(range(len(executed))):  # an inserted node counts towards the next of the model's nodes
         positions[at] = position_of.get(at, positions[at + 1])
     _Lifetimes(result, origins, given).follow(executed, positions)
+
+
+def _removed_rows(graph: Graph, origins: Origins, on_host: Collection[str]) -> Mapping[int, list[NodeRun]]:
+    """Rows for the nodes that were optimized away, by the executed node that they follow, or -1."""
+    after: dict[str, int] = {}
+    removed = defaultdict(list)
+    for node in graph.nodes:
+        earlier = (after[graph.producers[name].name] for name in node.reads if name in graph.producers)
+        after[node.name] = origins.owners.get(node.name, max(earlier, default=-1))
+        if node.name not in origins.owners:
+            run = NodeRun(node.name, node.op_type, "host", "onnxruntime optimizes it away", node.reads, node.outputs)
+            run.is_exit = node.name not in on_host and not origins.constant.issuperset(node.outputs)
+            removed[after[node.name]].append(run)
+    return removed
 
 
 class _Rows:
@@ -53,41 +61,44 @@ class _Rows:
         self._origins, self._executed, self._on_host, self._reasons = origins, executed, on_host, reasons
 
     def of(self, at: int) -> tuple[list[NodeRun], int]:
-        """The nodes whose work an executed one does, and which of them is charged with its time and copies."""
+        """The rows of the nodes that an executed node covers, and the index of the one that gets its time and copies."""
         origins, owner = self._origins, self._executed[at]
         members = origins.members.get(at, [])
         runs = [NodeRun(node.name, node.op_type, "gpu", "", node.reads, node.outputs) for node in members]
-        if not runs:  # it gets a row of its own, so that no fallback goes untold
+        if not runs:  # it gets a row of its own, so that every fallback is reported
             name = f"{self._scope(at)}({owner.name or f'{owner.op_type} {at}'})"
             runs = [NodeRun(name, owner.op_type, "gpu", "", (), tuple(map(origins.tensor, owner.outputs)))]
-        runs[0].reads += tuple(name for name in map(origins.tensor, owner.inputs) if self._is_own_row(at, name))
-        chief = next((place for place, run in enumerate(runs) if run.op_type == owner.op_type), len(runs) - 1)
-        why = self._reasons.get(owner.name) or self._reasons.get(owner.op_type) or "its log gives no reason"
+        runs[0].reads += tuple(name for name in map(origins.tensor, owner.inputs) if self._is_extra_edge(at, name))
+        main = next((place for place, run in enumerate(runs) if run.op_type == owner.op_type), len(runs) - 1)
         for run in runs:
             if members and (owner.name or run.name, owner.op_type, len(runs)) != (run.name, run.op_type, 1):
                 run.ran_as = f"{owner.op_type} {owner.name}".strip()
-            is_shapes = run.name in self._on_host or why == BY_DESIGN
-            if (is_shapes and not owner.on_gpu) or owner.op_type in _MEASURES:
-                run.placement, run.reason = "host", BY_DESIGN
-            elif owner.on_gpu:
-                run.gpu = run.cpu = run.compile = UNKNOWN
-            else:
-                facts = [*dict.fromkeys(owner.dtypes), *(f"opset {node.opset}" for node in members[:1])]
-                run.placement, run.reason = "cpu", f"{why} ({', '.join(facts)})" if facts else why
+            self._set_placement(run, owner, members)
         runs[-1].result = owner.result
         if not owner.on_gpu:
-            runs[chief].start, runs[chief].end = owner.start, owner.start + owner.seconds
-            runs[chief].cpu = owner.seconds
-        return runs, chief
+            runs[main].start, runs[main].end = owner.start, owner.start + owner.seconds
+            runs[main].cpu = owner.seconds
+        return runs, main
 
-    def _is_own_row(self, at: int, tensor: str) -> bool:
+    def _set_placement(self, run: NodeRun, owner: Executed, members: Sequence[Node]) -> None:
+        why = self._reasons.get(owner.name) or self._reasons.get(owner.op_type) or "its log gives no reason"
+        is_shape_math = run.name in self._on_host or why == BY_DESIGN
+        if (is_shape_math and not owner.on_gpu) or owner.op_type in _SHAPE_READERS:
+            run.placement, run.reason = "host", BY_DESIGN
+        elif owner.on_gpu:
+            run.gpu = run.cpu = run.compile = UNKNOWN
+        else:
+            facts = [*dict.fromkeys(owner.dtypes), *(f"opset {node.opset}" for node in members[:1])]
+            run.placement, run.reason = "cpu", f"{why} ({', '.join(facts)})" if facts else why
+
+    def _is_extra_edge(self, at: int, tensor: str) -> bool:
         """Whether the model's graph lacks this edge, because one of its ends is no node of the model."""
         origins = self._origins
         ends = [end for end in origins.sources(at) if tensor in map(origins.tensor, self._executed[end].outputs)]
         return at not in origins.members or any(end not in origins.members for end in ends)
 
     def _scope(self, at: int) -> str:
-        """An inlined function's last node stands for the call."""
+        """The path prefix of a node inlined from a function. The function's last node is matched to the call."""
         while at not in self._origins.members:
             if not (sinks := self._origins.sinks(at)):
                 return ""
@@ -100,40 +111,43 @@ class _Lifetimes:
 
     def __init__(self, result: Measurement, origins: Origins, given: Mapping[str, int]) -> None:
         self._result, self._origins, self._given = result, origins, given
-        self._held: dict[str, int] = {}  # for each tensor, an index of the allocations
+        self._live: dict[str, int] = {}  # for each tensor, an index of the allocations
         self._users: Counter[int] = Counter()
-        self._ticks = 0
+        self._ticks = itertools.count(1)
 
     def follow(self, executed: Sequence[Executed], positions: Sequence[int]) -> None:
         result, end = self._result, len(self._result.nodes)
         last_use = {name: at for at, node in enumerate(executed) for name in (*node.outputs, *node.inputs)}
-        # A view's other inputs are shapes and axes, which are read on the host.
-        reads = (
-            n.inputs[: 1 if n.op_type in VIEWS else None] for n in executed if n.on_gpu and n.op_type not in COPIES
-        )
-        given = dict.fromkeys(name for names in reads for name in names if name in self._given)
-        for name in sorted(given, key=lambda name: name in result.inputs):
-            if name in result.inputs:
-                self._take(name, "input", self._given[name], positions[0])
-                result.transfers.append(Transfer(positions[0], name, "upload", self._given[name]))
-            else:
-                self._take(name, "weight", self._given[name], 0)
+        self._allocate_given(executed, positions[0])
         for at, node in enumerate(executed):
             if node.op_type in COPIES:
                 self._copy(at, node, positions)
-            if node.op_type in VIEWS and node.on_gpu and node.inputs[0] in self._held:
-                self._held[node.outputs[0]] = self._held[node.inputs[0]]
-                self._users[self._held[node.inputs[0]]] += 1
-            elif node.on_gpu and node.op_type not in ("MemcpyToHost", *_MEASURES):
+            if node.op_type in VIEWS and node.on_gpu and node.inputs[0] in self._live:
+                self._live[node.outputs[0]] = self._live[node.inputs[0]]
+                self._users[self._live[node.inputs[0]]] += 1
+            elif node.on_gpu and node.op_type not in ("MemcpyToHost", *_SHAPE_READERS):
                 for name, size in zip(filter(None, node.outputs), node.sizes, strict=False):
-                    self._take(name, "input" if node.op_type in COPIES else "activation", size, positions[at])
+                    self._allocate(name, "input" if node.op_type in COPIES else "activation", size, positions[at])
             for name in dict.fromkeys((*node.inputs, *node.outputs)):
                 if last_use[name] == at and name not in result.outputs:
                     self._release(name, positions[at])
         for name in result.outputs:
-            if name in self._held:
-                result.transfers.append(Transfer(end, name, "download", result.allocations[self._held[name]].requested))
+            if name in self._live:
+                result.transfers.append(Transfer(end, name, "download", result.allocations[self._live[name]].requested))
                 self._release(name, end)
+
+    def _allocate_given(self, executed: Sequence[Executed], first: int) -> None:
+        """Allocate the weights, and then the feeds, that GPU nodes read."""
+        readers = [node for node in executed if node.on_gpu and node.op_type not in COPIES]
+        # A view's other inputs are shapes and axes, which are read on the host.
+        reads = [name for node in readers for name in node.inputs[: 1 if node.op_type in VIEWS else None]]
+        given = dict.fromkeys(name for name in reads if name in self._given)
+        for name in sorted(given, key=lambda name: name in self._result.inputs):
+            if name in self._result.inputs:
+                self._allocate(name, "input", self._given[name], first)
+                self._result.transfers.append(Transfer(first, name, "upload", self._given[name]))
+            else:
+                self._allocate(name, "weight", self._given[name], 0)
 
     def _copy(self, at: int, node: Executed, positions: Sequence[int]) -> None:
         origins, result, is_upload = self._origins, self._result, node.op_type == "MemcpyFromHost"
@@ -144,21 +158,17 @@ class _Lifetimes:
         copy = Transfer(positions[at], name, way, node.sizes[0], host_side=None if is_feed_or_output else host_side)
         result.transfers.append(copy)
 
-    def _take(self, name: str, kind: str, size: int, position: int) -> None:
+    def _allocate(self, name: str, kind: str, size: int, position: int) -> None:
         allocations, end = self._result.allocations, len(self._result.nodes)
         if size:
-            at = self._held[name] = len(allocations)
+            at = self._live[name] = len(allocations)
             self._users[at] = 1
             own = self._origins.tensor(name)
-            allocations.append(Allocation(at, own, kind, size, size, position, end, self._tick(), None))
+            allocations.append(Allocation(at, own, kind, size, size, position, end, next(self._ticks), None))
 
     def _release(self, name: str, position: int) -> None:
         allocations = self._result.allocations
-        if (at := self._held.pop(name, None)) is not None:
+        if (at := self._live.pop(name, None)) is not None:
             self._users[at] -= 1
             if not self._users[at] and allocations[at].kind != "weight":
-                allocations[at] = replace(allocations[at], death=position, returned=self._tick())
-
-    def _tick(self) -> int:
-        self._ticks += 1
-        return self._ticks
+                allocations[at] = replace(allocations[at], death=position, returned=next(self._ticks))

@@ -1,4 +1,4 @@
-"""A worker process, seen from the session: requests, crashes and timeouts."""
+"""Sends requests to a worker process, and reports its crashes and timeouts."""
 
 import math
 import os
@@ -26,11 +26,11 @@ class _Watchdog:
 
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.deadline = math.inf
-        self.has_killed = self.is_dismissed = False
+        self.has_killed = self.is_stopped = False
         threading.Thread(target=self._watch, args=(process,), name="onnxruntime-watchdog", daemon=True).start()
 
     def _watch(self, process: subprocess.Popen[bytes]) -> None:
-        while not self.is_dismissed:
+        while not self.is_stopped:
             if time.monotonic() > self.deadline:
                 self.has_killed = True
                 return process.kill()
@@ -48,9 +48,9 @@ class Worker:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )
-        _widen(self._process)
+        _enlarge_pipes(self._process)
         self._watchdog = _Watchdog(self._process)
-        self.close = weakref.finalize(self, _end, self._process, self._log, self._watchdog)
+        self.close = weakref.finalize(self, _shut_down, self._process, self._log, self._watchdog)
 
     @property
     def alive(self) -> bool:
@@ -65,9 +65,9 @@ class Worker:
             send(self._process.stdin, (method, arguments))
             succeeded, reply = receive(self._process.stdout)
         except (EOFError, OSError):
-            death = self._death(self._watchdog.has_killed)
+            failure = self._exit_failure(self._watchdog.has_killed)
             self.close()
-            raise ProviderError(death) from None
+            raise ProviderError(failure) from None
         except BaseException:  # an interrupt leaves a message half sent, or its answer unread
             self.close()
             raise
@@ -82,17 +82,17 @@ class Worker:
         self._log.seek(self._log_start)
         return log_lines(clean_log(self._log.read()))
 
-    def _death(self, expired: bool) -> Failure:
+    def _exit_failure(self, expired: bool) -> Failure:
         if expired:
             return Failure(Cause.HANG, f"it hung: onnxruntime gave no answer within the timeout of {self.timeout:g} s")
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        last_words = "".join(f"\n    {line[:300]}" for line in self.log()[-3:])
+        log_tail = "".join(f"\n    {line[:300]}" for line in self.log()[-3:])
         how = describe_exit(self._process.returncode or 0)
-        return Failure(Cause.CRASH, f"onnxruntime's process crashed ({how}){last_words}")
+        return Failure(Cause.CRASH, f"onnxruntime's process crashed ({how}){log_tail}")
 
 
-def _widen(process: subprocess.Popen[bytes]) -> None:
+def _enlarge_pipes(process: subprocess.Popen[bytes]) -> None:
     """Tensors cross several times as fast through a larger pipe. Popen's `pipesize` would raise where it is refused."""
     if sys.platform == "linux":
         import fcntl
@@ -102,8 +102,8 @@ def _widen(process: subprocess.Popen[bytes]) -> None:
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
-def _end(process: subprocess.Popen[bytes], log: IO[bytes], watchdog: _Watchdog) -> None:
-    watchdog.is_dismissed = True
+def _shut_down(process: subprocess.Popen[bytes], log: IO[bytes], watchdog: _Watchdog) -> None:
+    watchdog.is_stopped = True
     process.kill()
     process.wait()
     for file in (process.stdin, process.stdout, log):

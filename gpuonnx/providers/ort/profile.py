@@ -31,7 +31,7 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _NOTES = [
     "onnxruntime gives no true GPU time: its profile charges the GPU's work to whichever copy waits for it. "
     "Only nodes on the CPU are timed.",
-    "onnxruntime tells nothing of GPU memory. Lifetimes follow from the nodes that it ran, without its kernels' "
+    "onnxruntime does not report GPU memory. Lifetimes follow from the nodes that it ran, without its kernels' "
     "scratch or its reuse of a tensor in place, and every figure of memory is simulated.",
 ]
 
@@ -41,25 +41,22 @@ def measure(
     runtime: OrtRuntime,
     source: bytes | str,
     graph: Graph,
-    tasks: Sequence[PlannedNode],
+    plan: Sequence[PlannedNode],
     series: Sequence[Mapping[str, Value]],
 ) -> list[Measurement]:
-    if any(task.pinned for task in tasks):
+    if any(planned.pinned for planned in plan):
         raise InputError("A profile shows onnxruntime's own placement of the whole model, which on_cpu cannot change.")
     folder = str(Path(source).absolute().parent) if isinstance(source, str) else ""
     named = _with_names(source, graph)
     model, events, log = runtime.profile(named, folder, provider.optimization, [series[0], *series])
-    reasons = {found[1]: BY_DESIGN for found in map(_PREFERRED.search, log) if found and found[1]}
-    for found in filter(None, map(_NO_KERNEL.search, log)):
-        for key in filter(None, (found[3], found[2])):
-            reasons.setdefault(key, f"onnxruntime: {found[1]}")
+    reasons = _fallback_reasons(log)
     if provider.placement == "cpu":
         reasons = {node.op_type: "the provider is the CPU" for node in model.graph.node}
     weights = {
         weight.name: math.ceil(math.prod(weight.dims) * _itemsize(ir.DataType(weight.data_type)))
         for weight in model.graph.initializer
     }
-    on_host = {task.node.name for task in tasks if task.on_host}
+    on_host = {planned.node.name for planned in plan if planned.on_host}
     runs = sorted((event for event in events if event["name"] == "model_run"), key=lambda event: event["ts"])
     results = []
     for feeds, run in zip(series, runs[1:], strict=True):
@@ -77,8 +74,17 @@ def measure(
     return results
 
 
+def _fallback_reasons(log: Sequence[str]) -> dict[str, str]:
+    """Why onnxruntime placed nodes on the CPU, by node name and by op type."""
+    reasons = {found[1]: BY_DESIGN for found in map(_PREFERRED.search, log) if found and found[1]}
+    for found in filter(None, map(_NO_KERNEL.search, log)):
+        for key in filter(None, (found[3], found[2])):
+            reasons.setdefault(key, f"onnxruntime: {found[1]}")
+    return reasons
+
+
 def _with_names(source: bytes | str, graph: Graph) -> bytes | str:
-    """Once onnxruntime has renamed the tensors around a node, only the node's name tells where it came from."""
+    """Name the unnamed nodes: once onnxruntime has renamed a node's tensors, only its name identifies it."""
     model = onnx.load_from_string(Path(source).read_bytes() if isinstance(source, str) else source)
     unnamed = [node for node in model.graph.node if not node.name]
     for node in unnamed:
@@ -87,36 +93,38 @@ def _with_names(source: bytes | str, graph: Graph) -> bytes | str:
 
 
 def _executed(graph: onnx.GraphProto, events: Sequence[Event], run: Event) -> list[Executed]:
-    """Events name their node, but not its tensors. Unnamed nodes are told apart by their order."""
+    """Events name their node, but not its tensors. Unnamed nodes are matched by their order."""
     waiting: dict[tuple[str, str], deque[onnx.NodeProto]] = defaultdict(deque)
     for node in graph.node:
         waiting[node.name, node.op_type].append(node)
     during = [e for e in events if e["name"].endswith("_kernel_time") and 0 <= e["ts"] - run["ts"] <= run["dur"]]
     found, busy_until = [], 0
     for event in sorted(during, key=lambda event: (event["ts"], -event["dur"] * _has_body(event))):
-        facts = event["args"]
-        named = waiting[event["name"].removesuffix("_kernel_time"), facts["op_name"]] or waiting["", facts["op_name"]]
+        op_type = event["args"]["op_name"]
+        named = waiting[event["name"].removesuffix("_kernel_time"), op_type] or waiting["", op_type]
         if event["ts"] < busy_until or not named:  # it lies within a body
             continue
         busy_until = event["ts"] + event["dur"] * _has_body(event)
-        node = named.popleft()
-        typed = [pair for output in facts.get("output_type_shape", []) for pair in output.items()]
-        sizes = [math.ceil(math.prod(shape) * _itemsize(_dtype(name))) for name, shape in typed]
-        found.append(
-            Executed(
-                node.name,
-                node.op_type,
-                facts["provider"] != CPU,
-                tuple(node.input),
-                tuple(node.output),
-                tuple(sizes) if len(sizes) > 1 else (int(facts.get("output_size", 0)),),
-                "".join(f"{_NUMPY_NAMES.get(name, name)}{shape_text(shape)}" for name, shape in typed[:1]),
-                tuple(_NUMPY_NAMES.get(name, name) for read in facts.get("input_type_shape", []) for name in read),
-                (event["ts"] - run["ts"]) * 1e-6,
-                event["dur"] * 1e-6,
-            )
-        )
+        found.append(_from_event(named.popleft(), event, run["ts"]))
     return found
+
+
+def _from_event(node: onnx.NodeProto, event: Event, origin: int) -> Executed:
+    facts = event["args"]
+    typed = [pair for output in facts.get("output_type_shape", []) for pair in output.items()]
+    sizes = [math.ceil(math.prod(shape) * _itemsize(_dtype(name))) for name, shape in typed]
+    return Executed(
+        name=node.name,
+        op_type=node.op_type,
+        on_gpu=facts["provider"] != CPU,
+        inputs=tuple(node.input),
+        outputs=tuple(node.output),
+        sizes=tuple(sizes) if len(sizes) > 1 else (int(facts.get("output_size", 0)),),
+        result="".join(f"{_NUMPY_NAMES.get(name, name)}{shape_text(shape)}" for name, shape in typed[:1]),
+        dtypes=tuple(_NUMPY_NAMES.get(name, name) for read in facts.get("input_type_shape", []) for name in read),
+        start=(event["ts"] - origin) * 1e-6,
+        seconds=event["dur"] * 1e-6,
+    )
 
 
 def _has_body(event: Event) -> bool:

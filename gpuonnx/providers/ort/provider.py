@@ -22,8 +22,7 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
 from gpuonnx.providers.ort.client import OrtRuntime
-from gpuonnx.providers.ort.device_selection import CPU, short_name
-from gpuonnx.providers.ort.precision_switches import full_precision_switch
+from gpuonnx.providers.ort.device_selection import CPU, full_precision_switch, short_name
 from gpuonnx.providers.ort.profile import measure
 from gpuonnx.providers.ort.scripts import OrtScripts, OrtSettings
 from gpuonnx.providers.ort.session_cache import WHOLE_MODEL
@@ -66,17 +65,17 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
         super().__init__(options)
         _check_options(options)
         self._model = _binary_model(options.model)
-        self._stamp = _stamp(self._model)
+        self._file_stamp = _file_stamp(self._model)
         self.runtime = runtime = OrtRuntime(
             options.name, options.adapter, options.provider_options, options.custom_op_libraries, options.timeout
         )
-        self.name = f"ort:{short_name(runtime.choice.provider)}"
-        self.device = f"{runtime.choice.device}, through onnxruntime {runtime.version}"
-        self.placement = "cpu" if runtime.choice.provider == CPU else "gpu"
+        self.name = f"ort:{short_name(runtime.selection.provider)}"
+        self.device = f"{runtime.selection.device}, through onnxruntime {runtime.version}"
+        self.placement = "cpu" if runtime.selection.provider == CPU else "gpu"
         self.full_precision_switch = full_precision_switch(self.name)
         self._types = TypeChecker()
         self._declined: dict[Hashable, str] = {}
-        self.data_files: Sequence[DataFile] = ()  # the model's, which onnxruntime reads for itself
+        self.data_files: Sequence[DataFile] = ()  # the model's external data, which onnxruntime reads itself
         self._openers: dict[Hashable, tuple[str, str]] = {}
         self._label, self._keeps_sessions = "", True
 
@@ -91,18 +90,18 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
         self.runtime.close()
 
     def environment(self) -> dict[str, Any]:
-        adapter, pid = self.runtime.choice.wgpu_adapter, self.runtime.pid
+        adapter, pid = self.runtime.selection.wgpu_adapter, self.runtime.pid
         libraries = pid and loaded_libraries(pid)
         return {"driver": adapter and adapter.driver} | ({"libraries": libraries} if libraries else {})
 
     def settings(self) -> dict[str, Any]:
-        runtime = self.runtime
-        plugin, rank = runtime.choice.plugin or ("", None)
-        own = OrtSettings(runtime.choice.providers, rank, plugin, self.optimization, runtime.libraries, runtime.timeout)  # type: ignore[arg-type]
+        runtime, selection = self.runtime, self.runtime.selection
+        plugin, rank = selection.plugin or ("", None)
+        own = OrtSettings(selection.providers, rank, plugin, self.optimization, runtime.libraries, runtime.timeout)  # type: ignore[arg-type]
         return dict(msgspec.json.decode(msgspec.json.encode(own)))
 
     def open_second_opinion(self) -> tuple[Provider, str]:
-        same = self.runtime.choice.wgpu_adapter
+        same = self.runtime.selection.wgpu_adapter
         other = WgpuProvider(ProviderOptions("wgpu", adapter=same))
         return other, f"the same device, {same}," if same else f"{other.adapter}, which may be another device,"
 
@@ -120,45 +119,43 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
         return handle.value
 
     def execute(self, node: Node, inputs: Sequence[HostTensor | None], kernel_log: KernelLog) -> list[HostTensor]:
-        values = [held and held.value for held in inputs]
+        values = [tensor and tensor.value for tensor in inputs]
         if any(map(is_beyond_numpy, self._types.output_dtypes(node, [type_key(value) for value in values]))):
             raise Unsupported("onnxruntime's Python API cannot return its output's type")
         alone = replace(positional(node), name=node.name)  # a provider's options may name nodes
         given = {name: value for name, value in zip(alone.reads, values, strict=True) if name}
-        # Weights stay initializers: providers pack them, and choose other kernels for them.
-        constants = {
-            name: held.constant for name, held in zip(alone.reads, inputs, strict=True) if held and held.constant
-        }
-        constants = {name: constants[name] for name in sorted(embeddable({name: given[name] for name in constants}))}
+        constants = _initializers(alone, inputs)
         # Layers repeat, and loading a model costs more than running it.
-        label = node.name if any(options for _, options in self.runtime.choice.providers) else ""
-        contents = tuple((name, _identity(given[name], constant)) for name, constant in constants.items())
+        label = node.name if any(options for _, options in self.runtime.selection.providers) else ""
+        contents = tuple((name, _identity(constant)) for name, constant in constants.items())
         key = label, node.signature, tuple(map(describe, values)), contents
         if key in self._declined:
             raise Unsupported(self._declined[key])
-        apart = external_weights({name: given[name] for name in constants})
+        external = external_weights({name: given[name] for name in constants})
 
         def model() -> bytes:
             outputs, opsets = [name for name in alone.outputs if name], {node.domain: oldest_equal_opset(node)}
-            return sub_model([alone], given, constants, outputs, opsets=opsets, apart=apart).SerializeToString()
+            return sub_model([alone], given, constants, outputs, opsets=opsets, apart=external).SerializeToString()
 
         feeds = {name: value for name, value in given.items() if name not in constants}
-        kept = self._session_for(key, node) if self._keeps_sessions else None
+        if self._keeps_sessions:
+            self._note_first_user(key, node)
         try:
             # Unoptimized, or onnxruntime might fold the node away on the CPU.
-            results = iter(self.runtime.run(kept, model, feeds, "none", True, apart)[0])
+            results = iter(
+                self.runtime.run(key if self._keeps_sessions else None, model, feeds, "none", True, external)[0]
+            )
         except Unsupported as reason:
             self._declined[key] = str(reason)
             raise
         return [HostTensor(next(results) if name else None) for name in node.outputs]
 
-    def _session_for(self, key: Hashable, node: Node) -> Hashable:
-        """Note which run and node first used this session. Returns the key."""
+    def _note_first_user(self, key: Hashable, node: Node) -> None:
+        """Record which run and node first used this session."""
         if not self.runtime.is_loaded(key):
             self._openers[key] = self._label, node.name
         elif self._openers[key] != (self._label, node.name):
             self.first_users[node.name] = self._openers[key]
-        return key
 
     @contextmanager
     def in_new_sessions(self) -> Iterator[None]:
@@ -195,7 +192,7 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
         return self.runtime.cpu_rejection(model or self.original_model(), feeds)
 
     def original_model(self) -> bytes | str:
-        if _stamp(self._model) != self._stamp:
+        if _file_stamp(self._model) != self._file_stamp:
             raise changed_file(str(self._model))
         self._require_same_data()
         return self._model
@@ -205,7 +202,7 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
             file.require_same_on_disk()
 
     def optimized_operators(self, model: bytes) -> list[str] | None:
-        """What the model becomes. None for providers that compile it, whose result cannot be saved."""
+        """The op types of the optimized model. None for providers that compile it, whose result cannot be saved."""
         try:
             nodes = self.runtime.optimized(model, self.optimization).graph.node
         except ProviderError:
@@ -238,13 +235,21 @@ def _binary_model(model: ModelSource | None) -> bytes | str:
         ) from error
 
 
-def _identity(value: Value, name: str) -> Hashable:
+def _initializers(node: Node, inputs: Sequence[HostTensor | None]) -> dict[str, HostTensor]:
+    """Weights stay initializers: providers pack them, and choose other kernels for them."""
+    constants = {name: x for name, x in zip(node.reads, inputs, strict=True) if x and x.constant}
+    return {name: constants[name] for name in sorted(embeddable({name: x.value for name, x in constants.items()}))}
+
+
+def _identity(constant: HostTensor) -> Hashable:
+    """Small constants are compared by content, so that repeated layers share a session."""
+    value = constant.value
     is_small = isinstance(value, np.ndarray) and not value.dtype.hasobject and value.nbytes < LARGE
-    return value.tobytes() if is_small else name
+    return value.tobytes() if is_small else constant.constant
 
 
-def _stamp(model: bytes | str) -> tuple[int, int, int] | None:
-    """onnxruntime reads a model's file for itself, to find its external data."""
+def _file_stamp(model: bytes | str) -> tuple[int, int, int] | None:
+    """Detects a change of the model's file, which onnxruntime reads itself to find the external data."""
     if isinstance(model, bytes) or not Path(model).exists():
         return None
     status = Path(model).stat()

@@ -22,7 +22,7 @@ _PLAIN_NAME = re.compile(r"[\w/.:-]+", re.ASCII)
 @dataclass(frozen=True)
 class OrtSettings:
     providers: Annotated[list[tuple[str, dict[str, str]]], msgspec.Meta(min_length=1)]  # with their options
-    adapter: int | None = None  # the place of a device among a plugin's own
+    adapter: int | None = None  # the device's index among the plugin's
     plugin: Annotated[str, msgspec.Meta(pattern=r"\A(onnxruntime_ep_\w+)?\Z")] = ""  # the package's module
     optimization: Literal["none", "basic", "extended", "all"] = "all"
     custom_op_libraries: list[str] = field(default_factory=list)

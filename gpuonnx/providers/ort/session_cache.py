@@ -1,4 +1,4 @@
-"""Which models a worker keeps loaded, and the device memory of those that it has let go of."""
+"""Decides which models a worker keeps loaded, and frees the device memory of unloaded ones."""
 
 import math
 from collections import deque
@@ -15,7 +15,7 @@ _MAX_MODELS, _MAX_WEIGHT_BYTES = 32, 32 << 20
 _SWEEPER = """<ir_version: 8, opset_import: ["": 13]>
 sweeper (float[1, 2, 2, 2] x) => (y) <float[2, 2, 1, 2] w = {1, 1, 1, 1, 1, 1, 1, 1}> { y = Conv(x, w) }"""
 
-WHOLE_MODEL = "whole model"  # the key of the whole model, which stays loaded so that what one run leaves meets the next
+WHOLE_MODEL = "whole model"  # this key is never evicted, so that state left by one run reaches the next
 
 
 class _CachedModel(NamedTuple):
@@ -27,7 +27,7 @@ class SessionCache:
     def __init__(self, worker: Worker, needs_sweeping: bool) -> None:
         self.worker = worker
         self._needs_sweeping = needs_sweeping
-        self._models: dict[Hashable, _CachedModel] = {}  # the last used last
+        self._models: dict[Hashable, _CachedModel] = {}  # least recently used first
         self._just_unloaded: deque[Hashable] = deque(maxlen=_MAX_MODELS)
         self._unswept = 0.0
 
@@ -47,10 +47,10 @@ class SessionCache:
         self._just_unloaded += unloaded
         return unloaded
 
-    def sweep(self, before_passing_model: bool) -> None:
-        """Free what has piled up. A passing model, which is not kept, may leave any amount for the next sweep."""
+    def sweep(self, before_uncached_model: bool) -> None:
+        """Free the weights of unloaded models. A model that is not cached may leave any amount for the next sweep."""
         if self._needs_sweeping and self._unswept > _MAX_WEIGHT_BYTES:
             self.worker.call("load", "sweeper", onnx.parser.parse_model(_SWEEPER).SerializeToString(), {}, "all", False)
             self._unswept = 0
-        if before_passing_model:
+        if before_uncached_model:
             self._unswept = math.inf

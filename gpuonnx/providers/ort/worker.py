@@ -1,4 +1,4 @@
-"""The process that holds onnxruntime, and may die of it. A script that imports no gpuonnx, so it restarts quickly."""
+"""The child process that hosts onnxruntime, which may crash it. It imports no gpuonnx, so it restarts quickly."""
 
 import ctypes
 import importlib
@@ -37,7 +37,7 @@ class Runtime:
         self._probe: Any = None
 
     def survey(self) -> dict[str, Any]:
-        """Load onnxruntime and the installed plugin packages, and tell what they offer."""
+        """Load onnxruntime and the installed plugin packages, and report what they offer."""
         ort = self._ort = runpy.run_path(str(Path(__file__).parents[1] / "ort_import.py"))["import_onnxruntime"]()
         ort.set_default_logger_severity(_ERRORS)
         plugins, broken = {}, []
@@ -93,7 +93,7 @@ class Runtime:
         if values:
             options.add_external_initializers(list(weights), values)
         session = self._sessions[key] = self._session(model, options)
-        session.gpuonnx_weights = values  # some versions go on using their memory
+        session.gpuonnx_weights = values  # some versions keep using their memory
         parts: Any = getattr(session, "get_provider_graph_assignment_info", list)()
         return [node.name for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()]
 

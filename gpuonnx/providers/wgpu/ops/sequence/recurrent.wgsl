@@ -26,12 +26,12 @@ fn run(i: i32) {
 {% elif stage == "LSTM" %}
     let peephole = way * 3 * params.hidden + unit;
     let old = load_cell(i);
-    let admit = f(clipped(gate(0) + load_peepholes(peephole) * old));
-    var keep = 1.0 - admit;
+    let input_gate = f(clipped(gate(0) + load_peepholes(peephole) * old));
+    var keep = 1.0 - input_gate;
     if params.input_forget == 0 {
         keep = f(clipped(gate(2) + load_peepholes(peephole + 2 * params.hidden) * old));
     }
-    let cell = keep * old + admit * g(clipped(gate(3)));
+    let cell = keep * old + input_gate * g(clipped(gate(3)));
     store_cell(i, cell);
     let result = f(clipped(gate(1) + load_peepholes(peephole + params.hidden) * cell)) * h(cell);
 {% else %}
