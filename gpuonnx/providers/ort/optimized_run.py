@@ -61,7 +61,7 @@ class _Rows:
         self._origins, self._executed, self._on_host, self._reasons = origins, executed, on_host, reasons
 
     def of(self, at: int) -> tuple[list[NodeRun], int]:
-        """The rows of the nodes that an executed node covers, and the index of the one that gets its time and copies."""
+        """Rows for the nodes that an executed node covers, and the index of the one that gets its time and copies."""
         origins, owner = self._origins, self._executed[at]
         members = origins.members.get(at, [])
         runs = [NodeRun(node.name, node.op_type, "gpu", "", node.reads, node.outputs) for node in members]

@@ -15,8 +15,8 @@ from gpuonnx.graph.io.from_ir import standard_domain
 from gpuonnx.graph.values import FLOATS, Array, DType, describe
 from gpuonnx.providers.wgpu.device.adapters import Adapter
 from gpuonnx.providers.wgpu.device.params import pack_params
+from gpuonnx.providers.wgpu.device.shaders import rendered
 from gpuonnx.providers.wgpu.device.tensor import Tensor
-from gpuonnx.providers.wgpu.templating import rendered
 from gpuonnx.providers.wgpu.workspace import Workspace
 from gpuonnx.runtime.provider.kernel import Kernel
 from gpuonnx.text import shape_text

@@ -1,7 +1,7 @@
 """Activations that onnx.reference gets wrong."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -67,8 +67,8 @@ def with_limits(node: Node, inputs: Sequence[Value]) -> tuple[Node, Sequence[Val
     return replace(node, inputs=("input", "min", "max")), filled
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = {"LogSoftmax": _double_log_softmax}
-CORRECTIONS: dict[str, Callable[..., Value]] = {
+OVERRIDES = {"LogSoftmax": _double_log_softmax}
+CORRECTIONS = {
     "Dropout": _old_dropout,
     "Erf": _erf,
     "Hardmax": _softmax_family,

@@ -69,8 +69,9 @@ def _log_sum_exp(x: Array, axes: tuple[int, ...]) -> Array:
     return np.asarray(np.where(np.isfinite(peak), peak + np.log(total), peak))
 
 
-def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    return np.asarray(x.sum(axes, np.float64, keepdims=True) / math.prod(x.shape[axis] for axis in axes))
+def mean_over(x: Array, axes: Sequence[int]) -> Array:
+    """In float64, keeping the axes. Unlike numpy's, it gives NaN for no elements without a warning."""
+    return np.asarray(x.sum(tuple(axes), np.float64, keepdims=True) / math.prod(x.shape[axis] for axis in axes))
 
 
 def _reduction(reducer: Reducer, kinds: str) -> Callable[..., Array]:
@@ -94,14 +95,14 @@ _WHOLE: dict[str, Reducer] = {
     "ReduceSum": lambda x, axes: x.sum(axes, keepdims=True),
     "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, keepdims=True),
 }
-OVERRIDES: dict[str, Callable[..., Value]] = {
+OVERRIDES = {
     "Pow": _whole_power,
     **{operator: _reduction(reducer, "iu") for operator, reducer in _WHOLE.items()},
 }
-CORRECTIONS: dict[str, Callable[..., Value]] = {
+CORRECTIONS = {
     "CumProd": _running,
     "CumSum": _running,
     "ReduceLogSumExp": _reduction(_log_sum_exp, "f"),  # onnx.reference rejects a scalar
-    "ReduceMean": _reduction(_mean, "f"),  # and warns of an empty axis
+    "ReduceMean": _reduction(mean_over, "f"),  # and warns of an empty axis
     "ReduceProd": _reduction(_product, "f"),
 }

@@ -1,6 +1,6 @@
 """Operators that are always computed here, because an engine gets them wrong or is not needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ def _optional_element(node: Node, value: Value) -> Value:
     return value
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = {
+OVERRIDES = {
     "Constant": _constant,
     "Div": _integer_division,
     "Identity": lambda node, value: value,

@@ -1,6 +1,6 @@
 """Operators that ONNX defines as functions, where an engine departs from the definition."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -112,11 +112,11 @@ def _flex_attention(node: Node, q: Array, k: Array, v: Array, *captured: Value, 
     return np.asarray(modified("prob_mod", weights / weights.sum(-1, keepdims=True)) @ values, q.dtype)
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = {
+OVERRIDES = {
     "AffineGrid": _affine_grid,
     "Attention": _attention_with_masked_scores,
     "NegativeLogLikelihoodLoss": _loss,
     "SoftmaxCrossEntropyLoss": _loss,
     "ai.onnx.preview::FlexAttention": _flex_attention,
 }
-CORRECTIONS: dict[str, Callable[..., Value]] = {"Attention": _attention}
+CORRECTIONS = {"Attention": _attention}

@@ -1,14 +1,13 @@
-"""Generators, movement and scatters that an engine gets wrong, or computes too slowly to referee a real model."""
+"""Generators, movement, scatters and sorts that an engine gets wrong, or computes too slowly for a real model."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value, is_float
+from gpuonnx.graph.values import Array, is_float
 
 _REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -86,8 +85,7 @@ def _scatter_elements(
     node: Node, x: Array, indices: Array, updates: Array, axis: int, reduction: str = "none"
 ) -> Array:
     """onnx.reference lacks Scatter, and drops an update that is NaN from a maximum or a minimum."""
-    if reduction not in ("none", *_REDUCTIONS):
-        return _unknown(reduction)
+    _check_reduction(reduction)
     if indices.shape != updates.shape or indices.ndim != x.ndim:
         raise InvalidNode("indices and updates must have one shape, of the data's rank")
     index: list[Array] = list(np.indices(indices.shape, sparse=True))
@@ -96,28 +94,62 @@ def _scatter_elements(
 
 
 def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array, reduction: str = "none") -> Array:
-    if reduction not in ("none", *_REDUCTIONS):
-        return _unknown(reduction)
+    _check_reduction(reduction)
     if updates.shape != indices.shape[:-1] + x.shape[indices.shape[-1] :]:
         raise InvalidNode("updates must have a slice of the data for each tuple of indices")
     index = np.zeros(indices.shape[:-1], np.intp), *np.moveaxis(indices, -1, 0)  # also for tuples of no indices
     return np.asarray(_scattered(x[None], index, updates, reduction)[0])
 
 
-def _unknown(reduction: str) -> Array:
+def _check_reduction(reduction: str) -> None:
     if reduction == "mean":
         raise Unsupported("onnx.reference takes the mean rightly")
-    raise InvalidNode(f"reduction is {reduction!r}, but must be none, mean or one of {', '.join(_REDUCTIONS)}")
+    if reduction not in ("none", *_REDUCTIONS):
+        raise InvalidNode(f"reduction is {reduction!r}, but must be none, mean or one of {', '.join(_REDUCTIONS)}")
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = {
+def _ranks(x: Array) -> Array:
+    """NaN is one value, greater than all others. onnxruntime's sort order breaks down around it."""
+    comparable = x.astype(np.float64) if is_float(x) else x
+    return np.unique(comparable, return_inverse=True)[1].reshape(x.shape)
+
+
+def _top_k(
+    node: Node, x: Array, k: Array | int, *, axis: int, largest: int = 1, sorted: int = 1
+) -> tuple[Array, Array]:
+    """Sorted even where any order would do, so that there is one right result."""
+    count = np.asarray(k).item()
+    if not 0 <= count <= x.shape[axis]:
+        raise InvalidNode(f"K is {count}, but must be in [0, {x.shape[axis]}]")
+    order = np.argsort(-_ranks(x) if largest else _ranks(x), axis, kind="stable")
+    indices = np.take(order, np.arange(count), axis).astype(np.int64)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+def _unique(node: Node, x: Array, *, sorted: int, axis: int | None = None) -> tuple[Array, ...]:
+    if x.dtype.kind in "OSUc":
+        raise Unsupported("only real numbers are sorted here")
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    slices = np.moveaxis(_ranks(x), axis, 0)
+    rows = slices.reshape(len(slices), math.prod(slices.shape[1:]))
+    # Whole rows are slow to sort, and one number stands for a row of one.
+    _, first, inverse, counts = np.unique(rows[:, 0] if rows.shape[1] == 1 else rows, True, True, True, axis=0)
+    order = np.arange(len(first)) if sorted else np.argsort(first)
+    numbers = first[order], np.argsort(order)[inverse.reshape(-1)], counts[order]
+    return np.take(x, first[order], axis), *(values.astype(np.int64) for values in numbers)
+
+
+OVERRIDES = {
     "NonZero": _non_zero,
     "OneHot": _one_hot,
     "Range": _range,
     "Split": _check_split,
     "Squeeze": _squeeze,
+    "TopK": _top_k,
+    "Unique": _unique,
 }
-CORRECTIONS: dict[str, Callable[..., Value]] = {
+CORRECTIONS = {
     "Pad": _pad,
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,

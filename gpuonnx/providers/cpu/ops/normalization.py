@@ -5,24 +5,19 @@ ruins, and mixes the batch's statistics into BatchNormalization's given ones at 
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value, dtype_of
-
-
-def _mean(x: Array, axes: Iterable[int]) -> Array:
-    """Unlike numpy's, it gives NaN for no elements without a warning."""
-    reduced = tuple(axes)
-    return np.asarray(x.sum(reduced, np.float64, keepdims=True) / math.prod(x.shape[axis] for axis in reduced))
+from gpuonnx.graph.values import Array, dtype_of
+from gpuonnx.providers.cpu.ops.arithmetic import mean_over
 
 
 def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array]:
-    mean = _mean(x, axes)
-    return mean, _mean((x - mean) ** 2, axes)
+    mean = mean_over(x, axes)
+    return mean, mean_over((x - mean) ** 2, axes)
 
 
 def _axes_from(axis: int, x: Array) -> range:
@@ -70,7 +65,7 @@ def _layer(
 
 
 def _rms(node: Node, x: Array, scale: Array, axis: int, epsilon: float, stash_type: int) -> Array:
-    mean_square = _mean(x.astype(np.float64) ** 2, _axes_from(axis, x))
+    mean_square = mean_over(x.astype(np.float64) ** 2, _axes_from(axis, x))
     return np.asarray(x / np.sqrt(mean_square + epsilon) * np.broadcast_to(scale, x.shape), scale.dtype)
 
 
@@ -80,8 +75,8 @@ def _mean_variance(node: Node, x: Array, axes: Sequence[int], epsilon: float = 1
 
 
 # onnxruntime expands these two into bodies that take E[x²] - E[x]².
-OVERRIDES: dict[str, Callable[..., Value]] = {"GroupNormalization": _group, "MeanVarianceNormalization": _mean_variance}
-CORRECTIONS: dict[str, Callable[..., Value]] = {
+OVERRIDES = {"GroupNormalization": _group, "MeanVarianceNormalization": _mean_variance}
+CORRECTIONS = {
     "BatchNormalization": _batch,
     "InstanceNormalization": _instance,
     "LayerNormalization": _layer,

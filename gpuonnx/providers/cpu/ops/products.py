@@ -1,7 +1,5 @@
 """Matrix products that an engine gets wrong."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from gpuonnx.errors import Unsupported
@@ -63,8 +61,8 @@ def _matmul_nbits(node: Node, *inputs: Array, **attributes: Value) -> Array:
     return y if bias is None else np.asarray(y + bias)
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = {"Einsum": _empty_einsum, "Gemm": _integer_gemm}
-CORRECTIONS: dict[str, Callable[..., Value]] = {
+OVERRIDES = {"Einsum": _empty_einsum, "Gemm": _integer_gemm}
+CORRECTIONS = {
     "GroupedMatMul": _grouped_matmul,
     block_weights.MATMUL_NBITS: _matmul_nbits,
 }

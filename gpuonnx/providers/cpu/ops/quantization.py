@@ -5,7 +5,6 @@ misplaces zero points given for each row, rounds QLinearConv after adding the ze
 QuantizeLinear wrap where it must saturate.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -135,13 +134,13 @@ def _dynamic_quantize_linear(node: Node, x: Array) -> tuple[Array, Array, Array]
     return _saturated(x / scale, zero, zero.dtype), scale, zero
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = {
+OVERRIDES = {
     "ConvInteger": _conv_integer,
     "MatMulInteger": _matmul_integer,
     "QLinearConv": _qlinear_conv,
     "QLinearMatMul": _qlinear_matmul,
 }
-CORRECTIONS: dict[str, Callable[..., Value]] = {
+CORRECTIONS = {
     "DequantizeLinear": _dequantize_linear,
     "DynamicQuantizeLinear": _dynamic_quantize_linear,
     "QuantizeLinear": _quantize_linear,

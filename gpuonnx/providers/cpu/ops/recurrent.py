@@ -13,7 +13,7 @@ import numpy as np
 from gpuonnx.errors import InvalidNode
 from gpuonnx.graph.attributes.rnn import Activation, directions
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, DType, Value
+from gpuonnx.graph.values import Array, DType
 
 _ACTIVATIONS: dict[str, Callable[[Array, float, float], Any]] = {
     "Affine": lambda x, alpha, beta: alpha * x + beta,
@@ -102,4 +102,4 @@ def _cell(
     return activate(0, gates[1] + to_output * c) * activate(2, c, np.inf), c
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = dict.fromkeys(_GATES, _recurrent)
+OVERRIDES = dict.fromkeys(_GATES, _recurrent)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.attributes.conv_pool import sliding_windows
 from gpuonnx.graph.attributes.resize import cubic_weights, resampling
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value, is_float
+from gpuonnx.graph.values import Array, is_float
 from gpuonnx.providers.cpu.ops.windows import add_bias
 
 _STEPS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
@@ -163,8 +163,8 @@ def _roi_align(
     return y
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = {"Resize": _resize_where_onnxruntime_errs}
-CORRECTIONS: dict[str, Callable[..., Value]] = {
+OVERRIDES = {"Resize": _resize_where_onnxruntime_errs}
+CORRECTIONS = {
     "DeformConv": _deform_conv,
     "GridSample": _grid_sample,
     "Resize": _resize,

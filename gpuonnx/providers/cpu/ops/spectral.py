@@ -3,13 +3,11 @@
 onnxruntime errs by 5e-4 of a typical bin at length 1,000, and onnx.reference's STFT loops over the frames.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from gpuonnx.errors import InvalidNode
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value
+from gpuonnx.graph.values import Array
 
 
 def _dft(
@@ -67,4 +65,4 @@ def _transform(samples: Array, length: int, inverse: int, onesided: int) -> Arra
     return parts
 
 
-OVERRIDES: dict[str, Callable[..., Value]] = {"DFT": _dft, "STFT": _stft}
+OVERRIDES = {"DFT": _dft, "STFT": _stft}

@@ -11,6 +11,7 @@ from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.attributes.conv_pool import Windows, pooling_windows, sliding_windows, transposed_windows
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import HALF_FLOATS, Array, Value
+from gpuonnx.providers.cpu.ops.arithmetic import mean_over
 
 
 def _taps(windows: Sequence[Windows]) -> Iterator[tuple[tuple[int, ...], tuple[Any, ...]]]:
@@ -72,7 +73,7 @@ def _lp_pool(node: Node, x: Array, p: float, **geometry: Any) -> Array:
 
 def _global_average_pool(node: Node, x: Array) -> Array:
     """onnx.reference divides by zero on an empty batch."""
-    return np.asarray(x.sum(tuple(range(2, x.ndim)), np.float64, keepdims=True) / math.prod(x.shape[2:]), x.dtype)
+    return mean_over(x, range(2, x.ndim)).astype(x.dtype)
 
 
 def add_bias(y: Array, b: Array | None, like: Array) -> Array:

@@ -12,14 +12,7 @@ import wgpu
 
 from gpuonnx.errors import AdapterError
 
-_VENDORS = {
-    0x1002: "AMD",
-    0x106B: "Apple",
-    0x10DE: "NVIDIA",
-    0x1414: "Microsoft",
-    0x8086: "Intel",
-    0x10005: "Mesa",
-}
+_VENDORS = {0x1002: "AMD", 0x106B: "Apple", 0x10DE: "NVIDIA", 0x1414: "Microsoft", 0x8086: "Intel", 0x10005: "Mesa"}
 _TYPES = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software"}
 _BEST_FIRST = ("discrete", "integrated", "unknown", "software")
 # Some backends report a software renderer's type as unknown.

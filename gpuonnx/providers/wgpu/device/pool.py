@@ -43,15 +43,15 @@ class PoolEvent:
     reserved: int
 
 
+@dataclass(eq=False)
 class Lease:
-    """A buffer on loan. It goes back to the pool with the last tensor that refers to it."""
+    """A buffer in use. It goes back to the pool with the last tensor that refers to it."""
 
-    def __init__(self, pool: Pool, number: int, buffer: Any, purpose: Purpose, requested: int) -> None:
-        self.pool = pool
-        self.number = number
-        self.buffer = buffer
-        self.purpose = purpose
-        self.requested = requested
+    pool: Pool
+    number: int
+    buffer: Any
+    purpose: Purpose
+    requested: int
 
     def __del__(self) -> None:
         self.pool.take_back(self)

@@ -4,8 +4,6 @@ A recording owns only its constants. Its other buffers stay in the pool between 
 the pool drops one of them.
 """
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence

@@ -1,9 +1,13 @@
-"""Compiles WGSL, and words the compiler's errors around the offending line."""
+"""Renders and compiles WGSL, and reports errors with the offending line."""
 
 import re
+import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+import jinja2
 import wgpu
 
 from gpuonnx.errors import KernelError
@@ -14,6 +18,7 @@ _RESOURCE = re.compile(
     r"((?:@\w+\s*\([^)]*\)\s*)+)var\s*<\s*(storage|uniform)\s*(?:,\s*(\w+)\s*,?\s*)?>\s*(\w+)\s*:([^;]*)"
 )
 _FILLER = re.compile(r"Validation Error|Caused by:|In wgpu\w+.*")
+_template = lru_cache(maxsize=256)(jinja2.Environment(undefined=jinja2.StrictUndefined).from_string)
 
 
 @dataclass(frozen=True)
@@ -119,3 +124,16 @@ def _explained(error: Exception, source: str) -> str:
     ]
     cause = "; ".join(dict.fromkeys(filter(None, [headline[1].strip() if headline else "", *notes])))
     return "\n".join([f"{cause} (WGSL line {line})", *excerpt])
+
+
+def rendered(wgsl: str, constants: Mapping[str, Any]) -> str:
+    """Render a user's shader as a Jinja template."""
+    try:
+        return _template(wgsl).render(constants)
+    except jinja2.TemplateError as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == "<template>"]
+        line = lines[-1] if lines else getattr(error, "lineno", "?")
+        raise KernelError(
+            f"the shader's template fails at line {line}: {error.message} (the constants are {sorted(constants)})"
+        ) from error

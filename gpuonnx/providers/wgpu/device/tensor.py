@@ -1,7 +1,5 @@
 """A dense, row-major array on the GPU."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Any

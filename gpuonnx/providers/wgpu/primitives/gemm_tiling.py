@@ -62,10 +62,8 @@ def schedule(ctx: Context, batches: int, rows: int, columns: int, depth: int) ->
     own = Tile(1 if rows < 3 else 4 if rows < 16 else 8, 4)
     if not is_parallel(ctx):
         return Schedule(own, 1, LOOP_BUDGET)
-    lanes, memory = (
-        ctx.limits["max-compute-invocations-per-workgroup"],
-        ctx.limits["max-compute-workgroup-storage-size"],
-    )
+    lanes = ctx.limits["max-compute-invocations-per-workgroup"]
+    memory = ctx.limits["max-compute-workgroup-storage-size"]
     if batches and min(rows, columns, depth) >= _NARROWEST_SHARED:
         return _fastest_shared(batches, rows, columns, depth, lanes, memory)
     row_tiles, column_tiles = own.counts(rows, columns)

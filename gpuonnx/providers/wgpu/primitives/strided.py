@@ -14,6 +14,8 @@ from gpuonnx.providers.wgpu.primitives.checks import broadcast_shape
 from gpuonnx.providers.wgpu.primitives.dtypes import bits_dtype, wgsl_type
 from gpuonnx.providers.wgpu.primitives.launcher import launch
 
+_Params = Mapping[str, Any]
+
 
 @dataclass(frozen=True)
 class Strided:
@@ -43,14 +45,12 @@ def as_bits(ctx: Context, tensor: Tensor) -> Tensor:
 
 
 def elementwise(
-    ctx: Context, formula: str, dtype: DTypeLike, params: Mapping[str, Any] | None = None, **operands: Tensor
+    ctx: Context, formula: str, dtype: DTypeLike, params: _Params | None = None, **operands: Tensor
 ) -> Tensor:
     """A WGSL expression of the broadcast operands, by name. `$T` stands for the first one's WGSL type."""
     shape = broadcast_shape(*(tensor.shape for tensor in operands.values()))
-    result = ctx.empty(shape, dtype)
     sources = {name: Strided(tensor, broadcast_strides(tensor.shape, shape)) for name, tensor in operands.items()}
-    evaluate(ctx, formula, shape, sources, Strided(result, dense_strides(shape)), params)
-    return result
+    return evaluate(ctx, formula, dtype, shape, sources, params)
 
 
 def convert(ctx: Context, x: Tensor, dtype: DTypeLike) -> Tensor:
@@ -75,19 +75,27 @@ def permute(ctx: Context, x: Tensor, order: Sequence[int]) -> Tensor:
 
 def move(ctx: Context, source: Strided, target: Strided, shape: Sequence[int]) -> None:
     """Copy bit for bit."""
-    source, target = (replace(side, tensor=as_bits(ctx, side.tensor)) for side in (source, target))
-    evaluate(ctx, "x", shape, {"x": source}, target)
+    source, target = (replace(end, tensor=as_bits(ctx, end.tensor)) for end in (source, target))
+    _store(ctx, "x", shape, {"x": source}, target, {})
 
 
 def evaluate(
     ctx: Context,
     formula: str,
+    dtype: DTypeLike,
     shape: Sequence[int],
     sources: Mapping[str, Strided],
-    target: Strided,
-    params: Mapping[str, Any] | None = None,
+    params: _Params | None = None,
+) -> Tensor:
+    """The formula's value at each coordinate of `shape`. It may also read the flat index `i`."""
+    result = ctx.empty(shape, dtype)
+    _store(ctx, formula, shape, sources, Strided(result, dense_strides(shape)), params or {})
+    return result
+
+
+def _store(
+    ctx: Context, formula: str, shape: Sequence[int], sources: Mapping[str, Strided], target: Strided, params: _Params
 ) -> None:
-    """For each coordinate of `shape`, store the formula's value. It may also read the flat index `i`."""
     operands = {**sources, "result": target}
     sizes, *strides = merged_axes(shape, [operand.strides for operand in operands.values()])
     layout: dict[str, Any] = {"size": sizes}
@@ -99,7 +107,7 @@ def evaluate(
         math.prod(shape),
         {name: source.tensor for name, source in sources.items()},
         {"result": target.tensor},
-        layout | dict(params or {}),
+        {**layout, **params},
         formula=formula.replace("$T", wgsl_type(next(iter(operands.values())).tensor.dtype)),
         sources=tuple(sources),
         rank=len(sizes),

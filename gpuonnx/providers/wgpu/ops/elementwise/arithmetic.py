@@ -76,9 +76,8 @@ FORMULAS = [
 
 def _divided(ctx: Context, function: str, a: Tensor, b: Tensor) -> Tensor:
     if b.dtype.kind in "iu" and 0 not in prim.broadcast_shape(a.shape, b.shape):
-        prim.check_values(
-            ctx, b, lambda values: require(values.all(), "B holds a zero, but an integer divisor must not")
-        )
+        message = "B holds a zero, but an integer divisor must not"
+        prim.check_values(ctx, b, lambda values: require(values.all(), message))
     return elementwise(ctx, f"{function}(a, b)", a.dtype, a=a, b=b)
 
 

@@ -38,9 +38,8 @@ def widened(ctx: Context, x: Tensor) -> Tensor:
     if is_integer(x.dtype):
         info = ml_dtypes.iinfo(x.dtype)
         formula = "((i32(code) - params.least) & params.mask) + params.least"
-        return elementwise(
-            ctx, formula, np.int32, {"least": info.min, "mask": 2**info.bits - 1}, code=prim.as_bits(ctx, x)
-        )
+        params = {"least": info.min, "mask": 2**info.bits - 1}
+        return elementwise(ctx, formula, np.int32, params, code=prim.as_bits(ctx, x))
     codes = _float_codes(x.dtype)
     kept = np.array([np.inf, np.nan], np.float32).astype(x.dtype).astype(np.float32)
     codes |= ({} if np.isinf(kept[0]) else {"infinite": -1}) | ({} if np.isnan(kept[1]) else {"nan": -1})

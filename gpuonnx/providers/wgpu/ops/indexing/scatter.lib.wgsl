@@ -9,6 +9,5 @@ fn wide_floor_mean(high: vec2u, low: vec2u, count: i32) -> vec2u {
 
 // `shrunk` is the sum of the terms over 2^32, which serves where their own sum overflows.
 fn mean_of_sums(total: f32, shrunk: f32, count: i32) -> f32 {
-    let is_finite = magnitude_bits(total) < 0x7f800000u;
-    return choose(shrunk * (0x1p32f / f32(count)), total / f32(count), is_finite);
+    return choose(shrunk * (0x1p32f / f32(count)), total / f32(count), is_finite(total));
 }

@@ -3,14 +3,11 @@
 The updates are sorted by address, so those for one place are combined in a fixed order, without atomics.
 """
 
-import math
-
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpuonnx.providers.wgpu import primitives as prim
-from gpuonnx.providers.wgpu.ops.indexing.addresses import as_matrix, element_addresses, tuple_addresses
-from gpuonnx.providers.wgpu.ops.indexing.gather import take
+from gpuonnx.providers.wgpu.ops.indexing.gather import as_matrix, element_addresses, take, tuple_addresses
 from gpuonnx.providers.wgpu.primitives import Context, Strided, Tensor, elementwise, kernel, require
 
 _REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
@@ -98,15 +95,8 @@ def tensor_scatter(
     starts = write_indices or ctx.tensor(np.zeros(cache.shape[0], np.int64))
     prim.require_shape("write_indices", starts, cache.shape[:1])
     prim.require_within(ctx, "write_indices", starts, 0, room - length if mode == "linear" else 2**63 - 1)
-    addresses = ctx.empty(update.shape[: axis + 1], np.int32)
-    per_sample = math.prod(addresses.shape[1:])
     start = "i32(start.x - div_uint64(start, int64_from_i32(params.room)).x * u32(params.room))"
-    prim.evaluate(
-        ctx,
-        f"i / params.length * params.room + ({start} + i % params.length) % params.room",
-        (starts.size, per_sample),
-        {"start": Strided(starts, (1, 0))},
-        Strided(addresses, (per_sample, 1)),
-        {"length": length, "room": room},
-    )
+    formula = f"i / params.length * params.room + ({start} + i % params.length) % params.room"
+    sources, params = {"start": Strided(starts, [1] + [0] * axis)}, {"length": length, "room": room}
+    addresses = prim.evaluate(ctx, formula, np.int32, update.shape[: axis + 1], sources, params)
     return scatter_rows(ctx, cache, addresses, update)

@@ -41,13 +41,11 @@ def unique(ctx: Context, x: Tensor, *, sorted: int, axis: int | None = None) -> 
 
     # A second sort brings the first occurrences to the front, in the order asked for.
     place = prim.sort_keys(ctx, rank if sorted else first)
-    places, firsts = prim.sort(
-        ctx, elementwise(ctx, "place | vec2u(0u, u32(first != i))", np.uint64, place=place, first=first)
-    )
+    repeats_last = elementwise(ctx, "place | vec2u(0u, u32(first != i))", np.uint64, place=place, first=first)
+    places, firsts = prim.sort(ctx, repeats_last)
     indices = prim.rearrange(ctx, Strided(firsts, [1]), [count])
-    counts = elementwise(
-        ctx, "end - start", np.int32, start=rank, end=prim.search(ctx, ordered, keys, after_equals=True)
-    )
+    end = prim.search(ctx, ordered, keys, after_equals=True)
+    counts = elementwise(ctx, "end - start", np.int32, start=rank, end=end)
     numbers = [indices, prim.search(ctx, places, place), ctx.op("Gather", counts, indices)]
     return [ctx.op("Gather", x, indices, axis=axis), *(prim.convert(ctx, tensor, np.int64) for tensor in numbers)]
 

@@ -30,10 +30,9 @@ def range_(ctx: Context, start: Tensor, limit: Tensor, delta: Tensor, *, stash_t
     first, end, step = _scalar(ctx, "start", start), _scalar(ctx, "limit", limit), _scalar(ctx, "delta", delta)
     require(step != 0, "delta is 0, but must be positive or negative")
     length = -((first - end) // step) if isinstance(step, int) else math.ceil((end - first) / step)
-    y = ctx.empty((max(int(length), 0),), start.dtype)
     sources = {"start": Strided(start, [0]), "delta": Strided(delta, [0])}
-    prim.evaluate(ctx, "add_$T(start, mul_$T($T_from_i32(i), delta))", y.shape, sources, Strided(y, [1]))
-    return y
+    formula = "add_$T(start, mul_$T($T_from_i32(i), delta))"
+    return prim.evaluate(ctx, formula, start.dtype, [max(int(length), 0)], sources)
 
 
 def _band(ctx: Context, x: Tensor, relation: str, k: int) -> Tensor:
@@ -66,7 +65,6 @@ def one_hot(ctx: Context, indices: Tensor, depth: Tensor, values: Tensor, *, axi
     y = ctx.empty((*indices.shape[:axis], classes, *indices.shape[axis:]), values.dtype)
     reads = {"indices": indices, "values": prim.as_bits(ctx, values)}
     params = {"depth": classes, "inner": prim.around(y.shape, axis)[2], "wraps": ctx.opset >= 11}
-    prim.launch(
-        ctx, "one_hot.wgsl", y.size, reads, {"y": prim.as_bits(ctx, y)}, params, I=prim.wgsl_type(indices.dtype)
-    )
+    index_type = prim.wgsl_type(indices.dtype)
+    prim.launch(ctx, "one_hot.wgsl", y.size, reads, {"y": prim.as_bits(ctx, y)}, params, I=index_type)
     return y

@@ -91,9 +91,8 @@ def _arranged(ctx: Context, operand: _Operand, order: Sequence[str]) -> Tensor:
     shape = operand.tensor.shape
     axes = list(zip(operand.labels, prim.dense_strides(shape), strict=True))
     strides = [sum(stride for label, stride in axes if label == wanted) for wanted in order]
-    return prim.rearrange(
-        ctx, Strided(operand.tensor, strides), [shape[operand.labels.index(label)] for label in order]
-    )
+    sizes = [shape[operand.labels.index(label)] for label in order]
+    return prim.rearrange(ctx, Strided(operand.tensor, strides), sizes)
 
 
 def _summed(ctx: Context, operand: _Operand, needed: Collection[str]) -> _Operand:

@@ -1,4 +1,4 @@
-"""Normalization layers. Statistics are taken in float32, whatever `stash_type` says."""
+"""Normalization layers and the softmax family. Statistics are taken in float32, whatever `stash_type` says."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from gpuonnx.graph.values import dtype_of
 from gpuonnx.providers.wgpu import primitives as prim
-from gpuonnx.providers.wgpu.ops.reduction.reduce import mean_of, root_mean_square_of, sum_in_units
+from gpuonnx.providers.wgpu.ops.reduction.reduce import mean_of, position_of, root_mean_square_of, sum_in_units
 from gpuonnx.providers.wgpu.primitives import Context, Stage, Tensor, Unsupported, elementwise, kernel, require
 
 # A second pass removes the rounding error of a large mean.
@@ -106,9 +106,8 @@ def group_normalization(
     prim.require_shape("scale", scale, [math.prod(shape)])
     prim.require_shape("bias", bias, [math.prod(shape)])
     groups = ctx.view(x, (batch, num_groups, channels // num_groups, inner))
-    return ctx.view(
-        _standardized(ctx, groups, [2, 3], epsilon, ctx.view(scale, shape), ctx.view(bias, shape))[0], x.shape
-    )
+    (y,) = _standardized(ctx, groups, [2, 3], epsilon, ctx.view(scale, shape), ctx.view(bias, shape))
+    return ctx.view(y, x.shape)
 
 
 @kernel("", "LayerNormalization", since=17)
@@ -118,9 +117,8 @@ def layer_normalization(
     prim.require_broadcasts_to("Scale", scale, x)
     prim.require_broadcasts_to("B", bias or scale, x)
     statistics = dict.fromkeys(["center", "inverse"], dtype_of(stash_type)) if ctx.output_count > 1 else {}
-    return tuple(
-        _standardized(ctx, x, range(prim.checked_axis(axis, x.ndim), x.ndim), epsilon, scale, bias, **statistics)
-    )
+    axes = range(prim.checked_axis(axis, x.ndim), x.ndim)
+    return tuple(_standardized(ctx, x, axes, epsilon, scale, bias, **statistics))
 
 
 @kernel("", "RMSNormalization", since=23)
@@ -158,7 +156,45 @@ def local_response_normalization(
     window = {"before": min((size - 1) // 2, channels), "after": min(size // 2, channels)}
     weights = {"weight": alpha / size, "beta": float(beta), "bias": float(bias)}
     y = ctx.empty(x.shape, x.dtype)
-    prim.launch(
-        ctx, "lrn.wgsl", x.size, {"x": x}, {"y": y}, {"channels": channels, "inner": inner, **window, **weights}
-    )
+    prim.launch(ctx, "lrn.wgsl", x.size, {"x": x}, {"y": y}, {"channels": channels, "inner": inner} | window | weights)
     return y
+
+
+def _softmax_axes(ctx: Context, x: Tensor, axis: int) -> Sequence[int]:
+    """Before opset 13, every axis from `axis` on is normalized as one."""
+    axis = prim.checked_axis(axis, x.ndim)
+    return [axis] if ctx.opset >= 13 else range(axis, x.ndim)
+
+
+@kernel("", "Softmax")
+def softmax(ctx: Context, x: Tensor, *, axis: int) -> Tensor:
+    stages = [
+        Stage("peak", "x", "max"),
+        Stage("weight", "exponential(x - peak)"),
+        Stage("weights", "weight", "add"),
+        Stage("y", "weight / weights"),
+    ]
+    return prim.along_rows(ctx, x, _softmax_axes(ctx, x, axis), stages, {"y": x.dtype})[0]
+
+
+@kernel("", "LogSoftmax")
+def log_softmax(ctx: Context, x: Tensor, *, axis: int) -> Tensor:
+    stages = [
+        Stage("peak", "x", "max"),
+        Stage("shifted", "x - peak"),
+        # The peak's own 1 is left out of the sum, which keeps a log-probability near zero accurate.
+        Stage("ties", "f32(equal_f32(shifted, 0.0))", "add"),
+        Stage("rest", "choose(exponential(shifted), 0.0, equal_f32(shifted, 0.0))", "add"),
+        Stage("y", "shifted - log_one_plus(rest + max(ties - 1.0, 0.0))"),
+    ]
+    return prim.along_rows(ctx, x, _softmax_axes(ctx, x, axis), stages, {"y": x.dtype})[0]
+
+
+@kernel("", "Hardmax")
+def hardmax(ctx: Context, x: Tensor, *, axis: int) -> Tensor:
+    axes = _softmax_axes(ctx, x, axis)
+    rows = ctx.view(x, (*x.shape[: axes[0]], math.prod(x.shape[at] for at in axes), *x.shape[axes[-1] + 1 :]))
+    _, length, inner = prim.around(rows.shape, axes[0])
+    first, sizes = position_of(ctx, rows, axes[0], "max"), {"inner": inner, "length": length}
+    y = elementwise(ctx, "f32(i / params.inner % params.length == first)", x.dtype, sizes, rows=rows, first=first)
+    return ctx.view(y, x.shape)

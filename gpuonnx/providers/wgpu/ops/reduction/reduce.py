@@ -46,9 +46,8 @@ def _whole_mean(ctx: Context, x: Tensor, axes: Sequence[int], count: int) -> Ten
     """Each element is divided first, since the sum may overflow where the mean cannot."""
     wide = prim.convert(ctx, x, np.int64 if x.dtype.kind == "i" else np.uint64)
     counts = ctx.tensor(np.full([1 if axis in axes else size for axis, size in enumerate(x.shape)], count), wide.dtype)
-    quotients, rests = (
-        prim.fold(ctx, wide, axes, "add", f"{part}_$T(x, n)", n=counts) for part in ("div", "truncated_mod")
-    )
+    quotients = prim.fold(ctx, wide, axes, "add", "div_$T(x, n)", n=counts)
+    rests = prim.fold(ctx, wide, axes, "add", "truncated_mod_$T(x, n)", n=counts)
     y = elementwise(ctx, "whole_mean_$T(quotients, rests, n)", wide.dtype, quotients=quotients, rests=rests, n=counts)
     return prim.convert(ctx, y, x.dtype)
 

@@ -73,8 +73,4 @@ def _scalar(ctx: Context, name: str, tensor: Tensor | None, default: int) -> int
 
 
 def _scaled(ctx: Context, spectra: Strided, shape: tuple[int, ...], dtype: DTypeLike, scale: float) -> Tensor:
-    y = ctx.empty(shape, dtype)
-    prim.evaluate(
-        ctx, "z * params.scale", shape, {"z": spectra}, Strided(y, prim.dense_strides(shape)), {"scale": scale}
-    )
-    return y
+    return prim.evaluate(ctx, "z * params.scale", dtype, shape, {"z": spectra}, {"scale": scale})
