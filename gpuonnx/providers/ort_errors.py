@@ -13,7 +13,7 @@ _ORT_NO_MEMORY = re.compile("bad.alloc|failed to allocate|unable to allocate|out
 
 
 def ort_failure(message: str) -> Failure:
-    """An onnxruntime error as data, without the status codes and the places in its source."""
+    """Parse an onnxruntime error, dropping its status codes and source locations."""
     text = " ".join(message.split())
     detail, nodes = _ORT_NOISE.sub("", text), _ORT_NODE.findall(text)
     cause = Cause.OUT_OF_MEMORY if _ORT_NO_MEMORY.search(detail) else Cause.PROVIDER_ERROR

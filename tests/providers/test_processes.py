@@ -35,7 +35,7 @@ print(os.environ["ORT_DISABLE_TELEMETRY"])
 
 
 def run(script, *arguments, **variables):
-    # onnxruntime also turns its telemetry off where a variable tells of a CI system or of a test.
+    # onnxruntime also turns its telemetry off where a variable indicates a CI system or a test.
     kept = ("PATH", "VK_ICD_FILENAMES", "GPUONNX_ADAPTER", "SYSTEMROOT")
     environment = {name: os.environ[name] for name in kept if name in os.environ} | variables
     command = [sys.executable, "-c", script, *arguments]

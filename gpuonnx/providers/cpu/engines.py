@@ -1,4 +1,4 @@
-"""Runs one-node models on onnxruntime or onnx.reference, each kind of node being prepared once."""
+"""Runs one-node models on onnxruntime or onnx.reference, preparing each kind of node once."""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -30,7 +30,7 @@ class Engine:
         self._prepared: dict[Hashable, tuple[Runner, list[str]] | str] = {}
 
     def run(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
-        """Raises Unsupported if the engine lacks the node, and the engine's own error if it rejects it."""
+        """Raises Unsupported if the engine does not implement the node, and the engine's own error if it rejects it."""
         types = tuple(map(type_key, inputs))
         key = node.signature, types
         if key not in self._prepared:

@@ -1,4 +1,4 @@
-"""The CPU reference, which is also the fallback and the float64 referee."""
+"""The CPU reference, which is also the fallback and the float64 reference."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +26,7 @@ from gpuonnx.runtime.provider.kernel import Kernel
 from gpuonnx.runtime.provider.kernel_log import KernelLog
 from gpuonnx.runtime.provider.reference import Reference
 
-# Stands for a finite result too large even for float64, and can still be squared.
+# Replaces a finite result that overflows float64. It can still be squared.
 _HUGE = 1e150
 
 
@@ -55,10 +55,10 @@ class CpuProvider(Reference):
     def execute(self, node: Node, inputs: Sequence[Value], kernel_log: KernelLog | None = None) -> list[Value]:
         """Raises InvalidNode if the CPU rejects the node, and Unsupported if it cannot compute it."""
         if node.exit:
-            return _leave(node, node.exit, inputs, self.execute)
-        node, inputs = self._as_specified(node, inputs)
+            return _body_results(node, node.exit, inputs, self.execute)
+        node, inputs = self._fully_specified(node, inputs)
         with _rejections(), np.errstate(all="ignore"):
-            if kernel := self._users_kernel(node):
+            if kernel := self._custom_kernel(node):
                 try:
                     return self._from_user(kernel, node, inputs)
                 except BrokenReference as error:
@@ -83,10 +83,10 @@ class CpuProvider(Reference):
 
     def execute_fp32(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         if node.exit:
-            return _leave(node, node.exit, inputs, self.execute_fp32)
-        if self._users_kernel(node):  # whose results would be rounded to the types that it is expected to give
+            return _body_results(node, node.exit, inputs, self.execute_fp32)
+        if self._custom_kernel(node):  # `execute` would round its results to the expected types
             return self.execute_fp64(node, inputs)
-        node, inputs = self._as_specified(node, inputs)
+        node, inputs = self._fully_specified(node, inputs)
         if node.operator == "Cast" and dtype_of(node.attributes["to"]) in HALF_FLOATS:
             node = node.with_attributes(to=TensorProto.FLOAT)
         return self.execute(
@@ -96,42 +96,42 @@ class CpuProvider(Reference):
     def execute_fp64(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """The node in float64, not rounded to its output's dtype; in float32 if only onnxruntime has it."""
         if node.exit:
-            return _leave(node, node.exit, inputs, self.execute_fp64)
-        node, inputs = self._as_specified(node, inputs)
+            return _body_results(node, node.exit, inputs, self.execute_fp64)
+        node, inputs = self._fully_specified(node, inputs)
         if node.operator == "Cast" and dtype_of(node.attributes["to"]) in FLOATS:
             node = node.with_attributes(to=TensorProto.DOUBLE)
-        is_picker = node.operator in GATHER_OPS and not self._users_kernel(node)
-        wide = inputs if is_picker else _converted(node, inputs, FLOATS, np.float64)
+        is_gather = node.operator in GATHER_OPS and not self._custom_kernel(node)
+        wide = inputs if is_gather else _converted(node, inputs, FLOATS, np.float64)
         overflows: list[object] = []
         with _rejections(), np.errstate(all="ignore", over="call", call=lambda *flag: overflows.append(flag)):
             try:
-                kernel = self._users_kernel(node)
+                kernel = self._custom_kernel(node)
                 results = call_reference(kernel, node, wide) if kernel else self._from_numpy(node, wide)
             except Exception:
                 return self.execute(node, _converted(node, inputs, FLOATS, np.float32))
-        if is_picker:
+        if is_gather:
             results = [value.astype(np.float64) if is_float(value) else value for value in results]
         if overflows:
             results = [np.where(np.isinf(v), np.copysign(_HUGE, v), v) if is_float(v) else v for v in results]
         return [np.asarray(value) if np.isscalar(value) else value for value in results]
 
     def expect(self, node: Node, dtypes: Sequence[DType | None]) -> None:
-        if self._users_kernel(node):
+        if self._custom_kernel(node):
             self._expected[node] = dtypes
 
     def declared_kind(self, node: Node) -> str | None:
         kernel = self._custom.find(node.domain, node.op_type, node.opset)
         return kernel.kind if kernel else None
 
-    def _as_specified(self, node: Node, inputs: Sequence[Value]) -> tuple[Node, Sequence[Value]]:
-        """The node with nothing left to an engine's choice, or to the type that the engine is given."""
-        if node.operator == MATMUL_NBITS and node.attributes.get("accuracy_level") and not self._users_kernel(node):
+    def _fully_specified(self, node: Node, inputs: Sequence[Value]) -> tuple[Node, Sequence[Value]]:
+        """Make explicit whatever an engine would otherwise choose itself, or infer from a widened input type."""
+        if node.operator == MATMUL_NBITS and node.attributes.get("accuracy_level") and not self._custom_kernel(node):
             return node.with_attributes(accuracy_level=0), inputs
-        if node.operator == "Clip" and inputs and is_float(inputs[0]) and not self._users_kernel(node):
+        if node.operator == "Clip" and inputs and is_float(inputs[0]) and not self._custom_kernel(node):
             return with_limits(node, inputs)
         return node, inputs
 
-    def _users_kernel(self, node: Node) -> Kernel | None:
+    def _custom_kernel(self, node: Node) -> Kernel | None:
         kernel = self._custom.find(node.domain, node.op_type, node.opset)
         return kernel if kernel and kernel.reference else None
 
@@ -178,10 +178,10 @@ class CpuProvider(Reference):
             raise Unsupported(f"the CPU reference has no {node.operator} at opset {node.opset}{hint}") from error
 
 
-def _leave(
+def _body_results(
     node: Node, exit: SubgraphOutput, inputs: Sequence[Value], compute: Callable[[Node, Sequence[Value]], list[Value]]
 ) -> list[Value]:
-    """The body's results hold only if these inputs would have steered it the same way."""
+    """Pass a body's results on if its control dependencies are unchanged. Otherwise recompute the whole node."""
     results, control_deps = inputs[: len(node.outputs)], inputs[len(node.outputs) : len(node.inputs)]
     if all(map(same, control_deps, exit.decisions)):
         return list(results)

@@ -11,7 +11,7 @@ from gpuonnx.runtime.provider.kernel import Kernel
 
 
 class BrokenReference(InvalidNode):
-    """The function fails. That is no mere lack of a reference, which would let a diff pass."""
+    """The function fails. This is not treated as a missing reference, which would let a diff pass."""
 
     cause = Cause.BROKEN_REFERENCE
 
@@ -38,7 +38,7 @@ def call_reference(kernel: Kernel, node: Node, inputs: Sequence[Value]) -> list[
 
 
 def retyped(result: Array, dtype: DType | None, inputs: Sequence[Value]) -> Array:
-    """numpy promotes at the slightest cause, which is not the kernel's fault. `dtype` is the output's, if known."""
+    """Undo numpy's type promotion, which is not the kernel's fault. `dtype` is the output's, if known."""
     if dtype is not None and _kind(dtype) == _kind(result.dtype):
         return result.astype(dtype, copy=False)
     if result.dtype != np.float64:

@@ -11,8 +11,8 @@ from gpuonnx.runtime.provider.kernel import Kernel, KernelRegistry
 
 
 def no_kernel(custom: KernelRegistry, domain: str, op_type: str, opset: int) -> str:
-    """Says that the operator has no kernel, and which kernels come near it."""
-    # Next to a standard operator, another one is no misspelling.
+    """The message for an operator without a kernel, with similar names that have one."""
+    # A standard operator's name is not misspelt, so only its other versions are suggested.
     is_standard = find_schema(domain, op_type, opset) is not None
     known = custom.versions(domain, op_type) if is_standard else [*custom, *builtin_kernels()]
     names = difflib.get_close_matches(op_type.lower(), {kernel.op_type.lower() for kernel in known}, cutoff=0.75)

@@ -83,7 +83,7 @@ class Context:
 
     @property
     def adapter(self) -> Adapter:
-        """The adapter that runs the kernel, for one that suits its shaders to the hardware."""
+        """The adapter that runs the kernel, for tuning its shaders to the hardware."""
         return self._workspace.stream.device.adapter
 
     @property
@@ -176,11 +176,11 @@ class Context:
 
     @property
     def device(self) -> Any:
-        """The `wgpu.GPUDevice`. What is put on its queue keeps its place among the calls of `ctx`."""
+        """The `wgpu.GPUDevice`. Work put on its queue stays in order with the calls of `ctx`."""
         return self._workspace.device()
 
     def buffer(self, tensor: Tensor) -> Any:
-        """The tensor's `wgpu.GPUBuffer`, on loan until the kernel returns. It may be longer than the tensor."""
+        """The tensor's `wgpu.GPUBuffer`, valid until the kernel returns. It may be longer than the tensor."""
         _require_tensor("ctx.buffer", tensor)
         return self._workspace.buffer(self._op_type, tensor)
 
@@ -197,9 +197,9 @@ def check_values(ctx: Context, tensor: Tensor, require: Callable[[Array], None])
     ctx._workspace.stream.check(ctx._workspace.current(tensor), require)
 
 
-def _require_tensor(taker: str, given: Any) -> None:
+def _require_tensor(receiver: str, given: Any) -> None:
     if not isinstance(given, Tensor):
-        raise KernelError(f"{taker} is given {type(given).__name__}, but must be given a tensor")
+        raise KernelError(f"{receiver} is given {type(given).__name__}, but must be given a tensor")
 
 
 def _numeric(given: DTypeLike) -> DType:

@@ -36,7 +36,7 @@ def run_node(workspace: Workspace, custom: KernelRegistry) -> list[Tensor | None
         stream.submit()
     finally:
         stream.discard()
-        workspace.journal.close(workspace.node.outputs, outputs)
+        workspace.logger.close(workspace.node.outputs, outputs)
     return outputs
 
 

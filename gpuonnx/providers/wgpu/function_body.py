@@ -20,8 +20,8 @@ from gpuonnx.providers.wgpu.context import Context
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.runtime.provider.kernel import Kernel
 
-# An array is made from constants, shapes and parameters alone. Anything that the data has touched is a Tensor.
-Held: TypeAlias = Tensor | Array | None
+# An array depends only on constants, shapes and parameters. Anything that depends on the data is a Tensor.
+_Value: TypeAlias = Tensor | Array | None
 RunNode: TypeAlias = Callable[[Node, Sequence[Tensor | None]], list[Tensor]]
 
 _TYPES = TypeChecker()
@@ -61,21 +61,21 @@ class _Body:
     op_type: str
     output_dtypes: Sequence[DType]
 
-    def run(self, graph: Graph, given: dict[str, Held]) -> list[Held]:
+    def run(self, graph: Graph, given: dict[str, _Value]) -> list[_Value]:
         live = {"": None, **graph.weights, **given}
         for node in graph.nodes:
             try:
                 results = self._results(node, live)
             except (InvalidNode, Unsupported) as error:
-                # Bodies also fail on some valid nodes, such as empty ones, so the CPU says whose fault it is.
+                # Bodies also fail on some valid nodes, such as empty ones, so the CPU decides whether the node is valid.
                 raise Unsupported(f"{node.op_type} in the function body of {self.op_type}: {error}") from error
-            live |= {name: self.widened(held) for name, held in zip(node.outputs, results, strict=True) if name}
+            live |= {name: self.widened(value) for name, value in zip(node.outputs, results, strict=True) if name}
             for name in set(node.reads) - {"", *graph.outputs}:
                 if graph.consumers[name][-1] is node:
                     del live[name]
         return [live[name] for name in graph.outputs]
 
-    def _results(self, node: Node, live: dict[str, Held]) -> Sequence[Held]:
+    def _results(self, node: Node, live: dict[str, _Value]) -> Sequence[_Value]:
         inputs = [live[name] for name in node.inputs]
         if is_random(node):
             raise Unsupported("it draws random numbers")
@@ -88,30 +88,30 @@ class _Body:
             node = node.with_attributes(to=TensorProto.FLOAT)
         if node.operator in SHAPE_OPS:
             inputs = [np.broadcast_to(False, self.tensor(inputs[0]).shape)]
-        if node.operator in GENERATORS or node.bodies or any(isinstance(held, Tensor) for held in inputs):
-            return self.run_node(node, [None if held is None else self.tensor(held) for held in inputs])
+        if node.operator in GENERATORS or node.bodies or any(isinstance(value, Tensor) for value in inputs):
+            return self.run_node(node, [None if value is None else self.tensor(value) for value in inputs])
         return _on_host(node, inputs)
 
-    def tensor(self, held: Held) -> Tensor:
-        return held if isinstance(held, Tensor) else self.ctx.tensor(np.asarray(held))
+    def tensor(self, value: _Value) -> Tensor:
+        return value if isinstance(value, Tensor) else self.ctx.tensor(np.asarray(value))
 
-    def converted(self, held: Held, dtype: DType) -> Tensor:
-        tensor = self.tensor(held)
-        return (
-            tensor if tensor.dtype == dtype else self.ctx.op("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(dtype))
-        )
+    def converted(self, value: _Value, dtype: DType) -> Tensor:
+        tensor = self.tensor(value)
+        if tensor.dtype != dtype:
+            tensor = self.ctx.op("Cast", tensor, to=helper.np_dtype_to_tensor_dtype(dtype))
+        return tensor
 
-    def widened(self, held: Held) -> Held:
-        if held is None or held.dtype not in HALF_FLOATS:
-            return held
-        return self.converted(held, np.dtype(np.float32)) if isinstance(held, Tensor) else held.astype(np.float32)
+    def widened(self, value: _Value) -> _Value:
+        if value is None or value.dtype not in HALF_FLOATS:
+            return value
+        return self.converted(value, np.dtype(np.float32)) if isinstance(value, Tensor) else value.astype(np.float32)
 
 
-def _on_host(node: Node, inputs: Sequence[Held]) -> list[Array]:
+def _on_host(node: Node, inputs: Sequence[_Value]) -> list[Array]:
     try:
-        evaluator, names = _evaluator(node, tuple(None if held is None else held.dtype for held in inputs))
+        evaluator, names = _evaluator(node, tuple(None if value is None else value.dtype for value in inputs))
         with np.errstate(all="ignore"):
-            results = evaluator.run(None, {name: held for name, held in zip(names, inputs, strict=True) if name})
+            results = evaluator.run(None, {name: value for name, value in zip(names, inputs, strict=True) if name})
     except Exception as error:  # numpy rejects a node with any exception it likes
         raise Unsupported(str(error)) from error
     return [np.asarray(result) for result in results]

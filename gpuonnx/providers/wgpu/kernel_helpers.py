@@ -16,7 +16,7 @@ from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.primitives.strided import elementwise
 from gpuonnx.runtime.provider.kernel import Kernel, kernel
 
-# What the shader around the expression, and the function that renders it, call their own.
+# Names that the surrounding shader and `elementwise` already use.
 _TAKEN = re.compile(r"ctx|dtype|formula|i|params|result|at\d+|at_rest")
 
 

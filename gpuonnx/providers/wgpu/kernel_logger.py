@@ -1,4 +1,4 @@
-"""Notes a node's passes and scratch tensors as plain data, without keeping any buffer alive."""
+"""Logs a node's passes and scratch tensors as plain data, without keeping any buffer alive."""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -10,7 +10,7 @@ from gpuonnx.runtime.provider.kernel_log import KernelLog, Pass, Scratch
 
 
 class KernelLogger:
-    """Tensors go by number until `close`: only then is it known which of them are outputs."""
+    """Tensors are identified by number until `close`: only then is it known which of them are outputs."""
 
     def __init__(self, kernel_log: KernelLog, input_names: Sequence[str], inputs: Sequence[Tensor | None]) -> None:
         self._kernel_log = kernel_log

@@ -13,7 +13,7 @@ from gpuonnx.providers.wgpu.builtin_kernels import builtin_kernels
 if TYPE_CHECKING:
     import pandas as pd
 
-_ENTERED = {"If": 1, "Loop": 1, "Scan": 9}
+_CONTROL_FLOW_SINCE = {"If": 1, "Loop": 1, "Scan": 9}
 # One draws random numbers, and the other takes sequences.
 _BODIES_FOR_THE_CPU = ("Bernoulli", "SequenceMap")
 
@@ -42,7 +42,7 @@ def operators() -> pd.DataFrame:
 def _runs_as(domain: str, op_type: str, opset: int) -> str:
     if op_type in SHAPE_OPS or op_type == "Constant":
         return "host"
-    if opset >= _ENTERED.get(op_type, opset + 1):
+    if opset >= _CONTROL_FLOW_SINCE.get(op_type, opset + 1):
         return "control flow"
     if builtin_kernels().find(domain, op_type, opset):
         return "kernel"

@@ -20,7 +20,7 @@ from gpuonnx.text import listing
 
 
 class _MeteredExecutor(Executor):
-    """Tells the meter which tensor a download is for."""
+    """Labels each of the meter's downloads with its tensor's name."""
 
     meter: MeteredStream
 
@@ -58,7 +58,7 @@ class WgpuProfiler(Profiler):
         try:
             self._time(executor, result)
             self._collect(result)
-            result.allocations, result.evictions = _stays(held, list(pool.events), self._log_lengths)
+            result.allocations, result.evictions = _allocations(held, list(pool.events), self._log_lengths)
         finally:
             log.extend(pool.events)
             pool.events = log
@@ -68,7 +68,7 @@ class WgpuProfiler(Profiler):
             result.notes.append(f"Raw wgpu commands have no timestamps, so the GPU time of {listing(raw)} is unknown.")
 
     def _collect(self, result: Measurement) -> list[Span]:
-        """Wait for the GPU, enter the copies since the last call, and return all spans since then."""
+        """Wait for the GPU, record the copies since the last call, and return all spans since then."""
         meter = self._meter
         meter.settle()
         self._log_lengths.append(len(meter.pool.events))
@@ -92,10 +92,13 @@ class WgpuProfiler(Profiler):
         run.cpu = run.end - run.start - sum(span.seconds for span in spans if span.what != "pass")
 
 
-def _stays(
+def _allocations(
     held: Sequence[PoolEvent], events: Sequence[PoolEvent], ends: Sequence[int]
 ) -> tuple[list[Allocation], list[Eviction]]:
-    """`held` was on loan before the run. The loop frees a node's last uses just before the next node begins."""
+    """Turn the pool's log into lifetimes. `held` was in use before the run, and `ends` splits the log by node.
+
+    The executor frees a node's last uses just before the next node begins.
+    """
     last = len(ends) - 1
     found: list[Allocation] = []
     evictions = []

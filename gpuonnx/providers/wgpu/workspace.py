@@ -19,14 +19,14 @@ from gpuonnx.runtime.provider.kernel_log import KernelLog
 
 
 class Workspace:
-    """The sanitizer varies a run by overriding `_prime` and `_launch`."""
+    """The sanitizer varies a run by overriding `_initialize` and `_launch`."""
 
     def __init__(self, stream: Stream, node: Node, inputs: Sequence[Tensor | None], kernel_log: KernelLog) -> None:
         self.stream = stream
         self.node = node
         self.inputs = inputs
         self.kernel_log = kernel_log
-        self.journal = KernelLogger(kernel_log, node.inputs, inputs)
+        self.logger = KernelLogger(kernel_log, node.inputs, inputs)
         self.is_exposed = False  # whether the kernel holds wgpu's own objects
         self._own: WeakSet[BufferStorage] = WeakSet()
         self._private: dict[BufferStorage, BufferStorage] = {}
@@ -36,16 +36,16 @@ class Workspace:
     def purpose(self) -> Purpose:
         return Purpose("scratch", self.node.name)
 
-    def empty(self, op_type: str, shape: tuple[int, ...], dtype: DType, is_users: bool) -> Tensor:
+    def empty(self, op_type: str, shape: tuple[int, ...], dtype: DType, is_custom: bool) -> Tensor:
         tensor = self._allocate(op_type, shape, dtype)
-        self._prime(tensor, is_users)
+        self._initialize(tensor, is_custom)
         self._keep_order()
         return tensor
 
     def _allocate(self, op_type: str, shape: tuple[int, ...], dtype: DType) -> Tensor:
         tensor = self.stream.empty(shape, dtype, self.purpose())
         self._own.add(tensor.storage)
-        self.journal.tensor(op_type, tensor)
+        self.logger.tensor(op_type, tensor)
         return tensor
 
     def tensor(self, array: Array) -> Tensor:
@@ -60,8 +60,8 @@ class Workspace:
         self._keep_order()
         return copy
 
-    def _prime(self, tensor: Tensor, is_users: bool) -> None:
-        if is_users:  # the buffer may hold an earlier run's right answer, which would hide a missed write
+    def _initialize(self, tensor: Tensor, is_custom: bool) -> None:
+        if is_custom:  # the buffer may hold an earlier run's right answer, which would hide a missed write
             self.stream.clear(tensor)
 
     def clear(self, tensor: Tensor) -> None:
@@ -78,14 +78,14 @@ class Workspace:
         self, op_type: str, wgsl: str, tensors: Sequence[Tensor], grid: tuple[int, ...], params: Params
     ) -> None:
         self._require_no_encoder()
-        shader = self.journal.shader(wgsl)
+        shader = self.logger.shader(wgsl)
         pipeline = self.stream.device.pipeline(wgsl, params.declaration)
         for binding, tensor in zip(pipeline.bindings, tensors, strict=False):
             if binding.writable:
                 self._make_writable(op_type, tensor)
         bound = [self.current(tensor) for tensor in tensors]
         self._launch(wgsl, pipeline, bound, grid, params)
-        self.journal.add_pass(op_type, shader, grid, list(zip(pipeline.bindings, bound, strict=True)))
+        self.logger.add_pass(op_type, shader, grid, list(zip(pipeline.bindings, bound, strict=True)))
         self._keep_order()
 
     def _launch(
@@ -114,7 +114,7 @@ class Workspace:
         finally:
             self._is_encoding = False
         self.stream.submit_encoder(encoder)
-        self.journal.add_pass(op_type, None, (), [])
+        self.logger.add_pass(op_type, None, (), [])
 
     def _keep_order(self) -> None:
         """What a kernel puts on the queue itself would overtake any command of ours that is not yet submitted."""
@@ -138,6 +138,6 @@ class Workspace:
             tensor.storage.host = None
 
     def current(self, tensor: Tensor) -> Tensor:
-        """The tensor as the kernel has left it: its private copy, if it is an input that could be written."""
+        """The tensor's private copy if it is an input that the kernel may have written, and otherwise itself."""
         private = self._private.get(tensor.storage)
         return tensor if private is None else replace(tensor, storage=private)

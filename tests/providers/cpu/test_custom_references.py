@@ -32,7 +32,7 @@ def test_a_reference_does_not_share_a_kernels_float16_overflow():
     ],
 )
 @pytest.mark.parametrize("body", ["y = c.F(x)", "a = c.F(x) y = Neg(a)"])
-def test_numpys_promotions_are_not_held_against_a_kernel(given, result, function, reference, body):
+def test_numpys_promotions_are_not_blamed_on_a_kernel(given, result, function, reference, body):
     diff = diff_of(f"({given}[8] x) => ({result}[8] y) {{ {body} }}", function, reference)
     assert diff.ok, diff
     assert diff.reference["y"].dtype == diff.trace["y"].dtype

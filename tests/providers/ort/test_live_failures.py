@@ -1,4 +1,4 @@
-"""Faults that the WebGPU plugin really has. A release that mends one fails its test: then find another."""
+"""Faults that the WebGPU plugin really has. A release that fixes one fails its test: then find another."""
 
 import numpy as np
 import onnx

@@ -93,7 +93,7 @@ def test_a_custom_op_library_serves_the_provider_and_the_reference(webgpu):
     np.testing.assert_array_equal(diff.trace["y"], -np.maximum(feeds["x"], 0))
 
 
-def test_repeats_that_disagree_are_told(webgpu, monkeypatch):
+def test_repeats_that_disagree_are_reported(webgpu, monkeypatch):
     """No race can be had on demand, so noise is added to what the real provider returns."""
     random, execute, run = np.random.default_rng(0), OrtProvider.execute, OrtProvider.run_original
 

@@ -49,7 +49,7 @@ def test_without_a_reference_it_is_unchecked(reference, reason):
     assert diff.coverage == 0.5
 
 
-def test_a_reference_that_strays_into_float64_is_not_held_against_the_kernel():
+def test_a_reference_that_strays_into_float64_is_not_blamed_on_the_kernel():
     kernel = as_kernel(square_then_project, lambda x, w: (x * x * np.ones(7)) @ w)
     assert gpuonnx.Session(MODEL, kernels=[kernel]).diff(FEEDS).ok
 

@@ -34,7 +34,7 @@ def test_every_standard_operator_has_one_row():
         ("Bernoulli", [X], "cpu", "cpu"),
     ],
 )
-def test_a_row_tells_where_a_node_runs(op_type, inputs, runs_as, placement):
+def test_a_row_says_where_a_node_runs(op_type, inputs, runs_as, placement):
     row = operators().set_index("op_type").loc[op_type]
     model, feeds = one_node(op_type, *inputs, opset=int(row.since))
     assert (row.runs_as, gpuonnx.Session(model).diff(feeds).table.placement[0]) == (runs_as, placement)

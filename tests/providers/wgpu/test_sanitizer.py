@@ -194,7 +194,7 @@ def test_poison_may_be_a_right_value_and_padding_may_be_written(x):
     assert_passes(gpuonnx.Session(model, kernels=[copy]).diff(feeds, sanitize=True))
 
 
-def test_what_could_not_be_checked_is_told():
+def test_what_could_not_be_checked_is_reported():
     wgsl = shader("let p = &y; let q = p; if i < arrayLength(q) { y[i] = max(x[i], 0.0); }")
     diff = sanitized(unary(wgsl))
     assert diff.ok

@@ -1,6 +1,6 @@
 """Operators computed here in numpy, a family to a module.
 
-A module's OVERRIDES take the place of both engines, and its CORRECTIONS that of onnx.reference alone. Each maps
+A module's OVERRIDES replace both engines, and its CORRECTIONS replace onnx.reference alone. Each maps
 an operator to `function(node, *inputs, **attributes)`, which returns a value, or a tuple for several outputs,
 or raises Unsupported to leave the node to the engines.
 """

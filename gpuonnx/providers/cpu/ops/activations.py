@@ -51,9 +51,9 @@ def _old_dropout(node: Node, x: Array, *inputs: Value, **attributes: Value) -> t
 
 
 def with_limits(node: Node, inputs: Sequence[Value]) -> tuple[Node, Sequence[Value]]:
-    """A float Clip with its limits spelt out. An omitted one is the end of the input's type, which stops infinity.
+    """A float Clip with its limits made explicit. An omitted one is the input type's largest finite value.
 
-    onnx.reference lets infinity through, and onnxruntime would take the end of the wider type that it is given.
+    onnx.reference lets infinity through, and onnxruntime would take the limit of the wider type that it is given.
     """
     x, *given = inputs
     largest = limits(x.dtype)[2]

@@ -12,7 +12,7 @@ from gpuonnx.graph.values import Array, Value
 Reducer = Callable[[Array, tuple[int, ...]], Array]
 
 
-def _whole_power(node: Node, base: Array, exponent: Array, **legacy: Value) -> Array:
+def _integer_power(node: Node, base: Array, exponent: Array, **legacy: Value) -> Array:
     """Wraps like any integer product. onnx.reference rejects a negative exponent, whose result truncates."""
     is_whole = exponent.dtype.kind in "iu" or np.all((abs(exponent) < 2.0**63) & (exponent == np.floor(exponent)))
     if base.dtype.kind not in "iu" or not is_whole or legacy:
@@ -22,14 +22,14 @@ def _whole_power(node: Node, base: Array, exponent: Array, **legacy: Value) -> A
     return np.where((exponent < 0) & (abs(base) != 1), 0, wrapped)
 
 
-def _whole_mean(x: Array, axes: tuple[int, ...]) -> Array:
+def _integer_mean(x: Array, axes: tuple[int, ...]) -> Array:
     total = np.asarray(x.astype(object).sum(axes, keepdims=True), object)
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
     return np.where(total < 0, np.asarray(-(-total // count), object), np.asarray(total // count, object))
 
 
 def _product(x: Array, axes: tuple[int, ...]) -> Array:
-    """A partial product may overflow or vanish though the whole does not. Logarithms then stand in."""
+    """A partial product may overflow or vanish though the whole does not. Logarithms are used then."""
     wide = x.astype(np.float64)
     plain = wide.prod(axes, keepdims=True)
     size = np.exp(np.log(abs(wide)).sum(axes, keepdims=True))
@@ -53,7 +53,7 @@ def _running(node: Node, x: Array, axis: Array, exclusive: int = 0, reverse: int
 
 
 def _running_product(factors: Array) -> Array:
-    """With the exponents apart, a product comes back from beyond float64's range, and a zero ends it."""
+    """Exponents are kept separately, so a product can return from beyond float64's range, and a zero ends it."""
     fractions, exponents = np.frexp(factors)
     exponents, span = exponents.astype(np.int64), 1
     while span < len(factors):
@@ -88,16 +88,16 @@ def _reduction(reducer: Reducer, kinds: str) -> Callable[..., Array]:
     return reduce
 
 
-_WHOLE: dict[str, Reducer] = {
+_INTEGER_REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda x, axes: abs(x).sum(axes, keepdims=True),
-    "ReduceMean": _whole_mean,
+    "ReduceMean": _integer_mean,
     "ReduceProd": lambda x, axes: x.prod(axes, keepdims=True),
     "ReduceSum": lambda x, axes: x.sum(axes, keepdims=True),
     "ReduceSumSquare": lambda x, axes: (x * x).sum(axes, keepdims=True),
 }
 OVERRIDES = {
-    "Pow": _whole_power,
-    **{operator: _reduction(reducer, "iu") for operator, reducer in _WHOLE.items()},
+    "Pow": _integer_power,
+    **{operator: _reduction(reducer, "iu") for operator, reducer in _INTEGER_REDUCERS.items()},
 }
 CORRECTIONS = {
     "CumProd": _running,

@@ -43,7 +43,7 @@ def _check_split(node: Node, *inputs: Array | None, num_outputs: int | None = No
     """onnxruntime kills the process if the node has more outputs than num_outputs."""
     if num_outputs not in (None, len(node.outputs)):
         raise InvalidNode(f"num_outputs is {num_outputs}, but the node has {len(node.outputs)} outputs")
-    raise Unsupported("the engines split a valid node rightly")
+    raise Unsupported("the engines split a valid node correctly")
 
 
 def _squeeze(node: Node, x: Array, axes: Any = None) -> Array:
@@ -84,7 +84,7 @@ def _scattered(x: Array, index: tuple[Array, ...], updates: Array, reduction: st
 def _scatter_elements(
     node: Node, x: Array, indices: Array, updates: Array, axis: int, reduction: str = "none"
 ) -> Array:
-    """onnx.reference lacks Scatter, and drops an update that is NaN from a maximum or a minimum."""
+    """onnx.reference has no Scatter, and drops an update that is NaN from a maximum or a minimum."""
     _check_reduction(reduction)
     if indices.shape != updates.shape or indices.ndim != x.ndim:
         raise InvalidNode("indices and updates must have one shape, of the data's rank")
@@ -103,7 +103,7 @@ def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array, reduction:
 
 def _check_reduction(reduction: str) -> None:
     if reduction == "mean":
-        raise Unsupported("onnx.reference takes the mean rightly")
+        raise Unsupported("onnx.reference computes the mean correctly")
     if reduction not in ("none", *_REDUCTIONS):
         raise InvalidNode(f"reduction is {reduction!r}, but must be none, mean or one of {', '.join(_REDUCTIONS)}")
 
@@ -133,7 +133,7 @@ def _unique(node: Node, x: Array, *, sorted: int, axis: int | None = None) -> tu
         x, axis = x.reshape(-1), 0
     slices = np.moveaxis(_ranks(x), axis, 0)
     rows = slices.reshape(len(slices), math.prod(slices.shape[1:]))
-    # Whole rows are slow to sort, and one number stands for a row of one.
+    # Whole rows are slow to sort, so a row of one element is sorted as a number.
     _, first, inverse, counts = np.unique(rows[:, 0] if rows.shape[1] == 1 else rows, True, True, True, axis=0)
     order = np.arange(len(first)) if sorted else np.argsort(first)
     numbers = first[order], np.argsort(order)[inverse.reshape(-1)], counts[order]

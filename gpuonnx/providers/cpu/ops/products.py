@@ -53,7 +53,7 @@ def _grouped_matmul(
 
 
 def _matmul_nbits(node: Node, *inputs: Array, **attributes: Value) -> Array:
-    """onnx.reference lacks it, and onnxruntime has no float64."""
+    """onnx.reference does not implement it, and onnxruntime has no float64."""
     if not block_weights.has_plain_layout(node):
         raise Unsupported("only weights of 2, 4 or 8 bits in their plain layout are multiplied here")
     bias = inputs[block_weights.BIAS] if len(inputs) > block_weights.BIAS else None

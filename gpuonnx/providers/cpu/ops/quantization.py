@@ -119,7 +119,7 @@ def _dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Array:
-    """onnx.reference lacks it before opset 19."""
+    """onnx.reference does not implement it before opset 19."""
     steps = x.astype(np.float64) - (0 if zero is None else _spread(zero, x, axis, block_size).astype(np.float64))
     y = steps * _spread(scale, x, axis, block_size).astype(np.float64)
     return np.asarray(y).astype(dtype_of(output_dtype) if output_dtype and scale.dtype != np.float64 else scale.dtype)

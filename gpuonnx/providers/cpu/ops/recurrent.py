@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM.
 
-onnx.reference ignores sequence_lens, clip and most activations. onnxruntime lacks layout 1, and gives
+onnx.reference ignores sequence_lens, clip and most activations. onnxruntime has no layout 1, and gives
 ThresholdedRelu a default alpha of 0.
 """
 

@@ -1,4 +1,4 @@
-"""Interpolating operators that onnx.reference gets wrong, or computes too slowly to referee a real model."""
+"""Interpolating operators that onnx.reference gets wrong, or computes too slowly for a real model."""
 
 import itertools
 import math
@@ -18,12 +18,12 @@ _STEPS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 
 
 def _weighted(weights: Array, values: Array) -> Array:
-    """A neighbour of no weight stays out, even if it is infinite."""
+    """A neighbour of zero weight is ignored, even if it is infinite."""
     return np.where(weights == 0, 0, weights * values)
 
 
 def _resize(node: Node, x: Array, *parameters: Array | None, **attributes: Any) -> Array:
-    """onnx.reference lacks the opsets before 11, and takes nearest neighbours as a weighted sum in float64."""
+    """onnx.reference does not implement the opsets before 11, and takes nearest neighbours as a weighted sum in float64."""
     if node.opset < 7:
         raise Unsupported("Upsample was experimental before opset 7")
     method, axes = resampling(x.shape, node.opset, parameters, attributes)
@@ -112,12 +112,8 @@ def _deform_conv(
     sharers, points = len(x) * offset_group, math.prod(counts)
     grid = np.indices((*w.shape[2:], *counts)).reshape(2 * rank, taps, points)
     shifts = offset.reshape(sharers, taps, rank, points)
-    positions = [
-        (grid[k] * axis.dilation + grid[rank + k] * axis.stride - axis.before + shifts[:, :, k]).reshape(
-            -1, grid[0].size
-        )
-        for k, axis in enumerate(windows)
-    ]
+    regular = [grid[k] * axis.dilation + grid[rank + k] * axis.stride - axis.before for k, axis in enumerate(windows)]
+    positions = [(at + shifts[:, :, k]).reshape(-1, taps * points) for k, at in enumerate(regular)]
     read = _interpolated(x.reshape(sharers, x.shape[1] // offset_group, *x.shape[2:]), positions, "linear", "zeros")
     if mask is not None:
         read = read * mask.reshape(sharers, 1, taps * points)

@@ -1,4 +1,4 @@
-"""Sliding-window operators that an engine gets wrong, or computes too slowly to referee a real model."""
+"""Sliding-window operators that an engine gets wrong, or computes too slowly for a real model."""
 
 import itertools
 import math
@@ -124,7 +124,7 @@ def _where_same_padding_is_hard(function: Callable[..., Value]) -> Callable[...,
         taps = attributes.get("kernel_shape") or inputs[1].shape[2:]
         skips = any(stride > size for stride, size in zip(attributes.get("strides", ()), taps, strict=False))
         if not attributes["auto_pad"].startswith("SAME") or not (skips or max(attributes.get("dilations") or [1]) > 1):
-            raise Unsupported("the engines pad this node rightly")
+            raise Unsupported("the engines pad this node correctly")
         return function(node, *inputs, **attributes)
 
     return override

@@ -32,7 +32,7 @@ _driver_pids: list[int] = []  # of the process that loaded the drivers, once one
 
 @dataclass(frozen=True)
 class Adapter:
-    """A GPU, or a software stand-in for one, as one graphics API sees it."""
+    """A GPU, or a software renderer, as one graphics API sees it."""
 
     index: int
     name: str
@@ -62,7 +62,7 @@ def native_adapters() -> dict[Adapter, Any]:
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())
     _driver_pids.append(os.getpid())
     found = sorted(
-        filter(_computes, wgpu.gpu.enumerate_adapters_sync()),
+        filter(_has_compute, wgpu.gpu.enumerate_adapters_sync()),
         key=lambda native: (_BEST_FIRST.index(_type(native.info)), native.info["backend_type"] == "OpenGL"),
     )
     return {_adapter(index, native.info): native for index, native in enumerate(found)}
@@ -77,7 +77,7 @@ def require_unforked() -> None:
         )
 
 
-def _computes(native: Any) -> bool:
+def _has_compute(native: Any) -> bool:
     """Compute shaders came with OpenGL 4.3. NVIDIA's driver gives wgpu 3.3, yet reports limits for them."""
     version = re.match(r"(\d)\.(\d)", native.info["description"])
     return native.info["backend_type"] != "OpenGL" or not version or version.groups() >= ("4", "3")

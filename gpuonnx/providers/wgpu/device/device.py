@@ -27,7 +27,7 @@ class Device:
         self.params_group = lru_cache(maxsize=8192)(self._params_group)
 
     def is_lost(self) -> bool:
-        """wgpu tells of a loss only by refusing the next request."""
+        """wgpu reports a loss only by refusing the next request."""
         require_unforked()  # each use of a Session begins here
         try:
             self.native.create_bind_group_layout(entries=[])  # no buffer: a warm run allocates none

@@ -115,12 +115,12 @@ class Pool:
         )
 
     def held(self) -> list[PoolEvent]:
-        """The event that lent each buffer that is still out."""
+        """For each buffer in use, the event that leased it."""
         with self._lock:
             return [event for _, event in self._lent.copy().values()]
 
     def trim(self, keep: int = 0) -> int:
-        """Let go of the longest idle buffers until no more than `keep` bytes are idle. Returns their bytes."""
+        """Drop the longest idle buffers until no more than `keep` bytes are idle. Returns their bytes."""
         freed = 0
         with self._lock:
             while self.idle_bytes > keep and self._by_age:
@@ -136,7 +136,7 @@ class Pool:
         with self._lock:
             buffer, _ = self._lent.pop(lease.number)
             # Submitting a buffer whose mapping was interrupted aborts the process. So does
-            # submitting a destroyed one, which is why buffers are only ever let go of.
+            # submitting a destroyed one, which is why buffers are only ever dereferenced.
             keep = lease.purpose.kind != "weight" and buffer.map_state == "unmapped" and buffer.size <= self.idle_limit
             action: Literal["release", "drop"] = "release" if keep else "drop"
             self.events.append(PoolEvent(action, lease.number, lease.purpose, lease.requested, buffer.size))

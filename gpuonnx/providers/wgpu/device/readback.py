@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpuonnx.providers.wgpu.device.pool import Lease, Pool, Purpose
 from gpuonnx.runtime.profiling.buckets import whole_words
 
-_LARGEST_STAGING = 8 << 20
+_MAX_STAGING = 8 << 20
 _RING = 8
 # Mapping also belongs on these threads because Ctrl-C never reaches them: wgpu cannot cancel a mapping.
 _THREADS = ThreadPoolExecutor(_RING, "gpuonnx-readback")
@@ -24,8 +24,8 @@ class Readback:
         self, pool: Pool, total: int, name: str, encoder: Callable[[], Any], submit: Callable[[], None]
     ) -> None:
         """`total` is the sum of `whole_words` of all that will be added."""
-        self._size = min(total, _LARGEST_STAGING)
-        ring = min(_RING, -(-total // _LARGEST_STAGING))
+        self._size = min(total, _MAX_STAGING)
+        ring = min(_RING, -(-total // _MAX_STAGING))
         self._free = [pool.lease(self._size, Purpose("staging", name)) for _ in range(ring)]
         self._encoder, self._submit = encoder, submit
         self._busy: deque[tuple[Lease, Future[None]]] = deque()
@@ -35,7 +35,7 @@ class Readback:
 
     @property
     def arrived(self) -> int:
-        """The tickets below this number are complete."""
+        """Tickets below this number are complete."""
         return self._sent - len(self._busy)
 
     def add(self, buffer: Any, offset: int, target: NDArray[Any]) -> int:

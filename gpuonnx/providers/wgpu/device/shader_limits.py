@@ -8,9 +8,9 @@ import wgpu
 
 from gpuonnx.errors import KernelError
 
-_DEEPEST = 1024
+_MAX_DEPTH = 1024
 _BRACKET_DEPTH = 8  # the parser goes through about that many calls for each
-_LARGEST_PRIVATE = 64 << 10  # WGSL promises 8 KiB
+_MAX_PRIVATE_BYTES = 64 << 10  # WGSL promises 8 KiB
 
 _MARK = re.compile(r"[-+*/%&|^!~<>.()\[\]{};,]")
 _VARIABLE = re.compile(
@@ -32,7 +32,7 @@ def require_shallow(code: str) -> None:
             level[:] = 0, 0, max(level[0] + level[1], level[2])
         else:
             level[0] += 1
-        if levels[-1][0] + levels[-1][1] + _BRACKET_DEPTH * len(levels) > _DEEPEST:
+        if levels[-1][0] + levels[-1][1] + _BRACKET_DEPTH * len(levels) > _MAX_DEPTH:
             line = code.count("\n", 0, mark.start()) + 1
             raise KernelError(f"an expression at WGSL line {line} is too long or deep to compile; split it with `let`")
 
@@ -48,12 +48,12 @@ def require_small_variables(device: Any, code: str) -> None:
             f"{most:,} bytes"
         )
     for kind in {kind.strip() for space, kind in large if space != "workgroup"}:
-        if _exceeds(device, code, [kind], _LARGEST_PRIVATE):
-            raise KernelError(f"a variable {kind} exceeds {_LARGEST_PRIVATE:,} bytes; keep it in a scratch tensor")
+        if _exceeds(device, code, [kind], _MAX_PRIVATE_BYTES):
+            raise KernelError(f"a variable {kind} exceeds {_MAX_PRIVATE_BYTES:,} bytes; keep it in a scratch tensor")
 
 
 def _exceeds(device: Any, code: str, types: list[str], limit: int) -> bool:
-    """Only the compiler can work out a type's size. It tells, if a binding of that type is promised less."""
+    """Only the compiler can work out a type's size. It fails if min_binding_size is less than that size."""
     if not types:
         return False
     members = ", ".join(f"m{at}: {kind}" for at, kind in enumerate(types))

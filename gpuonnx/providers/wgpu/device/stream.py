@@ -89,7 +89,7 @@ class Stream:
         return values
 
     def check(self, tensor: Tensor, require: Callable[[NDArray[Any]], None]) -> None:
-        """For a kernel that only refuses some values, and does the same with all others."""
+        """Validate the values, for a kernel whose commands do not otherwise depend on them."""
         require(self.read(tensor))
 
     def copy(self, source: Tensor, target: Tensor) -> None:

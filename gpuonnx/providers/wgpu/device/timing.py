@@ -37,7 +37,7 @@ class MeteredStream(Stream):
         super().__init__(copy.copy(plain.device))
         self.pool = plain.pool
         self.spans: list[Span] = []
-        self.reading = ""  # the name of what is being downloaded: a view's buffer bears that of its source
+        self.reading = ""  # the name of what is being downloaded: a view's buffer has its source's name
         self._is_timing = False
         self._encoded: list[Span] = []
         self._submitted: list[Span] = []
@@ -144,7 +144,7 @@ class MeteredStream(Stream):
 
 
 def _seconds_per_tick(device: Any) -> float:
-    """0 if the device has no timestamps. wgpu-py does not wrap the call that tells their unit."""
+    """0 if the device has no timestamps. wgpu-py does not wrap the call that gives their unit."""
     if "timestamp-query" not in device.features:
         return 0.0
     try:

@@ -18,7 +18,7 @@ def require(condition: object, message: str) -> None:
 
 
 def integers(ctx: Context, values: Tensor | Sequence[int] | None) -> list[int] | None:
-    """A list that older opsets give as an attribute and newer ones as an input."""
+    """Read a list that older opsets give as an attribute and newer ones as an input."""
     if isinstance(values, Tensor):
         return [int(value) for value in ctx.read(values).reshape(-1)]
     return None if values is None else list(values)

@@ -1,4 +1,4 @@
-"""How each dtype lies in a buffer, and which WGSL type it is computed in.
+"""How each dtype is stored in a buffer, and which WGSL type it is computed in.
 
 Nothing here needs an optional device feature: narrow types are packed into u32 words, and 64-bit ones are
 pairs of words.
@@ -58,7 +58,7 @@ def working_dtype(dtype: DTypeLike) -> DType:
 
 
 def bits_dtype(dtype: DTypeLike) -> DType:
-    """The unsigned type of the same size, in which data of any type can be moved untouched."""
+    """The unsigned type of the same size, in which data of any type can be moved bit for bit."""
     size = np.dtype(dtype).itemsize
     if size > 8:
         raise Unsupported(f"{np.dtype(dtype).name} cannot be moved on the GPU")

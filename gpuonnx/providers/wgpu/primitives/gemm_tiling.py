@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
 class Schedule(NamedTuple):
     tile: Tile
-    parts: int  # of each sum, computed side by side
+    parts: int  # of each sum, computed in parallel
     run: int  # the terms of one part in one dispatch
 
 
@@ -41,10 +41,10 @@ SHARED_TILES = {
     Tile(32, 32, 4, 4, 16): 0.3,
 }
 # Terms added in sequence lose accuracy.
-_LONGEST_SHARED_RUN = 1024
-_NARROWEST_SHARED = 8
+_MAX_SHARED_RUN = 1024
+_MIN_SHARED_SIZE = 8
 _PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
-# WebGPU does not tell a GPU's size, so these describe a large one. A smaller one gets needlessly many parts.
+# WebGPU does not report a GPU's size, so these describe a large one. A smaller one gets needlessly many parts.
 _PROCESSORS = 132
 _PRODUCTS_PER_CYCLE = 128
 _LOAD_CYCLES = 700
@@ -64,7 +64,7 @@ def schedule(ctx: Context, batches: int, rows: int, columns: int, depth: int) ->
         return Schedule(own, 1, LOOP_BUDGET)
     lanes = ctx.limits["max-compute-invocations-per-workgroup"]
     memory = ctx.limits["max-compute-workgroup-storage-size"]
-    if batches and min(rows, columns, depth) >= _NARROWEST_SHARED:
+    if batches and min(rows, columns, depth) >= _MIN_SHARED_SIZE:
         return _fastest_shared(batches, rows, columns, depth, lanes, memory)
     row_tiles, column_tiles = own.counts(rows, columns)
     parts = max(1, min(_BUSY_THREADS // max(batches * row_tiles * column_tiles, 1), depth // 32))
@@ -87,5 +87,5 @@ def _fastest_shared(batches: int, rows: int, columns: int, depth: int, lanes: in
 
 
 def shared(tile: Tile, parts: int, depth: int) -> Schedule:
-    dispatches = -(-depth // (parts * _LONGEST_SHARED_RUN))
+    dispatches = -(-depth // (parts * _MAX_SHARED_RUN))
     return Schedule(tile, parts, -(-depth // (parts * dispatches * tile.step)) * tile.step)

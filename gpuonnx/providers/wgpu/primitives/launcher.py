@@ -11,7 +11,7 @@ from gpuonnx.providers.wgpu.primitives.dtypes import element
 from gpuonnx.providers.wgpu.primitives.templates import shader_source
 
 # Mesa's software adapters give all loops of one invocation 65,535 iterations between them, and then cut
-# each loop short without a word. Longer work must be split across threads or dispatches.
+# each loop short silently. Longer work must be split across threads or dispatches.
 LOOP_BUDGET = 16_384
 
 # A GPU starts workgroups more slowly than it finishes small ones, and few large ones leave it idle.

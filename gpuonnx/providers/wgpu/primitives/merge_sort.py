@@ -1,4 +1,4 @@
-"""A stable merge sort of any length, on 64-bit keys that stand for values of any dtype."""
+"""A stable merge sort of any length, on 64-bit keys that encode values of any dtype."""
 
 import numpy as np
 

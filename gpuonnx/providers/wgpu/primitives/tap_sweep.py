@@ -1,4 +1,4 @@
-"""Combines a run of taps for each position of one axis: the pass behind pooling, Col2Im and Resize."""
+"""Reduces a window of taps for each position of one axis: the pass behind pooling, Col2Im and Resize."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -25,34 +25,35 @@ _RACE = "Look for a race, such as a missing barrier or one workgroup that uses w
 
 
 @dataclass(frozen=True)
-class _Run:
+class _RunOutputs:
     workspace: Workspace
     outputs: dict[str, Array]
     failure: str = ""
 
 
 def sanitize(normal: Workspace, outputs: Sequence[Tensor | None], custom: KernelRegistry) -> None:
-    """Add faults and blind spots to the activity of a node that has just run."""
+    """Add faults and blind spots to the kernel log of a node that has just run."""
     trials = [PoisonedRun(normal, poison, "guarded") for poison in _POISONS]
     mirror = PoisonedRun(normal, _POISONS[0], "mirrored")
-    base, first, second = _Run(normal, _downloaded(normal, outputs)), _run(trials[0], custom), _run(trials[1], custom)
+    base = _RunOutputs(normal, _downloaded(normal, outputs))
+    first, second = (_run(trial, custom) for trial in trials)
     faults = normal.kernel_log.faults
     faults += _unwritten(first, second)
     overruns = trials[1].overruns | trials[0].overruns
     faults += [_overrun(overrun, normal.kernel_log) for overrun in overruns.values()]
     faults += _modified_inputs(normal)
     if not is_random(normal.node):
-        faults += _unsteady(first, second, _run(mirror, custom), custom) or _stale(base, first, second, trials)
+        faults += _races(first, second, _run(mirror, custom), custom) or _poison_reads(base, first, second, trials)
     normal.kernel_log.blind_spots += [*trials[0].blind_spots.values(), *mirror.blind_spots.values()]
     if normal.is_exposed:
         normal.kernel_log.blind_spots.append("Raw wgpu commands get no guard zones and no other order of invocations.")
 
 
-def _run(workspace: Workspace, custom: KernelRegistry) -> _Run:
+def _run(workspace: Workspace, custom: KernelRegistry) -> _RunOutputs:
     try:
-        return _Run(workspace, _downloaded(workspace, run_node(workspace, custom)))
+        return _RunOutputs(workspace, _downloaded(workspace, run_node(workspace, custom)))
     except Exception as error:  # poison that reaches the host may make a kernel raise anything
-        return _Run(workspace, {}, f"{type(error).__name__}: {error}")
+        return _RunOutputs(workspace, {}, f"{type(error).__name__}: {error}")
 
 
 def _downloaded(workspace: Workspace, outputs: Sequence[Tensor | None]) -> dict[str, Array]:
@@ -60,7 +61,7 @@ def _downloaded(workspace: Workspace, outputs: Sequence[Tensor | None]) -> dict[
     return {name: workspace.stream.download(tensor) for name, tensor in named if name and tensor}
 
 
-def _unwritten(first: _Run, second: _Run) -> Iterator[str]:
+def _unwritten(first: _RunOutputs, second: _RunOutputs) -> Iterator[str]:
     for name, values in first.outputs.items():
         if name in second.outputs and (marked := _still_poison(values, second.outputs[name])).any():
             yield f"output elements are never written: {_elements(marked, name, values)}."
@@ -85,8 +86,8 @@ def _modified_inputs(normal: Workspace) -> Iterator[str]:
                 yield f"an input is modified: {_elements(marked, name, before)}. Other nodes may read it too."
 
 
-def _unsteady(first: _Run, second: _Run, mirrored: _Run, custom: KernelRegistry) -> list[str]:
-    """Each comparison is of two runs with the same poison."""
+def _races(first: _RunOutputs, second: _RunOutputs, mirrored: _RunOutputs, custom: KernelRegistry) -> list[str]:
+    """Find results that differ between two runs with the same poison."""
     for earlier, poison in zip((first, second), _POISONS, strict=True):
         if where := _difference(earlier, _run(PoisonedRun(earlier.workspace, poison), custom)):
             return [f"results differ between repeats: {where}. {_RACE}"]
@@ -95,8 +96,10 @@ def _unsteady(first: _Run, second: _Run, mirrored: _Run, custom: KernelRegistry)
     return []
 
 
-def _stale(base: _Run, first: _Run, second: _Run, trials: Sequence[PoisonedRun]) -> list[str]:
-    """Poison that has been computed with, where `_unwritten` finds that which is merely left."""
+def _poison_reads(
+    base: _RunOutputs, first: _RunOutputs, second: _RunOutputs, trials: Sequence[PoisonedRun]
+) -> list[str]:
+    """Find poison that was read and computed with. `_unwritten` finds poison that was only left in an output."""
     both = [name for name in first.outputs if name in second.outputs]
     left = {name: _still_poison(first.outputs[name], second.outputs[name]) for name in both}
     where = _difference(base, first, left) or _difference(base, second, left)
@@ -104,14 +107,14 @@ def _stale(base: _Run, first: _Run, second: _Run, trials: Sequence[PoisonedRun])
         return []
     sentences = [f"memory is read that was never written: with poison in each `ctx.empty`, {where}."]
     download = trials[0].stream.download
-    for one, other in zip(trials[0].users_tensors, trials[1].users_tensors, strict=False):
-        values, name = download(one), trials[0].journal.name_of(one.storage)
+    for one, other in zip(trials[0].custom_tensors, trials[1].custom_tensors, strict=False):
+        values, name = download(one), trials[0].logger.name_of(one.storage)
         if name not in left and (marked := _still_poison(values, download(other))).any():
             sentences.append(f"Never written: {_elements(marked, name, values)}.")
     return [" ".join([*sentences[:4], "A tensor that must start as zeros comes from `ctx.zeros`."])]
 
 
-def _difference(one: _Run, other: _Run, excused: Mapping[str, Array] | None = None) -> str:
+def _difference(one: _RunOutputs, other: _RunOutputs, excused: Mapping[str, Array] | None = None) -> str:
     if one.failure or other.failure:
         is_alike = bool(one.failure) == bool(other.failure)
         return "" if is_alike else f"the kernel raises {one.failure or other.failure}"
@@ -127,7 +130,7 @@ def _difference(one: _Run, other: _Run, excused: Mapping[str, Array] | None = No
 
 
 def _differing(one: Array, other: Array) -> Array:
-    """By their bits, so that it serves any dtype and any NaN."""
+    """Compares bits, so that it works for any dtype and any NaN."""
     bits = f"V{one.itemsize}" if one.itemsize > 8 else f"u{one.itemsize}"
     return np.asarray(one.view(bits) != other.view(bits))
 

@@ -1,4 +1,4 @@
-"""Variants of a shader that a correct one cannot tell from itself. Each is None where the text cannot be followed."""
+"""Equivalent shader rewrites that expose races and stray writes. Each is None if the source cannot be parsed."""
 
 import re
 from functools import lru_cache
@@ -54,7 +54,7 @@ def mirrored(wgsl: str) -> str | None:
 def with_cleared_workgroups(wgsl: str) -> str | None:
     """Workgroup variables start as zeros. WGSL promises that, but wgpu leaves what the last dispatch put there.
 
-    A shader that lacks a barrier would read the right values from its own earlier run.
+    A shader with a missing barrier would read the right values from its own earlier run.
     """
     source = without_comments(wgsl)
     # An atomic has no constructor, and that of a long array takes Mesa minutes to compile.
@@ -112,8 +112,8 @@ def _workgroup_size(main: re.Match[str]) -> str | None:
 def with_own_lengths(wgsl: str, bindings: tuple[Binding, ...]) -> tuple[str, tuple[int, ...]] | None:
     """A shader whose writable bindings can be lengthened without `arrayLength` showing it.
 
-    It measures a twin of such a binding. The twins follow the shader's own bindings, and the result lists
-    whose they are.
+    `arrayLength` reads a shadow binding instead. The shadows follow the shader's own bindings, and the result
+    lists the binding that each one copies.
     """
     source = without_comments(wgsl)
     measured = {_root(argument) for argument in _LENGTH.findall(source)}
@@ -126,18 +126,18 @@ def with_own_lengths(wgsl: str, bindings: tuple[Binding, ...]) -> tuple[str, tup
     if measured.isdisjoint(writable | pointers):
         return wgsl, ()
 
-    def twinned(expression: str) -> str:
+    def shadowed(expression: str) -> str:
         root = _root(expression)
         return _ROOT.sub(f"gpuonnx_{root}", expression, count=1) if root in writable | pointers else expression
 
-    source = _LENGTH.sub(lambda call: f"arrayLength({twinned(call[1])})", source)
+    source = _LENGTH.sub(lambda call: f"arrayLength({shadowed(call[1])})", source)
     if measured & pointers:
-        source = _POINTER.sub(lambda let: f"{let[0]} let gpuonnx_{let[1]} = {twinned(let[2])};", source)
-    twins = [at for at, binding in enumerate(bindings) if re.search(rf"\bgpuonnx_{binding.name}\b", source)]
-    for number, at in enumerate(twins, len(bindings)):
-        name, held = bindings[at].name, bindings[at].holds
-        source += f"\n@group(0) @binding({number}) var<storage, read_write> gpuonnx_{name}: {held};"
-    return source, tuple(twins)
+        source = _POINTER.sub(lambda let: f"{let[0]} let gpuonnx_{let[1]} = {shadowed(let[2])};", source)
+    shadows = [at for at, binding in enumerate(bindings) if re.search(rf"\bgpuonnx_{binding.name}\b", source)]
+    for number, at in enumerate(shadows, len(bindings)):
+        name, kind = bindings[at].name, bindings[at].holds
+        source += f"\n@group(0) @binding({number}) var<storage, read_write> gpuonnx_{name}: {kind};"
+    return source, tuple(shadows)
 
 
 def _root(expression: str) -> str:

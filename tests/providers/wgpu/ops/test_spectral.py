@@ -44,7 +44,7 @@ def test_a_long_transform_meets_the_definition(length):
     np.testing.assert_allclose(y @ [1, 1j], roots @ (x @ [1, 1j]), rtol=0, atol=2e-6 * np.sqrt(length))
 
 
-def test_a_nan_spoils_only_its_own_frames():
+def test_a_nan_affects_only_its_own_frames():
     signal = rand(0, 1, 12, 1)
     signal[0, 5] = np.nan
     y = agrees("STFT", signal, np.int64(4), None, np.int64(4))

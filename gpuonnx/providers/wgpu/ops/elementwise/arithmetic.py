@@ -101,7 +101,7 @@ def power(ctx: Context, a: Tensor, b: Tensor) -> Tensor:
             values = ctx.read(b).astype(np.float64)
             if not np.all((np.abs(values) < 2**63) & (values == np.floor(values))):
                 prim.decline_integers(a)
-        formula = f"whole_power_$T(a, int64_from_{exponent}(b), less_{exponent}(b, {exponent}()))"
+        formula = f"integer_power_$T(a, int64_from_{exponent}(b), less_{exponent}(b, {exponent}()))"
     elif exponent == "f32":
         formula = "power(a, b)"
     else:  # float32 would lose whether a large exponent is odd

@@ -41,7 +41,7 @@ fn power(base: f32, exponent: f32) -> f32 {
 }
 
 {% for T in ["i32", "u32", "int64", "uint64"] %}
-fn whole_power_{{ T }}(base: {{ T }}, exponent: vec2u, negative: bool) -> {{ T }} {
+fn integer_power_{{ T }}(base: {{ T }}, exponent: vec2u, negative: bool) -> {{ T }} {
     let one = {{ T }}_from_i32(1);
     if negative && !equal_{{ T }}(abs_{{ T }}(base), one) {
         return {{ T }}();

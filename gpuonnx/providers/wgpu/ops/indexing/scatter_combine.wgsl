@@ -1,4 +1,4 @@
-// One level of a tree over the rows of equal key. A row that starts a key or a span takes in the rest of the span,
+// One level of a tree over the rows of equal key. A row that starts a key or a span accumulates the rest of the span,
 // whose own threads do nothing.
 fn run(i: i32) {
     let row = i / params.inner;

@@ -1,4 +1,4 @@
-"""Operators whose elements follow from their own positions."""
+"""Operators whose elements depend on their own positions."""
 
 import math
 

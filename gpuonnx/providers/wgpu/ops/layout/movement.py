@@ -171,7 +171,7 @@ def pad(
 
 
 def _pad_sources(axis: int, size: int, before: int, after: int, mode: str) -> Array:
-    """The position that each output reads; `size` stands for the constant. Negative pads crop first."""
+    """The position that each output reads; `size` means the constant. Negative pads crop first."""
     first = max(-before, 0)
     kept = size - first - max(-after, 0)
     at = np.arange(size + before + after) - max(before, 0)

@@ -102,7 +102,7 @@ def group_normalization(
     batch, channels, inner = prim.around(x.shape, 1)
     message = f"num_groups is {num_groups}, but must divide X's {channels} channels"
     require(num_groups > 0 and channels % num_groups == 0, message)
-    shape = (num_groups, channels // num_groups if ctx.opset >= 21 else 1, 1)  # once a value for each group
+    shape = (num_groups, channels // num_groups if ctx.opset >= 21 else 1, 1)  # one value a group before opset 21
     prim.require_shape("scale", scale, [math.prod(shape)])
     prim.require_shape("bias", bias, [math.prod(shape)])
     groups = ctx.view(x, (batch, num_groups, channels // num_groups, inner))

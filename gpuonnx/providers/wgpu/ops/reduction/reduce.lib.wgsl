@@ -16,7 +16,7 @@ fn padded_deviation(rms: f32, epsilon: f32) -> f32 {
 
 {% for T in ["int64", "uint64"] %}
 // (quotients * count + rests) / count, truncated, without forming that sum.
-fn whole_mean_{{ T }}(quotients: vec2u, rests: vec2u, count: vec2u) -> vec2u {
+fn integer_mean_{{ T }}(quotients: vec2u, rests: vec2u, count: vec2u) -> vec2u {
     let floored = add_{{ T }}(quotients, div_{{ T }}(sub_{{ T }}(rests, floored_mod_{{ T }}(rests, count)), count));
     let is_inexact = bool_from_{{ T }}(truncated_mod_{{ T }}(rests, count));
     return add_{{ T }}(floored, vec2u(u32(is_inexact && less_{{ T }}(floored, vec2u())), 0u));

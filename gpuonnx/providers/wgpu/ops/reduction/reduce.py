@@ -13,7 +13,7 @@ Reducer = Callable[[Context, Tensor, Sequence[int]], Tensor]
 
 
 def sum_in_units(name: str, source: str, function: str = "f32") -> list[Stage]:
-    """The largest size, <name>_peak, and <name>_units, a sum in that unit, which can neither overflow nor vanish."""
+    """The largest magnitude, <name>_peak, and <name>_units, a sum in that unit, which can neither overflow nor vanish."""
     return [
         Stage(f"{name}_peak", f"abs_f32({source})", "max"),
         Stage(f"{name}_units", f"{function}(in_units({source}, {name}_peak))", "add"),
@@ -39,16 +39,18 @@ def _staged(ctx: Context, x: Tensor, axes: Sequence[int], stages: Sequence[Stage
 
 def mean(ctx: Context, x: Tensor, axes: Sequence[int]) -> Tensor:
     count = math.prod(x.shape[axis] for axis in axes)
-    return _whole_mean(ctx, x, axes, count) if x.dtype.kind in "iu" else _staged(ctx, x, axes, mean_of("y", "x"), count)
+    return (
+        _integer_mean(ctx, x, axes, count) if x.dtype.kind in "iu" else _staged(ctx, x, axes, mean_of("y", "x"), count)
+    )
 
 
-def _whole_mean(ctx: Context, x: Tensor, axes: Sequence[int], count: int) -> Tensor:
+def _integer_mean(ctx: Context, x: Tensor, axes: Sequence[int], count: int) -> Tensor:
     """Each element is divided first, since the sum may overflow where the mean cannot."""
     wide = prim.convert(ctx, x, np.int64 if x.dtype.kind == "i" else np.uint64)
     counts = ctx.tensor(np.full([1 if axis in axes else size for axis, size in enumerate(x.shape)], count), wide.dtype)
     quotients = prim.fold(ctx, wide, axes, "add", "div_$T(x, n)", n=counts)
     rests = prim.fold(ctx, wide, axes, "add", "truncated_mod_$T(x, n)", n=counts)
-    y = elementwise(ctx, "whole_mean_$T(quotients, rests, n)", wide.dtype, quotients=quotients, rests=rests, n=counts)
+    y = elementwise(ctx, "integer_mean_$T(quotients, rests, n)", wide.dtype, quotients=quotients, rests=rests, n=counts)
     return prim.convert(ctx, y, x.dtype)
 
 

@@ -14,7 +14,7 @@ from gpuonnx.text import shape_text
 
 _PADDINGS = ("zeros", "border", "reflection")
 _ROI_SHIFTS = {"half_pixel": 0.5, "output_half_pixel": 0.0}
-_LONGEST_AXIS = 2**19  # the shader counts 512ths of an element in an i32
+_MAX_AXIS = 2**19  # the shader counts 512ths of an element in an i32
 
 
 @kernel("", "GridSample")
@@ -32,8 +32,8 @@ def grid_sample(ctx: Context, x: Tensor, grid: Tensor, *, mode: str, padding_mod
     )
     if prim.wgsl_type(x.dtype) != "f32" or prim.wgsl_type(grid.dtype) != "f32":
         raise Unsupported(f"the kernel samples floats, not {x.dtype.name}")
-    if max(sizes) > _LONGEST_AXIS or widths[mode] ** rank > prim.LOOP_BUDGET:
-        raise Unsupported(f"the kernel samples axes of up to {_LONGEST_AXIS:,}, with up to {prim.LOOP_BUDGET:,} taps")
+    if max(sizes) > _MAX_AXIS or widths[mode] ** rank > prim.LOOP_BUDGET:
+        raise Unsupported(f"the kernel samples axes of up to {_MAX_AXIS:,}, with up to {prim.LOOP_BUDGET:,} taps")
     y = ctx.empty((batch, channels, *grid.shape[1:-1]), x.dtype)
     require(x.size or not y.size, f"X has shape {shape_text(x.shape)}, but must have an element to sample")
     points = math.prod(y.shape[2:])

@@ -1,4 +1,4 @@
-// A norm is taken of the elements' shares of the largest size among them, whose powers cannot overflow.
+// Elements are divided by the largest magnitude among them, so that their powers cannot overflow.
 fn is_usable_scale(largest: f32) -> bool { return bitcast<u32>(largest) - 0x800000u < 0x7f000000u; }
 
 fn norm_term(x: f32, largest: f32, p: f32) -> f32 {

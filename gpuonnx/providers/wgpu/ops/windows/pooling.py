@@ -43,7 +43,7 @@ def max_pool(ctx: Context, x: Tensor, *, storage_order: int = 0, **geometry: Any
     y = prim.convert(ctx, _pool(ctx, x, windows, "max"), x.dtype)
     if ctx.output_count == 1:
         return y
-    # With its value above and its inverted index below, the first of the greatest elements has the greatest key.
+    # A key's high word is the value and its low word the inverted index, so the first maximum has the greatest key.
     best = _pool(ctx, elementwise(ctx, "vec2u(~u32(i), sort_key_$T(x).x)", np.uint64, x=x), windows, "max")
     at, sizes = "i32(~best.x)", x.shape[2:]
     index = at

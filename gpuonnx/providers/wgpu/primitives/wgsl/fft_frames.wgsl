@@ -13,9 +13,9 @@ fn run(i: i32) {
 {% endif %}
     }
     // Which bins an infinity leaves infinite, and which NaN, would depend on the order of the sums.
-    let spoiled = max(magnitude_bits(z.x), magnitude_bits(z.y)) >= 0x7f800000u;
-    store_rows(2 * i, choose(z.x, not_a_number(), spoiled));
-    store_rows(2 * i + 1, choose(z.y, not_a_number(), spoiled));
+    let is_nonfinite = max(magnitude_bits(z.x), magnitude_bits(z.y)) >= 0x7f800000u;
+    store_rows(2 * i, choose(z.x, not_a_number(), is_nonfinite));
+    store_rows(2 * i + 1, choose(z.y, not_a_number(), is_nonfinite));
 }
 {% for name, count in parts %}
 

@@ -1,15 +1,15 @@
 {# For each factor: its name, its axis, its vectors for each k, and whether neighbours load along k. #}
-{% set sides = [("left", "row", tile.rows // 4, along_depth[0]), ("right", "column", tile.columns // 4, along_depth[1])] %}
+{% set operands = [("left", "row", tile.rows // 4, along_depth[0]), ("right", "column", tile.columns // 4, along_depth[1])] %}
 {% set down, across = tile.rows // tile.thread_rows, tile.columns // tile.thread_columns %}
 {% set row_vectors, column_vectors = range(tile.thread_rows // 4), range(tile.thread_columns // 4) %}
-{# Each thread's share of the next step's factors, as <side>_next<j>. #}
+{# Each thread's share of the next step's factors, as <operand>_next<j>. #}
 {% macro load(start, declare) %}
-{% for side, axis, vectors, along in sides %}
+{% for operand, axis, vectors, along in operands %}
 {% for j in range(vectors * tile.step // lanes) %}
-{% set k = "%s + %s_k + %d" % (start, side, 0 if along else j * lanes // vectors) %}
-        {{ declare }}{{ side }}_next{{ j }} = select(vec4<{{ T }}>(), vec4(
+{% set k = "%s + %s_k + %d" % (start, operand, 0 if along else j * lanes // vectors) %}
+        {{ declare }}{{ operand }}_next{{ j }} = select(vec4<{{ T }}>(), vec4(
 {% for c in "xyzw" %}
-            {{ side }}({{ side }}{{ j if along else 0 }}{{ c }}, min({{ k }}, end - 1)),
+            {{ operand }}({{ operand }}{{ j if along else 0 }}{{ c }}, min({{ k }}, end - 1)),
 {% endfor %}
         ), {{ k }} < end);
 {% endfor %}
@@ -18,20 +18,20 @@
 // A workgroup computes {{ tile.rows }} rows by {{ tile.columns }} columns, {{ tile.step }} terms at a time. A vector's elements lie a
 // quarter of the tile apart, so that neighbouring threads read and write neighbouring elements. The spare
 // vector after each k spreads a column over the memory banks.
-{% for side, axis, vectors, along in sides %}
-var<workgroup> {{ side }}_tile: array<vec4<{{ T }}>, {{ tile.step * (vectors + 1) }}>;
+{% for operand, axis, vectors, along in operands %}
+var<workgroup> {{ operand }}_tile: array<vec4<{{ T }}>, {{ tile.step * (vectors + 1) }}>;
 {% endfor %}
 
 fn run(i: i32, lane: i32) {
 {{ prologue() }}
-{% for side, axis, vectors, along in sides %}
-    let {{ side }}_k = i32(u32(lane) {{ "%% %du" % tile.step if along else "/ %du" % vectors }});
-    let {{ side }}_vector = i32(u32(lane) {{ "/ %du" % tile.step if along else "%% %du" % vectors }});
+{% for operand, axis, vectors, along in operands %}
+    let {{ operand }}_k = i32(u32(lane) {{ "%% %du" % tile.step if along else "/ %du" % vectors }});
+    let {{ operand }}_vector = i32(u32(lane) {{ "/ %du" % tile.step if along else "%% %du" % vectors }});
     let first_{{ axis }} = {{ axis }}_tile * {{ 4 * vectors }};
 {% for j in range(vectors * tile.step // lanes if along else 1) %}
 {% for c in "xyzw" %}
 {% set at = j * lanes // tile.step + loop.index0 * vectors %}
-    let {{ side }}{{ j }}{{ c }} = {{ side }}_start(batch, min(first_{{ axis }} + {{ side }}_vector + {{ at }}, params.{{ axis }}s - 1));
+    let {{ operand }}{{ j }}{{ c }} = {{ operand }}_start(batch, min(first_{{ axis }} + {{ operand }}_vector + {{ at }}, params.{{ axis }}s - 1));
 {% endfor %}
 {% endfor %}
 {% endfor %}
@@ -42,10 +42,10 @@ fn run(i: i32, lane: i32) {
 {% endfor %}{% endfor %}{% endfor %}
 {{ load("first", "var ") }}
     for (var k = first; k < end; k += {{ tile.step }}) {
-{% for side, axis, vectors, along in sides %}
+{% for operand, axis, vectors, along in operands %}
 {% for j in range(vectors * tile.step // lanes) %}
 {% set ahead = j * lanes // tile.step if along else j * lanes // vectors * (vectors + 1) %}
-        {{ side }}_tile[{{ side }}_k * {{ vectors + 1 }} + {{ side }}_vector + {{ ahead }}] = {{ side }}_next{{ j }};
+        {{ operand }}_tile[{{ operand }}_k * {{ vectors + 1 }} + {{ operand }}_vector + {{ ahead }}] = {{ operand }}_next{{ j }};
 {% endfor %}
 {% endfor %}
         workgroupBarrier();

@@ -11,14 +11,14 @@
 {% endfor %}
 {% endif %}
 {% for stage, _ in stages[:count] if stage.name in varying %}
-        let {{ stage.name }} = settled({{ stage.formula }});
+        let {{ stage.name }} = opaque({{ stage.formula }});
 {% endfor %}
 {% endmacro %}
 var<workgroup> of_lanes: array<f32, {{ lanes }}>;
 var<workgroup> of_eights: array<f32, {{ lanes // 8 }}>;
 
-// Hides how a value came about, or the compiler would regroup the arithmetic across stages.
-fn settled(value: f32) -> f32 { return from_bits(bitcast<u32>(value) | params.zero); }
+// An optimization barrier: without it the compiler would reassociate the arithmetic across stages.
+fn opaque(value: f32) -> f32 { return from_bits(bitcast<u32>(value) | params.zero); }
 
 {% for total in stages | map("first") | map(attribute="total") | select | unique %}
 fn {{ total }}_lanes(value: f32, lane: i32) -> f32 {
@@ -36,7 +36,7 @@ fn {{ total }}_lanes(value: f32, lane: i32) -> f32 {
 {% for j in range(1, lanes // 8) %}
     all_lanes = {{ total }}_f32(all_lanes, of_eights[{{ j }}]);
 {% endfor %}
-    return settled(all_lanes);
+    return opaque(all_lanes);
 }
 
 {% endfor %}
@@ -49,7 +49,7 @@ fn run(row: i32, lane: i32) {
     }
     {{ stage.name }} = {{ stage.total }}_lanes({{ stage.name }}, lane);
 {% elif stage.name not in varying %}
-    let {{ stage.name }} = settled({{ stage.formula }});
+    let {{ stage.name }} = opaque({{ stage.formula }});
 {% endif %}
 {% endfor %}
 {% for name in results if name not in varying %}

@@ -35,7 +35,7 @@ fn exact_quotient(a: f32, b: f32) -> f32 {
     return with_sign(times_power_of_two(f32(bits | u32(rest != 0u)), exponent), is_negative(a) != is_negative(b));
 }
 
-// A float as a word and a power of two apart, so that no partial product overflows or vanishes.
+// A float as a mantissa and a separate exponent, so that no partial product overflows or vanishes.
 fn unbounded_from_f32(x: f32) -> vec2u {
     let is_plain = is_finite(x) && magnitude_bits(x) != 0u;
     let mantissa = with_sign(f32(mantissa_of(x)) * 0x1p-23f, is_negative(x));

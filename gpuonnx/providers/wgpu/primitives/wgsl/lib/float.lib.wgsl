@@ -1,4 +1,4 @@
-{# Bit tests stand in for comparisons, because shader compilers assume that there is no NaN. #}
+{# Bit tests replace comparisons, because shader compilers assume that there is no NaN. #}
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
 
 fn magnitude_bits(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
