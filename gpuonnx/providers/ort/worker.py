@@ -5,6 +5,7 @@ import importlib
 import os
 import pkgutil
 import queue
+import re
 import runpy
 import signal
 import sys
@@ -22,6 +23,7 @@ _LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
+_OLDEST = 1, 24  # onnxruntime-directml stops there
 _VERBOSE, _ERRORS = 0, 3
 _NO_CRASH_DIALOGS = 0x8003
 
@@ -39,6 +41,9 @@ class Runtime:
     def survey(self) -> dict[str, Any]:
         """Load onnxruntime and the installed plugin packages, and report what they offer."""
         ort = self._ort = runpy.run_path(str(Path(__file__).parents[1] / "ort_import.py"))["import_onnxruntime"]()
+        if tuple(map(int, re.findall(r"\d+", ort.__version__)[:2])) < _OLDEST:
+            oldest = ".".join(map(str, _OLDEST))
+            raise RuntimeError(f"onnxruntime {ort.__version__} is too old. Its providers need {oldest} or later.")
         ort.set_default_logger_severity(_ERRORS)
         plugins, broken = {}, []
         for found in pkgutil.iter_modules():
@@ -82,7 +87,7 @@ class Runtime:
         gpu_only: bool,
         verbose: bool = False,
     ) -> list[str]:
-        """Returns the names of the nodes that onnxruntime leaves on the CPU, where it tells."""
+        """Returns the names of the nodes that onnxruntime leaves on the CPU."""
         options = self._options(level)
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1" if gpu_only else "0")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -94,7 +99,7 @@ class Runtime:
             options.add_external_initializers(list(weights), values)
         session = self._sessions[key] = self._session(model, options)
         session.gpuonnx_weights = values  # some versions keep using their memory
-        parts: Any = getattr(session, "get_provider_graph_assignment_info", list)()
+        parts = session.get_provider_graph_assignment_info()
         return [node.name for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()]
 
     def run(self, key: Hashable, feeds: dict[str, Any], then_unload: list[Hashable]) -> list[Any]:

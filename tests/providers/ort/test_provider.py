@@ -142,6 +142,16 @@ def test_without_onnxruntime_the_error_says_what_to_install(monkeypatch):
         gpuonnx.Session(demo.MODEL, "ort:cuda")
 
 
+@pytest.mark.parametrize("version", ["1.23.2", "1.9.0"])
+def test_a_build_older_than_the_oldest_supported_is_refused(tmp_path, monkeypatch, version):
+    """Only the worker imports the stub: the CPU reference has the real module already."""
+    gpuonnx.Session(demo.MODEL, "cpu")
+    (tmp_path / "onnxruntime.py").write_text(f"__version__ = {version!r}\ndisable_telemetry_events = list\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(gpuonnx.ProviderError, match=rf"onnxruntime {version} is too old.* 1\.24 or later"):
+        gpuonnx.Session(demo.MODEL, "ort:cpu")
+
+
 def survey_of(*providers, devices=()):
     return {"available": providers, "plugins": [], "devices": devices}
 
