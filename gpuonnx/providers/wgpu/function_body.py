@@ -67,7 +67,7 @@ class _Body:
             try:
                 results = self._results(node, live)
             except (InvalidNode, Unsupported) as error:
-                # Bodies also fail on some valid nodes, such as empty ones, so the CPU decides whether the node is valid.
+                # Bodies also fail on some valid nodes, such as empty ones, so the CPU decides whether it is valid.
                 raise Unsupported(f"{node.op_type} in the function body of {self.op_type}: {error}") from error
             live |= {name: self.widened(value) for name, value in zip(node.outputs, results, strict=True) if name}
             for name in set(node.reads) - {"", *graph.outputs}:

@@ -23,7 +23,7 @@ def _weighted(weights: Array, values: Array) -> Array:
 
 
 def _resize(node: Node, x: Array, *parameters: Array | None, **attributes: Any) -> Array:
-    """onnx.reference does not implement the opsets before 11, and takes nearest neighbours as a weighted sum in float64."""
+    """onnx.reference has no opsets before 11, and takes nearest neighbours as a weighted sum in float64."""
     if node.opset < 7:
         raise Unsupported("Upsample was experimental before opset 7")
     method, axes = resampling(x.shape, node.opset, parameters, attributes)

@@ -56,16 +56,10 @@ def fold(ctx: Context, x: Tensor, axes: Sequence[int], operation: str, term: str
     while True:
         parts = max(1, -(-length // _RUN))
         partial = ctx.empty((math.prod(shape) * parts,), how.dtype if parts > 1 else dtype)
-        launch(
-            ctx,
-            "reduce_scan_fold.wgsl",
-            partial.size,
-            {"x": x, **given},
-            {"partial": partial},
-            {"count": length, "parts": parts, "inner": inner},
-            how=replace(how, finish="total") if parts > 1 else how,
-            given=tuple(given),
-        )
+        params = {"count": length, "parts": parts, "inner": inner}
+        reads, writes = {"x": x, **given}, {"partial": partial}
+        level = replace(how, finish="total") if parts > 1 else how
+        launch(ctx, "reduce_scan_fold.wgsl", partial.size, reads, writes, params, how=level, given=tuple(given))
         if parts == 1:
             return ctx.view(partial, shape)
         x, length, how, given = partial, parts, replace(how, term="x"), {}

@@ -70,16 +70,10 @@ def take(ctx: Context, x: Tensor, indices: Tensor, axis: int, fill: Tensor | Non
     """Gather, with indices known to be valid. With a `fill`, an index past the end gives that."""
     _, size, inner = prim.around(x.shape, axis)
     y = ctx.empty((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
-    prim.launch(
-        ctx,
-        "gather.wgsl",
-        y.size,
-        {"x": prim.as_bits(ctx, x), "indices": indices} | ({"fill": prim.as_bits(ctx, fill)} if fill else {}),
-        {"y": prim.as_bits(ctx, y)},
-        {"size": size, "count": indices.size, "inner": inner},
-        I=prim.wgsl_type(indices.dtype),
-        fills=fill is not None,
-    )
+    reads = {"x": prim.as_bits(ctx, x), "indices": indices} | ({"fill": prim.as_bits(ctx, fill)} if fill else {})
+    params = {"size": size, "count": indices.size, "inner": inner}
+    writes, index_type = {"y": prim.as_bits(ctx, y)}, prim.wgsl_type(indices.dtype)
+    prim.launch(ctx, "gather.wgsl", y.size, reads, writes, params, I=index_type, fills=fill is not None)
     return y
 
 

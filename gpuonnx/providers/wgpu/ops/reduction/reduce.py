@@ -13,7 +13,7 @@ Reducer = Callable[[Context, Tensor, Sequence[int]], Tensor]
 
 
 def sum_in_units(name: str, source: str, function: str = "f32") -> list[Stage]:
-    """The largest magnitude, <name>_peak, and <name>_units, a sum in that unit, which can neither overflow nor vanish."""
+    """The largest magnitude, <name>_peak, and <name>_units, a sum in that unit, which cannot overflow or vanish."""
     return [
         Stage(f"{name}_peak", f"abs_f32({source})", "max"),
         Stage(f"{name}_units", f"{function}(in_units({source}, {name}_peak))", "add"),
@@ -87,15 +87,10 @@ def _reduction(op_type: str, reducer: Reducer) -> Kernel:
 def position_of(ctx: Context, x: Tensor, axis: int, operation: str, last: bool = False) -> Tensor:
     """Where along `axis` the "max" or "min" lies, as int32. A NaN is both, as in numpy."""
     _, length, inner = prim.around(x.shape, axis)
-    is_it = "equal_$T(x, extreme)" + (" || is_nan(x)" if prim.wgsl_type(x.dtype) == "f32" else "")
-    positions = elementwise(
-        ctx,
-        f"select(params.never, i / params.inner % params.length, {is_it})",
-        np.int32,
-        {"never": -1 if last else length, "inner": inner, "length": length},
-        x=x,
-        extreme=prim.fold(ctx, x, [axis], operation),
-    )
+    is_extreme = "equal_$T(x, extreme)" + (" || is_nan(x)" if prim.wgsl_type(x.dtype) == "f32" else "")
+    formula = f"select(params.never, i / params.inner % params.length, {is_extreme})"
+    params = {"never": -1 if last else length, "inner": inner, "length": length}
+    positions = elementwise(ctx, formula, np.int32, params, x=x, extreme=prim.fold(ctx, x, [axis], operation))
     return prim.fold(ctx, positions, [axis], "max" if last else "min")
 
 
