@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gpuonnx
+from gpuonnx import demo
 from tests.support.graphs import blamed, model_of, op, rand
 
 KIB = 1024
@@ -68,7 +69,12 @@ def test_with_a_cap_of_zero_nothing_is_kept(ledger):
         assert ledger.held == KIB
 
 
-@pytest.mark.parametrize("limit", [-1, 1.5, "1 GiB", None])
+def test_no_cap_means_the_default_one():
+    session = gpuonnx.Session(demo.MODEL, pool_limit=None)
+    assert session._provider.stream.pool.idle_limit == 1 << 30
+
+
+@pytest.mark.parametrize("limit", [-1, 1.5, "1 GiB"])
 def test_a_cap_must_be_a_number_of_bytes(limit):
     with pytest.raises(gpuonnx.InputError, match="whole number of bytes"):
         session_of(pool_limit=limit)
