@@ -1,4 +1,4 @@
-"""Writes a file so that it is either whole or as it was before."""
+"""Atomic file writes: a failed write leaves the old file untouched."""
 
 import os
 import secrets
@@ -13,13 +13,13 @@ from gpuonnx.errors import FileError
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A new file, which takes the path's place when the block ends well."""
+    """Open a temporary file, which replaces `path` if the block raises no exception."""
     target = file_path(path)
     partial = target.parent / f".gpuonnx-{secrets.token_hex(6)}.part"
     existed = False
     try:
         if existed := target.exists():
-            # Renaming would succeed, and do away with a device or a protected file.
+            # Renaming would succeed, and destroy a device or a protected file.
             if not target.is_file():
                 raise FileError(f"Cannot write {path}: it is {'a folder' if target.is_dir() else 'not a plain file'}.")
             if not os.access(target, os.W_OK):
@@ -43,7 +43,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def file_path(path: object) -> Path:
-    """An absolute path that leads through no link."""
+    """The absolute path, with symbolic links resolved."""
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"A file is named by a path, not by {type(path).__name__}.")
     try:

@@ -33,13 +33,13 @@ class Failure:
     """Why a provider or the CPU gave no result."""
 
     cause: Cause
-    detail: str  # in the words of whatever failed
-    while_loading: bool = False  # whether the model never got to run
+    detail: str  # the original error message
+    while_loading: bool = False  # whether it failed while loading the model, before running it
     node: str = ""  # the node that the provider's own error names
 
     @property
     def is_rejection(self) -> bool:
-        """Whether the CPU refuses the node, as opposed to lacking the means to compute it."""
+        """Whether the CPU rejects the node, as opposed to not supporting it or running out of memory."""
         return self.cause in (Cause.INVALID_MODEL, Cause.LIMIT, Cause.BROKEN_REFERENCE)
 
     def __str__(self) -> str:
@@ -50,11 +50,11 @@ class Error(Exception):
     """The base of every gpuonnx exception."""
 
     cause = Cause.PROVIDER_ERROR
-    """What kind of failure it is, where it stops a node."""
+    """The cause to report when this error stops a node."""
 
     @property
     def failure(self) -> Failure:
-        """The same as plain data."""
+        """This error as plain data."""
         return Failure(self.cause, str(self) or type(self).__name__)
 
 
@@ -112,7 +112,7 @@ class ProviderError(Error):
 
     @property
     def failure(self) -> Failure:
-        """The same as plain data."""
+        """This error as plain data."""
         return self._failure
 
 

@@ -15,7 +15,7 @@ _TENSOR_SUFFIXES = (".npy", ".pb", ".tensorproto")
 
 
 class FilesInUse:
-    """The files that a Session or a result has read or written, each with its role in words."""
+    """The files that a Session or a result has read or written, each with a description of its role."""
 
     def __init__(self, *others: "FilesInUse") -> None:
         self._roles: dict[Path, str] = {}
@@ -26,7 +26,7 @@ class FilesInUse:
         self._roles |= other._roles
 
     def add(self, path: str | os.PathLike[str], role: str) -> None:
-        """A folder stands for the tensor files in it."""
+        """Record a file, or all tensor files in a folder."""
         found = file_path(path)
         inner = (file for file in found.rglob("*") if file.suffix.lower() in _TENSOR_SUFFIXES)
         self._roles |= dict.fromkeys(map(file_path, inner) if os.path.isdir(found) else [found], role)  # noqa: PTH112

@@ -1,4 +1,4 @@
-"""Small pieces of wording that messages share."""
+"""Formatting helpers for messages."""
 
 import decimal
 import difflib
@@ -25,7 +25,7 @@ def suggestion(name: object, known: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a name from a model cannot steer a terminal."""
+    """Escape control characters, so that a name from a model cannot inject terminal escape sequences."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 

@@ -1,4 +1,4 @@
-"""Nodes as a model of their own."""
+"""Extracts nodes into a standalone ONNX model."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -10,9 +10,8 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from gpuonnx.graph.graph import Declared
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Value, type_key, type_proto
+from gpuonnx.graph.values import Declared, Value, type_key, type_proto
 
 IR_VERSION = 10
 LARGE = 4096  # bytes; shape inference reads only smaller constants
@@ -53,12 +52,12 @@ def sub_model(
     outputs: Sequence[str],
     declared: Mapping[str, Declared] | None = None,
     opsets: Mapping[str, int] | None = None,
-    apart: Collection[str] = (),
+    external: Collection[str] = (),
 ) -> onnx.ModelProto:
     """`given` holds all that the nodes read from outside: the `constants` become weights, and the rest inputs.
 
-    Tensors keep the shapes that the model `declared`, which steer optimizers. Other inputs get their real shapes.
-    The constants that are `apart` are marked as external, for their data to be passed beside the model.
+    Tensors keep the shapes that the model `declared`, which affect optimizers. Other inputs get their real shapes.
+    The `external` constants are marked as external data, which the caller passes separately.
     """
     known = {
         name: helper.make_value_info(name, type_proto(entry.dtype, entry.shape))
@@ -66,7 +65,7 @@ def sub_model(
         if name not in given or entry.fits(given[name])  # a wrong declaration is its producer's fault alone
     }
     inputs = [
-        known.get(name) or helper.make_value_info(name, type_proto(type_key(value), _shape(value)))
+        known.get(name) or helper.make_value_info(name, type_proto(type_key(value), getattr(value, "shape", None)))
         for name, value in given.items()
         if name not in constants
     ]
@@ -75,21 +74,21 @@ def sub_model(
         "nodes",
         inputs,
         [known.get(name) or helper.make_empty_tensor_value_info(name) for name in outputs],
-        [_initializer(name, value, name in apart) for name, value in given.items() if name in constants],
+        [_initializer(name, value, name in external) for name, value in given.items() if name in constants],
         value_info=[known[name] for node in nodes for name in node.outputs if name in known and name not in outputs],
     )
     return _model(nodes, graph, opsets or {})
 
 
 def embeddable(constants: Mapping[str, Value]) -> set[str]:
-    """Those that fit into one model, smallest first. The rest must be fed."""
+    """The constants that fit into one serialized model, smallest first. The rest must be fed as inputs."""
     names = sorted(constants, key=lambda name: constants[name].nbytes)
     totals = accumulate(constants[name].nbytes for name in names)
     return {name for name, total in zip(names, totals, strict=True) if total <= _MAX_EMBEDDED}
 
 
 def external_weights(constants: Mapping[str, Value]) -> dict[str, Value]:
-    """Those that are spared a half dozen copies if they are passed beside a model."""
+    """The constants worth passing as external data, which avoids about six copies of each."""
     return {
         name: value
         for name, value in constants.items()
@@ -97,17 +96,13 @@ def external_weights(constants: Mapping[str, Value]) -> dict[str, Value]:
     }
 
 
-def _initializer(name: str, value: Value, is_apart: bool) -> onnx.TensorProto:
-    if not is_apart:
+def _initializer(name: str, value: Value, is_external: bool) -> onnx.TensorProto:
+    if not is_external:
         return numpy_helper.from_array(value, name)
     tensor = onnx.TensorProto(name=name, dims=value.shape, data_type=helper.np_dtype_to_tensor_dtype(value.dtype))
     tensor.data_location = onnx.TensorProto.EXTERNAL
     tensor.external_data.add(key="location", value="weights")
     return tensor
-
-
-def _shape(value: Value) -> tuple[int, ...] | None:
-    return value.shape if isinstance(value, np.ndarray) else None
 
 
 def _proto(node: Node) -> onnx.NodeProto:

@@ -11,9 +11,8 @@ from onnx import defs
 
 from gpuonnx.errors import InvalidNode, ModelError, Unsupported
 from gpuonnx.graph.extract import node_proto
-from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.from_ir import build_graph
-from gpuonnx.graph.node import Imports, Node
+from gpuonnx.graph.node import BaseGraph, Imports, Node
 from gpuonnx.graph.schema import find_schema
 from gpuonnx.graph.values import DType, Value, type_proto
 
@@ -28,7 +27,7 @@ def is_function(domain: str, op_type: str, opset: int) -> bool:
 def call_node(
     domain: str, op_type: str, opset: int, present: Sequence[bool], output_count: int, attributes: Mapping[str, Any]
 ) -> Node:
-    """A node for a call that no model holds. `present` tells which inputs are given."""
+    """Build a standalone node for this operator. `present` says which inputs are given."""
     declared: Any = defs.get_schema(op_type, opset, domain).attributes
     source = {}
     for name, value in attributes.items():
@@ -40,9 +39,9 @@ def call_node(
     return Node(op_type, op_type, domain, inputs, outputs, source, Imports({domain: opset}, {}))
 
 
-def function_body(node: Node, inputs: Sequence[Value]) -> Graph:
+def function_body(node: Node, inputs: Sequence[Value]) -> BaseGraph:
     """The body for these attributes and inputs. It has only the outputs that the node names."""
-    if node.operator == "Attention" and inputs[0].ndim == 4:  # its body takes a head count to mean rank 3
+    if node.operator == "Attention" and inputs[0].ndim == 4:  # its body assumes rank 3 if given a head count
         node = replace(node, source={name: given for name, given in node.source.items() if "num_heads" not in name})
     standard = node.imports.opsets.get("", defs.onnx_opset_version())
     call = node_proto(node).SerializeToString(), node.opset, standard
@@ -60,7 +59,7 @@ def _body_opsets(schema: Any) -> list[int]:
 
 
 @lru_cache(maxsize=256)
-def _expand(serialized: bytes, opset: int, standard_opset: int, inputs: tuple[_Outline, ...]) -> Graph | None:
+def _expand(serialized: bytes, opset: int, standard_opset: int, inputs: tuple[_Outline, ...]) -> BaseGraph | None:
     call = onnx.NodeProto.FromString(serialized)
     schema: Any = defs.get_schema(call.op_type, opset, call.domain)
     # A body may be written in a later opset than its operator's.
@@ -81,8 +80,8 @@ def _expand(serialized: bytes, opset: int, standard_opset: int, inputs: tuple[_O
     function = ir.serde.deserialize_function(proto)
 
     defaults = [attribute.default_value for attribute in schema.attributes.values() if attribute.default_value.type]
-    arguments = {given.name: ir.serde.deserialize_attribute(given) for given in (*defaults, *call.attribute)}
-    plain = [argument for argument in arguments.values() if argument.type != ir.AttributeType.GRAPH]
+    arguments = {given.name: given for given in (*defaults, *call.attribute)}
+    plain = [ir.serde.deserialize_attribute(given) for given in arguments.values() if given.type != given.GRAPH]
     caller = ir.Graph([], [], nodes=[ir.Node(function.domain, function.name, [], plain, num_outputs=0)])
     try:
         return build_graph(caller, Imports({"": standard_opset}, {function.identifier(): function})).nodes[0].bodies[""]

@@ -11,7 +11,7 @@ import psutil
 from onnx import numpy_helper
 
 from gpuonnx.errors import BeyondLimit, InvalidNode, ModelError
-from gpuonnx.graph.io.from_ir import DEEPEST
+from gpuonnx.graph.io.from_ir import MAX_DEPTH
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import parameter_positions
 from gpuonnx.graph.schema import inferred_outputs
@@ -21,16 +21,16 @@ from gpuonnx.text import shape_text
 LARGEST_TENSOR = psutil.virtual_memory().total // 2  # in bytes
 MAX_NODES = 1_000_000
 
-_LONGEST_PARAMETER = 128
+_MAX_PARAMETER_SIZE = 128
 # Their output is never larger than their inputs, and they are most of a model's nodes.
-_MODEST = frozenset(
+_NEVER_LARGER = frozenset(
     {"Cast", "Constant", "Identity", "Relu", "Reshape", "Shape", "Size", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 )
 _known: dict[Hashable, str] = {}
 
 
 def excess(shape: Iterable[int], dtype: DType) -> str:
-    """Says how a tensor of this shape passes the limit; empty if it does not."""
+    """A message if a tensor of this shape exceeds the size limit, else ""."""
     size = math.prod(map(int, shape)) * dtype.itemsize
     if size <= LARGEST_TENSOR:
         return ""
@@ -41,14 +41,14 @@ def excess(shape: Iterable[int], dtype: DType) -> str:
 
 
 def output_excess(node: Node, outline: Callable[[int], Value], value: Callable[[int], Value]) -> str:
-    """The same for a node's outputs, as ONNX infers them. The functions give the input at a position."""
-    if node.operator in _MODEST or node.bodies or node.exit:
+    """`excess` for the node's inferred outputs. `outline` gives an input's shape and dtype, `value` its contents."""
+    if node.operator in _NEVER_LARGER or node.bodies or node.exit:
         return ""
     inputs = [outline(at) for at in range(len(node.inputs))]
     if not all(hasattr(given, "shape") for name, given in zip(node.inputs, inputs, strict=True) if name):
         return ""  # a sequence, or an optional that is empty
     small = (at for at in parameter_positions(node) if at < len(inputs) and inputs[at] is not None)
-    parameters = {at: value(at) for at in small if math.prod(inputs[at].shape) <= _LONGEST_PARAMETER}
+    parameters = {at: value(at) for at in small if math.prod(inputs[at].shape) <= _MAX_PARAMETER_SIZE}
     outlines = tuple(None if given is None else (given.dtype, given.shape) for given in inputs)
     key = hash(node.signature), outlines, tuple(array.tobytes() for array in parameters.values()), LARGEST_TENSOR
     if (found := _known.get(key)) is None:
@@ -75,14 +75,14 @@ def _inferred_excess(node: Node, outlines: Sequence[Any], parameters: dict[int, 
 
 
 def check_call_limits(model: ir.Model) -> None:
-    """A few functions that each call the next twice stand for more nodes than any machine holds."""
+    """Limit the node count after inlining, which grows exponentially if each function calls the next twice."""
     sizes: dict[ir.Function, int] = {}
 
     def size(graph: ir.Graph, depth: int) -> int:
         total = 0
         for node in graph.all_nodes():
             function = model.functions.get(node.op_identifier())
-            if function is not None and function not in sizes and depth <= DEEPEST:
+            if function is not None and function not in sizes and depth <= MAX_DEPTH:
                 sizes[function] = 0  # one that calls itself is refused for its depth
                 sizes[function] = size(function.graph, depth + 1)
             total += 1 if function is None else 1 + sizes.get(function, 0)

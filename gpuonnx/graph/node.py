@@ -1,24 +1,21 @@
-"""One operation of a model, in the form that every other layer reads."""
+"""Nodes, and the subgraphs and function bodies that they contain."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from gpuonnx.graph.values import Array, Value
-
-if TYPE_CHECKING:
-    from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.values import Declared, Value, Weights, array_of
 
 
 @dataclass(frozen=True, eq=False)
 class Imports:
-    """What a node needs from its model to stand alone."""
+    """The opsets and functions that a node needs from its model."""
 
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], ir.Function]
@@ -26,14 +23,14 @@ class Imports:
 
 @dataclass(frozen=True, eq=False)
 class SubgraphOutput:
-    """Marks what is left of a node whose body has run: it only passes the body's results on.
+    """Marks the node that replaces a control-flow node once its body has run, and forwards the body's results.
 
-    Such a node's inputs are those results, then the tensors that steered the run. Its captures are all that the
-    whole node read, for a run that is steered another way.
+    Its inputs are those results, then the control dependencies. Its captures are everything that the original
+    node read, for a run whose control flow takes another path.
     """
 
     whole: Node
-    decisions: tuple[Value, ...]  # the values of the steering tensors
+    decisions: tuple[Value, ...]  # the values of the control dependencies
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +38,14 @@ class Node:
     name: str  # unique in the model
     op_type: str
     domain: str
-    inputs: tuple[str, ...]  # "" stands for an omitted optional input or output
+    inputs: tuple[str, ...]  # "" marks an omitted optional input or output
     outputs: tuple[str, ...]
     source: Mapping[str, ir.Attr]
     imports: Imports
     captures: tuple[str, ...] = ()  # outer tensors that its subgraphs read
     capture_labels: tuple[str, ...] = ()  # what its subgraphs call them
     overload: str = ""
-    bodies: Mapping[str, Graph] = field(default_factory=dict)  # by attribute; "" is the function that it calls
+    bodies: Mapping[str, BaseGraph] = field(default_factory=dict)  # by attribute; "" is the function that it calls
     exit: SubgraphOutput | None = None
 
     @property
@@ -90,16 +87,62 @@ class Node:
         return replace(self, source={**self.source, **changed})
 
 
+@dataclass(frozen=True, eq=False)
+class BaseGraph:
+    """Nodes in execution order, with inputs, outputs and weights: a subgraph, a function or a whole `Graph`."""
+
+    name: str
+    nodes: Sequence[Node]
+    inputs: Sequence[Declared]  # one that also has a weight need not be fed
+    declared_outputs: Sequence[Declared]
+    weights: Weights
+    declared: Mapping[str, Declared]  # the type and shape of each tensor that has a value_info
+    hoisted: Mapping[str, str] = field(default_factory=dict)  # each weight's name among the main graph's weights
+
+    @cached_property
+    def outputs(self) -> Sequence[str]:
+        return [declared.name for declared in self.declared_outputs]
+
+    @cached_property
+    def producers(self) -> Mapping[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs if name}
+
+    @cached_property
+    def nodes_by_name(self) -> Mapping[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def consumers(self) -> Mapping[str, Sequence[Node]]:
+        """The nodes that read each tensor, in execution order."""
+        found: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in dict.fromkeys(filter(None, node.reads)):
+                found.setdefault(name, []).append(node)
+        return found
+
+    def all_nodes(self) -> Iterator[Node]:
+        """The nodes of this graph and of every body within it."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies.values():
+                yield from body.all_nodes()
+
+    def constant_shape(self, name: str) -> tuple[int, ...] | None:
+        """The shape of a weight or of a Constant node's output; None for any other tensor."""
+        if name in self.weights:
+            return self.weights.shape(name)
+        node = self.producers.get(name)
+        if node is None or node.operator != "Constant" or not node.source:
+            return None
+        value = next(iter(node.source.values())).value
+        if isinstance(value, list | tuple):
+            return (len(value),)
+        return tuple(getattr(value, "shape", ()))
+
+
 def python_value(attribute: ir.Attr) -> Any:
     if attribute.type == ir.AttributeType.TENSOR:
         return array_of(attribute.value)
     if attribute.type == ir.AttributeType.TENSORS:
         return [array_of(tensor) for tensor in attribute.value]
     return list(attribute.value) if isinstance(attribute.value, tuple | list) else attribute.value
-
-
-def array_of(tensor: ir.TensorProtocol) -> Array:
-    if tensor.dtype == ir.DataType.STRING:
-        return onnx.numpy_helper.to_array(ir.serde.serialize_tensor(tensor))
-    array: Array = tensor.numpy()
-    return array

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpuonnx.graph.graph import Graph
-from gpuonnx.graph.node import Node
+from gpuonnx.graph.node import BaseGraph, Node
 from gpuonnx.graph.values import Value
 
 # Operators that read their input's shape and none of its values.
 SHAPE_OPS = frozenset({"Shape", "Size"})
-# They copy a few values out of what may be a model's largest weight, which is not worth copying or widening for them.
+# They read a few values of what may be a model's largest weight, so do not copy or upcast that weight for them.
 GATHER_OPS = frozenset({"Gather", "GatherElements", "GatherND"})
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
@@ -41,14 +40,14 @@ GENERATORS = frozenset(
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
-_LONGEST_SHAPE = 16
+_MAX_SHAPE_SIZE = 16
 
 
 def parameter_positions(node: Node) -> tuple[int, ...]:
     return _PARAMETERS.get(node.operator, ())
 
 
-def host_nodes(graph: Graph) -> set[Node]:
+def host_nodes(graph: BaseGraph) -> set[Node]:
     """The constants and shape arithmetic: no value of the model's data reaches any of them."""
     independent = _independent_of_data(graph)
     host = {node for node in graph.nodes if node.operator in SHAPE_OPS or node.operator == "Constant"}
@@ -69,7 +68,7 @@ def host_nodes(graph: Graph) -> set[Node]:
     return host
 
 
-def _independent_of_data(graph: Graph) -> list[Node]:
+def _independent_of_data(graph: BaseGraph) -> list[Node]:
     known = {"", *graph.weights}
     found = []
     for node in graph.nodes:
@@ -80,20 +79,17 @@ def _independent_of_data(graph: Graph) -> list[Node]:
     return found
 
 
-def _is_arithmetic_on_sizes(node: Node, sizes: set[str], graph: Graph) -> bool:
+def _is_arithmetic_on_sizes(node: Node, sizes: set[str], graph: BaseGraph) -> bool:
     if node.operator in GENERATORS or node.bodies or sizes.isdisjoint(node.reads):
         return False
     others = [graph.constant_shape(name) for name in node.reads if name and name not in sizes]
-    return all(shape is not None and len(shape) <= 1 and math.prod(shape) <= _LONGEST_SHAPE for shape in others)
+    return all(shape is not None and len(shape) <= 1 and math.prod(shape) <= _MAX_SHAPE_SIZE for shape in others)
 
 
 def is_random(node: Node, inputs: Sequence[Value] = ()) -> bool:
     """Whether two runs of the node on these inputs may differ."""
     if node.operator == "Dropout":
-        return len(inputs) > 2 and inputs[2] is not None and bool(np.any(inputs[2])) and not _is_zero(inputs[1])
+        ratio, is_training = (*inputs[1:], None, None)[:2]
+        return is_training is not None and bool(np.any(is_training)) and (ratio is None or bool(np.any(ratio)))
     inner = (inner for body in node.bodies.values() for inner in body.all_nodes())
     return any(each.operator in _RANDOM for each in (node, *inner))
-
-
-def _is_zero(ratio: Value) -> bool:
-    return ratio is not None and not np.any(ratio)

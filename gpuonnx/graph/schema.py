@@ -1,4 +1,4 @@
-"""What ONNX's own operator definitions say of a node."""
+"""Defaults, type checks and shape inference from ONNX's operator schemas."""
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
@@ -45,7 +45,7 @@ def all_attributes(node: Node) -> dict[str, Any]:
 
 
 def require_attribute_types(node: Node) -> None:
-    """So that whatever reads a standard attribute may rely on its type."""
+    """Check attribute types against the schema, so that later code can rely on them."""
     defined = _attribute_types(node.domain, node.op_type, node.opset)
     for name, attribute in node.source.items():
         if (given := attribute.type.name) != (needed := defined.get(name, given)):
@@ -74,7 +74,7 @@ class TypeChecker:
 
 
 def require_valid_shapes(node: Node, inputs: Sequence[Value]) -> None:
-    """numpy would broadcast its way through many a node that ONNX forbids."""
+    """Raise InvalidNode for shapes that ONNX forbids, many of which numpy would silently broadcast."""
     if schema := _checkable_schema(node, [type_key(value) for value in inputs]):
         types = [None if value is None else type_proto(value.dtype, value.shape) for value in inputs]
         try:

@@ -1,14 +1,17 @@
-"""The values that flow along a graph's edges, as they are held on the host."""
+"""Host values, their ONNX types, and a model's weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import helper
 
+from gpuonnx.errors import ModelError
 from gpuonnx.text import shape_text
 
 Array: TypeAlias = NDArray[Any]
@@ -21,6 +24,61 @@ HALF_FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 FLOATS = (*HALF_FLOATS, np.dtype(np.float32), np.dtype(np.float64))
 
 
+@dataclass(frozen=True)
+class Declared:
+    """An input or output, as the graph declares it."""
+
+    name: str
+    dtype: DType | None  # None where it is not a plain tensor
+    shape: tuple[int | str | None, ...] | None  # a dimension is a size, a name or unknown
+
+    def allows(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        pairs = zip(self.shape, shape, strict=False)
+        return len(shape) == len(self.shape) and all(want == got for want, got in pairs if isinstance(want, int))
+
+    def fits(self, value: Value) -> bool:
+        return isinstance(value, np.ndarray) and value.dtype == self.dtype and self.allows(value.shape)
+
+
+class Weights(Mapping[str, Array]):
+    """The initializers, each read when it is first used."""
+
+    def __init__(self, tensors: Mapping[str, ir.TensorProtocol]) -> None:
+        self._tensors = tensors
+        self._arrays: dict[str, Array] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        tensor = self._tensors[name]
+        # A memory-mapped weight is read again each time, to check that its file is unchanged.
+        if name not in self._arrays or isinstance(tensor, ir.LazyTensor):
+            try:
+                self._arrays[name] = array_of(tensor)
+            except (OSError, ValueError, TypeError) as error:
+                raise ModelError(f"The weight {name!r} cannot be read: {error}") from error
+        return self._arrays[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensors[name].shape.numpy())
+
+
+def array_of(tensor: ir.TensorProtocol) -> Array:
+    if tensor.dtype == ir.DataType.STRING:
+        return onnx.numpy_helper.to_array(ir.serde.serialize_tensor(tensor))
+    array: Array = tensor.numpy()
+    return array
+
+
 def is_float(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype in FLOATS
 
@@ -30,7 +88,7 @@ def is_half(value: Value) -> bool:
 
 
 def is_beyond_numpy(dtype: Any) -> bool:
-    """Whether it is a type that numpy itself lacks, such as bfloat16. onnxruntime's Python API cannot pass those."""
+    """Whether it is an ml_dtypes extension type, such as bfloat16. onnxruntime's Python API cannot pass those."""
     return isinstance(dtype, np.dtype) and dtype.isbuiltin == 2
 
 
@@ -41,7 +99,7 @@ def limits(dtype: DType) -> tuple[float, float, float]:
 
 
 def saturated(values: Array, dtype: DType) -> Array:
-    """A finite value stays finite, as converters have it: a mask of -3.4e38 times zero must still be zero."""
+    """Cast, clamping overflow as model converters do: a mask of -3.4e38 times zero must still be zero."""
     with np.errstate(all="ignore"):
         converted = values.astype(dtype)
     if (lost := np.isinf(converted) & np.isfinite(values)).any():
@@ -87,7 +145,7 @@ def same(a: Value, b: Value) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         if a.dtype != b.dtype or a.shape != b.shape:
             return False
-        # A sample tells most large arrays apart.
+        # Compare a sample first, which is enough to reject most large arrays.
         return (a.size < 1 << 14 or _equal(a.flat[:: a.size // 251], b.flat[:: a.size // 251])) and _equal(a, b)
     if isinstance(a, list) and isinstance(b, list):
         return len(a) == len(b) and all(map(same, a, b))

@@ -15,11 +15,11 @@ from gpuonnx.analysis.two_runs.divergence import DivergenceFinder
 from gpuonnx.analysis.two_runs.dumps import DumpedTensors, Loaders
 from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import INPUT, FilesInUse
-from gpuonnx.graph.graph import Graph, Weights
+from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.inputs.read import read_feeds
 from gpuonnx.graph.inputs.validate import checked_feeds
 from gpuonnx.graph.io.load import ModelSource, load_graph
-from gpuonnx.graph.values import Value, describe
+from gpuonnx.graph.values import Value, Weights, describe
 from gpuonnx.providers.registry import find_provider, open_reference
 from gpuonnx.results.comparison import Comparison
 from gpuonnx.results.diff import Diff
@@ -31,7 +31,7 @@ from gpuonnx.runtime.plan import plan_nodes
 from gpuonnx.runtime.provider.base import Provider
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import NodeRecord, RunRecord
-from gpuonnx.runtime.tensor_store.config import SpillConfig
+from gpuonnx.runtime.tensor_store.store import SpillConfig
 from gpuonnx.text import count, listing
 
 Source: TypeAlias = Diff | Trace | str | os.PathLike[str] | Mapping[str, Any]

@@ -12,7 +12,7 @@ from gpuonnx.analysis.two_runs.divergence import AMPLIFIED, DivergenceReport, Pa
 from gpuonnx.files_in_use import FilesInUse
 from gpuonnx.results.base import Explorable, frame, json_row
 from gpuonnx.results.summary import listed, reason_lines
-from gpuonnx.runtime.environment.differences import Difference, differences
+from gpuonnx.runtime.environment.snapshot import Difference, differences
 from gpuonnx.text import count, listing, printable
 from gpuonnx.viz.views.two_runs import two_runs
 

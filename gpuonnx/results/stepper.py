@@ -17,9 +17,9 @@ from gpuonnx.graph.values import Value
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding, findings
 from gpuonnx.results.summary import context_lines, headline, outputs_line, replaced_lines
+from gpuonnx.runtime.patch import replacement
 from gpuonnx.runtime.provider.abilities import Progress
 from gpuonnx.runtime.record import NodeRecord, require_visited
-from gpuonnx.runtime.replacement import replacement
 from gpuonnx.text import count, printable, suggestion
 from gpuonnx.viz.views.view_model import ViewModel
 

@@ -1,1 +1,1 @@
-"""The one node-by-node loop, and what it leaves behind."""
+"""The node-by-node executor, its records, and the provider interface."""

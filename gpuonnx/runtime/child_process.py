@@ -16,7 +16,7 @@ _LOG_NOISE = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:[^\]]*\]
 
 
 def python_command(*arguments: str) -> list[str]:
-    """Not multiprocessing, whose spawn would run the user's script again."""
+    """The child's command line. multiprocessing is avoided because its spawn runs the user's script again."""
     return [sys.executable, "-P", "-u", *arguments]
 
 

@@ -19,7 +19,7 @@ from gpuonnx.runtime.messages import LOSS_CAUSES, failure_of, node_title
 from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.provider.base import Handle, Provider
 from gpuonnx.runtime.provider.kernel_log import KernelLog
-from gpuonnx.runtime.record import NodeRecord, RunRecord
+from gpuonnx.runtime.record import NodeRecord, Placement, RunRecord
 
 _ABSENT: Any = object()  # None is a value: the empty optional
 
@@ -38,15 +38,15 @@ class _Slot:
 
 
 class Executor:
-    """Iterating runs one node a turn. Between turns, live tensors can be read and replaced.
+    """Each iteration runs one node. Between iterations, live tensors can be read and replaced.
 
-    A node that fails gets the CPU's result, if there is one. Nodes that lack an input are not reached.
+    A node that fails gets the CPU's result, if there is one. A node with a missing input is not reached.
     """
 
     def __init__(
         self,
         graph: Graph,
-        tasks: Sequence[PlannedNode],
+        plan: Sequence[PlannedNode],
         provider: Provider,
         cpu: Provider,
         feeds: Mapping[str, Value],
@@ -54,31 +54,31 @@ class Executor:
     ) -> None:
         """With a `record`, every tensor is brought to the host and kept there."""
         self.graph = graph
-        # Views, so that each feed is told from the others by identity.
+        # Views, so that each feed is a distinct object even if one array is fed twice.
         self.feeds = {name: x.view() if isinstance(x, np.ndarray) else x for name, x in feeds.items()}
-        self._tasks = tasks
+        self._plan = plan
         self._provider = provider
         self._cpu = cpu
         self._record = record
         self._slots: dict[str, _Slot] = {}
         self._device_loss_count = provider.device_loss_count
-        self._node: Node | None = None  # whose turn it is
-        self.last_uses: Sequence[str] = ()  # the tensors that end with this turn
-        self.holds_all = False  # whether the record takes, for now, what its `capture` leaves out
+        self._node: Node | None = None  # the current node
+        self.last_uses: Sequence[str] = ()  # the tensors to free after the current node
+        self.holds_all = False  # whether to record, temporarily, the tensors that `capture` leaves out
         self.sanitize = False
         self.kept: set[str] = set()  # tensors to keep alive beyond their last use
         for name, value in self.feeds.items():
             self.replace(name, value)
 
     def __iter__(self) -> Iterator[NodeRecord]:
-        for task in unrolled(self._tasks, self):
+        for planned in unrolled(self._plan, self):
             checkpoint()
-            self._node, self.last_uses = task.node, task.last_uses
-            step = self._run(task)
+            self._node, self.last_uses = planned.node, planned.last_uses
+            step = self._run(planned)
             if self._record:
                 self._record.steps.append(step)
             yield step
-            for name in task.last_uses:
+            for name in planned.last_uses:
                 if name not in self.kept:
                     self._slots.pop(name, None)
 
@@ -86,7 +86,7 @@ class Executor:
         return self._provider.has_kernel_for_body(node)
 
     def outline(self, name: str) -> Value:
-        """A stand-in with the tensor's shape and dtype, which spares a download."""
+        """A placeholder with the tensor's shape and dtype, which avoids a download."""
         held = self._slot(name).either
         return np.broadcast_to(np.zeros((), held.dtype), held.shape) if hasattr(held, "shape") else held
 
@@ -105,7 +105,7 @@ class Executor:
         return slot.host if slot.handle is _ABSENT else slot.handle
 
     def take(self, name: str) -> Value:
-        """The value as the caller's own: it shares no memory with a weight or another result."""
+        """A copy of the value, which shares no memory with a weight or another result."""
         slot = self._slot(name)
         try:
             return self._provider.download(slot.handle) if slot.host is _ABSENT else copy.deepcopy(slot.host)
@@ -141,36 +141,38 @@ class Executor:
             self._slots[name] = _Slot(host=self.graph.weights[name], constant=True)
         return self._slots[name]
 
-    def _run(self, task: PlannedNode) -> NodeRecord:
-        node = task.node
-        step = NodeRecord(node, self._provider.placement, control_deps=task.control_deps)
-        if node.exit or task.invalid:
-            step.placement, step.reason = "host", "its body was entered, and the nodes there are judged"
-        elif task.on_host:
-            step.placement, step.reason = "host", "constant or shape arithmetic, on the host by design"
-        elif task.on_cpu:
-            step.placement, step.reason = "cpu", "kept on the CPU by on_cpu"
-        elif step.placement == "cpu":
-            step.reason = "the provider is the CPU"
-        needed = node.inputs[: len(node.outputs)] if node.exit else () if task.invalid else node.reads
+    def _placement(self, planned: PlannedNode) -> tuple[Placement, str]:
+        """Where the node is meant to run, and why if that is not the GPU."""
+        if planned.node.exit or planned.invalid:
+            return "host", "its body was entered, and the nodes there are judged"
+        if planned.on_host:
+            return "host", "constant or shape arithmetic, on the host by design"
+        if planned.on_cpu:
+            return "cpu", "kept on the CPU by on_cpu"
+        return self._provider.placement, "the provider is the CPU" if self._provider.placement == "cpu" else ""
+
+    def _run(self, planned: PlannedNode) -> NodeRecord:
+        node = planned.node
+        step = NodeRecord(node, *self._placement(planned), control_deps=planned.control_deps)
+        needed = node.inputs[: len(node.outputs)] if node.exit else () if planned.invalid else node.reads
         if missing := [name for name in needed if not self.has(name)]:
             step.reached, step.reason = False, f"never reached: its input {missing[0]!r} was not computed"
-        if node.exit:  # one result that failed does not hold back the others
+        if node.exit:  # forward the results that exist, even if others failed
             for name, result in zip(node.outputs, needed, strict=True):
                 if self.has(result):
                     self._store(name, replace(self._slot(result), constant=False))
         elif missing:
             return step
-        elif task.invalid:
-            step.cpu_failure = task.invalid.failure
+        elif planned.invalid:
+            step.cpu_failure = planned.invalid.failure
         elif not (step.placement == "gpu" and self._is_within_limits(node) and self._run_on_provider(step)):
-            self._run_on_cpu(step, task.constant)
+            self._run_on_cpu(step, planned.constant)
         if step.failed:
             step.inputs = tuple(describe(self._slot(name).either) for name in node.inputs)
         return step
 
     def _is_within_limits(self, node: Node) -> bool:
-        """The CPU refuses what is not, and says why."""
+        """A node beyond the size limits is left to the CPU, which rejects it with the reason."""
         names = node.inputs
         return not output_excess(node, lambda at: self._slot(names[at]).either, lambda at: self.value(names[at]))
 
@@ -195,11 +197,9 @@ class Executor:
         return not step.failure
 
     def _run_after_loss(self, step: NodeRecord, is_repeat: bool) -> bool:
-        """Anything on the machine may bring a device down, so a node is blamed only if it does so twice."""
-        self._device_loss_count, where = (
-            self._provider.device_loss_count,
-            f"The GPU device was lost at the {node_title(step.node)}",
-        )
+        """Anything on the machine can cause a device loss, so retry the node and blame it only for a second one."""
+        self._device_loss_count = self._provider.device_loss_count
+        where = f"The GPU device was lost at the {node_title(step.node)}"
         if not self._record or any(slot.host is _ABSENT for slot in self._slots.values()):
             raise DeviceLost(f"{where}. {LOSS_CAUSES} The Session has opened it again; `diff` goes on past a loss.")
         self._slots = {name: replace(slot, handle=_ABSENT) for name, slot in self._slots.items()}

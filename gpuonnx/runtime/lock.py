@@ -1,4 +1,4 @@
-"""What surrounds each use of a Session: one thread at a time, safe interrupts, and a device that works."""
+"""Guards each use of a Session: one thread at a time, deferred interrupts, and recovery from device loss."""
 
 import threading
 from contextlib import ExitStack
@@ -10,7 +10,7 @@ from gpuonnx.runtime.provider.base import Provider
 
 
 class SessionLock:
-    """Reentrant."""
+    """A reentrant context manager."""
 
     def __init__(self) -> None:
         self.provider: Provider | None = None
@@ -38,5 +38,5 @@ class SessionLock:
             entry.__exit__(kind, error, None)
 
     def _is_newly_lost(self) -> bool:
-        """Whether a loss has only now come to light: a run that met one has dealt with it."""
+        """Whether there is a device loss that the executor has not already handled."""
         return self.provider is not None and self.provider.device_loss_count != self.provider.recover()

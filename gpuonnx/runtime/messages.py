@@ -1,4 +1,4 @@
-"""Says which node failed, on what, and why."""
+"""Error messages for a failed node, with its inputs and the cause."""
 
 import keyword
 import re
@@ -31,10 +31,8 @@ def node_details(node: Node, inputs: Sequence[str]) -> list[str]:
     """`inputs` describes each of the node's inputs."""
     listed = [f"{name!r} {text}" for name, text in zip(node.inputs, inputs, strict=False) if name]
     settings = [f"{name}={attribute_text(value)}" for name, value in node.attributes.items()]
-    return [
-        f"Inputs: {', '.join(listed) or 'none'}",
-        *([f"Attributes: {', '.join(settings)}"] if settings else []),
-    ]
+    lines = [f"Inputs: {', '.join(listed) or 'none'}"]
+    return [*lines, f"Attributes: {', '.join(settings)}"] if settings else lines
 
 
 def attribute_text(value: Any) -> str:
@@ -55,7 +53,7 @@ def failure_message(step: NodeRecord) -> str:
         headline, opinion = f"{title} failed on the GPU: {step.failure}", _cpu_opinion(cpu)
     elif step.cause == Cause.BROKEN_REFERENCE:
         headline = f"{title} cannot be computed on the CPU: {cpu}"
-        opinion = "Mend that function, or have it raise gpuonnx.Unsupported for the cases that it does not cover."
+        opinion = "Fix that function, or have it raise gpuonnx.Unsupported for the cases that it does not cover."
     elif step.cause == Cause.LIMIT:
         headline = f"{title} is refused: {cpu}"
         opinion = "Unless the model is meant to ask for that much, it or its inputs are at fault."
@@ -83,7 +81,7 @@ def _remedy(step: NodeRecord) -> str:
 
 
 def _kernel_stub(node: Node) -> str:
-    """Names from the model enter it only as string literals, or as plain identifiers."""
+    """Starter code for a kernel. Names from the model appear only as string literals, or as plain identifiers."""
     inputs = ["x"] if len(node.inputs) == 1 else [f"x{at}" for at in range(len(node.inputs))]
     named = [name for name in node.source if _is_free(name) and name not in ("ctx", "attributes", *inputs)]
     rest = ["**attributes"] * (len(named) < len(node.source))
@@ -108,7 +106,7 @@ def _is_free(name: str) -> bool:
 
 
 def failure_of(error: Exception) -> Failure:
-    """Our own errors are worded for the user. Any other needs its type, and the line of theirs that raised it."""
+    """Our own errors are worded for the user. Any other gets its type, and the user's line that raised it."""
     if isinstance(error, Error):
         return error.failure
     if isinstance(error, MemoryError):

@@ -1,4 +1,4 @@
-"""The order of a run: which node is next, where it is meant to run, and what it is the last to need."""
+"""The execution plan: the order of nodes, their placement, and when each tensor is freed."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gpuonnx.errors import InputError, InvalidNode
 from gpuonnx.graph.graph import Graph
-from gpuonnx.graph.node import Node
+from gpuonnx.graph.node import BaseGraph, Node
 from gpuonnx.graph.op_traits import host_nodes
 from gpuonnx.text import suggestion
 
@@ -16,13 +16,13 @@ from gpuonnx.text import suggestion
 class PlannedNode:
     node: Node
     on_host: bool = False
-    on_cpu: bool = False  # at the user's wish
+    on_cpu: bool = False  # named by the user's on_cpu
     last_uses: tuple[str, ...] = ()
     constant: bool = False  # whether its outputs are worth keeping on the device from run to run
     bodies: Mapping[str, Sequence[PlannedNode]] = field(default_factory=dict)
     pinned: Collection[str] = ()  # all of on_cpu, for the paths of inner nodes
     control_deps: tuple[str, ...] = ()
-    iterations: Iterator[int] | None = None  # counts those of all loops within the outermost node
+    iterations: Iterator[int] | None = None  # a counter shared by all loops within the outermost node
     invalid: InvalidNode | None = None  # why its body cannot be run
 
 
@@ -33,27 +33,26 @@ def plan_nodes(graph: Graph, on_cpu: Iterable[str]) -> list[PlannedNode]:
         if not graph.is_inner(name):
             hint = suggestion(name, known)
             raise InputError(f"on_cpu names {name!r}, which is no node or op type of the model.{hint}")
-    return _tasks(graph, pinned, is_body=False)
+    return _plan(graph, pinned, is_body=False)
 
 
-def _tasks(graph: Graph, pinned: set[str], is_body: bool) -> list[PlannedNode]:
+def _plan(graph: BaseGraph, pinned: set[str], is_body: bool) -> list[PlannedNode]:
     host = host_nodes(graph)
     needed = {"", *graph.outputs}
-    tasks = []
+    plan = []
     for node in reversed(graph.nodes):
         names = dict.fromkeys((*node.reads, *node.outputs))
-        # A body frees only what it made: the rest belongs to the graph around it.
+        # A body frees only what it produced: the rest belongs to the enclosing graph.
         last_uses = tuple(name for name in names if name not in needed and (name in graph.producers or not is_body))
         needed.update(last_uses)
-        tasks.append(
-            PlannedNode(
-                node,
-                on_host=node in host,
-                on_cpu=not pinned.isdisjoint({node.name, node.op_type}),
-                last_uses=last_uses,
-                constant=node in host and not node.reads and not is_body,
-                bodies={key: _tasks(body, pinned, is_body=True) for key, body in node.bodies.items()},
-                pinned=pinned,
-            )
+        planned = PlannedNode(
+            node,
+            on_host=node in host,
+            on_cpu=not pinned.isdisjoint({node.name, node.op_type}),
+            last_uses=last_uses,
+            constant=node in host and not node.reads and not is_body,
+            bodies={key: _plan(body, pinned, is_body=True) for key, body in node.bodies.items()},
+            pinned=pinned,
         )
-    return tasks[::-1]
+        plan.append(planned)
+    return plan[::-1]

@@ -1,4 +1,4 @@
-"""A progress bar that appears only once a run has proved long."""
+"""A progress bar that appears only once a run has taken a while."""
 
 import io
 import sys
@@ -40,7 +40,7 @@ def _cell_line() -> Callable[[str], None] | None:
 
 
 class _Line(io.StringIO):
-    """A terminal's line for tqdm, which ends up empty."""
+    """A fake terminal for tqdm, which passes each update to `show` and is cleared at the end."""
 
     def __init__(self, show: Callable[[str], None]) -> None:
         super().__init__()

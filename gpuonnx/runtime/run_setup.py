@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuonnx.graph.graph import Graph
-from gpuonnx.runtime.capture import Capture, Choice
 from gpuonnx.runtime.environment.snapshot import snapshot
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.plan import PlannedNode
@@ -13,8 +12,8 @@ from gpuonnx.runtime.progress import with_progress
 from gpuonnx.runtime.provider.abilities import Feeds
 from gpuonnx.runtime.provider.base import Provider
 from gpuonnx.runtime.provider.reference import Reference
-from gpuonnx.runtime.record import NodeRecord, RunRecord
-from gpuonnx.runtime.tensor_store.config import SpillConfig
+from gpuonnx.runtime.record import Capture, Choice, NodeRecord, RunRecord
+from gpuonnx.runtime.tensor_store.store import SpillConfig
 
 
 @dataclass(eq=False)
@@ -57,10 +56,10 @@ class RunSetup:
         return snapshot() | {"driver": None} | self.provider.environment()
 
     def unused_arguments(self, record: RunRecord) -> list[str]:
-        """A misspelt kernel or path leaves the built-in to run, and the diff would seem to pass the user's."""
+        """Notes on unused kernels and on_cpu paths. After a typo the built-in runs, and the user's seems to pass."""
         kernels, nodes = self.provider.options.kernels, [step.node for step in record.steps]
         used = {kernels.find(node.domain, node.op_type, node.opset) for node in nodes}
         idle = [kernel for kernel in kernels if kernel not in used]
         notes = [f"No node used the kernel for {k.op_type!r} in domain {k.domain!r} since {k.since}." for k in idle]
         paths = set(filter(self.graph.is_inner, self.on_cpu)) - {node.name for node in nodes}
-        return notes + [f"on_cpu names {name!r}, which the run never met." for name in paths]
+        return notes + [f"on_cpu names {name!r}, which the run never visited." for name in paths]

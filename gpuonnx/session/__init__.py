@@ -10,10 +10,8 @@ from gpuonnx.analysis.diff.driver import DiffDriver, DiffOptions, new_prober
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.errors import InputError, SpillError
 from gpuonnx.graph.inputs.generate import generate_feeds
-from gpuonnx.graph.inputs.samples import are_samples, named_samples
-from gpuonnx.graph.inputs.validate import checked_feeds
-from gpuonnx.graph.io.background import loading
-from gpuonnx.graph.io.load import ModelSource
+from gpuonnx.graph.inputs.validate import are_samples, checked_feeds, named_samples
+from gpuonnx.graph.io.load import ModelSource, loading
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.registry import find_provider, library_paths, open_provider, open_reference, require_accepted
 from gpuonnx.results.diff import Diff
@@ -23,7 +21,6 @@ from gpuonnx.results.multi_sample import SampledDiff
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
-from gpuonnx.runtime.capture import Choice
 from gpuonnx.runtime.lock import SessionLock
 from gpuonnx.runtime.patch import Patch, check_patch
 from gpuonnx.runtime.plan import plan_nodes
@@ -31,9 +28,9 @@ from gpuonnx.runtime.profiling.data import Measurement
 from gpuonnx.runtime.provider.abilities import Feeds
 from gpuonnx.runtime.provider.base import ProviderOptions
 from gpuonnx.runtime.provider.kernel import Kernel, KernelRegistry
-from gpuonnx.runtime.record import RunRecord, require_visited
+from gpuonnx.runtime.record import Choice, RunRecord, require_visited
 from gpuonnx.runtime.run_setup import RunSetup
-from gpuonnx.runtime.tensor_store.config import SpillConfig
+from gpuonnx.runtime.tensor_store.store import SpillConfig
 from gpuonnx.session.branch_samples import add_branch_samples
 from gpuonnx.session.plain_runs import PlainRuns
 from gpuonnx.text import count, suggestion

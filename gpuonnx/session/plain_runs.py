@@ -8,13 +8,12 @@ from gpuonnx.errors import DeviceLost, NodeError, ProviderError, SpillError
 from gpuonnx.graph.values import Value
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.trace import Trace
-from gpuonnx.runtime.capture import Choice
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.messages import node_error
 from gpuonnx.runtime.profiling.data import Measurement
 from gpuonnx.runtime.profiling.profiler import Profiler
 from gpuonnx.runtime.provider.abilities import Feeds, Profiles, Replays, RunsWholeModels
-from gpuonnx.runtime.record import NodeRecord, RunRecord, require_visited
+from gpuonnx.runtime.record import Choice, NodeRecord, RunRecord, require_visited
 from gpuonnx.runtime.run_setup import RunSetup
 from gpuonnx.text import count
 

@@ -1,4 +1,4 @@
-"""A file that is no good model gets one line that names the cause."""
+"""A file that is not a valid model gets one line that names the cause."""
 
 import gzip
 import pickle
@@ -21,12 +21,13 @@ PAGE = b"\r\n<!DOCTYPE html><html><head><title>404</title></head><body>Not found
 
 
 @pytest.fixture
-def refusal(capfd):
+def refusal(capfd, caplog):
     def of(path):
         capfd.readouterr()
         assert main(["diff", str(path)]) == 2
         printed = capfd.readouterr()
         (line,) = (printed.out + printed.err).splitlines()
+        assert not caplog.records  # outside pytest, these go to stderr
         return line
 
     return of

@@ -97,7 +97,7 @@ def test_a_loop_that_ends_by_its_condition_is_not_taken_for_endless(condition):
 
 
 def test_nested_loops_share_the_limit(monkeypatch):
-    monkeypatch.setattr("gpuonnx.runtime.control_flow.operators.MAX_ITERATIONS", 12)
+    monkeypatch.setattr("gpuonnx.runtime.control_flow.unroll.MAX_ITERATIONS", 12)
     inner = "next = Loop<body = inner (int64 j, bool d, float u) => (bool d, float w) { w = Neg(u) }>(n, , v)"
     session = gpuonnx.Session(loop("more = Identity(c)", "n", inner))
     assert session.run(None, {"x": 1, "n": 3}) == [-1]

@@ -8,10 +8,12 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 
 import gpuonnx
 from gpuonnx.demo.lab import write_notebook
+from gpuonnx.graph.io.load import load_graph
+from gpuonnx.graph.io.save import editable, write_model
 from tests.support.graphs import ints, model_of, op, rand
 from tests.support.odd_models import EXPECTED, FEEDS, WEIGHTS, clean, link, parsed, repointed, saved_apart
 
@@ -247,3 +249,16 @@ def test_later_edits_of_the_callers_proto_do_not_reach_the_session():
     session = gpuonnx.Session(model)
     model.graph.initializer[0].raw_data = bytes(48)
     assert_like_clean(None, lambda _: session)
+
+
+def test_an_old_function_with_an_omitted_output_is_written_without_a_warning(tmp_path, caplog):
+    model = parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 18, "local": 1]>
+        main (float[2, 3] x, float[3] scale) => (float[2, 3] y) { y = local.Norm(x, scale) }
+        <domain: "local", opset_import: ["": 18]>
+        Norm (x, scale) => (y) { normal, "", inverse = LayerNormalization(x, scale)  y = Add(normal, inverse) }
+    """)
+    written = onnx.load(write_model(editable(load_graph(model)), tmp_path / "copy.onnx"))
+    onnx.checker.check_model(written)
+    assert (written.ir_version, written.functions[0].node[0].output) == (8, ["normal", "", "inverse"])
+    assert not caplog.records

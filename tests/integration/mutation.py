@@ -18,7 +18,7 @@ from onnx import AttributeProto, numpy_helper
 import gpuonnx
 from gpuonnx import demo
 from gpuonnx.graph import limits
-from gpuonnx.runtime.control_flow import operators as control
+from gpuonnx.runtime.control_flow import unroll as control
 from tests.support.odd_models import parsed
 
 SECONDS_FOR_ONE = 120

@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 import gpuonnx
 from gpuonnx import demo
-from gpuonnx.runtime.environment.differences import differences
+from gpuonnx.runtime.environment.snapshot import differences
 from tests.runtime import test_control_flow as flow
 from tests.support.cases import CASES
 from tests.support.graphs import model_of, one_node, op, rand

@@ -102,13 +102,13 @@ def test_bodies_run_on_the_gpu_and_a_fault_there_is_named(each_reference, text, 
     assert list(session.trace(feeds, until=inner))[-1] == list(session.trace(feeds, until=tensor))[-1] == tensor
 
 
-def test_a_loop_that_never_turns():
+def test_a_loop_that_never_iterates():
     y, sums = session_of(LOOP).run(None, loop_feeds(0))
     np.testing.assert_array_equal(y, np.abs(X))
     assert (sums.shape, sums.dtype) == ((0,), np.float32)
 
 
-def test_the_pure_run_takes_its_own_branch_when_a_culprit_flips_the_condition():
+def test_the_reference_run_takes_its_own_branch_when_a_culprit_flips_the_condition():
     diff = session_of(BRANCHES).diff(branch_feeds(-9), patch={"cond": np.logical_not})
     assert blamed(diff) == [("test", "mismatch")]
     np.testing.assert_array_equal(diff.trace["picked"], -X)
@@ -137,7 +137,7 @@ def test_a_kernel_for_a_function_is_judged_against_its_body():
 
 
 def test_an_endless_loop_is_an_error(monkeypatch):
-    monkeypatch.setattr("gpuonnx.runtime.control_flow.operators.MAX_OPEN_ITERATIONS", 5)
+    monkeypatch.setattr("gpuonnx.runtime.control_flow.unroll.MAX_OPEN_ITERATIONS", 5)
     diff = session_of(LOOP).diff(loop_feeds(2**62, limit=np.inf))
     assert blamed(diff) == [("loop", "error")]
     assert "still running after 5 iterations" in diff.culprits[0].message
@@ -180,5 +180,7 @@ def test_one_failed_result_of_a_function_does_not_hold_back_another():
     assert found == {"call/neg": "ok", "call/soft": "error", "call": "unchecked", "after": "ok"}
 
 
-def test_an_on_cpu_path_that_the_run_never_meets_is_pointed_out():
-    assert "'loop/grow', which the run never met" in repr(session_of(LOOP, on_cpu=["loop/grow"]).diff(loop_feeds(1)))
+def test_an_on_cpu_path_that_the_run_never_visits_is_pointed_out():
+    assert "'loop/grow', which the run never visited" in repr(
+        session_of(LOOP, on_cpu=["loop/grow"]).diff(loop_feeds(1))
+    )

@@ -30,7 +30,7 @@ def assert_usable(session):
     np.testing.assert_allclose(session.run(None, FEEDS)[0], EXPECTED, atol=1e-6)
 
 
-def test_one_loss_blames_no_node_and_is_told():
+def test_one_loss_blames_no_node_and_is_reported():
     diff = session_that_loses(1).diff(FEEDS)
     assert (diff.ok, diff.coverage) == (True, 1)
     assert "device was lost at the Add node 'Add_a'" in repr(diff)

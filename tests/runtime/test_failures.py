@@ -123,7 +123,7 @@ def copies_onto_itself(ctx, x):
         (relu_from(COPY.replace("size(1)", "size(4096)")), "4096"),
     ],
 )
-def test_a_kernels_mistake_is_told_in_its_own_terms(function, cause):
+def test_a_kernels_mistake_is_reported_in_its_own_terms(function, cause):
     diff = diff_with_relu(function)
     assert blamed(diff) == [("Relu_middle", "error")]
     assert cause in diff.culprits[0].message

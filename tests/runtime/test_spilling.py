@@ -97,7 +97,7 @@ def test_a_killed_process_leaves_no_file(tmp_path):
 
 
 def test_any_value_comes_back_as_it_went_in(monkeypatch):
-    monkeypatch.setattr(spill_file, "_STRETCH", 1 << 16)
+    monkeypatch.setattr(spill_file, "_MAP_WINDOW", 1 << 16)
     values = {
         "transposed": rand(0, 300, 70).T,
         "odd": np.arange(5001, dtype=np.uint8),

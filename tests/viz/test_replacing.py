@@ -117,6 +117,6 @@ def test_a_typo_in_an_inner_name_costs_no_step():
             attempt(typo)
     assert stepper.node is None
     for _ in range(2):
-        with pytest.raises(gpuonnx.InputError, match="met no node"):
+        with pytest.raises(gpuonnx.InputError, match="visited no node"):
             stepper.run("Loop_y/iteration 9/Add_doubled")
         assert (stepper.node, stepper.done) == ("Loop_y", False)

@@ -121,5 +121,5 @@ def test_it_stops_inside_a_loop():
     stepper["Loop_y/iteration 2/doubled"] = 50
     diff = stepper.finish()
     assert (diff.trace["y"], diff.ok) == (100, True)
-    with pytest.raises(gpuonnx.InputError, match="met no node"):
+    with pytest.raises(gpuonnx.InputError, match="visited no node"):
         session.step(feeds).run("Loop_y/iteration 9/Add_doubled")

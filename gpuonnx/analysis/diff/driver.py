@@ -17,12 +17,11 @@ from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.analysis.numerics.precision.probing import Prober, is_weight
 from gpuonnx.analysis.outputs.check import OutputCheck
 from gpuonnx.graph.values import Value, same
-from gpuonnx.runtime.capture import Choice
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.patch import Patch, apply_patch
 from gpuonnx.runtime.provider.abilities import Feeds, OffersSecondOpinion, RunsWholeModels
 from gpuonnx.runtime.provider.base import compute_on
-from gpuonnx.runtime.record import NodeRecord, RunRecord
+from gpuonnx.runtime.record import Choice, NodeRecord, RunRecord
 from gpuonnx.runtime.run_setup import RunSetup
 
 

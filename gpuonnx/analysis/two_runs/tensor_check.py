@@ -17,7 +17,7 @@ from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_float, is_half
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import NodeRecord, RunRecord
-from gpuonnx.runtime.tensor_store.config import SpillConfig
+from gpuonnx.runtime.tensor_store.store import SpillConfig
 from gpuonnx.text import count, listing, shape_text
 
 # How far from the exact result a run may be that computed float16 nodes in a wider type.

@@ -14,8 +14,8 @@ from gpuonnx.analysis.numerics.metrics import is_numeric, mask_values, widened
 from gpuonnx.errors import InputError
 from gpuonnx.fixes.repro.case import ReproCase
 from gpuonnx.graph.graph import Graph
-from gpuonnx.graph.node import Node, array_of
-from gpuonnx.graph.values import Array, same
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import Array, array_of, same
 
 _DRAWS = 4
 _LONGEST_PLAIN_ATTRIBUTE = 16

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from onnx import helper
 
 from gpuonnx.analysis.diff.verdict import NodeVerdict
@@ -15,12 +14,12 @@ from gpuonnx.analysis.fusion.bisect import owned_steps
 from gpuonnx.errors import InputError
 from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.graph.extract import sub_model
-from gpuonnx.graph.graph import Declared, Graph
-from gpuonnx.graph.io.save import editable
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.io.save import editable, serialize
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import host_nodes, parameter_positions
 from gpuonnx.graph.schema import oldest_equal_opset
-from gpuonnx.graph.values import Value, type_key, type_proto
+from gpuonnx.graph.values import Declared, Value, type_key, type_proto
 from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
@@ -59,7 +58,7 @@ class ReproCase:
         if any(_bytes(value) > _MAX_BYTES for value in [list(held.values()), *self.given.values(), *results.values()]):
             raise InputError("The culprit's tensors are too large for ONNX's test-data layout, whose files hold 2 GB.")
         if self.whole:
-            return ir.serde.serialize_model(editable(self.whole))
+            return serialize(editable(self.whole))
         model = sub_model(self.nodes, self.given, self.constants, self.outputs, self.declared, self.opsets)
         for output in model.graph.output:
             if (value := results.get(output.name)) is not None and not output.type.tensor_type.HasField("shape"):

@@ -12,9 +12,8 @@ from gpuonnx.errors import Cause, Failure
 from gpuonnx.fixes.float16.convert import Converter
 from gpuonnx.fixes.rerun import Rerunner, RunResult
 from gpuonnx.fixes.scripts import kernel_imports, render, run_script
-from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.save import editable, graph_of, write_model
-from gpuonnx.graph.node import Node
+from gpuonnx.graph.node import BaseGraph, Node
 from gpuonnx.graph.values import Value
 from gpuonnx.runtime.record import RunRecord
 
@@ -78,7 +77,7 @@ class PatchedModel:
         return [RunResult(dict(zip(self._record.graph.outputs, outputs, strict=True))) for outputs in results]
 
 
-def _counterparts(graph: Graph, copy: ir.Graph, model: ir.Model) -> Iterator[tuple[Node, ir.Node]]:
+def _counterparts(graph: BaseGraph, copy: ir.Graph, model: ir.Model) -> Iterator[tuple[Node, ir.Node]]:
     """Each node, within bodies too, paired with its copy in the editable model."""
     for node, copied in zip(graph.nodes, copy, strict=True):
         yield node, copied

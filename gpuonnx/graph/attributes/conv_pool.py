@@ -25,17 +25,14 @@ class Windows:
 def sliding_windows(
     sizes: Sequence[int],
     kernel_shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     may_exceed: bool = False,
+    **geometry: Any,
 ) -> list[Windows]:
-    found = []
-    for axis, (size, taps, stride, dilation, before, after) in enumerate(
-        _per_axis(sizes, kernel_shape, strides, dilations, pads, auto_pad)
-    ):
+    """The windows along each spatial axis. `geometry` may hold strides, dilations and pads."""
+    found, axes = [], _per_axis(sizes, kernel_shape, auto_pad, **geometry)
+    for axis, (size, taps, stride, dilation, before, after) in enumerate(axes):
         reach = (taps - 1) * dilation + 1
         if auto_pad.startswith("SAME"):
             count = -(-size // stride)
@@ -62,21 +59,17 @@ def pooling_windows(sizes: Sequence[int], kernel_shape: Sequence[int], **geometr
 def transposed_windows(
     counts: Sequence[int],
     kernel_shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
     output_padding: Sequence[int] | None = None,
     output_shape: Sequence[int] | None = None,
+    **geometry: Any,
 ) -> list[Windows]:
     """The windows of ConvTranspose: one for each input position, sliding over the output."""
     extra = _values("output_padding", output_padding, len(counts), default=0)
     if output_shape:
         output_shape = _values("output_shape", output_shape[-len(counts) :], len(counts), default=1)
-    found = []
-    for axis, (count, taps, stride, dilation, before, after) in enumerate(
-        _per_axis(counts, kernel_shape, strides, dilations, pads, auto_pad)
-    ):
+    found, axes = [], _per_axis(counts, kernel_shape, auto_pad, **geometry)
+    for axis, (count, taps, stride, dilation, before, after) in enumerate(axes):
         full = (count - 1) * stride + (taps - 1) * dilation + 1 + extra[axis]
         size = full - before - after
         if output_shape or auto_pad.startswith("SAME"):
@@ -91,10 +84,10 @@ def transposed_windows(
 def _per_axis(
     sizes: Sequence[int],
     kernel_shape: Sequence[int],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
     auto_pad: str,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
 ) -> list[tuple[int, ...]]:
     if auto_pad not in (*_AUTO_PADS, ""):
         raise InvalidNode(f"auto_pad is {auto_pad!r}, but must be one of {', '.join(_AUTO_PADS)}")

@@ -11,6 +11,8 @@ import numpy as np
 from gpuonnx.errors import InvalidNode
 from gpuonnx.graph.values import Array, DType
 
+Scale = float | Fraction  # a fraction is exact; a float was rounded to float32
+
 _CHOICES = {
     "mode": "nearest linear cubic",
     "nearest_mode": "round_prefer_floor round_prefer_ceil floor ceil",
@@ -25,7 +27,7 @@ class ResizedAxis:
     axis: int
     size: int
     count: int  # output positions
-    scale: float | Fraction  # a fraction is exact; a float was rounded to float32
+    scale: Scale
     roi: tuple[float, float]
 
 
@@ -52,9 +54,13 @@ class Method:
 
     def width(self, along: ResizedAxis) -> int:
         """The taps of each output position."""
-        return 1 if self.mode == "nearest" else 2 * math.ceil((2 if self.mode == "cubic" else 1) / self._squeeze(along))
+        return (
+            1
+            if self.mode == "nearest"
+            else 2 * math.ceil((2 if self.mode == "cubic" else 1) / self._filter_scale(along))
+        )
 
-    def _squeeze(self, along: ResizedAxis) -> float:
+    def _filter_scale(self, along: ResizedAxis) -> float:
         return min(float(along.scale), 1) if self.antialias and along.count else 1
 
     def taps(self, along: ResizedAxis) -> tuple[Array, Array, Array]:
@@ -68,7 +74,7 @@ class Method:
             return rounded.get(rule, np.floor(at + 0.5)).clip(0, last).astype(np.int64), np.ones(at.shape), outside
         width = self.width(along)
         sources = np.floor(at).astype(np.int64) + np.arange(width) - (width // 2 - 1)
-        gaps = np.abs(sources - at) * self._squeeze(along)
+        gaps = np.abs(sources - at) * self._filter_scale(along)
         weights = cubic_weights(gaps, self.cubic_coeff_a) if self.mode == "cubic" else np.maximum(1 - gaps, 0)
         if self.exclude_outside:
             weights[(sources < 0) | (sources > last)] = 0
@@ -91,7 +97,7 @@ class Method:
         else:
             at = (out + 0.5) / scale - (0 if mode == "tf_half_pixel_for_nn" else 0.5)
             at += (along.size - along.count / scale) / 2 if mode == "half_pixel_symmetric" else 0
-        # A tie stays a tie although the scale was rounded: 7 / 0.7 is 10, and no more.
+        # Snap to halves, so that the scale's rounding cannot break a tie: 7 / 0.7 must be exactly 10.
         is_exact = mode == "align_corners" or (isinstance(along.scale, Fraction) and not self.crops)
         slack = np.minimum((np.abs(at) + 1) * 2.0 ** (-48 if is_exact else -24), 2.0**-10)
         halves = np.round(at * 2) / 2
@@ -139,7 +145,7 @@ def _checked_axes(axes: Sequence[int] | None, rank: int) -> list[int]:
     return checked
 
 
-def _from_scales(lengths: Sequence[int], scales: Sequence[float]) -> tuple[list[int], Sequence[float | Fraction]]:
+def _from_scales(lengths: Sequence[int], scales: Sequence[float]) -> tuple[list[int], Sequence[Scale]]:
     if len(scales) != len(lengths) or not all(0 < scale < 2**31 for scale in scales):
         raise InvalidNode(f"scales is {scales}, but must hold {len(lengths)} positive values, or sizes must be given")
     # The product is rounded to the scale's own type, in which 10 * 0.7 is 7 and not 6.9999999.
@@ -149,9 +155,7 @@ def _from_scales(lengths: Sequence[int], scales: Sequence[float]) -> tuple[list[
     return counts, scales
 
 
-def _from_sizes(
-    lengths: Sequence[int], sizes: Sequence[int], method: Method
-) -> tuple[list[int], Sequence[float | Fraction]]:
+def _from_sizes(lengths: Sequence[int], sizes: Sequence[int], method: Method) -> tuple[list[int], Sequence[Scale]]:
     if len(sizes) != len(lengths) or any(size < 0 or (size and not n) for n, size in zip(lengths, sizes, strict=True)):
         raise InvalidNode(
             f"sizes is {sizes}, but must hold {len(lengths)} sizes of at least 0, and 0 for an empty axis"

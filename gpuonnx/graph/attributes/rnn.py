@@ -7,7 +7,7 @@ from gpuonnx.errors import InvalidNode, Unsupported
 
 _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _DEFAULT_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
-# The defaults of each one's alpha and beta. Affine and ScaledTanh are no operators, and so have none.
+# The defaults of each one's alpha and beta. Affine and ScaledTanh are not ONNX operators, so they have none.
 _COEFFICIENTS: dict[str, tuple[float | None, ...]] = {
     **dict.fromkeys(["Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"], ()),
     "Affine": (None, None),

@@ -1,4 +1,4 @@
-"""Seeded inputs that suit a model, read from how it declares and uses them."""
+"""Generates seeded random inputs, based on how the model declares and uses them."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,20 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from gpuonnx.errors import InputError
-from gpuonnx.graph.graph import Declared, Graph
-from gpuonnx.graph.inputs.indices import (
-    KnownShapes,
-    added_constant,
-    covering_indices,
-    covering_lengths,
-    index_limits,
-    length_limit,
-    stored_source,
-)
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.inputs import indices
+from gpuonnx.graph.inputs.indices import KnownShapes, Use
 from gpuonnx.graph.inputs.validate import require_shape
 from gpuonnx.graph.limits import excess
-from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array
+from gpuonnx.graph.node import BaseGraph, Node
+from gpuonnx.graph.values import Array, Declared
 from gpuonnx.text import listing, suggestion
 
 _LENGTH = 16
@@ -60,32 +53,40 @@ def generate_feeds(
 def _choose_shapes(
     graph: Graph, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, tuple[int, ...]]:
+    """Each input's shape. A size comes from the caller, else from a weight that it must match, else from a default."""
     inputs = {declared.name: declared for declared in graph.required_inputs}
-    names = dict.fromkeys(size for declared in inputs.values() for size in declared.shape or ())
-    _require_known("named dimension", dims, [name for name in names if isinstance(name, str)])
+    _check_overrides(inputs, dims, shapes)
+    sizes = dict(dims)
+    for name, shape in shapes.items():
+        require_shape(inputs[name], tuple(shape))
+        sizes |= {dim: shape[axis] for axis, dim in _named_axes(inputs[name])}
+    for declared in inputs.values():
+        for axis, dim in _named_axes(declared):
+            if size := _size_from_weights(graph, declared, axis):
+                sizes.setdefault(dim, size)
+
+    chosen = {name: tuple(shape) for name, shape in shapes.items()}
+    for name, declared in inputs.items():
+        if declared.dtype is None:
+            raise InputError(f"The input {name!r} is not a plain tensor, so it cannot be generated. Pass feeds.")
+        if name not in chosen:
+            chosen[name] = _resolve_shape(graph, declared, sizes)
+    return chosen
+
+
+def _named_axes(declared: Declared) -> list[tuple[int, str]]:
+    return [(axis, dim) for axis, dim in enumerate(declared.shape or ()) if isinstance(dim, str)]
+
+
+def _check_overrides(
+    inputs: Mapping[str, Declared], dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
+) -> None:
+    dim_names = dict.fromkeys(dim for declared in inputs.values() for _, dim in _named_axes(declared))
+    _require_known("named dimension", dims, list(dim_names))
     _require_known("input", shapes, list(inputs))
     for name, given in [*((name, [size]) for name, size in dims.items()), *shapes.items()]:
         if not isinstance(given, Sequence) or not all(isinstance(n, int | np.integer) and n >= 0 for n in given):
             raise InputError(f"The sizes given for {name!r} must be whole numbers of at least 0, not {given!r}.")
-
-    sizes = dict(dims)
-    for name, given in shapes.items():
-        require_shape(inputs[name], tuple(given))
-        sizes |= {dim: n for dim, n in zip(inputs[name].shape or (), given, strict=False) if isinstance(dim, str)}
-    for declared in inputs.values():  # what a weight demands comes before any default
-        for axis, dim in enumerate(declared.shape or ()):
-            if isinstance(dim, str) and (demanded := _demanded_size(graph, declared, axis)):
-                sizes.setdefault(dim, demanded)
-
-    chosen = {name: tuple(given) for name, given in shapes.items()}
-    for name, declared in inputs.items():
-        if declared.dtype is None or (declared.shape is None and name not in chosen):
-            lacking = "is not a plain tensor" if declared.dtype is None else "declares no shape"
-            remedy = "feeds" if declared.dtype is None else "feeds, or its shape"
-            raise InputError(f"The input {name!r} {lacking}, so it cannot be generated. Pass {remedy}.")
-        if name not in chosen:
-            chosen[name] = tuple(_size(graph, declared, axis, sizes) for axis in range(len(declared.shape or ())))
-    return chosen
 
 
 def _require_known(kind: str, given: Mapping[str, object], known: Sequence[str]) -> None:
@@ -94,16 +95,19 @@ def _require_known(kind: str, given: Mapping[str, object], known: Sequence[str])
             raise InputError(f"The model has no {kind} {name!r}.{suggestion(name, known)} It has {listing(known)}.")
 
 
-def _size(graph: Graph, declared: Declared, axis: int, sizes: dict[str, int]) -> int:
-    shape = declared.shape or ()
-    dim = shape[axis]
-    if isinstance(dim, int):
-        return dim
-    if dim is None:
-        return _demanded_size(graph, declared, axis) or _default_size("", axis, len(shape))
-    if dim not in sizes:
-        sizes[dim] = _evaluated(dim, sizes) or _default_size(dim, axis, len(shape))
-    return sizes[dim]
+def _resolve_shape(graph: Graph, declared: Declared, sizes: dict[str, int]) -> tuple[int, ...]:
+    """Fill in the open dimensions. Named ones are added to `sizes`, so that all inputs agree on them."""
+    if declared.shape is None:
+        problem = f"The input {declared.name!r} declares no shape"
+        raise InputError(f"{problem}, so it cannot be generated. Pass feeds, or its shape.")
+    shape, rank = [], len(declared.shape)
+    for axis, dim in enumerate(declared.shape):
+        if dim is None:
+            dim = _size_from_weights(graph, declared, axis) or _default_size("", axis, rank)
+        elif isinstance(dim, str) and dim not in sizes:
+            sizes[dim] = _evaluated(dim, sizes) or _default_size(dim, axis, rank)
+        shape.append(sizes[dim] if isinstance(dim, str) else dim)
+    return tuple(shape)
 
 
 def _default_size(name: str, axis: int, rank: int) -> int:
@@ -119,7 +123,7 @@ def _default_size(name: str, axis: int, rank: int) -> int:
 
 def _evaluated(expression: str, sizes: dict[str, int]) -> int | None:
     """The size of a dimension such as "past_length + length"."""
-    if not re.search(r"[+*/-]", expression) or "**" in expression:  # a power can take for ever
+    if not re.search(r"[+*/-]", expression) or "**" in expression:  # a huge power would hang
         return None
     dim = ir.SymbolicDim(expression)
     try:
@@ -131,41 +135,36 @@ def _evaluated(expression: str, sizes: dict[str, int]) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
 
 
-def _uses(graph: Graph, name: str, through: frozenset[str]) -> Iterator[tuple[Node, int]]:
+def _uses(graph: BaseGraph, name: str, through: frozenset[str]) -> Iterator[Use]:
     """Each node and input position that the tensor reaches, also by way of the `through` operators."""
     pending, seen = [name], {name}
     while pending:
         name = pending.pop()
         for node in graph.consumers.get(name, ()):
             for body in node.bodies.values():
-                for label in _labels_within(node, body, name):
-                    yield from (
-                        (replace(inner, inputs=_outer_names(node, body, inner)), at)
-                        for inner, at in _uses(body, label, through)
-                    )
+                yield from _uses_in_body(node, body, name, through)
             yield from ((node, at) for at, read in enumerate(node.inputs) if read == name)
             if node.operator in through and (node.inputs[0] == name or node.operator == "Concat"):
                 pending += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
 
 
-def _labels_within(node: Node, body: Graph, name: str) -> list[str]:
-    """What a body calls a tensor of the graph around it."""
-    return [label for label, outer in _outer_tensors(node, body).items() if outer == name]
+def _uses_in_body(node: Node, body: BaseGraph, name: str, through: frozenset[str]) -> Iterator[Use]:
+    """The body's uses of an outer tensor, with each node's inputs renamed to those of the enclosing graph."""
+    arguments = zip((declared.name for declared in body.inputs), node.inputs if node.function else (), strict=False)
+    outer = {**dict(zip(node.capture_labels, node.captures, strict=True)), **dict(arguments), **body.hoisted}
+    for label in (label for label in outer if outer[label] == name):
+        for inner, at in _uses(body, label, through):
+            yield (
+                replace(
+                    inner, inputs=tuple(outer.get(indices.stored_source(body, read), read) for read in inner.inputs)
+                ),
+                at,
+            )
 
 
-def _outer_tensors(node: Node, body: Graph) -> dict[str, str]:
-    passed = zip((declared.name for declared in body.inputs), node.inputs if node.function else (), strict=False)
-    return {**dict(zip(node.capture_labels, node.captures, strict=True)), **dict(passed), **body.hoisted}
-
-
-def _outer_names(node: Node, body: Graph, inner: Node) -> tuple[str, ...]:
-    """An inner node's inputs as the graph around it knows them. A converted weight stands for its source."""
-    outer = _outer_tensors(node, body)
-    return tuple(outer.get(stored_source(body, name), name) for name in inner.inputs)
-
-
-def _demanded_size(graph: Graph, declared: Declared, axis: int) -> int | None:
+def _size_from_weights(graph: Graph, declared: Declared, axis: int) -> int | None:
+    """The size that a weight forces on this axis, as a Conv's does on the channels."""
     rank = len(declared.shape or ())
     for node, at in _uses(graph, declared.name, _KEEP_SHAPE):
         weight = graph.constant_shape(node.inputs[1]) if at == 0 and len(node.inputs) > 1 else None
@@ -195,21 +194,27 @@ def _values(graph: Graph, declared: Declared, known: KnownShapes, random: np.ran
         if is_setting or any(at == 0 and node.operator in _NEED_POSITIVE for node, at in uses):
             return random.uniform(0.5, 1.5, shape)
         return random.standard_normal(shape)
+    return _integers(declared, uses, known, random)
 
+
+def _integers(declared: Declared, uses: list[Use], known: KnownShapes, random: np.random.Generator) -> Array:
+    """Positions, indices or lengths where the input is used as such, and otherwise harmless numbers."""
+    assert declared.dtype is not None
+    graph, shape, bounds = known.graph, known.inputs[declared.name], np.iinfo(declared.dtype)
     shifted = [
         (shift, list(_uses(graph, node.outputs[0], _KEEP_VALUES)))
         for node, at in uses
-        if (shift := added_constant(node, at, graph))
+        if (shift := indices.added_constant(node, at, graph))
     ]
-    limits = index_limits([(0, uses), *shifted], shape, known)
-    if "position" in name and shape:
+    limits = indices.index_limits([(0, uses), *shifted], shape, known)
+    if "position" in declared.name.lower() and shape:
         return np.broadcast_to(np.arange(shape[-1]) % (min(limits, default=0) or shape[-1] or 1), shape)
     if limits:
-        return covering_indices(np.minimum(limits, np.iinfo(declared.dtype).max), shape, random)
-    if (length := length_limit(declared, uses, known)) is not None:
-        return covering_lengths(min(length, np.iinfo(declared.dtype).max), shape, random)
+        return indices.covering_indices(np.minimum(limits, bounds.max), shape, random)
+    if (length := indices.length_limit(declared, uses, known)) is not None:
+        return indices.covering_lengths(min(length, bounds.max), shape, random)
     if declared.dtype.itemsize == 1:
-        return random.integers(np.iinfo(declared.dtype).min, np.iinfo(declared.dtype).max, shape, endpoint=True)
+        return random.integers(bounds.min, bounds.max, shape, endpoint=True)
     return random.integers(1, 4, shape)  # safe as a divisor, a count or a size
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 
 from gpuonnx.graph.extract import sub_model
-from gpuonnx.graph.graph import Declared, Graph
-from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.node import BaseGraph, Node
+from gpuonnx.graph.values import Array, Declared
 
 Use = tuple[Node, int]  # a node, and the position at which it reads a tensor
 Shape = tuple[int | None, ...]
@@ -38,7 +38,7 @@ class KnownShapes:
 
     @cached_property
     def _inferred(self) -> dict[str, Shape]:
-        """By ONNX's shape inference, on a copy of the model whose large weights are inputs."""
+        """Run ONNX's shape inference on a copy of the model whose large weights are inputs."""
         graph = self.graph
         dtypes = {declared.name: declared.dtype for declared in graph.required_inputs}
         given = {name: np.broadcast_to(np.zeros((), dtypes[name]), shape) for name, shape in self.inputs.items()}
@@ -52,7 +52,7 @@ class KnownShapes:
         return shapes
 
 
-def stored_source(graph: Graph, name: str) -> str:
+def stored_source(graph: BaseGraph, name: str) -> str:
     """The stored weight behind a table that is converted as the model runs."""
     while (node := graph.producers.get(name)) and node.op_type in ("Cast", "DequantizeLinear", "Identity"):
         name = node.inputs[0]
@@ -60,7 +60,7 @@ def stored_source(graph: Graph, name: str) -> str:
 
 
 def added_constant(node: Node, at: int, graph: Graph) -> int:
-    """The positive whole number that the node adds to its input, as models do to skip a padding row; else 0."""
+    """The positive integer that the node adds to its input, as models do to skip a padding row; else 0."""
     other = node.inputs[1 - at] if node.operator == "Add" else ""
     if graph.constant_shape(other) not in ((), (1,)):
         return 0
@@ -73,7 +73,7 @@ def added_constant(node: Node, at: int, graph: Graph) -> int:
 def index_limits(
     shifted_uses: Sequence[tuple[int, Sequence[Use]]], shape: tuple[int, ...], known: KnownShapes
 ) -> list[int]:
-    """The size of the smallest axis that the tensor indexes, or one for each column. Empty if it is no index.
+    """The size of the smallest axis that the tensor indexes, or one for each column. Empty if it is not an index.
 
     Each group of uses comes with the constant that is added to the tensor on its way there.
     """
@@ -110,7 +110,7 @@ def _size(shape: Shape | None, axis: int) -> int:
 
 
 def covering_indices(limits: Array, shape: tuple[int, ...], random: np.random.Generator) -> Array:
-    """Spread over the table, and with its last and first rows among them."""
+    """Random indices below the limits, including the table's first and last rows."""
     indices = np.asarray(random.integers(0, limits if len(limits) > 1 else limits[0], shape))
     if len(rows := indices.reshape(-1, len(limits))) > 1:
         last, first = random.choice(len(rows), 2, replace=False)
@@ -143,7 +143,7 @@ def length_limit(declared: Declared, uses: Sequence[Use], known: KnownShapes) ->
 
 
 def covering_lengths(length: int, shape: tuple[int, ...], random: np.random.Generator) -> Array:
-    """The first is the whole axis, and the others leave some padding."""
+    """Random lengths. The first spans the whole axis, and the others may leave padding."""
     lengths = np.asarray(random.integers(min(length, 1), length, shape, endpoint=True))
     lengths.flat[:1] = length
     return lengths

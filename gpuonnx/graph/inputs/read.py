@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
-from gpuonnx.graph.io.file_magic import HEAD, SAFETENSORS, foreign_kind
+from gpuonnx.graph.io.file_formats import HEAD, SAFETENSORS, foreign_kind
 from gpuonnx.graph.io.normalize import stored_array
 from gpuonnx.graph.limits import excess
 from gpuonnx.graph.values import Value
@@ -38,7 +38,7 @@ def read_feeds(path: Path, graph: Graph | None = None) -> Any:
         return _folder(path, graph) if path.is_dir() else _file(path, graph)
     except OSError as error:
         raise InputError(f"Cannot read inputs from {path}: {error.strerror or error}.") from error
-    except Exception as error:  # zipfile, zlib and numpy meet a damaged file with a dozen kinds
+    except Exception as error:  # zipfile, zlib and numpy raise many exception types for a damaged file
         raise InputError(f"Cannot read inputs from {path}: {str(error).rstrip('.') or 'it is damaged'}.") from error
 
 
@@ -117,7 +117,7 @@ def _folder(folder: Path, graph: Graph | None) -> Any:
 
 
 def _protos(paths: list[Path], graph: Graph | None) -> dict[str, Value]:
-    """Only the model tells whether a file holds a tensor, a sequence or an optional."""
+    """Read .pb files. Only the model says whether a file holds a tensor, a sequence or an optional."""
     inputs = graph.model.graph.inputs if graph and graph.model else []
     types = [type(value.type) for value in inputs if value.const_value is None]
     kinds: dict[type, Any] = {ir.SequenceType: onnx.SequenceProto, ir.OptionalType: onnx.OptionalProto}
@@ -139,7 +139,7 @@ def _value(proto: Any) -> Value:
 
 
 def _matched(names: list[str], values: list[Value], graph: Graph | None) -> dict[str, Value]:
-    """By their own names if the model knows any of them, and else in the order of its inputs."""
+    """Match values to inputs by name if the model has any of the names, and otherwise by position."""
     if graph is None or any(declared.name in names for declared in graph.inputs):
         return _unique(list(zip(names, values, strict=True)))
     required = [declared.name for declared in graph.required_inputs]

@@ -1,8 +1,9 @@
-"""Checks a caller's feeds against the inputs that the model declares."""
+"""Checks a caller's feeds, or several samples of them, against the inputs that the model declares."""
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ import onnx
 
 from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import INPUT
-from gpuonnx.graph.graph import Declared, Graph
+from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.inputs.read import read_feeds
 from gpuonnx.graph.io.normalize import stored_array
 from gpuonnx.graph.limits import excess
-from gpuonnx.graph.values import FLOATS, Array, DType, Value, is_beyond_numpy, same
+from gpuonnx.graph.values import FLOATS, Array, Declared, DType, Value, is_beyond_numpy, same
 from gpuonnx.text import listing, shape_text, suggestion
 
 
@@ -61,7 +62,7 @@ def _checked(declared: Declared, value: Any) -> Value:
     if declared.dtype is None:
         return _copied(declared.name, value)
     array, dtype = _array(declared.name, value), declared.dtype
-    is_plain = isinstance(value, int | float | str | list | tuple)  # Python's own values have no dtype to tell of
+    is_plain = isinstance(value, int | float | str | list | tuple)  # no dtype, so no conversion warning
     if is_plain and not array.ndim and not declared.allows(()) and declared.allows((1,)):
         array = array.reshape(1)
     require_shape(declared, array.shape)
@@ -82,7 +83,7 @@ def _array(name: str, value: Any) -> Array:
     try:
         if isinstance(value, onnx.TensorProto):
             return stored_array(value)
-        if hasattr(value, "detach"):  # torch's, which gives numpy neither a gradient's tensor nor bfloat16
+        if hasattr(value, "detach"):  # torch's numpy() refuses bfloat16 and tensors that require gradients
             value = value.detach().cpu()
             if str(value.dtype) == "torch.bfloat16":
                 return np.asarray(value.float().numpy(force=True)).astype("bfloat16")
@@ -123,7 +124,7 @@ def _converted(name: str, array: Array, dtype: DType) -> Array:
         array = _array(name, array.tolist()).reshape(array.shape) if all(map(np.isscalar, array.flat)) else array
     is_numeric = array.dtype.kind in "biuf" or is_beyond_numpy(array.dtype) or array.dtype.kind == dtype.kind == "c"
     if not is_numeric:
-        held = {"O": "values that are no numbers of 64 bits", "U": "text", "S": "text"}.get(array.dtype.kind)
+        held = {"O": "values that are not 64-bit numbers", "U": "text", "S": "text"}.get(array.dtype.kind)
         raise InputError(f"The input {name!r} holds {held or array.dtype.name}, but the model needs {dtype.name}.")
     if array.dtype.name == dtype.name:
         return np.array(array, dtype, order="C")
@@ -157,3 +158,48 @@ def _strings(name: str, array: Array) -> Array:
     except UnicodeDecodeError as error:
         raise InputError(f"The input {name!r} holds bytes that are not UTF-8.") from error
     return np.array(texts, object).reshape(array.shape)
+
+
+def are_samples(graph: Graph, feeds: Any) -> bool:
+    """Whether it is a list of feeds. A list of maps may also be the value of a model's only input."""
+    if not (isinstance(feeds, list | tuple) and feeds and all(isinstance(each, Mapping) for each in feeds)):
+        return False
+    inputs = graph.required_inputs
+    return len(inputs) != 1 or inputs[0].dtype is not None or all(inputs[0].name in each for each in feeds)
+
+
+def named_samples(graph: Graph, feeds: Any, samples: Any, seed: int) -> dict[int | str, tuple[Any, int]]:
+    """Each sample's feeds, or None and a seed to generate them from. All are checked before any is run."""
+    if feeds is not None and samples is not None:
+        raise InputError("feeds and samples cannot both be given. Make the feeds one of the samples.")
+    samples = feeds if samples is None else samples
+    named: dict[int | str, tuple[Any, int]]
+    if isinstance(samples, Integral) and not isinstance(samples, bool):
+        named = {f"seed {each}": (None, each) for each in range(seed, seed + int(samples))}
+    elif isinstance(samples, Iterable) and not isinstance(samples, str | bytes):
+        named = {key: (checked, seed) for key, checked in _checked_samples(graph, samples).items()}
+    else:
+        raise InputError(
+            f"samples is {samples!r}, but must be a list of feeds, a mapping of names to feeds, "
+            "or the number of samples to generate."
+        )
+    if not named:
+        raise InputError("There must be at least one sample.")
+    return named
+
+
+def _checked_samples(graph: Graph, samples: Iterable[Any]) -> dict[int | str, dict[str, Value]]:
+    if isinstance(samples, Mapping) and samples:
+        inputs = {declared.name for declared in graph.inputs}
+        if all(name in inputs and not isinstance(given, Mapping) for name, given in samples.items()):
+            raise InputError("samples holds the feeds of one run. Give a list of feeds, or map a name to each.")
+    checked = {}
+    for name, given in samples.items() if isinstance(samples, Mapping) else enumerate(samples):
+        key = int(name) if isinstance(name, Integral) else str(name)
+        if key in checked:
+            raise InputError(f"Two samples are called {key!r}.")
+        try:
+            checked[key] = checked_feeds(graph, given)
+        except InputError as error:
+            raise InputError(f"Sample {key!r}: {error}") from error
+    return checked

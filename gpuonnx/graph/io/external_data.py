@@ -1,4 +1,4 @@
-"""Weights in files beside the model. Large files are mapped, so their weights are never copied."""
+"""Loads external data. Large files are memory-mapped, so their weights are never copied."""
 
 import mmap
 import os
@@ -10,16 +10,16 @@ import onnx
 import onnx_ir as ir
 
 from gpuonnx.errors import ModelError
-from gpuonnx.graph.io.file_magic import HEAD, PLACEHOLDERS, foreign_kind
+from gpuonnx.graph.io.file_formats import HEAD, PLACEHOLDERS, foreign_kind
 
-# Smaller files are read: Windows lets nobody overwrite a file that is mapped.
+# Smaller files are read: on Windows, a mapped file cannot be overwritten.
 SMALLEST_MAPPED = 64 << 20
 # Each mapping holds a file descriptor, and some exporters write a file for each weight.
 _MAX_MAPPED = os.sysconf("SC_OPEN_MAX") // 4 if hasattr(os, "sysconf") else 4096
 
 
 def attach_external_data(model: ir.Model, path: Path | None) -> "list[DataFile]":
-    """Replace each reference to a file, wherever in the model it stands, by the data. Returns the files."""
+    """Replace every external tensor in the model with its data, and return the files."""
     files = _Files(path)
     graphs = [*model.graphs(), *(g for f in model.functions.values() for g in (f.graph, *f.subgraphs()))]
     for graph in graphs:
@@ -45,16 +45,16 @@ class DataFile:
             self.content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self.is_mapped else file.read()
 
     def require_unchanged(self) -> None:
-        """The GPU would keep the old weights and the CPU get the new; and reading past a new end kills the process."""
+        """After an edit in place, GPU and CPU would see different weights, and reading past the end would crash."""
         try:
             now, then = self.path.stat(), self._status
         except OSError:
-            return  # a mapping outlives its file's name
+            return  # a mapping stays valid after its file is deleted
         if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             raise changed_file(self.path)
 
     def require_same_on_disk(self) -> None:
-        """For a runtime that opens the file by its name, and so would get whatever stands there now."""
+        """Check that the path still holds the same data, for a runtime that opens the file itself."""
         try:
             now = self.path.stat()
             if _stamp(now) != _stamp(self._status) and not self._has_same_content(now):
@@ -63,7 +63,7 @@ class DataFile:
             raise changed_file(self.path) from error
 
     def _has_same_content(self, now: os.stat_result) -> bool:
-        if self.is_mapped:  # a mapping follows its file, so it cannot tell what that held
+        if self.is_mapped:  # a mapping changes with its file, so the old content is unknown
             return _stamp(now)[:-1] == _stamp(self._status)[:-1]
         is_same = self.path.read_bytes() == self.content
         self._status = now if is_same else self._status
@@ -75,7 +75,7 @@ def changed_file(path: str | Path) -> ModelError:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    """A copy may keep the time of modification, but not the last of these."""
+    """Identifies a version of a file. A copy may preserve mtime, but not ctime."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -94,7 +94,7 @@ class _Files:
         if min(stored.shape.numpy(), default=0) < 0 or stored.length not in (None, 0, stored.nbytes):
             given = f"{stored.dtype.name.lower()}{stored.shape}"
             raise ModelError(f"{subject} with a length of {stored.length} bytes, which does not fit {given}.")
-        # Weights may well lie inside a file of another format, at their offsets. A placeholder holds none.
+        # Offsets may point into a file of any format, so refuse only placeholders such as Git LFS pointers.
         if (kind := foreign_kind(file.content[:HEAD])) in PLACEHOLDERS.values():
             raise ModelError(f"{subject}, but that file is {kind}")
         if start + stored.nbytes > len(file.content):
@@ -119,7 +119,7 @@ class _Files:
             if written.anchor or ".." in written.parts or not _belongs(path.resolve(), self._model):
                 raise ModelError(f"{subject}, which leads outside the model's folder. Such a file is never read.")
             if not path.is_file():
-                raise ModelError(f"{subject}, but there is no such file in {folder}. It must travel with the model.")
+                raise ModelError(f"{subject}, but there is no such file in {folder}. Keep it beside the model.")
             file = DataFile(path, may_map=self._mapped < _MAX_MAPPED)
         except OSError as error:
             raise ModelError(f"{subject}, which cannot be read: {error.strerror}.") from error

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from gpuonnx.errors import ModelError
-from gpuonnx.graph.graph import Declared, Graph, Weights
-from gpuonnx.graph.node import Imports, Node
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.node import BaseGraph, Imports, Node
+from gpuonnx.graph.values import Declared, Weights
 
-DEEPEST = 50  # also ends a function that calls itself
+MAX_DEPTH = 50  # of nested bodies; also stops a recursive function
 
 
 def standard_domain(domain: str) -> str:
@@ -18,12 +19,13 @@ def standard_domain(domain: str) -> str:
 
 def build_graph(source: ir.Graph, imports: Imports) -> Graph:
     tensors = _tensors(source)
-    return replace(_build(source, _NameScope(imports, tensors)), weights=Weights(tensors))
+    main = _build(source, _NameScope(imports, tensors))  # adds the weights of its bodies to `tensors`
+    return Graph(main.name, main.nodes, main.inputs, main.declared_outputs, Weights(tensors), main.declared)
 
 
 @dataclass(frozen=True)
 class _NameScope:
-    """Where in the model a graph stands."""
+    """A graph's position in the model, and the names that are visible there."""
 
     imports: Imports
     model_tensors: dict[str, ir.TensorProtocol]
@@ -32,17 +34,17 @@ class _NameScope:
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)  # of the enclosing function call
 
 
-def _build(source: ir.Graph, place: _NameScope) -> Graph:
-    if len(place.path) > DEEPEST:
-        raise ModelError(f"Subgraphs and function calls nest more than {DEEPEST} deep under {place.path[0]!r}.")
-    nodes = [_node(node, name, place) for node, name in zip(source, _unique_names(list(source)), strict=True)]
+def _build(source: ir.Graph, scope: _NameScope) -> BaseGraph:
+    if len(scope.path) > MAX_DEPTH:
+        raise ModelError(f"Subgraphs and function calls nest more than {MAX_DEPTH} deep under {scope.path[0]!r}.")
+    nodes = [_node(node, name, scope) for node, name in zip(source, _unique_names(list(source)), strict=True)]
     tensors = _tensors(source)
-    hoisted = {name: _hoist(name, tensor, place) for name, tensor in tensors.items() if place.path}
+    hoisted = {name: _hoist(name, tensor, scope) for name, tensor in tensors.items() if scope.path}
     inputs, outputs = ([_declared(value) for value in values] for values in (source.inputs, source.outputs))
     typed = [_declared(value) for node in source for value in node.outputs if value.type]
     declared = {entry.name: entry for entry in (*inputs, *typed) if entry.dtype is not None}
-    graph = Graph(source.name or "", nodes, inputs, outputs, Weights(tensors), declared, hoisted)
-    _require_defined(graph, place.outer)
+    graph = BaseGraph(source.name or "", nodes, inputs, outputs, Weights(tensors), declared, hoisted)
+    _require_defined(graph, scope.outer)
     return graph
 
 
@@ -50,9 +52,9 @@ def _tensors(source: ir.Graph) -> dict[str, ir.TensorProtocol]:
     return {name: value.const_value for name, value in source.initializers.items() if value.const_value is not None}
 
 
-def _hoist(name: str, tensor: ir.TensorProtocol, place: _NameScope) -> str:
-    name = unused_name("/".join([*place.path, name]), place.model_tensors)
-    place.model_tensors[name] = tensor
+def _hoist(name: str, tensor: ir.TensorProtocol, scope: _NameScope) -> str:
+    name = unused_name("/".join([*scope.path, name]), scope.model_tensors)
+    scope.model_tensors[name] = tensor
     return name
 
 
@@ -62,10 +64,10 @@ def unused_name(name: str, *taken: Container[str]) -> str:
     return name
 
 
-def _node(source: ir.Node, name: str, place: _NameScope) -> Node:
+def _node(source: ir.Node, name: str, scope: _NameScope) -> Node:
     attributes = {}
     for key, attribute in source.attributes.items():
-        given = place.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        given = scope.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
         if given is not None and given.value is not None:
             attributes[key] = ir.Attr(key, given.type, given.value)
     captures = _captures(source)
@@ -76,24 +78,24 @@ def _node(source: ir.Node, name: str, place: _NameScope) -> Node:
         inputs=_names(source.inputs),
         outputs=_names(source.outputs),
         source=attributes,
-        imports=place.imports,
+        imports=scope.imports,
         captures=captures,
         capture_labels=captures,
         overload=source.overload,
     )
-    bodies = _bodies(node, place)
+    bodies = _bodies(node, scope)
     return replace(node, bodies=bodies) if bodies else node
 
 
-def _bodies(node: Node, place: _NameScope) -> dict[str, Graph]:
+def _bodies(node: Node, scope: _NameScope) -> dict[str, BaseGraph]:
     if function := node.function:
-        imports = replace(place.imports, opsets={**place.imports.opsets, **function.opset_imports})
+        imports = replace(scope.imports, opsets={**scope.imports.opsets, **function.opset_imports})
         arguments = {**function.attributes, **node.source}
-        inside = _NameScope(imports, place.model_tensors, (*place.path, node.name), arguments=arguments)
+        inside = _NameScope(imports, scope.model_tensors, (*scope.path, node.name), arguments=arguments)
         return {"": _build(function.graph, inside)}
     outer = frozenset(node.captures)  # each is checked where this node reads it
     return {
-        key: _build(attribute.value, replace(place, path=(*place.path, f"{node.name}/{key}"), outer=outer))
+        key: _build(attribute.value, replace(scope, path=(*scope.path, f"{node.name}/{key}"), outer=outer))
         for key, attribute in node.source.items()
         if attribute.type == ir.AttributeType.GRAPH
     }
@@ -144,7 +146,7 @@ def _dimension(size: int | ir.SymbolicDim) -> int | str | None:
     return None if size.value in ("", "?", "-1", "None") else size.value
 
 
-def _require_defined(graph: Graph, outer: Iterable[str]) -> None:
+def _require_defined(graph: BaseGraph, outer: Iterable[str]) -> None:
     defined = {"", *outer, *graph.weights, *(declared.name for declared in graph.inputs), *graph.producers}
     for node in graph.nodes:
         for name in node.reads:

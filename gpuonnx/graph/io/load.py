@@ -3,7 +3,8 @@
 import graphlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,30 +18,29 @@ from gpuonnx.errors import Error, ModelError
 from gpuonnx.files_in_use import MODEL
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.external_data import attach_external_data
-from gpuonnx.graph.io.file_magic import HEAD, IR_VERSION, foreign_kind
-from gpuonnx.graph.io.from_ir import build_graph
-from gpuonnx.graph.io.normalize import stored_array, text_of, tidy
-from gpuonnx.graph.io.text_formats import is_text_model, read_text_model
-from gpuonnx.graph.io.zero_copy import Irregular, read_zero_copy
+from gpuonnx.graph.io.file_formats import HEAD, IR_VERSION, foreign_kind, is_text_model, read_text_model
+from gpuonnx.graph.io.normalize import normalize, stored_array, text_of
+from gpuonnx.graph.io.save import graph_of
+from gpuonnx.graph.io.zero_copy import UnusualLayout, read_zero_copy
 from gpuonnx.graph.limits import check_call_limits
-from gpuonnx.graph.node import Imports
 from gpuonnx.graph.schema import require_attribute_types
 from gpuonnx.graph.values import Array
 from gpuonnx.text import listing
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
-_LARGEST_PROTO = 2**31 - 1
+_MAX_PROTO_BYTES = 2**31 - 1
+_MIN_BACKGROUND_BYTES = 16 << 20  # bytes
 
 
 def load_graph(source: ModelSource) -> Graph:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     label = str(path or "The model")
-    with _refusals(label):
+    with _as_model_error(label):
         model = _model_of(*_without_weights(*_proto_of(path or source, label)), label)
         data_files = attach_external_data(model, path and path.absolute())
         check_call_limits(model)
-        graph = build_graph(model.graph, Imports(dict(model.opset_imports), dict(model.functions)))
+        graph = graph_of(model)
         for node in graph.all_nodes():
             require_attribute_types(node)
     _check_opset(graph, label)
@@ -48,12 +48,12 @@ def load_graph(source: ModelSource) -> Graph:
         graph.files.add(path, MODEL)
     for file in data_files:
         graph.files.add(file.path, "the model's external data")
-    return replace(graph, model=model, data_files=data_files)
+    return replace(graph, data_files=data_files)
 
 
 @contextmanager
-def _refusals(label: str) -> Iterator[None]:
-    """onnx-ir and protobuf meet a fault with any exception they like."""
+def _as_model_error(label: str) -> Iterator[None]:
+    """Turn the many exception types of onnx-ir and protobuf into ModelError."""
     try:
         yield
     except Error:
@@ -74,15 +74,15 @@ def _is_too_deep(error: Exception) -> bool:
 
 
 def _proto_of(source: object, label: str) -> tuple[onnx.ModelProto, dict[int, Array]]:
-    """With the `raw_data` that was read apart from it, by the initializer's position."""
-    apart: dict[int, Array] = {}
+    """The proto, and any `raw_data` that was read separately, by the initializer's position."""
+    raw_data: dict[int, Array] = {}
     if isinstance(source, onnx.ModelProto):
-        return source, apart
+        return source, raw_data
     if isinstance(source, Path):
-        path, (source, apart) = source, _read(source)
+        path, (source, raw_data) = source, _read(source)
         if source and is_text_model(path):
             _require_not_foreign(source, label)
-            return read_text_model(path), apart
+            return read_text_model(path), raw_data
     if not isinstance(source, bytes | bytearray | memoryview):
         hint = " Export it with torch.onnx.export." if hasattr(source, "state_dict") else ""
         raise ModelError(f"A model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}.{hint}")
@@ -90,7 +90,7 @@ def _proto_of(source: object, label: str) -> tuple[onnx.ModelProto, dict[int, Ar
         raise ModelError(f"{label} is empty.")
     _require_not_foreign(content, label)
     try:
-        return onnx.load_model_from_string(content), apart
+        return onnx.load_model_from_string(content), raw_data
     except DecodeError as error:
         if _is_too_deep(error):
             raise
@@ -108,9 +108,9 @@ def _read(path: Path) -> tuple[bytes, dict[int, Array]]:
             found = sorted(file.name for file in path.iterdir() if file.suffix.lower() == ".onnx")
             raise ModelError(f"{path} is a folder, and not a model. Its .onnx files: {listing(found)}.")
         with path.open("rb") as file:
-            if (size := os.fstat(file.fileno()).st_size) <= _LARGEST_PROTO:
+            if (size := os.fstat(file.fileno()).st_size) <= _MAX_PROTO_BYTES:
                 if size and file.seekable() and file.peek().startswith(IR_VERSION):
-                    with suppress(Irregular):
+                    with suppress(UnusualLayout):
                         return read_zero_copy(file, size)
                     file.seek(0)
                 return file.read(), {}
@@ -125,8 +125,8 @@ def _require_not_foreign(content: bytes, label: str) -> None:
         raise ModelError(f"{label} is not an ONNX model: it is {kind}")
 
 
-def _without_weights(proto: onnx.ModelProto, apart: dict[int, Array]) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """A copy to work on, and its weights as arrays. Nothing then holds on to the proto, so they exist only once."""
+def _without_weights(proto: onnx.ModelProto, raw_data: dict[int, Array]) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """A copy to work on, and its weights as arrays. The proto can then be freed, so weights exist only once."""
 
     def fields(message: Any, but: str) -> dict[str, Any]:
         named = ((field.name, value) for field, value in message.ListFields() if field.name != but)
@@ -136,9 +136,9 @@ def _without_weights(proto: onnx.ModelProto, apart: dict[int, Array]) -> tuple[o
     weights = {}
     for position, tensor in enumerate(proto.graph.initializer):
         is_inline = tensor.data_location != onnx.TensorProto.EXTERNAL and tensor.name
-        viewed = _viewed(tensor, apart[position]) if is_inline and position in apart else None
-        if position in apart and viewed is None:
-            tensor.raw_data = apart[position].tobytes()
+        viewed = _viewed(tensor, raw_data[position]) if is_inline and position in raw_data else None
+        if position in raw_data and viewed is None:
+            tensor.raw_data = raw_data[position].tobytes()
         if viewed is not None or (is_inline and tensor.HasField("raw_data")):
             weights[text_of(tensor.name)] = stored_array(tensor) if viewed is None else viewed
             copy.graph.initializer.add(name=text_of(tensor.name), dims=[0], data_type=tensor.data_type)
@@ -161,8 +161,13 @@ def _model_of(proto: onnx.ModelProto, weights: dict[str, Array], label: str) -> 
         raise ModelError(f"{label} is not an ONNX model, or is cut short: it holds no graph with an output.")
     if not proto.opset_import:
         raise ModelError(f"{label} imports no opset, so its operators have no definition. It may be cut short.")
-    tidy(proto)
+    normalize(proto)
+    # onnx-ir would log a warning for each undefined tensor before we raise our error, so hide them from it as inputs.
+    undefined = _undefined_tensors(proto.graph)
+    proto.graph.input.extend(onnx.ValueInfoProto(name=name) for name in undefined)
     model = ir.serde.deserialize_model(proto)
+    for _ in undefined:
+        model.graph.inputs.pop()
     for name, array in weights.items():
         value = model.graph.initializers[name]
         value.const_value = ir.Tensor(array, name=name)
@@ -171,6 +176,12 @@ def _model_of(proto: onnx.ModelProto, weights: dict[str, Array], label: str) -> 
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         _sort(graph)
     return model
+
+
+def _undefined_tensors(graph: onnx.GraphProto) -> set[str]:
+    used = {name for node in graph.node for name in node.input} | {value.name for value in graph.output}
+    given = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    return used - given - {"", *(name for node in graph.node for name in node.output)}
 
 
 def _sort(graph: ir.Graph) -> None:
@@ -192,3 +203,28 @@ def _check_opset(graph: Graph, label: str) -> None:
     if (opset := max((node.opset for node in standard), default=0)) > newest:
         notice = f"The model's opset is {opset}, but onnx {onnx.__version__} knows them up to {newest}"
         warnings.warn(f"{notice}. Its operators are taken as defined there.", stacklevel=3)
+
+
+@contextmanager
+def loading(source: ModelSource) -> Iterator[Callable[[], Graph]]:
+    """Yield a function that returns the graph. An error in the model takes precedence over any other.
+
+    A large file is read in a thread while the caller opens the device, since each takes about a second.
+    """
+    if not _is_large_file(source):
+        graph = load_graph(source)
+        yield lambda: graph
+        return
+    with ThreadPoolExecutor(1, "gpuonnx-load") as pool:
+        future = pool.submit(load_graph, source)
+        try:
+            yield future.result
+        except Exception:
+            future.result()
+            raise
+
+
+def _is_large_file(source: ModelSource) -> bool:
+    with suppress(OSError, ValueError):
+        return isinstance(source, str | os.PathLike) and Path(source).stat().st_size >= _MIN_BACKGROUND_BYTES
+    return False

@@ -1,7 +1,6 @@
-"""Gives a ModelProto one spelling for what has several, and refuses what onnx-ir would silently misread."""
+"""Puts a ModelProto into canonical form, and rejects what onnx-ir would silently misread."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,13 +16,12 @@ from gpuonnx.text import shape_text
 _DATA_FIELDS = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data", "string_data")
 
 
-def tidy(proto: onnx.ModelProto) -> None:
+def normalize(proto: onnx.ModelProto) -> None:
     """In place. Raises ValueError."""
     pending: list[Any] = [proto]
     while pending:
         message = pending.pop()
-        if mend := _MENDS.get(type(message)):
-            mend(message)
+        _normalize_message(message)
         for field, value in message.ListFields():
             is_one = isinstance(value, str | bytes) or hasattr(value, "ListFields")
             if field.type == field.TYPE_MESSAGE:
@@ -55,11 +53,6 @@ def stored_array(tensor: onnx.TensorProto) -> Array:
         raise ValueError(f"{label} cannot be read: {error}") from None
 
 
-def _tensor(tensor: onnx.TensorProto) -> None:
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
-        stored_array(tensor)
-
-
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     values, indices = stored_array(sparse.values), stored_array(sparse.indices)
     if found := excess(sparse.dims, values.dtype):
@@ -69,13 +62,24 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     return numpy_helper.from_array(dense, sparse.values.name)
 
 
-def _graph(graph: onnx.GraphProto) -> None:
-    graph.initializer.extend(map(_dense, graph.sparse_initializer))
-    graph.ClearField("sparse_initializer")
+def _normalize_message(message: Any) -> None:
+    if isinstance(message, onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) and message.domain:
+        message.domain = standard_domain(text_of(message.domain))
+    if isinstance(message, onnx.NodeProto):
+        _normalize_attributes(message)
+    elif isinstance(message, onnx.GraphProto):
+        message.initializer.extend(map(_dense, message.sparse_initializer))
+        message.ClearField("sparse_initializer")
+    elif isinstance(message, onnx.TensorProto) and message.data_location != onnx.TensorProto.EXTERNAL:
+        stored_array(message)  # raises if it is malformed
+    elif isinstance(message, onnx.ValueInfoProto):
+        # onnx-ir cannot hold the type of a map, such as scikit-learn's ZipMap gives.
+        element = message.type.sequence_type.elem_type
+        if message.type.HasField("map_type") or element.HasField("map_type"):
+            message.ClearField("type")
 
 
-def _node(node: onnx.NodeProto) -> None:
-    _domain(node)
+def _normalize_attributes(node: onnx.NodeProto) -> None:
     for attribute in node.attribute:
         if not (attribute.type or attribute.ref_attr_name):
             raise ValueError(f"the attribute {attribute.name!r} of the node {node.name!r} has no type")
@@ -83,24 +87,3 @@ def _node(node: onnx.NodeProto) -> None:
             raise ValueError(f"the attribute {attribute.name!r} of the node {node.name!r} holds no tensor")
         if node.op_type == "Constant" and attribute.name == "sparse_value" and not attribute.ref_attr_name:
             attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
-
-
-def _domain(message: Any) -> None:
-    if message.domain != (domain := standard_domain(message.domain)):
-        message.domain = domain
-
-
-def _value(value: onnx.ValueInfoProto) -> None:
-    """onnx-ir cannot hold the type of a map, such as scikit-learn's ZipMap gives."""
-    if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField("map_type"):
-        value.ClearField("type")
-
-
-_MENDS: dict[type, Callable[[Any], None]] = {
-    onnx.FunctionProto: _domain,
-    onnx.GraphProto: _graph,
-    onnx.NodeProto: _node,
-    onnx.OperatorSetIdProto: _domain,
-    onnx.TensorProto: _tensor,
-    onnx.ValueInfoProto: _value,
-}

@@ -1,10 +1,12 @@
-"""Copies of a model to edit, and their way back to a Graph or a file."""
+"""Copies a model for editing, and turns the copy into a Graph or a file."""
 
+import copy
 import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from gpuonnx.errors import FileError, InputError
@@ -27,18 +29,27 @@ def graph_of(model: ir.Model) -> Graph:
     return replace(build_graph(model.graph, Imports(dict(model.opset_imports), dict(model.functions))), model=model)
 
 
+def serialize(model: ir.Model) -> onnx.ModelProto:
+    """Below IR version 10, onnx-ir logs a warning for each omitted output in a function, although that is valid."""
+    newer = copy.copy(model)
+    newer.ir_version = max(model.ir_version, 10)
+    proto = ir.serde.serialize_model(newer)
+    proto.ir_version = model.ir_version
+    return proto
+
+
 def write_model(model: ir.Model, path: Path) -> Path:
     """Weights too large for one file go into a second, whose name has ".data" added."""
     tensors = [value.const_value for value in model.graph.initializers.values() if value.const_value is not None]
     if sum(tensor.nbytes for tensor in tensors) > _MAX_INLINE_BYTES:
         ir.save(model, path, format="protobuf", external_data=f"{path.name}.data")
     else:
-        ir.save(model, path, format="protobuf")
+        onnx.save(serialize(model), path, format="protobuf")
     return path
 
 
 def publish_model(model: ir.Model, path: str | os.PathLike[str], files: FilesInUse) -> Path:
-    """Write it whole or not at all, and never over a file of the model that it was made from."""
+    """Write the model atomically, and never over a file of the model that it was made from."""
     files.claim(path, NEW_MODEL)
     target = Path(path).expanduser()
     try:

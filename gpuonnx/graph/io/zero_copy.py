@@ -1,4 +1,4 @@
-"""Reads a model's file with its large weights apart. protobuf would copy each twice, holding the interpreter's lock."""
+"""Reads a model's large weights straight from its file. protobuf would copy each twice, holding the GIL."""
 
 import io
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 _INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
 _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
-_MIN_APART = 4096  # bytes
+_MIN_ZERO_COPY = 4096  # bytes
 _MAX_PARTS = 64  # of an initializer; strings and unpacked numbers are a field each
 _ALIGNMENT = 64
 
 
-class Irregular(Exception):
-    """The file is not laid out as writers lay it out. protobuf has the last word on whether it is valid."""
+class UnusualLayout(Exception):
+    """The file has an unusual layout. The caller falls back to protobuf, which decides whether it is valid."""
 
 
 class _Field(NamedTuple):
@@ -39,8 +39,9 @@ def read_zero_copy(file: io.BufferedReader, size: int) -> tuple[bytes, dict[int,
             continue
         graph = []
         for field in _fields(file, outer.body, outer.end):
-            is_large = _is_large(field, _INITIALIZER)
-            parts = list(islice(_fields(file, field.body, field.end), _MAX_PARTS if is_large else 0))
+            # Only a large initializer is looked into, and it is split only if all of its fields were seen.
+            most = _MAX_PARTS if _is_large(field, _INITIALIZER) else 0
+            parts = list(islice(_fields(file, field.body, field.end), most))
             data = [part for part in parts if part.number == _RAW_DATA]
             if len(data) == 1 and _is_large(data[0], _RAW_DATA) and parts[-1].end == field.end:
                 spans[position] = data[0]
@@ -53,20 +54,20 @@ def read_zero_copy(file: io.BufferedReader, size: int) -> tuple[bytes, dict[int,
 
 
 def _contents(file: io.BufferedReader, spans: dict[int, _Field]) -> dict[int, Array]:
-    """In one allocation, which the system can fill with large pages."""
+    """Read the spans into one allocation, which the system can back with huge pages."""
     room, contents = np.empty(sum(span.end - span.body + _ALIGNMENT for span in spans.values()), np.uint8), {}
     for position, span in spans.items():
         content, room = np.split(room[-room.ctypes.data % _ALIGNMENT :], [span.end - span.body])
         file.seek(span.body)
         if file.readinto(content.data) != content.size:
-            raise Irregular
+            raise UnusualLayout
         content.flags.writeable = False
         contents[position] = content
     return contents
 
 
 def _is_large(field: _Field, number: int) -> bool:
-    return field.number == number and field.end - field.body >= _MIN_APART
+    return field.number == number and field.end - field.body >= _MIN_ZERO_COPY
 
 
 def _fields(file: io.BufferedReader, start: int, end: int) -> Iterator[_Field]:
@@ -74,11 +75,11 @@ def _fields(file: io.BufferedReader, start: int, end: int) -> Iterator[_Field]:
         file.seek(start)
         number, kind = divmod(_varint(file), 8)
         if not number or kind not in (_VARINT, _SIZED, *_FIXED_SIZES):
-            raise Irregular
+            raise UnusualLayout
         length = _FIXED_SIZES.get(kind) or _varint(file) * (kind == _SIZED)
         field = _Field(number if kind == _SIZED else 0, start, file.tell(), file.tell() + length)
         if (start := field.end) > end:
-            raise Irregular
+            raise UnusualLayout
         yield field
 
 
@@ -90,7 +91,7 @@ def _varint(file: io.BufferedReader) -> int:
         value |= (byte[0] & 0x7F) << shift
         if byte[0] < 0x80:
             return value
-    raise Irregular
+    raise UnusualLayout
 
 
 def _bytes(file: io.BufferedReader, field: _Field) -> bytes:

@@ -16,8 +16,8 @@ from gpuonnx.errors import Failure, InputError, ModelError, ProviderError, Unsup
 from gpuonnx.graph.extract import LARGE, embeddable, external_weights, positional, sub_model
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.external_data import DataFile, changed_file
+from gpuonnx.graph.io.file_formats import is_text_model, read_text_model
 from gpuonnx.graph.io.load import ModelSource
-from gpuonnx.graph.io.text_formats import is_text_model, read_text_model
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
 from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
@@ -135,7 +135,7 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
 
         def model() -> bytes:
             outputs, opsets = [name for name in alone.outputs if name], {node.domain: oldest_equal_opset(node)}
-            return sub_model([alone], given, constants, outputs, opsets=opsets, apart=external).SerializeToString()
+            return sub_model([alone], given, constants, outputs, opsets=opsets, external=external).SerializeToString()
 
         feeds = {name: value for name, value in given.items() if name not in constants}
         if self._keeps_sessions:

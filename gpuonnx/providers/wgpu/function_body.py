@@ -11,8 +11,7 @@ from onnx import TensorProto, helper
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.extract import input_names, one_node_model
 from gpuonnx.graph.functions import function_body
-from gpuonnx.graph.graph import Graph
-from gpuonnx.graph.node import Node
+from gpuonnx.graph.node import BaseGraph, Node
 from gpuonnx.graph.op_traits import GENERATORS, SHAPE_OPS, is_random, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, require_valid_shapes
 from gpuonnx.graph.values import HALF_FLOATS, Array, DType, dtype_of
@@ -61,7 +60,7 @@ class _Body:
     op_type: str
     output_dtypes: Sequence[DType]
 
-    def run(self, graph: Graph, given: dict[str, _Value]) -> list[_Value]:
+    def run(self, graph: BaseGraph, given: dict[str, _Value]) -> list[_Value]:
         live = {"": None, **graph.weights, **given}
         for node in graph.nodes:
             try:

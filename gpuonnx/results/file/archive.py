@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuonnx.atomic import file_path, replacing
 from gpuonnx.errors import FileError
-from gpuonnx.graph.io.file_magic import HEAD, foreign_kind
+from gpuonnx.graph.io.file_formats import HEAD, foreign_kind
 from gpuonnx.graph.values import Array
 from gpuonnx.runtime.environment.packages import package_version
 

@@ -10,9 +10,10 @@ import onnx_ir as ir
 from google.protobuf.message import Message
 
 from gpuonnx.errors import FileError
-from gpuonnx.graph.graph import Declared, Graph, Weights
+from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.from_ir import build_graph
-from gpuonnx.graph.node import Imports, Node, SubgraphOutput, array_of
+from gpuonnx.graph.node import Imports, Node, SubgraphOutput
+from gpuonnx.graph.values import Declared, Weights, array_of
 from gpuonnx.results.file import schema
 from gpuonnx.results.file.archive import Reader, Writer
 from gpuonnx.results.file.values import (

@@ -1,4 +1,4 @@
-"""What a native library or executable says of itself, read without loading it."""
+"""Reads the version, architecture and imports of a native binary without loading it."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""One profiled run, as plain data. A position counts nodes in running order; times are in seconds."""
+"""One profiled run, as plain data. A position counts nodes in execution order; times are in seconds."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,12 +6,12 @@ from typing import Literal
 
 from gpuonnx.runtime.provider.kernel_log import Pass, Scratch
 
-UNKNOWN = math.nan  # a time that the provider does not give truly
+UNKNOWN = math.nan  # a time that the provider cannot measure reliably
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """One tensor's stay in a buffer. Views share that stay."""
+    """One tensor's lifetime in a buffer, which its views share."""
 
     buffer: int
     tensor: str
@@ -19,8 +19,8 @@ class Allocation:
     requested: int
     reserved: int
     birth: int  # the position of the first node during which it is held
-    death: int  # and of the last; the one after the last node stands for reading the outputs back
-    taken: int  # its place among all takings and returns of buffers
+    death: int  # and of the last; the position after the last node means reading the outputs back
+    taken: int  # its index in the sequence of all allocations and frees
     returned: int | None  # None if it outlives the run
     reused: bool = False  # whether the buffer came from the pool
     pooled: bool = False  # whether it went back there
@@ -28,7 +28,7 @@ class Allocation:
 
 @dataclass(frozen=True)
 class Eviction:
-    """An idle buffer that the pool lets go of."""
+    """An idle buffer that the pool releases."""
 
     tick: int  # counted as `Allocation.taken` is
     position: int
@@ -43,7 +43,7 @@ class Transfer:
     nbytes: int
     start: float = UNKNOWN
     seconds: float = UNKNOWN
-    host_side: tuple[int, ...] | None = None  # the nodes that make or need it there, where names would not tell
+    host_side: tuple[int, ...] | None = None  # its host producers or consumers, if names do not show them
 
 
 @dataclass(frozen=True)

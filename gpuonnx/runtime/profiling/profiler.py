@@ -1,4 +1,4 @@
-"""Profiles node-by-node runs with the host's clock. A provider that can tell more extends this."""
+"""Profiles node-by-node runs with the host's clock. A provider that can measure more extends this."""
 
 from collections.abc import Sequence
 from time import perf_counter
@@ -19,7 +19,7 @@ class Profiler:
         self, graph: Graph, plan: Sequence[PlannedNode], provider: Provider, cpu: Provider, progress: Progress
     ) -> None:
         self._graph, self._plan, self._provider, self._cpu, self._progress = graph, plan, provider, cpu, progress
-        self._origin = 0.0  # when the run in hand began
+        self._origin = 0.0  # when the current run began
 
     def series(self, series: Sequence[Feeds]) -> list[Measurement]:
         """A first run compiles the shaders and uploads the weights. The others start from an empty pool."""
@@ -59,6 +59,6 @@ class Profiler:
             executor.take(name)
 
     def _finish(self, run: NodeRun, step: NodeRecord, result: Measurement) -> None:
-        """Fill in the node's end and times. The host's clock cannot tell a GPU's work from waiting."""
+        """Fill in the node's end and times. The host's clock cannot separate GPU work from waiting."""
         run.end = perf_counter() - self._origin
         run.cpu, run.gpu = (UNKNOWN, UNKNOWN) if step.placement == "gpu" else (run.end - run.start, 0.0)

@@ -61,7 +61,7 @@ class RunsWholeModels(Provider, ABC):
         return None
 
     def optimized_operators(self, model: bytes) -> list[str] | None:
-        """The op types that the optimizer turns the model into, if it tells."""
+        """The op types that the optimizer turns the model into, or None if they are unknown."""
         return None
 
 
@@ -92,13 +92,13 @@ class Replays(Provider, ABC):
 
 
 class OffersSecondOpinion(Provider, ABC):
-    """Has another provider for the same device, which tells its own bugs from the hardware's."""
+    """Has another provider for the same device, to separate its own bugs from the hardware's."""
 
     second_opinion_name = "another provider"
 
     @abstractmethod
     def open_second_opinion(self) -> tuple[Provider, str]:
-        """Return that provider, and words for the device that it runs on."""
+        """Return that provider, and a description of its device."""
 
 
 class WritesScripts(Provider, ABC):

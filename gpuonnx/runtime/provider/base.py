@@ -36,7 +36,7 @@ class Provider:
     """Runs one node at a time. A subclass sets `device` and implements `execute`; the rest has defaults."""
 
     device = "its default device"
-    """What does the computing, in words."""
+    """A description of the device."""
     placement: Literal["gpu", "cpu"] = "gpu"
     """Only nodes that run on a "gpu" are checked."""
     accepts: ClassVar[frozenset[str]] = frozenset({"provider_options"})
@@ -50,7 +50,7 @@ class Provider:
     adapter: Any = None
     """The value of `Session.adapter`."""
     device_loss_count = 0
-    """How often the device was found lost. Handles from before a loss are void."""
+    """How often the device was found lost. Handles from before a loss are invalid."""
 
     def __init__(self, options: ProviderOptions) -> None:
         self.name = options.name

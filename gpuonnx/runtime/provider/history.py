@@ -1,4 +1,4 @@
-"""The runs that a kept session has seen, for when one of them leaves it in a bad state."""
+"""The earlier runs of a reused session, kept to reproduce faults that depend on its state."""
 
 import copy
 from collections.abc import Mapping

@@ -24,7 +24,7 @@ class Kernel:
     function: Callable[..., Any]
     reference: Callable[..., Any] | None = None
     until: int | None = None
-    cpu_only: bool = False  # its nodes run on the CPU by its author's wish, which is no fallback to warn of
+    cpu_only: bool = False  # its nodes run on the CPU by design, so there is no fallback warning
     kind: str | None = None  # of arithmetic, which decides the bounds of its nodes
 
     def __post_init__(self) -> None:
@@ -104,7 +104,7 @@ class KernelRegistry:
             self.add(kernel)
 
     def add(self, kernel: Kernel) -> None:
-        """A cell that is run again with a lower `since` must not be hidden by what it defined before."""
+        """Register a kernel, dropping its older definitions: they would hide a cell rerun with a lower `since`."""
         if not isinstance(kernel, Kernel):
             raise KernelError(f"{kernel!r} is not a Kernel. Decorate the function with @gpuonnx.kernel.")
         self._kernels.setdefault((kernel.domain, kernel.op_type), {})[kernel.since] = kernel
@@ -130,5 +130,5 @@ class KernelRegistry:
 
 def _redefines(new: Kernel, old: Kernel) -> bool:
     names = {(getattr(k.function, "__module__", ""), getattr(k.function, "__qualname__", "<>")) for k in (new, old)}
-    # Lambdas, and the functions that one factory makes, share a name without being one another's edits.
+    # Lambdas, and the functions that one factory makes, share a name but do not redefine one another.
     return new.function is not old.function and len(names) == 1 and "<" not in names.pop()[1]

@@ -1,4 +1,4 @@
-"""What a provider is asked to look for in one node, and what it tells of it."""
+"""What a provider logs while it runs one node: shaders, dispatches, scratch tensors and sanitizer findings."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ class Pass:
     """One dispatch, or one block of raw commands, which has no shader."""
 
     op_type: str  # the node's own, or that of an operator that its kernel calls
-    shader: int | None  # an index into Activity.shaders
+    shader: int | None  # an index into KernelLog.shaders
     workgroups: tuple[int, ...]
     reads: dict[str, str]  # for each binding, the name of a model's tensor or of a Scratch
     writes: dict[str, str]
@@ -34,4 +34,4 @@ class KernelLog:
     passes: list[Pass] = field(default_factory=list)
     scratch: list[Scratch] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # what the sanitizer found, a sentence each
-    blind_spots: list[str] = field(default_factory=list)  # what it could not look for
+    blind_spots: list[str] = field(default_factory=list)  # what it could not check

@@ -19,7 +19,7 @@ class Reference(Provider, ABC):
 
     @abstractmethod
     def expect(self, node: Node, dtypes: Sequence[DType | None]) -> None:
-        """Tell the dtypes of the node's outputs, which a user's numpy function leaves open."""
+        """Declare the dtypes of the node's outputs, which a user's numpy function leaves open."""
 
     @abstractmethod
     def declared_kind(self, node: Node) -> str | None:
@@ -35,4 +35,4 @@ class Reference(Provider, ABC):
 
     @abstractmethod
     def execute_fp64(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
-        """The node's outputs as exactly as they can be had, floats in float64."""
+        """The node's outputs at the highest precision available, with floats in float64."""

@@ -24,7 +24,7 @@ def render(caller: str, template: str, **values: Any) -> str:
 
 
 def checked_settings(settings: Mapping[str, Any], kind: type[T]) -> T:
-    """They may come from a file, and go into a script."""
+    """Validate settings, since they may come from a file and end up in a script."""
     try:
         return msgspec.convert(settings, kind)
     except msgspec.ValidationError as error:

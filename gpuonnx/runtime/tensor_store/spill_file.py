@@ -14,12 +14,12 @@ import numpy as np
 from gpuonnx.graph.values import Array, DType
 
 _ALIGNMENT = 64
-# Arrays that start within one such stretch share a map, since each map holds a file descriptor.
-_STRETCH = 128 << 20
+# Arrays that start within one window of this size share a map, since each map holds a file descriptor.
+_MAP_WINDOW = 128 << 20
 
 
 class SpillFile:
-    """It is made when first written to, and the system removes it once it is closed, even if the process is killed."""
+    """Created on the first write. The system deletes it once it is closed, even if the process is killed."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -41,20 +41,20 @@ class SpillFile:
                 while content:
                     content = content[self._file.write(content) :]
             except OSError:
-                with suppress(OSError):  # give the last of the disk back
+                with suppress(OSError):  # free the space of the partial write
                     os.ftruncate(self._file.fileno(), self._end)
                 raise
             self._end = offset + array.nbytes
         return offset
 
     def read(self, offset: int, shape: tuple[int, ...], dtype: DType, nbytes: int) -> Array:
-        """Read-only. Nothing is read before it is looked at, and the memory is given back with the array."""
+        """A read-only view, paged in on access. Its memory is released with the array."""
         assert self._file is not None
-        start = offset - offset % _STRETCH
+        start = offset - offset % _MAP_WINDOW
         with self._mapping:
             mapped = self._maps.get(start)
             if mapped is None or start + len(mapped) < offset + nbytes:
-                length = max(offset + nbytes, min(start + _STRETCH, self._end)) - start
+                length = max(offset + nbytes, min(start + _MAP_WINDOW, self._end)) - start
                 mapped = mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=start)
                 self._maps[start] = mapped
         return np.frombuffer(mapped, np.uint8, nbytes, offset - start).view(dtype).reshape(shape)

@@ -50,7 +50,7 @@ def test_a_broken_reference_is_no_pass(reference, cause):
     assert verdicts(diff) == {"F_0": "error", "Neg_1": "ok"}
     assert diff.culprits[0].cpu_rejects
     assert cause in diff.culprits[0].message
-    assert "Mend that function" in diff.culprits[0].message
+    assert "Fix that function" in diff.culprits[0].message
 
 
 def test_a_standard_operators_broken_reference_gives_way_to_the_cpus_own():

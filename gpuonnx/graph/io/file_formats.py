@@ -1,8 +1,15 @@
-"""Recognises the files that are taken for a model or its data, from their first bytes."""
+"""Recognises files that are mistaken for an ONNX model or its data, and reads ONNX's text formats."""
 
 import re
+import warnings
+from pathlib import Path
 
-HEAD = 512  # bytes that are enough to tell
+import onnx
+from google.protobuf import json_format, text_format
+
+from gpuonnx.errors import ModelError
+
+HEAD = 512  # bytes needed to recognise a format
 IR_VERSION = b"\x08"  # field 1, with which a binary model starts
 
 _EXPORT = "Export the model to ONNX first."
@@ -32,3 +39,24 @@ _KINDS = PLACEHOLDERS | {
 def foreign_kind(head: bytes) -> str:
     """Completes the sentence "The file is ..."; empty if the kind is unknown."""
     return next((kind for pattern, kind in _KINDS.items() if re.match(pattern, head[:HEAD], re.DOTALL)), "")
+
+
+def is_text_model(path: Path) -> bool:
+    if _format(path) == "protobuf":
+        return False
+    with path.open("rb") as file:
+        return not file.peek().startswith(IR_VERSION)
+
+
+def read_text_model(path: Path) -> onnx.ModelProto:
+    """Parse a model in a text format, without its external data."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The onnxtxt format is experimental")
+            return onnx.load_model_from_string(path.read_text(encoding="utf-8-sig"), _format(path))
+    except (UnicodeError, json_format.ParseError, text_format.ParseError, onnx.parser.ParseError) as error:
+        raise ModelError(f"{path} is not a model in ONNX's {_format(path)} format: {str(error)[:300]}") from error
+
+
+def _format(path: Path) -> str:
+    return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
