@@ -13,6 +13,8 @@ import gpuonnx
 from gpuonnx import cli, demo
 from tests import ROOT
 
+pytestmark = pytest.mark.slow
+
 PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 MODULES = ["gpuonnx", "gpuonnx.backend", "gpuonnx.demo", "gpuonnx.testing"]
 

@@ -21,6 +21,8 @@ from tests.support.cases import CASES
 from tests.support.graphs import model_of, one_node, op, rand
 from tests.support.lowered import lower
 
+pytestmark = pytest.mark.slow
+
 F32 = np.float32
 
 # Every Python process that starts runs this. It spoils each session whose first run had one row.

@@ -15,6 +15,8 @@ from tests.results.shown import round_trip
 from tests.support import reported_cases as cases
 from tests.support.graphs import blamed, ints, model_of, one_node, op, rand
 
+pytestmark = pytest.mark.slow
+
 F16, F32 = np.float16, np.float32
 UNSTABLE = {
     "log_of_sigmoid_fp16": ("Log_y", "Sigmoid_p"),

@@ -8,6 +8,8 @@ from tests.support.graphs import blamed
 from tests.support.hub import downloaded
 from tests.support.minilm import padded_sentence
 
+pytestmark = pytest.mark.slow
+
 FEEDS = padded_sentence()
 ATTENTION = "/encoder/layer.2/attention/self"
 MASKED_SCORES = f"{ATTENTION}/Add"

@@ -13,6 +13,8 @@ from tests.support.engines import on_onnxruntime
 from tests.support.graphs import blamed, ints, model_of, one_node, op, rand
 from tests.support.lowered import PRODUCTS, PROVIDERS, lower, shortened
 
+pytestmark = pytest.mark.slow
+
 F16, F32 = np.float16, np.float32
 MS = "com.microsoft"
 

@@ -17,6 +17,8 @@ from gpuonnx.diagnostics.run_probe import in_child
 from tests.support.pe_files import write_pe
 from tests.support.wheels import install_build
 
+pytestmark = pytest.mark.slow
+
 on_mesa = pytest.mark.skipif(sys.platform != "linux", reason="hides drivers from Linux's loaders")
 
 

@@ -15,6 +15,8 @@ from gpuonnx.fixes.repro.anonymize import _like
 from tests.fixes.running import everything_in, stored
 from tests.support.graphs import model_of, one_node, op, rand
 
+pytestmark = pytest.mark.slow
+
 SECRET = 987654321
 
 

@@ -14,6 +14,8 @@ from tests.providers.ort.test_live_failures import FAILURES
 from tests.support.cases import CASES, build
 from tests.support.graphs import model_of, op, rand
 
+pytestmark = pytest.mark.slow
+
 SHOWN = {
     "softmax_opset11_flattens_trailing_axes": "REPRODUCED: it fails: .*Cannot reduce shape",
     "pow_negative_base_whole_exponent": "REPRODUCED: it fails: .*hash_map",

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 DIFF = """
 import sys, gpuonnx, gpuonnx.demo
 diff = gpuonnx.Session(gpuonnx.demo.MODEL, "ort:webgpu").diff(patch={"hidden": lambda y: y + 1})

@@ -11,6 +11,8 @@ from gpuonnx.demo.lab import write_notebook
 from tests import ROOT
 from tests.support.hub import downloaded
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 

@@ -11,6 +11,8 @@ from tests.support.graphs import blamed, model_of, op, rand
 from tests.viz.models import FUSED, looping_session, sensors
 from tests.viz.test_inspector import opened
 
+pytestmark = pytest.mark.slow
+
 SOFTMAX, SCORES, WEIGHTS = "/attention/Softmax", "/attention/scores/Mul_output", "/attention/Softmax_output"
 
 

@@ -58,6 +58,7 @@ class WgpuProfiler(Profiler):
         try:
             self._time(executor, result)
             self._collect(result)
+            executor.close()  # so that the log shows the outputs' buffers going back
             result.allocations, result.evictions = _allocations(held, list(pool.events), self._log_lengths)
         finally:
             log.extend(pool.events)

@@ -13,6 +13,8 @@ from tests.support.hub import downloaded
 from tests.support.minilm import padded_sentence
 from tests.support.resnet import resnet_50
 
+pytestmark = pytest.mark.slow
+
 FUSED = (
     "ReduceMean_mean Sub_centered Pow_squared ReduceMean_variance Add_padded Sqrt_deviation Div_unit Mul_scaled Add_y"
 )

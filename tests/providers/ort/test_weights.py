@@ -10,6 +10,8 @@ from gpuonnx.providers.ort import client as runtime
 from tests.support.cases import layernorm_chain
 from tests.support.graphs import blamed, model_of, op, rand
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_fusion_that_takes_large_weights_is_found(webgpu):
     nodes = [*layernorm_chain("x", "unit"), op("Mul", "unit gain", "scaled"), op("Add", "scaled bias", "y")]
