@@ -52,6 +52,16 @@ def build_parser() -> argparse.ArgumentParser:
     )
     option("--provider", default="wgpu", help="wgpu (the default), cpu, or ort:dml, ort:cuda, ort:webgpu, ...")
     option("--option", type=_named_text, action="append", default=[], help="an ort provider's option, as use_tf32=0")
+    option(
+        "--session-config",
+        type=_named_text,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for an ort provider",
+    )
+    option("--python", metavar="FILE", help="another interpreter, whose onnxruntime runs an ort provider")
+    option("--io-binding", action="store_true", help="run the whole model on an ort provider with IO binding")
     option("--optimization", default="all", help="an ort provider's level: all, extended, basic or none")
     option("--custom-op-library", action="append", default=[], metavar="FILE", help="for an ort provider")
     option("--timeout", type=float, default=300, help="seconds before an ort provider counts as hung")

@@ -36,6 +36,9 @@ def _session(options: argparse.Namespace, outputs: list[tuple[Path | None, str]]
         optimization=options.optimization,
         custom_op_libraries=options.custom_op_library,
         timeout=options.timeout,
+        session_config=dict(options.session_config),
+        python=options.python,
+        io_binding=options.io_binding,
         **more,
     )
     for path in options.inputs:

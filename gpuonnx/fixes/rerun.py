@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Collection, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
@@ -60,9 +61,13 @@ class Rerunner:
             raise InputError("This result does not say how its provider was set up, so it cannot be run again.")
         self.settings = checked_settings(record.settings, Settings)
         self._budget, self._probed = record.budget, record.probed
-        self.provider_class = provider = find_provider(record.provider)
+        provider = find_provider(record.provider)
         self.scripts = provider if issubclass(provider, WritesScripts) else None
         self.runs_whole_models = issubclass(provider, RunsWholeModels)
+        # Only scripts of the provider's own can set them.
+        self.switches = (
+            provider.switches(record.settings) if issubclass(provider, RunsWholeModels) and self.scripts else []
+        )
         self.session_arguments = provider.session_arguments(record.settings)
         # A file from someone else must not choose the libraries that this process loads.
         self.may_run = record.kernels is not None or not provider.may_load_code(record.settings)
@@ -93,6 +98,13 @@ class Rerunner:
             except ProviderError as error:
                 return RunResult(failure=error.failure)
         return RunResult(dict(zip(graph.outputs, outputs, strict=True)))
+
+    @cached_property
+    def can_keep_on_cpu(self) -> bool:
+        if not self.scripts:
+            return True
+        with SessionLock(), closing(open_provider(self._options)) as provider:
+            return not isinstance(provider, RunsWholeModels) or provider.can_keep_on_cpu()
 
     def run_on_cpu(self, graph: Graph, feeds: Mapping[str, Value]) -> RunResult:
         """Run node by node. In a whole model, onnxruntime's CPU provider keeps float32 between float16 nodes."""

@@ -15,11 +15,10 @@ import msgspec
 from onnx import numpy_helper
 
 from gpuonnx.errors import Cause, Failure, InputError
+from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.runtime.child_process import describe_exit, run_python
 from gpuonnx.runtime.provider import templating
-from gpuonnx.runtime.provider.abilities import WritesScripts
-from gpuonnx.runtime.provider.base import Provider
 from gpuonnx.runtime.provider.kernel import Kernel
 
 _START_SECONDS = 120
@@ -71,20 +70,21 @@ class ScriptResult:
     failure: Failure | None = None  # why the provider gave no result
 
 
-def run_script(script: Path, provider: type[Provider], timeout: float | None, runs: int = 1) -> ScriptResult:
+def run_script(script: Path, rerunner: Rerunner, runs: int = 1) -> ScriptResult:
     """The script ends itself if the provider hangs for `timeout` seconds; the limit here covers any other hang."""
+    timeout, python = rerunner.settings.timeout, rerunner.session_arguments.get("python")
     limit = timeout and min(_START_SECONDS + (runs + 1) * timeout, 1e6)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path, start = Path(folder, "status.json"), time.monotonic()
-        code, text = run_python(str(script), timeout=limit, variables={"REPRO_STATUS_FILE": str(path)})
+        code, text = run_python(str(script), timeout=limit, variables={"REPRO_STATUS_FILE": str(path)}, python=python)
         status = msgspec.json.decode(path.read_bytes(), type=ScriptStatus) if path.exists() else ScriptStatus()
     text += "\nIt gave no answer, and was ended." if code is None else ""
     # Paths hold users' names, and this goes into a bug report.
     text = _TRACEBACK_FOLDER.sub("", text.replace(f"{script.parent}{os.sep}", "")).strip()
     status.detail = status.detail.replace(f"{script.parent}{os.sep}", "")
     failure = None
-    if status.state == "fails" and issubclass(provider, WritesScripts):
-        failure = provider.script_failure(status.detail)
+    if status.state == "fails" and rerunner.scripts:
+        failure = rerunner.scripts.script_failure(status.detail)
     elif status.state == "running":  # faulthandler ends a script that hangs with the code 1
         has_hung = code is None or (code == 1 and time.monotonic() - start >= (timeout or math.inf))
         crash = Failure(Cause.CRASH, f"the provider's process crashed ({describe_exit(code or 0)})")

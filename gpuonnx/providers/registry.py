@@ -44,9 +44,9 @@ def find_provider(name: object, default: type[Provider] | None = None) -> type[P
 
 def open_provider(options: ProviderOptions) -> Provider:
     provider = find_provider(options.name)
-    given = {"provider_options": options.provider_options, "custom_op_libraries": options.custom_op_libraries}
-    for argument in (argument for argument, value in given.items() if value):
-        require_accepted(provider, options.name, argument)
+    for argument in ("provider_options", "custom_op_libraries", "session_config", "python", "io_binding"):
+        if getattr(options, argument):
+            require_accepted(provider, options.name, argument)
     return provider(options)
 
 

@@ -21,6 +21,7 @@ from gpuonnx.results.multi_sample import SampledDiff
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
+from gpuonnx.runtime.child_process import find_interpreter
 from gpuonnx.runtime.lock import SessionLock
 from gpuonnx.runtime.patch import Patch, check_patch
 from gpuonnx.runtime.plan import plan_nodes
@@ -59,6 +60,10 @@ class Session:
         optimization: ONNX Runtime's level for the whole model: "all", "extended", "basic" or "none".
         custom_op_libraries: Paths of shared libraries, registered with an `ort` provider and with the CPU reference.
         timeout: The seconds that ONNX Runtime may take for one load or run before it counts as hung; None for no limit.
+        session_config: ONNX Runtime's session config entries, such as {"ep.dml.disable_graph_fusion": "1"}.
+        python: The path of another Python interpreter, whose onnxruntime runs the provider. It needs no gpuonnx.
+        io_binding: Run the whole model on an `ort` provider from buffers that stay on the device. Graph capture
+            turns this on.
     """
 
     def __init__(
@@ -77,6 +82,9 @@ class Session:
         optimization: str = "all",
         custom_op_libraries: Iterable[str | os.PathLike[str]] = (),
         timeout: float | None = 300,
+        session_config: Mapping[str, Any] | None = None,
+        python: str | os.PathLike[str] | None = None,
+        io_binding: bool = False,
     ) -> None:
         provider_class, libraries = find_provider(provider), library_paths(custom_op_libraries)
         if pool_limit is not None and (not isinstance(pool_limit, int) or pool_limit < 0):
@@ -85,9 +93,19 @@ class Session:
         self._kernels = KernelRegistry(kernels if isinstance(kernels, Iterable) else [kernels])
         if list(self._kernels):
             require_accepted(provider_class, provider, "kernels")
-        own_options = provider_options or {}
         options = ProviderOptions(
-            provider, model, adapter, self._kernels, own_options, optimization, libraries, timeout, pool_limit
+            provider,
+            model,
+            adapter=adapter,
+            kernels=self._kernels,
+            provider_options=provider_options or {},
+            optimization=optimization,
+            custom_op_libraries=libraries,
+            timeout=timeout,
+            pool_limit=pool_limit,
+            session_config=session_config or {},
+            python=None if python is None else find_interpreter(python),
+            io_binding=bool(io_binding),
         )
         with loading(model) as loaded, self._lock:
             self._provider = open_provider(options)

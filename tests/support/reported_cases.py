@@ -157,3 +157,18 @@ def fault_behind_a_sample_rate():
     return build(
         nodes, feeds, {"wanted": np.array(16000, I64), "gain": np.array(100, F32)}, {"y": (F32, [4, 1])}, opset=13
     )
+
+
+def graph_capture_replay():
+    """A static encoder block run three times on new inputs; give the provider the option enableGraphCapture=1."""
+    nodes = [
+        op("MatMul", "x wq", "q"),
+        op("Transpose", "x", "keys", perm=[0, 2, 1]),
+        op("MatMul", "q keys", "scores"),
+        op("Softmax", "scores", "weights", axis=-1),
+        op("MatMul", "weights x", "mixed"),
+        op("Add", "mixed x", "residual"),
+        op("LayerNormalization", "residual gamma", "y"),
+    ]
+    consts = {"wq": rand(37, 32, 32, scale=0.05), "gamma": rand(38, 32, scale=0.1) + 1}
+    return build(nodes, [{"x": rand(39 + i, 1, 12, 32)} for i in range(3)], consts, {"y": (F32, [1, 12, 32])})

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
@@ -10,17 +11,38 @@ from gpuonnx.analysis.numerics.messages import number
 from gpuonnx.analysis.numerics.metrics import furthest, is_numeric
 from gpuonnx.errors import Cause
 from gpuonnx.graph.values import Value, describe
+from gpuonnx.runtime.provider.abilities import Switch
 from gpuonnx.text import count, listing, shape_text
 
 Verdicts = Mapping[str, NodeVerdict]  # by node name
 _CPU_REJECTS = "onnxruntime's CPU provider refuses it too, so the model is at fault, not the provider."
 
 
+@dataclass(frozen=True)
+class CleanSettings:
+    """The settings under which a fault does not show. It is true if there are any."""
+
+    level: str | None  # the highest optimization level
+    switch: Switch | None
+
+    def __bool__(self) -> bool:
+        return bool(self.level or self.switch)
+
+    def __str__(self) -> str:
+        lines = [_without(self.switch)] if self.switch else []
+        lines += [f"The highest optimization level that is clean is {self.level!r}."] if self.level else []
+        return "\n".join(lines) or "No optimization level is clean."
+
+
+def _without(switch: Switch) -> str:
+    return f"It is right without {switch.feature}: {switch}."
+
+
 def report_group(
     group: Group,
     symptom: Symptom,
     judgements: Verdicts,
-    clean_level: str | None,
+    clean: CleanSettings,
     cpu_rejects: bool,
     operators: Sequence[str] | None,
 ) -> None:
@@ -28,27 +50,26 @@ def report_group(
     names = _data_nodes(group, judgements)
     subject = f"The group of {count(len(names), 'node')} {listing(names, most=12)}"
     lines = [f"{subject} shows no fault node by node, but run as one model it {_what(symptom, group)}"]
-    lines += [_CPU_REJECTS] if cpu_rejects else [_fusion(operators), _clean_level(clean_level)]
+    lines += [_CPU_REJECTS] if cpu_rejects else [_fusion(operators), str(clean)]
     blamed = _blame(group, symptom, judgements, _cause(symptom, cpu_rejects, False), lines)
     blamed.cpu_rejects, carrier = cpu_rejects, blamed.step.node.name
     for member in (judgements[name] for name in names if name != carrier):
         member.reason = "; ".join(filter(None, [member.reason, f"in the group that fails at {carrier!r}"]))
 
 
-def report_whole(group: Group, symptom: Symptom, judgements: Verdicts, clean: str | None, cpu_rejects: bool) -> None:
+def report_whole(group: Group, symptom: Symptom, judgements: Verdicts, clean: CleanSettings, cpu_rejects: bool) -> None:
     lines = [f"The whole model {_what(symptom, group)}", "No node is at fault alone, and no smaller group shows it."]
-    lines.append(_CPU_REJECTS if cpu_rejects else _clean_level(clean))
+    lines.append(_CPU_REJECTS if cpu_rejects else str(clean))
     _blame(group, symptom, judgements, _cause(symptom, cpu_rejects, not clean), lines).cpu_rejects = cpu_rejects
 
 
-def _clean_level(level: str | None) -> str:
-    return f"The highest optimization level that is clean is {level!r}." if level else "No optimization level is clean."
-
-
-def report_earlier_run(group: Group, found: EarlierRun, judgements: Verdicts) -> None:
+def report_earlier_run(group: Group, found: EarlierRun, judgements: Verdicts, how: str, switch: Switch | None) -> None:
+    """`how` the kept session ran, if not in the plain way; and the `switch` that makes the same runs right."""
+    subject = f"the whole model, run {how}," if how else "the whole model"
     lines = [
-        f"In a session that an earlier run has used, the whole model {_what(found.symptom, group)}",
+        f"In a session that an earlier run has used, {subject} {_what(found.symptom, group)}",
         f"A new session gets these inputs right, at the same optimization level. {found.explanation}",
+        *([_without(switch)] if switch else []),
     ]
     judgement = _blame(group, found.symptom, judgements, Cause.EARLIER_RUN, lines)
     judgement.earlier_feeds = [past.feeds for past in found.setup]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,13 @@ from gpuonnx.analysis.diff.impact import FAIR_SHARE, outputs_reached
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.fusion.bisect import EarlierRun, Group, Symptom, can_pass, find_setup, owned_steps, smallest
-from gpuonnx.analysis.fusion.findings import report_earlier_run, report_group, report_intermittent, report_whole
+from gpuonnx.analysis.fusion.findings import (
+    CleanSettings,
+    report_earlier_run,
+    report_group,
+    report_intermittent,
+    report_whole,
+)
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.output_error import FAR, error_of
 from gpuonnx.analysis.numerics.perturbation import excess
@@ -21,7 +28,7 @@ from gpuonnx.graph.graph import leading_to
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, same
-from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, RunsWholeModels
+from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, RunsWholeModels, Switch
 from gpuonnx.runtime.provider.base import compute_on
 from gpuonnx.runtime.provider.history import PastRun
 
@@ -91,6 +98,7 @@ class _WholeModelCheck:
         self._culprits = judge.culprits  # those found node by node
         self._by_node = Group(judge.record.graph.nodes, judge.record, judge.reference, judge.tolerance)
         self._on_cpu = replace(self._by_node, record=judge.cpu_run)
+        self._how = runner.describe_kept_run(self._feeds)
         self._is_comparable = not is_altered and all(j.step.reached and not j.is_adopted for j in judge.judgements)
 
     def run(self) -> Mapping[str, Value]:
@@ -128,7 +136,9 @@ class _WholeModelCheck:
         if kept and not found and history and self._deviation(again):
             found = EarlierRun(kept, ())
         if found:
-            report_earlier_run(self._leading_to(found.symptom.tensor), found, self._judgements)
+            setup = [past.feeds for past in found.setup]
+            switch = self._clean_switch(lambda: symptom_after(setup), is_sub_model=False) if setup else None
+            report_earlier_run(self._leading_to(found.symptom.tensor), found, self._judgements, self._how, switch)
         elif kept and not self._culprits:
             report_intermittent(self._leading_to(kept.tensor), kept, self._judgements)
         return bool(found or (kept and not self._culprits))
@@ -163,7 +173,7 @@ class _WholeModelCheck:
             what = f"fails: {whole.failure}" if whole.failure else f"is off by {whole.error:.2g}."
             self._record.notes.append(f"The whole model, where on_cpu has no effect, {what}")
         else:
-            clean = next((level for level in self._lower_levels() if not self._deviation(self._run_whole(level))), None)
+            clean = self._clean_settings(lambda level: self._deviation(self._run_whole(level)), is_sub_model=False)
             report_whole(self._leading_to(whole.tensor), whole, self._judgements, clean, is_refused)
 
     def _repeatable_nodes(self) -> list[Node]:
@@ -217,7 +227,9 @@ class _WholeModelCheck:
             self._record.notes.append(f"Two runs of the whole model on the same inputs disagree: {how}.")
 
     def _agreement(self, results: Results) -> str:
-        subject = f"The whole model, at optimization {self._runner.optimization!r},"
+        subject = (
+            f"The whole model, at optimization {self._runner.optimization!r}{self._how and f' and run {self._how}'},"
+        )
         if isinstance(results, Symptom) or not self._is_comparable:
             return f"{subject} runs, but its outputs cannot be compared."
         gap = max(relative_error(value, self._record.value(name)) for name, value in results.items())
@@ -261,7 +273,7 @@ class _WholeModelCheck:
             if not (symptom := rest.symptom(self._runner)):
                 return found > 0
             group, symptom = smallest(rest, symptom, self._runner)
-            clean = next((level for level in self._lower_levels() if not group.symptom(self._runner, level)), None)
+            clean = self._clean_settings(partial(group.symptom, self._runner), is_sub_model=True)
             is_refused = self._is_refused(group, symptom.failure)
             operators = self._runner.optimized_operators(group.model())
             report_group(group, symptom, self._judgements, clean, is_refused, operators)
@@ -278,8 +290,18 @@ class _WholeModelCheck:
         on_cpu = self._runner.cpu_rejection(group.model(), group.feeds) if failure.node else None
         return on_cpu is not None and on_cpu.node == failure.node
 
-    def _lower_levels(self) -> Sequence[str]:
-        return OPTIMIZATION_LEVELS[: OPTIMIZATION_LEVELS.index(self._runner.optimization)][::-1]
+    def _clean_settings(self, symptom_at: Callable[[str], Symptom | None], is_sub_model: bool) -> CleanSettings:
+        current = self._runner.optimization
+        lower = reversed(OPTIMIZATION_LEVELS[: OPTIMIZATION_LEVELS.index(current)])
+        level = next((level for level in lower if not symptom_at(level)), None)
+        return CleanSettings(level, self._clean_switch(lambda: symptom_at(current), is_sub_model))
+
+    def _clean_switch(self, symptom: Callable[[], Symptom | None], is_sub_model: bool) -> Switch | None:
+        for switch in self._runner.switches(self._record.settings):
+            with self._runner.switched(switch):
+                if (switch.is_for_sub_models or not is_sub_model) and not symptom():
+                    return switch
+        return None
 
     def _leading_to(self, tensor: str) -> Group:
         """The nodes that the tensor depends on; all of them for a failure, which has no tensor."""

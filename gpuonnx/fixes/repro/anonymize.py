@@ -84,12 +84,12 @@ def _swapped(case: ReproCase, names: list[str], persists: Callable[[ReproCase], 
 def private_settings(arguments: Mapping[str, Any], graph: Graph) -> list[str]:
     """The Session arguments in a script that hold a path, or the name of a node or a tensor."""
     names = {*graph.nodes_by_name, *graph.producers, *graph.weights, *(given.name for given in graph.inputs)}
-    options = ((key, str(value)) for key, value in arguments.get("provider_options", {}).items())
     found = [
-        f"provider_options.{key}"
-        for key, value in options
-        if re.search(r"[/\\]", value)
-        or any(word in names for word in re.findall(r"[^\s,:;]*[^\s,:;\d][^\s,:;]*", value))
+        f"{argument}.{key}"
+        for argument in ("provider_options", "session_config")
+        for key, value in arguments.get(argument, {}).items()
+        if re.search(r"[/\\]", str(value))
+        or any(word in names for word in re.findall(r"[^\s,:;()]*[^\s,:;()\d][^\s,:;()]*", str(value)))
     ]
     return found + ["custom_op_libraries"] * bool(arguments.get("custom_op_libraries"))
 

@@ -105,8 +105,9 @@ def _environment_lines(record: RunRecord, rerunner: Rerunner) -> Iterator[str]:
     yield f"provider: {record.provider} on {record.device}"
     if driver := environment.get("session", {}).get("driver"):
         yield f"driver: {driver}"
-    if options := rerunner.session_arguments.get("provider_options"):
-        yield f"provider options: {options}"
+    for argument in ("provider_options", "session_config"):
+        if options := rerunner.session_arguments.get(argument):
+            yield f"{argument.replace('_', ' ')}: {options}"
     yield f"system: {environment.get('os')}, Python {environment.get('python')}"
     packages = {
         **environment.get("packages", {}),

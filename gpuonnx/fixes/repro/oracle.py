@@ -36,6 +36,8 @@ def is_same_failure(first: Failure | None, second: Failure | None) -> bool:
     """Whether two failures match, ignoring sizes, names and locations in onnxruntime's source."""
     if first is None or second is None:
         return first is second
+    if first.cause != second.cause and {first.cause, second.cause} & {Cause.OUT_OF_MEMORY, Cause.DEVICE_LOST}:
+        return False
     if {first.cause, second.cause} & {Cause.CRASH, Cause.HANG}:
         return first.cause == second.cause
     plain = re.sub(r"'[^']*'|gpuonnx_\w+", "", first.detail.partition("\n")[0])

@@ -159,7 +159,7 @@ class _Draft:
             is_overflow = self.judgement.verdict == "overflow"
             facts = {"optimization": case.optimization, "is_overflow": is_overflow, "sequences": sequences}
             return self.rerunner.scripts.reproducer_script(
-                self.record.settings, earlier_runs=len(case.earlier), **facts
+                self.record.settings, earlier_runs=len(case.earlier), is_whole=bool(case.whole or case.earlier), **facts
             )
         is_live = self.record.kernels is not None  # and not loaded from a file
         is_users_kernel = self.judgement.step.node.op_type in settings.kernels
@@ -177,12 +177,12 @@ class _Draft:
         """Run the script. Returns whether it shows the fault, a sentence that says so, and the script's result."""
         script, where = self.folder / "repro.py", "in a fresh process"
         if not self.rerunner.may_run:
-            verdict = "Not run: the saved run names provider options or libraries. Read repro.py, then run it."
+            verdict = "Not run: the saved run names an interpreter, options or libraries. Read repro.py, then run it."
             return False, verdict, ScriptResult("", ScriptStatus())
         if kernel_imports(self._kernels) is None:
             finished, where = self._run_here(script), "with your kernel, which you still have to add to repro.py"
         else:
-            finished = run_script(script, self.rerunner.provider_class, self.rerunner.settings.timeout)
+            finished = run_script(script, self.rerunner)
         return *self._verdict(finished, where), finished
 
     def _verdict(self, finished: ScriptResult, where: str) -> tuple[bool, str]:

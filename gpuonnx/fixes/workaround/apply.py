@@ -3,7 +3,7 @@
 import pickle
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from gpuonnx.fixes.scripts import kernel_imports, render, run_script
 from gpuonnx.graph.io.save import editable, graph_of, write_model
 from gpuonnx.graph.node import BaseGraph, Node
 from gpuonnx.graph.values import Value
+from gpuonnx.runtime.provider.abilities import Switch
 from gpuonnx.runtime.record import RunRecord
 
 
@@ -23,6 +24,8 @@ class Change:
     optimization: str
     on_cpu: tuple[str, ...] = ()  # a node within a body has the name that the body gives it
     float32: tuple[str, ...] = ()
+    switch: Switch | None = None
+    new_sessions: bool = False  # one for each run
 
 
 class PatchedModel:
@@ -36,16 +39,17 @@ class PatchedModel:
         pinned = [copy for node, copy in _counterparts(record.graph, model.graph, model) if node.name in change.on_cpu]
         if change.float32:
             converter.convert(model, change.float32)
-        self._entries: dict[str, str] = {}
+        self._switch = switch = change.switch or Switch("")
         if pinned and rerunner.scripts:
-            self._entries, is_marked = rerunner.scripts.keep_on_cpu(model, pinned)
+            entries, is_marked = rerunner.scripts.keep_on_cpu(model, pinned)
+            self._switch = replace(switch, session_config={**switch.session_config, **entries})
             self.is_edited |= is_marked
 
     def code(self, path: str) -> str:
         """Python that opens `session` on the model at this path."""
         rerunner, record, level = self._rerunner, self._record, self._change.optimization
         if rerunner.scripts:
-            return rerunner.scripts.workaround_code(record.settings, path, level, self._entries, self.is_edited)
+            return rerunner.scripts.workaround_code(record.settings, path, level, self._switch, self.is_edited)
         changed = {"optimization": level} if level != rerunner.settings.optimization else {}
         return render(
             "session_workaround.py",
@@ -65,11 +69,9 @@ class PatchedModel:
             folder = Path(name)
             code = self.code(str(write_model(self.model, folder / "model.onnx")))
             (folder / "feeds").write_bytes(pickle.dumps([dict(feeds) for feeds in samples]))
-            script = rerunner.scripts.confirmation_script(self._record.settings, code, len(samples) + 1)
+            script = rerunner.scripts.confirmation_script(self._record.settings, code, self._switch, len(samples) + 1)
             (folder / "confirm.py").write_text(script, encoding="utf-8")
-            finished = run_script(
-                folder / "confirm.py", rerunner.provider_class, rerunner.settings.timeout, len(samples)
-            )
+            finished = run_script(folder / "confirm.py", rerunner, len(samples))
             if finished.status.state != "right":
                 failure = finished.failure or Failure(Cause.PROVIDER_ERROR, finished.output[-300:])
                 return [RunResult(failure=failure)] * len(samples)

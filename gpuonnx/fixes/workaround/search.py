@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -23,11 +23,14 @@ from gpuonnx.fixes.workaround.confirm import Attempt, RightOutputs
 from gpuonnx.fixes.workaround.upcast import NoWorkaround, overflow_region
 from gpuonnx.graph.io.save import editable, graph_of, publish_model
 from gpuonnx.graph.node import Node
-from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS
+from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, Switch
 from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing, printable
 
 _MAX_TRIALS = 24
+_NO_KEEPING_ON_CPU = (
+    "Keeping a node on the CPU is unavailable, and was not tried: this onnxruntime ignores the setting for it."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,6 +55,10 @@ class Workaround:
     """The outputs' largest relative error: infinite if the model failed, NaN if it was not measured."""
     error_after: float = math.nan
     """The same with the change."""
+    session_config: dict[str, str] = field(default_factory=dict)
+    """The session config entries to add, which turn off an optimization of the provider's own."""
+    provider_options: dict[str, str] = field(default_factory=dict)
+    """The provider options to add, which do the same."""
 
     def __bool__(self) -> bool:
         return self.found
@@ -98,6 +105,7 @@ class _Search:
             (record, done) for record, judgements in runs for done in judgements if done.verdict == "unstable"
         ]
         self._needs_new_sessions = any(done.cause == Cause.EARLIER_RUN for done in self._culprits)
+        self._has_groups = any(done.group for done in self._culprits)
         self._results: dict[Change, Attempt] = {}
 
     def workaround(self, path: str | os.PathLike[str] | None) -> Workaround:
@@ -105,18 +113,30 @@ class _Search:
             return Workaround(False, "There is nothing to work around: the diff found no culprit.")
         if rejected := next((done for done in self._culprits if done.cpu_rejects), None):
             raise NoWorkaround(f"the CPU cannot run {rejected.step.node.name!r} either, so the model must be fixed")
-        before = self._result(Change(self._rerunner.settings.optimization))
+        as_shipped = Change(self._rerunner.settings.optimization)
+        # A switch is one line, and keeps every node on the GPU.
+        if self._rerunner.switches and not self._pinned and not (before := self._result(as_shipped)).is_right:
+            for change in (replace(as_shipped, switch=switch) for switch in self._rerunner.switches):
+                if self._result(change).is_right:
+                    return self._found(change, before, path)
+        unchanged = self._change(as_shipped.optimization, [])
+        before = self._result(unchanged)
         if before.is_right and self._needs_new_sessions:
-            return self._found(Change(self._rerunner.settings.optimization), before, path)
+            return self._found(unchanged, before, path)
         if before.is_right:
             message = f"No workaround is needed for these inputs: as the model is shipped, {before}."
             return Workaround(False, message, error_before=before.error)
-        for level, fixes in self._candidates():
-            if self._result(self._change(level, fixes)).is_right:
-                return self._found(self._reduced(level, fixes), before, path)
-        tried = [f"  {self._described(change)}: {result}" for change, result in list(self._results.items())[1:]]
+        is_unavailable = False
+        for (level, fixes), switch in itertools.product(self._candidates(), [None, *self._rerunner.switches]):
+            change = self._change(level, fixes, switch)
+            if change.on_cpu and not self._rerunner.can_keep_on_cpu:
+                is_unavailable = True
+            elif (not switch or self._has_groups) and self._result(change).is_right:
+                return self._found(self._reduced(level, fixes, switch), before, path)
+        others = {change: result for change, result in self._results.items() if change not in (as_shipped, unchanged)}
+        tried = [f"  {self._described(change)}: {result}" for change, result in others.items()]
         lines = [f"No workaround was found. As it is, {before}.", *(["Tried:", *tried] if tried else [])]
-        return Workaround(False, "\n".join(lines), error_before=before.error)
+        return Workaround(False, "\n".join(lines + [_NO_KEEPING_ON_CPU] * is_unavailable), error_before=before.error)
 
     def _candidates(self) -> Iterator[tuple[str, list[_NodeFix]]]:
         """Levels and fixes, cheapest first. Float32 keeps a node on the GPU; a lower level slows the whole model."""
@@ -153,21 +173,21 @@ class _Search:
         upcasts = [[_NodeFix(float32=(node.name,)) for node in filter(can_convert, span)] for span in spans]
         return [*filter(None, upcasts), *([self._on_cpu(node) for node in span] for span in spans)]
 
-    def _reduced(self, level: str, fixes: Sequence[_NodeFix]) -> Change:
+    def _reduced(self, level: str, fixes: Sequence[_NodeFix], switch: Switch | None) -> Change:
         def suffices(some: Sequence[_NodeFix]) -> bool:
-            return self._result(self._change(level, some)).is_right
+            return self._result(self._change(level, some, switch)).is_right
 
-        return self._change(level, [] if suffices([]) else minimize(fixes, suffices, _MAX_TRIALS)[0])
+        return self._change(level, [] if suffices([]) else minimize(fixes, suffices, _MAX_TRIALS)[0], switch)
 
-    @staticmethod
-    def _change(level: str, fixes: Sequence[_NodeFix]) -> Change:
+    def _change(self, level: str, fixes: Sequence[_NodeFix], switch: Switch | None = None) -> Change:
         on_cpu = dict.fromkeys(name for fix in fixes for name in fix.on_cpu)
-        return Change(level, tuple(on_cpu), tuple(dict.fromkeys(name for fix in fixes for name in fix.float32)))
+        float32 = dict.fromkeys(name for fix in fixes for name in fix.float32)
+        return Change(level, tuple(on_cpu), tuple(float32), switch, self._needs_new_sessions)
 
     def _result(self, change: Change) -> Attempt:
         if change not in self._results:
             expected, changed = self._expected, self._changed(change)
-            sessions = [[feeds] for feeds in self._samples] if self._needs_new_sessions else [self._samples]
+            sessions = [[feeds] for feeds in self._samples] if change.new_sessions else [self._samples]
             outcomes = [outcome for samples in sessions for outcome in changed.run(samples)]
             if failure := next(filter(None, (outcome.failure for outcome in outcomes)), None):
                 self._results[change] = Attempt(False, math.inf, failure)
@@ -226,7 +246,9 @@ class _Search:
         return (original or next(owners)).name
 
     def _described(self, change: Change) -> str:
-        parts = ["open a new session for each run"] * self._needs_new_sessions
+        parts = ["open a new session for each run"] * change.new_sessions
+        if change.switch:
+            parts.append(f"turn off {change.switch.feature} ({change.switch})")
         if change.on_cpu:
             parts.append(f"keep {count(len(change.on_cpu), 'node')} on the CPU ({listing(change.on_cpu)})")
         if change.float32:
@@ -237,12 +259,13 @@ class _Search:
 
     def _found(self, change: Change, before: Attempt, path: str | os.PathLike[str] | None) -> Workaround:
         settings, changed, after = self._rerunner.settings, self._changed(change), self._result(change)
-        if self._needs_new_sessions and before.is_right:  # that was measured with new sessions too
+        if change.new_sessions and before.is_right:  # that was measured with new sessions too
             before = Attempt(False, max(done.impact for done in self._culprits), self._culprits[0].failure)
         lines = [f"Workaround: {self._described(change)}.", f"Before, {before}.", f"After, {after}."]
         if not self._expected:
             lines.append("The outputs cannot be compared with the CPU's, so only the failure is known to be gone.")
-        if left := [name for name in self._unfixed(change) if change.optimization == settings.optimization]:
+        is_model_wide = change.switch or change.optimization != settings.optimization
+        if not is_model_wide and (left := self._unfixed(change)):
             lines.append(
                 f"Left as they are, since they do not make the outputs wrong for these inputs: {listing(left)}."
             )
@@ -261,6 +284,8 @@ class _Search:
             written,
             before.error,
             after.error,
+            dict(change.switch.session_config) if change.switch else {},
+            dict(change.switch.provider_options) if change.switch else {},
         )
 
     def _unfixed(self, change: Change) -> list[str]:

@@ -9,39 +9,43 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, TypeVar
 
+import numpy as np
 import onnx
 
 from gpuonnx.errors import Cause, Failure, ProviderError, Unsupported
 from gpuonnx.graph.values import Value
-from gpuonnx.providers.ort.device_selection import choose, install_advice, short_name
+from gpuonnx.providers.ort.device_selection import DeviceSelection, choose, install_advice, short_name
 from gpuonnx.providers.ort.process import Worker
 from gpuonnx.providers.ort.session_cache import SessionCache
+from gpuonnx.providers.ort.settings import BY_NAME, OrtSettings
+from gpuonnx.runtime.provider.abilities import Switch
+from gpuonnx.runtime.provider.base import ProviderOptions
 
 T = TypeVar("T")
 
-_PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { y = Relu(x) }'
+_PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { [probe] y = Relu(x) }'
 _ON_CPU = "fallback to CPU EP has been explicitly disabled"
 _NO_KERNEL = re.compile("Could not find an implementation|Provider type for .* is not set")
 _REASON = re.compile(r"(?=.*\bnode\b).*(not found|not supported|unsupported|fall.?back to)", re.IGNORECASE)
 
 
 class OrtRuntime:
-    def __init__(
-        self, name: str, adapter: object, options: Mapping[str, Any], libraries: Sequence[str], timeout: float | None
-    ) -> None:
-        if not importlib.util.find_spec("onnxruntime"):
+    def __init__(self, options: ProviderOptions) -> None:
+        name, self._python = options.name, options.python
+        if not self._python and not importlib.util.find_spec("onnxruntime"):
             raise ProviderError(f"The provider {name!r} needs onnxruntime, which is missing. {install_advice(name)}")
-        self.libraries, self.timeout = list(libraries), timeout
         self._is_fresh = True
         self.incidents: list[Failure] = []  # failures that a new worker did not repeat
-        self._worker = Worker()
         try:
-            survey = self._survey()
-            self.version: str = survey["version"]
-            self.selection = choose(name, adapter, options, survey)
+            self.survey = self._new_worker()
+            self.selection = choose(name, options.adapter, options.provider_options, self.survey)
+            self.settings = _settings(options, self.selection)
             self._start()
+            if self.settings.binding:
+                self._require_binding()
         except BaseException:
-            self.close()
+            if hasattr(self, "_worker"):
+                self.close()
             raise
 
     @property
@@ -61,6 +65,7 @@ class OrtRuntime:
         feeds: Mapping[str, Value],
         level: str,
         gpu_only: bool,
+        settings: OrtSettings,
         weights: Mapping[str, Value] = MappingProxyType({}),
         earlier: Sequence[Mapping[str, Value]] = (),
     ) -> tuple[list[Value], list[str]]:
@@ -71,7 +76,7 @@ class OrtRuntime:
         """
 
         def attempt(worker: Worker) -> tuple[list[Value], list[str]]:
-            on_cpu = [] if key in self._sessions else _load(worker, key, model(), weights, level, gpu_only)
+            on_cpu = [] if key in self._sessions else _load(worker, key, model(), weights, level, gpu_only, settings)
             unloaded = [key] if key is None else self._sessions.keep(key, sum(w.nbytes for w in weights.values()))
             for other in earlier:
                 worker.call("run", key, dict(other), [])
@@ -109,8 +114,7 @@ class OrtRuntime:
         earlier = None
         while True:
             if not (self._worker.alive and self._sessions.worker is self._worker):  # or its start was interrupted
-                self._worker = Worker()
-                self._survey()
+                self._new_worker()
                 self._start()
             was_fresh, self._is_fresh = self._is_fresh, False
             try:
@@ -125,17 +129,24 @@ class OrtRuntime:
                 self.incidents += [earlier] if earlier else []
                 return result
 
-    def _survey(self) -> Any:
-        survey = self._worker.call("survey")
+    def _new_worker(self) -> Any:
+        """Returns its survey of onnxruntime."""
+        try:
+            self._worker = Worker(self._python)
+            survey = self._worker.call("survey")
+        except Exception as error:  # a program that is not Python may answer with anything
+            if not self._python:
+                raise
+            raise ProviderError(f"{self._python} cannot load onnxruntime: {error}") from None
         self._pid: int = survey["pid"]  # not the child's own: in a Windows venv, that is a launcher
         return survey
 
     def _start(self) -> None:
-        provider, probe = self.selection.provider, onnx.parser.parse_model(_PROBE).SerializeToString()
+        provider, settings = self.settings.provider, self.settings.for_sub_models()
         try:
-            arguments = self.selection.providers, self.selection.plugin_device, self.libraries, probe
+            arguments = _setup(settings), self.selection.plugin_device, settings.custom_op_libraries, _probe()
             if provider in self._worker.call("start", *arguments):
-                self._worker.timeout, self._is_fresh = self.timeout, True
+                self._worker.timeout, self._is_fresh = settings.timeout, True
                 self._sessions = SessionCache(self._worker, needs_sweeping=short_name(provider) == "webgpu")
                 return
             cause = " ".join(self._worker.log()[-3:]) or "onnxruntime fell back to the CPU."
@@ -144,19 +155,68 @@ class OrtRuntime:
         self.close()
         raise ProviderError(f"{provider} fails to start: {cause}\n`gpuonnx doctor` checks the drivers and libraries.")
 
+    def _require_binding(self) -> None:
+        """Where IO binding itself is broken, every model would be blamed for it."""
+        values, settings = (
+            np.array([1, -2, 3, -4], np.float32),
+            replace(self.settings.for_sub_models(), io_binding=True),
+        )
+        try:
+            outputs = self.run(None, _probe, {"x": values}, "none", False, settings)[0]
+            cause = "" if np.array_equal(outputs[0], np.maximum(values, 0)) else "its outputs are wrong"
+        except ProviderError as error:
+            cause = str(error)
+        if cause:
+            raise ProviderError(f"IO binding does not work with {settings.provider} here, even for one Relu: {cause}")
+
+    def can_keep_on_cpu(self) -> bool:
+        """onnxruntime 1.24 ignores the entries for it, and so may a provider."""
+        settings = self.settings.for_sub_models().switched(Switch("", {BY_NAME: "cpu(probe)"}))
+        return bool(self.run(None, _probe, {"x": np.zeros(4, np.float32)}, "none", False, settings)[1])
+
+
+def _probe() -> bytes:
+    return bytes(onnx.parser.parse_model(_PROBE).SerializeToString())
+
+
+def _settings(options: ProviderOptions, selection: DeviceSelection) -> OrtSettings:
+    plugin, rank = selection.plugin or ("", None)
+    return OrtSettings(
+        selection.providers,
+        rank,
+        plugin,
+        options.optimization,  # type: ignore[arg-type]
+        list(options.custom_op_libraries),
+        options.timeout,
+        {key: str(int(x) if isinstance(x, bool) else x) for key, x in options.session_config.items()},
+        options.python,
+        options.io_binding,
+    )
+
+
+def _setup(settings: OrtSettings) -> dict[str, Any]:
+    return {"providers": settings.providers, "config": settings.session_config, "binding": settings.binding}
+
 
 def _load(
-    worker: Worker, key: Hashable, model: bytes | str, weights: Mapping[str, Value], level: str, gpu_only: bool
+    worker: Worker,
+    key: Hashable,
+    model: bytes | str,
+    weights: Mapping[str, Value],
+    level: str,
+    gpu_only: bool,
+    settings: OrtSettings,
 ) -> list[str]:
+    arguments = key, model, dict(weights), level, gpu_only, _setup(settings)
     try:
-        return list(worker.call("load", key, model, dict(weights), level, gpu_only))
+        return list(worker.call("load", *arguments))
     except ProviderError as error:
         if gpu_only and _NO_KERNEL.search(str(error)):
             raise Unsupported(f"onnxruntime has no kernel for it on any provider: {error}") from None
         if _ON_CPU not in str(error):
             raise ProviderError(replace(error.failure, while_loading=True)) from None
     with suppress(ProviderError):  # only the verbose log says why
-        worker.call("load", key, model, dict(weights), level, gpu_only, True)
+        worker.call("load", *arguments, True)
     lines = [line for line in worker.log() if _REASON.match(line) and _ON_CPU not in line] if worker.alive else []
     reason = re.sub(r",? ?node name:.*", "", lines[0]) if lines else "its log gives no reason"
     raise Unsupported(f"onnxruntime places it on the CPU: {reason[:200]}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import Any
 
 from gpuonnx.errors import AdapterError, ProviderError
@@ -11,6 +12,9 @@ from gpuonnx.text import suggestion
 CPU = "CPUExecutionProvider"
 _SUFFIX = "ExecutionProvider"
 _ALIASES = {"directml": "dml", "trt": "tensorrt"}
+_NO_ACCELERATOR = "(software: it runs on the CPU)"
+# How options spell False and True. The others take 0 and 1.
+_BOOLEANS = {"tensorrt": ("False", "True"), "dml": ("false", "true"), "openvino": ("false", "true")}
 _PACKAGES = {
     "coreml": "onnxruntime, on macOS",
     "cuda": "onnxruntime-gpu",
@@ -59,9 +63,10 @@ def full_precision_switch(name: str) -> str:
 
 def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mapping[str, Any]) -> DeviceSelection:
     provider = _full_name(name, survey)
-    # TensorRT's options take only "True" for true, and some others' only "1".
-    spell = str if short_name(provider) == "tensorrt" else int
-    texts = {key: str(spell(value) if isinstance(value, bool) else value) for key, value in options.items()}
+    booleans = _BOOLEANS.get(short_name(provider), ("0", "1"))
+    texts = {key: booleans[value] if isinstance(value, bool) else str(value) for key, value in options.items()}
+    if short_name(provider) == "qnn" and "backend_path" not in texts:
+        texts.setdefault("backend_type", "htp")  # the NPU, which is the default only on ARM
     listed = [(at, facts) for at, facts in enumerate(survey["devices"]) if facts["provider"] == provider]
     listed.sort(key=lambda pair: pair[1]["type"] == "CPU")
     if provider in survey["plugins"]:
@@ -69,21 +74,43 @@ def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mappi
             raise ProviderError(f"{provider} is installed, but finds no device. `gpuonnx doctor` lists the drivers.")
         at, facts = _pick(adapter, listed, provider)
         plugin = survey["plugins"][provider], listed.index((at, facts))
-        return DeviceSelection([(provider, texts)], at, *_identify(facts), plugin)
+        device, wgpu_adapter = _identify(facts)
+        return DeviceSelection(
+            [(provider, texts)], at, _processor(provider, texts, survey) or device, wgpu_adapter, plugin
+        )
 
     device, wgpu_adapter = "its default device", None
     if isinstance(adapter, int) or (isinstance(adapter, str) and adapter.isdigit() and len(adapter) == 1):
         texts["device_id"] = str(adapter)
     elif adapter is not None:
         texts = _pick(adapter, listed, provider)[1]["options"] | texts
-    if "device_id" in texts:
-        same = (facts for _, facts in listed if facts["options"].get("device_id") == texts["device_id"])
-        device, wgpu_adapter = next(map(_identify, same), (f"its device {texts['device_id']}", None))
+    if device_id := texts.get("device_id", "0" if short_name(provider) in ("cuda", "tensorrt") else ""):
+        same = (facts for _, facts in listed if facts["options"].get("device_id") == device_id)
+        device, wgpu_adapter = next(map(_identify, same), (f"its device {device_id}", None))
     providers = [(provider, texts)]
     if short_name(provider) == "tensorrt" and "CUDAExecutionProvider" in survey["available"]:
         # As onnxruntime's documentation advises, CUDA takes the nodes that TensorRT does not.
         providers.append(("CUDAExecutionProvider", {"device_id": texts.get("device_id", "0")}))
-    return DeviceSelection(providers, None, "the CPU" if provider == CPU else device, wgpu_adapter)
+    return DeviceSelection(providers, None, _processor(provider, texts, survey) or device, wgpu_adapter)
+
+
+def _processor(provider: str, options: Mapping[str, str], survey: Mapping[str, Any]) -> str:
+    """For providers whose options choose between processors: the one that runs. Empty for the others."""
+    if short_name(provider) == "openvino":
+        # An option may list several, as in AUTO:GPU,CPU. Without one, the build decides, as in CPU-OPENVINO_CPU.
+        kind = options.get("device_type") or survey["built_for"].partition("OPENVINO_")[2]
+        if not kind or ":" in kind or kind == "AUTO":
+            return "a processor that OpenVINO chooses, which may be the CPU"
+        return f"OpenVINO's CPU device {_NO_ACCELERATOR}" if kind.startswith("CPU") else f"OpenVINO's {kind} device"
+    if short_name(provider) == "qnn":
+        backend = PureWindowsPath(options.get("backend_path") or options["backend_type"]).name.lower()
+        if "cpu" in backend:
+            return f"QNN's CPU back end {_NO_ACCELERATOR}"
+        if "htp" not in backend:
+            return f"QNN's back end {backend}"
+        is_arm = survey["machine"] in ("arm64", "aarch64")
+        return "QNN's HTP (NPU)" if is_arm else f"QNN's HTP simulator {_NO_ACCELERATOR}"
+    return "the CPU" if provider == CPU else ""
 
 
 def _full_name(name: str, survey: Mapping[str, Any]) -> str:

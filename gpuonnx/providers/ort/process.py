@@ -38,13 +38,13 @@ class _Watchdog:
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, python: str | None = None) -> None:
         self.timeout: float | None = _START_SECONDS
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed with the process)
         self._log_start = 0
         # The device's description then says that it is a software adapter.
-        environment = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1", **child_environment()}
-        command = python_command(str(Path(__file__).with_name("worker.py")))
+        environment = {"ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1", **child_environment(python)}
+        command = python_command(str(Path(__file__).with_name("worker.py")), python=python)
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )

@@ -24,10 +24,12 @@ from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
 from gpuonnx.providers.ort.client import OrtRuntime
 from gpuonnx.providers.ort.device_selection import CPU, full_precision_switch, short_name
 from gpuonnx.providers.ort.profile import measure
-from gpuonnx.providers.ort.scripts import OrtScripts, OrtSettings
+from gpuonnx.providers.ort.scripts import OrtScripts
 from gpuonnx.providers.ort.session_cache import WHOLE_MODEL
+from gpuonnx.providers.ort.settings import OrtSettings
 from gpuonnx.providers.wgpu.provider import WgpuProvider
 from gpuonnx.runtime.environment.libraries import loaded_libraries
+from gpuonnx.runtime.environment.packages import onnxruntime_packages, package_version
 from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.profiling.data import Measurement
 from gpuonnx.runtime.provider.abilities import (
@@ -37,9 +39,11 @@ from gpuonnx.runtime.provider.abilities import (
     Profiles,
     Progress,
     RunsWholeModels,
+    Switch,
 )
 from gpuonnx.runtime.provider.base import Provider, ProviderOptions
 from gpuonnx.runtime.provider.kernel_log import KernelLog
+from gpuonnx.runtime.provider.templating import checked_settings
 from gpuonnx.text import listing
 
 
@@ -57,7 +61,7 @@ class HostTensor:
 class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
     """A worker that has lost its device is started again and holds no tensors, so no loss is ever counted."""
 
-    accepts = frozenset({"provider_options", "custom_op_libraries"})
+    accepts = frozenset({"provider_options", "custom_op_libraries", "session_config", "python", "io_binding"})
     probes_with_constants = True
     second_opinion_name = "wgpu"
 
@@ -66,11 +70,11 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
         _check_options(options)
         self._model = _binary_model(options.model)
         self._file_stamp = _file_stamp(self._model)
-        self.runtime = runtime = OrtRuntime(
-            options.name, options.adapter, options.provider_options, options.custom_op_libraries, options.timeout
-        )
+        self.runtime = runtime = OrtRuntime(options)
+        self._settings = runtime.settings  # of new sessions
+        self._captured: set[Hashable] = set()  # the input shapes that the kept session has run
         self.name = f"ort:{short_name(runtime.selection.provider)}"
-        self.device = f"{runtime.selection.device}, through onnxruntime {runtime.version}"
+        self.device = f"{runtime.selection.device}, through onnxruntime {runtime.survey['version']}"
         self.placement = "cpu" if runtime.selection.provider == CPU else "gpu"
         self.full_precision_switch = full_precision_switch(self.name)
         self._types = TypeChecker()
@@ -92,13 +96,30 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
     def environment(self) -> dict[str, Any]:
         adapter, pid = self.runtime.selection.wgpu_adapter, self.runtime.pid
         libraries = pid and loaded_libraries(pid)
-        return {"driver": adapter and adapter.driver} | ({"libraries": libraries} if libraries else {})
+        facts: dict[str, Any] = {"driver": adapter and adapter.driver} | ({"libraries": libraries} if libraries else {})
+        if self.options.python:
+            survey = self.runtime.survey
+            facts |= {"python": survey["python"], "onnxruntime": onnxruntime_packages(survey["path"])}
+            facts["the CPU reference's onnxruntime"] = package_version("onnxruntime")
+        return facts
 
     def settings(self) -> dict[str, Any]:
-        runtime, selection = self.runtime, self.runtime.selection
-        plugin, rank = selection.plugin or ("", None)
-        own = OrtSettings(selection.providers, rank, plugin, self.optimization, runtime.libraries, runtime.timeout)  # type: ignore[arg-type]
-        return dict(msgspec.json.decode(msgspec.json.encode(own)))
+        return dict(msgspec.json.decode(msgspec.json.encode(self.runtime.settings)))
+
+    @classmethod
+    def switches(cls, settings: Mapping[str, Any]) -> list[Switch]:
+        return checked_settings(settings, OrtSettings).switches()
+
+    @contextmanager
+    def switched(self, switch: Switch) -> Iterator[None]:
+        self._settings = self.runtime.settings.switched(switch)
+        try:
+            yield
+        finally:
+            self._settings = self.runtime.settings
+
+    def can_keep_on_cpu(self) -> bool:
+        return self.runtime.can_keep_on_cpu()
 
     def open_second_opinion(self) -> tuple[Provider, str]:
         same = self.runtime.selection.wgpu_adapter
@@ -126,7 +147,8 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
         given = {name: value for name, value in zip(alone.reads, values, strict=True) if name}
         constants = _initializers(alone, inputs)
         # Layers repeat, and loading a model costs more than running it.
-        label = node.name if any(options for _, options in self.runtime.selection.providers) else ""
+        settings = self._settings.for_sub_models()
+        label = node.name if settings.provider_options or settings.session_config else ""
         contents = tuple((name, _identity(constant)) for name, constant in constants.items())
         key = label, node.signature, tuple(map(describe, values)), contents
         if key in self._declined:
@@ -142,9 +164,8 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
             self._note_first_user(key, node)
         try:
             # Unoptimized, or onnxruntime might fold the node away on the CPU.
-            results = iter(
-                self.runtime.run(key if self._keeps_sessions else None, model, feeds, "none", True, external)[0]
-            )
+            kept = key if self._keeps_sessions else None
+            results = iter(self.runtime.run(kept, model, feeds, "none", True, settings, external)[0])
         except Unsupported as reason:
             self._declined[key] = str(reason)
             raise
@@ -169,15 +190,27 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
     def run_original(self, feeds: Mapping[str, Value], optimization: str | None = None) -> list[Value]:
         """With a level, in a new session. Without one, in the session that is kept, as a user's program keeps it."""
         if optimization:
-            return self.run_model(self.original_model(), feeds, optimization, {})
+            return self.runtime.run(None, self.original_model, feeds, optimization, False, self._settings.uncached())[0]
         self._require_same_data()  # a kept session may have mapped it
-        outputs, on_cpu = self.runtime.run(WHOLE_MODEL, self.original_model, feeds, self.optimization, gpu_only=False)
+        if not self.runtime.is_loaded(WHOLE_MODEL):
+            self._captured.clear()
+        settings = self.runtime.settings.as_shipped()
+        outputs, on_cpu = self.runtime.run(WHOLE_MODEL, self.original_model, feeds, self.optimization, False, settings)
+        self._captured.add(_shapes(feeds))
         self.on_cpu = on_cpu or self.on_cpu
         self.history.add(self._label, feeds)
         return outputs
 
     def run_after(self, earlier: Sequence[Mapping[str, Value]], feeds: Mapping[str, Value]) -> list[Value]:
-        return self.runtime.run(None, self.original_model, feeds, self.optimization, False, earlier=earlier)[0]
+        settings = self._settings.uncached()
+        return self.runtime.run(None, self.original_model, feeds, self.optimization, False, settings, {}, earlier)[0]
+
+    def describe_kept_run(self, feeds: Mapping[str, Value]) -> str:
+        if not self._settings.captures_graph:
+            return "with IO binding" if self._settings.binding else ""
+        if self.runtime.is_loaded(WHOLE_MODEL) and _shapes(feeds) in self._captured:
+            return "as a replay of the graph that an earlier run captured"
+        return "first to capture its graph, and then as a replay"
 
     @property
     def incidents(self) -> list[Failure]:
@@ -186,7 +219,9 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
     def run_model(
         self, model: bytes | str, feeds: Mapping[str, Value], optimization: str, weights: Mapping[str, Value]
     ) -> list[Value]:
-        return self.runtime.run(None, lambda: model, feeds, optimization, gpu_only=False, weights=weights)[0]
+        return self.runtime.run(
+            None, lambda: model, feeds, optimization, False, self._settings.for_sub_models(), weights
+        )[0]
 
     def cpu_rejection(self, model: bytes | None = None, feeds: Mapping[str, Value] | None = None) -> Failure | None:
         return self.runtime.cpu_rejection(model or self.original_model(), feeds)
@@ -211,13 +246,18 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
 
 
 def _check_options(options: ProviderOptions) -> None:
-    level, timeout, given = options.optimization, options.timeout, options.provider_options
+    level, timeout = options.optimization, options.timeout
     if level not in OPTIMIZATION_LEVELS:
         raise InputError(f"optimization is {level!r}, but must be one of {listing(OPTIMIZATION_LEVELS)}.")
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise InputError(f"timeout is {timeout!r}, but must be a number of seconds above 0, or None.")
-    if not isinstance(given, Mapping):
-        raise InputError(f"provider_options must map option names to values, and not be {type(given).__name__}.")
+    for argument, given in (("provider_options", options.provider_options), ("session_config", options.session_config)):
+        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+            raise InputError(f"{argument} must map option names to values, and not be {given!r}.")
+
+
+def _shapes(feeds: Mapping[str, Value]) -> Hashable:
+    return frozenset((name, describe(value)) for name, value in feeds.items())
 
 
 def _binary_model(model: ModelSource | None) -> bytes | str:

@@ -1,5 +1,6 @@
 """Messages between a session and its worker. The worker loads this file alone, so it imports no gpuonnx."""
 
+import io
 import pickle
 import struct
 from typing import IO, Any
@@ -7,11 +8,24 @@ from typing import IO, Any
 import numpy as np
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """numpy's own way names private modules, which the other side's version may lack."""
+        if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
+            return NotImplemented
+        return np.ndarray, (
+            value.shape,
+            value.dtype.str,
+            pickle.PickleBuffer(np.ascontiguousarray(value).reshape(-1).data),
+        )
+
+
 def send(pipe: IO[bytes], message: Any) -> None:
     """Arrays go from their own memory into the pipe, not through the pickle."""
     buffers: list[pickle.PickleBuffer] = []
-    header = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
-    parts = [memoryview(header), *(buffer.raw() for buffer in buffers)]
+    header = io.BytesIO()
+    _Pickler(header, protocol=5, buffer_callback=buffers.append).dump(message)
+    parts = [header.getbuffer(), *(buffer.raw() for buffer in buffers)]
     pipe.write(struct.pack(f"<{len(parts) + 1}Q", len(parts), *(part.nbytes for part in parts)))
     for part in parts:
         pipe.write(part)

@@ -2,8 +2,10 @@
 
 import ctypes
 import importlib
+import locale
 import os
 import pkgutil
+import platform
 import queue
 import re
 import runpy
@@ -26,6 +28,9 @@ _LEVELS = {
 _OLDEST = 1, 24  # onnxruntime-directml stops there
 _VERBOSE, _ERRORS = 0, 3
 _NO_CRASH_DIALOGS = 0x8003
+_PLUGINS = re.compile(r"onnxruntime_(ep_\w+|qnn)")
+
+Setup = dict[str, Any]  # a session's "providers" with their options, its "config" entries and its IO "binding"
 
 
 class Runtime:
@@ -34,7 +39,7 @@ class Runtime:
     def __init__(self) -> None:
         self._sessions: dict[Hashable, Any] = {}
         self._plugin_devices: list[Any] = []
-        self._providers: list[tuple[str, dict[str, str]]] = []
+        self._setup: Setup = {}  # of sessions that are given none
         self._libraries: list[str] = []
         self._probe: Any = None
 
@@ -47,17 +52,22 @@ class Runtime:
         ort.set_default_logger_severity(_ERRORS)
         plugins, broken = {}, []
         for found in pkgutil.iter_modules():
-            if found.name.startswith("onnxruntime_ep_"):
+            if _PLUGINS.fullmatch(found.name):
                 try:
                     plugin = importlib.import_module(found.name)
-                    ort.register_execution_provider_library(found.name, plugin.get_library_path())
+                    # Some plugins call their provider by the name that they are registered under.
+                    ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
                     plugins[plugin.get_ep_name()] = found.name
                 except Exception as error:
                     broken.append(f"{found.name} cannot be loaded: {error}")
         self._devices = list(ort.get_ep_devices())
         return {
             "pid": os.getpid(),
+            "python": platform.python_version(),
+            "path": sys.path,
+            "machine": platform.machine().lower(),
             "version": ort.__version__,
+            "built_for": ort.get_device(),
             "available": list(dict.fromkeys([*ort.get_available_providers(), *plugins])),
             "known": ort.get_all_providers(),
             "plugins": plugins,
@@ -65,13 +75,11 @@ class Runtime:
             "devices": [_facts(device) for device in self._devices],
         }
 
-    def start(
-        self, providers: list[tuple[str, dict[str, str]]], device: int | None, libraries: list[str], probe: bytes
-    ) -> list[str]:
+    def start(self, setup: Setup, device: int | None, libraries: list[str], probe: bytes) -> list[str]:
         """Returns the providers that came up. `device` picks one of the survey's, for a plugin."""
-        self._providers, self._libraries = providers, libraries
+        self._setup, self._libraries = setup, libraries
         self._plugin_devices = [] if device is None else [self._devices[device]]
-        if any(name == "CUDAExecutionProvider" for name, _ in providers):
+        if any(name == "CUDAExecutionProvider" for name, _ in setup["providers"]):
             self._ort.preload_dlls()  # the user's own process may have them from importing torch
         # It stays open, because providers drop their device and compiled shaders with their last session.
         self._probe = self._session(probe, self._options("none"))
@@ -85,11 +93,13 @@ class Runtime:
         weights: dict[str, Any],
         level: str,
         gpu_only: bool,
+        setup: Setup | None = None,
         verbose: bool = False,
     ) -> list[str]:
         """Returns the names of the nodes that onnxruntime leaves on the CPU."""
-        options = self._options(level)
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1" if gpu_only else "0")
+        options = self._options(level, setup)
+        if gpu_only:
+            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.log_severity_level = _VERBOSE if verbose else _ERRORS
         if gpu_only:  # or each of these sessions would leave a thread spinning on every core, and keep an arena
@@ -97,7 +107,7 @@ class Runtime:
         values = [self._ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(data)) for data in weights.values()]
         if values:
             options.add_external_initializers(list(weights), values)
-        session = self._sessions[key] = self._session(model, options)
+        session = self._sessions[key] = self._session(model, options, setup)
         session.gpuonnx_weights = values  # some versions keep using their memory
         parts = session.get_provider_graph_assignment_info()
         return [node.name for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()]
@@ -140,22 +150,31 @@ class Runtime:
             events = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
             return Path(options.optimized_model_filepath).read_bytes(), events
 
-    def _options(self, level: str) -> Any:
-        options = self._ort.SessionOptions()
+    def _options(self, level: str, setup: Setup | None = None) -> Any:
+        options, setup = self._ort.SessionOptions(), setup or self._setup
+        provider, provider_options = setup["providers"][0]
         options.graph_optimization_level = getattr(self._ort.GraphOptimizationLevel, _LEVELS[level])
-        if self._providers[0][0] == "DmlExecutionProvider":
+        for key, value in setup["config"].items():
+            options.add_session_config_entry(key, value)
+        if provider == "DmlExecutionProvider":
             options.enable_mem_pattern = False
             options.execution_mode = self._ort.ExecutionMode.ORT_SEQUENTIAL
         for library in self._libraries:
             options.register_custom_ops_library(library)
         if self._plugin_devices:
-            options.add_provider_for_devices(self._plugin_devices, self._providers[0][1])
+            options.add_provider_for_devices(self._plugin_devices, provider_options)
         return options
 
-    def _session(self, model: bytes | str, options: Any) -> Any:
+    def _session(self, model: bytes | str, options: Any, setup: Setup | None = None) -> Any:
+        setup = setup or self._setup
+        providers = None if self._plugin_devices else setup["providers"]
         # With its fallback on, onnxruntime answers a provider's failure by quietly using the CPU.
-        providers = None if self._plugin_devices else self._providers
-        return self._ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        session = self._ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        if not setup["binding"]:
+            return session
+        return runpy.run_path(str(Path(__file__).with_name("io_binding.py")))["BoundSession"](
+            session, *setup["binding"]
+        )
 
 
 def _facts(listed: Any) -> dict[str, Any]:
@@ -195,6 +214,8 @@ def main() -> None:
         method, arguments = pending.get()
         try:
             reply = True, getattr(runtime, method)(*arguments)
+        except UnicodeDecodeError as error:  # Windows words its part of an error in the user's code page
+            reply = False, error.object.decode(locale.getencoding(), errors="replace")
         except Exception as error:
             reply = False, str(error) or type(error).__name__
         wire["send"](replies, reply)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import lru_cache
 from importlib import metadata
@@ -31,8 +31,9 @@ class Packages(TypedDict):
     conflicts: list[list[str]]  # the names of builds that share a folder
 
 
-def onnxruntime_packages() -> Packages:
-    folders = [Path(entry).absolute() for entry in dict.fromkeys(sys.path)]
+def onnxruntime_packages(search_path: Sequence[str] = ()) -> Packages:
+    """`search_path` is another interpreter's sys.path."""
+    folders = [Path(entry).absolute() for entry in dict.fromkeys(search_path or sys.path)]
     # Installing or removing a package changes its folder's time, so a notebook sees `%pip install`.
     return deepcopy(_scan(tuple((folder, folder.stat().st_mtime_ns) for folder in folders if folder.is_dir())))
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -21,6 +22,20 @@ Feeds = Mapping[str, Value]
 Progress = Callable[[Iterable[NodeRecord]], Iterator[NodeRecord]]
 
 OPTIMIZATION_LEVELS = ("none", "basic", "extended", "all")
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Settings that turn off one of a provider's own optimizations."""
+
+    feature: str  # what they turn off, such as "graph capture"
+    session_config: Mapping[str, str] = field(default_factory=dict, hash=False)
+    provider_options: Mapping[str, str] = field(default_factory=dict, hash=False)
+    is_for_sub_models: bool = True  # or only the Session's own model has the feature
+
+    def __str__(self) -> str:
+        given = {"session_config": self.session_config, "provider_options": self.provider_options}
+        return ", ".join(f"{argument}={dict(entries)}" for argument, entries in given.items() if entries)
 
 
 class RunsWholeModels(Provider, ABC):
@@ -50,6 +65,23 @@ class RunsWholeModels(Provider, ABC):
     def in_new_sessions(self) -> AbstractContextManager[None]:
         """Within this, no node shares a session with an earlier one."""
         return nullcontext()
+
+    @classmethod
+    def switches(cls, settings: Mapping[str, Any]) -> list[Switch]:
+        """The ways to turn off its own optimizations, besides a lower level."""
+        return []
+
+    def switched(self, switch: Switch) -> AbstractContextManager[None]:
+        """Within this, new sessions have the switch set."""
+        raise NotImplementedError
+
+    def can_keep_on_cpu(self) -> bool:
+        """Whether the entries of `WritesScripts.keep_on_cpu` have any effect."""
+        return True
+
+    def describe_kept_run(self, feeds: Feeds) -> str:
+        """Say how the kept session will run these feeds next, if not in the plain way."""
+        return ""
 
     @property
     def incidents(self) -> list[Failure]:
@@ -107,18 +139,18 @@ class WritesScripts(Provider, ABC):
     @classmethod
     @abstractmethod
     def reproducer_script(cls, settings: Mapping[str, Any], **case: Any) -> str:
-        """Return repro.py, given the case's `optimization`, `is_overflow`, `sequences` and `earlier_runs`."""
+        """Return repro.py, given the case's `optimization`, `is_whole`, `is_overflow`, `sequences`, `earlier_runs`."""
 
     @classmethod
     @abstractmethod
     def workaround_code(
-        cls, settings: Mapping[str, Any], model: str, optimization: str, entries: Mapping[str, str], is_edited: bool
+        cls, settings: Mapping[str, Any], model: str, optimization: str, switch: Switch, is_edited: bool
     ) -> str:
-        """Return lines that open `session` on the model at this path, with the `entries` of `keep_on_cpu`."""
+        """Return lines that open `session` on the model at this path, with the settings of `switch` added."""
 
     @classmethod
     @abstractmethod
-    def confirmation_script(cls, settings: Mapping[str, Any], code: str, runs: int) -> str:
+    def confirmation_script(cls, settings: Mapping[str, Any], code: str, switch: Switch, runs: int) -> str:
         """Return a script that runs those lines on the pickled list in "feeds", and pickles to "outputs"."""
 
     @classmethod

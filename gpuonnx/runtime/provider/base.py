@@ -30,6 +30,9 @@ class ProviderOptions:
     custom_op_libraries: Sequence[str] = ()
     timeout: float | None = 300
     pool_limit: int | None = None
+    session_config: Mapping[str, Any] = field(default_factory=dict)
+    python: str | None = None
+    io_binding: bool = False
 
 
 class Provider:
@@ -40,7 +43,8 @@ class Provider:
     placement: Literal["gpu", "cpu"] = "gpu"
     """Only nodes that run on a "gpu" are checked."""
     accepts: ClassVar[frozenset[str]] = frozenset({"provider_options"})
-    """Which of "provider_options", "custom_op_libraries", "kernels" and "sanitize" a user may give."""
+    """Which of "provider_options", "custom_op_libraries", "session_config", "python", "io_binding", "kernels" and
+    "sanitize" a user may give."""
     may_lower_float32: ClassVar[bool] = True
     """Whether float32 nodes may run in TF32 or half precision. If so, probes find out whether they do."""
     full_precision_switch = ""

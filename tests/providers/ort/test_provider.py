@@ -61,7 +61,7 @@ def test_provider_options_reach_the_provider(webgpu):
 
 def test_options_under_which_nothing_runs_blame_no_node(webgpu):
     with pytest.raises(gpuonnx.ProviderError, match="fails to start"):
-        webgpu(demo.MODEL, provider_options={"enableGraphCapture": True})
+        webgpu(demo.MODEL, session_config={"session.load_model_format": "ORT"})
 
 
 def test_a_node_that_an_option_sends_to_the_cpu_is_unchecked(webgpu):
@@ -176,8 +176,8 @@ def test_directml_gets_the_options_that_it_requires():
     import onnxruntime
 
     runtime = Runtime()
-    runtime._ort, runtime._providers = onnxruntime, [("DmlExecutionProvider", {})]
-    options = runtime._options("extended")
+    runtime._ort = onnxruntime
+    options = runtime._options("extended", {"providers": [("DmlExecutionProvider", {})], "config": {}})
     assert not options.enable_mem_pattern
     assert options.execution_mode == onnxruntime.ExecutionMode.ORT_SEQUENTIAL
     assert options.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED

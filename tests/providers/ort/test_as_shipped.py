@@ -1,0 +1,73 @@
+"""Session config entries, IO binding and graph capture, on the real WebGPU provider."""
+
+import numpy as np
+import pytest
+
+import gpuonnx
+from gpuonnx.providers.ort.settings import OrtSettings
+from tests.support.graphs import assert_passes, ints, model_of, op, rand
+from tests.support.reported_cases import graph_capture_replay
+
+CAPTURE = {"enableGraphCapture": True}
+
+
+def test_session_config_reaches_each_node_and_the_whole_model(webgpu):
+    feeds = {"x": rand(1, 4)}
+    model = model_of([op("Exp", "x", "first"), op("Exp", "first", "y")], feeds)
+    with webgpu(model, session_config={"session.name_based_layer_assignment": "cpu(Exp_first)"}) as session:
+        assert list(session.diff(feeds).table.placement) == ["cpu", "gpu"]
+        assert session._provider.on_cpu == ["Exp_first"]
+    with pytest.raises(gpuonnx.InputError, match="session_config must map"):
+        webgpu(model, session_config=["a=1"])
+
+
+@pytest.mark.slow
+def test_a_captured_graph_is_replayed_on_each_sample(webgpu):
+    model, samples = graph_capture_replay()
+    with webgpu(model, provider_options=CAPTURE) as session:
+        diffs = list(session.diff(samples=samples).samples.values())
+    for diff in diffs:
+        assert_passes(diff)
+    assert "first to capture its graph" in str(diffs[0])
+    assert all("as a replay of the graph that an earlier run captured" in str(diff) for diff in diffs[1:])
+
+
+@pytest.mark.parametrize("how", [{"provider_options": CAPTURE}, {"io_binding": True}])
+def test_bound_runs_follow_new_values_and_new_shapes(webgpu, how):
+    model = model_of([op("Exp", "x", "y")], {"x": rand(0, 2, 3)}, dims={"x": ["n", 3]})
+    with webgpu(model, **how) as session:
+        samples = [rand(seed, rows, 3) for seed, rows in enumerate([2, 2, 5, 2, 5])]
+        outputs = [session.run(None, {"x": x})[0] for x in samples]
+    for x, y in zip(samples, outputs, strict=True):
+        np.testing.assert_allclose(y, np.exp(x), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_value_frozen_into_the_captured_graph_is_found_reproduced_and_worked_around(webgpu, tmp_path):
+    """Slice reads its bounds on the host, so a replay keeps those of the first run."""
+    samples = [{"x": rand(at, 8), "start": ints(at), "end": ints(at + 3)} for at in (0, 4)]
+    model = model_of([op("Slice", "x start end", "part"), op("Exp", "part", "y")], samples[0])
+    with webgpu(model, io_binding=True) as session:
+        assert session.diff(samples=samples).ok
+    with webgpu(model, provider_options=CAPTURE) as session:
+        diff = session.diff(samples=samples)
+    assert diff.samples[0].ok
+    (finding,) = diff.samples[1].culprits
+    assert finding.cause == "earlier_run"
+    assert "as a replay" in finding.message
+    assert "It is right without graph capture" in finding.message
+    assert finding.repro(tmp_path / "bug").reproduced
+    workaround = diff.workaround()
+    assert workaround.provider_options == {"enableGraphCapture": "0"}
+    assert "{'enableGraphCapture': '0'})  # the workaround" in workaround.code
+
+
+def test_only_the_kept_session_gets_the_engine_cache():
+    """TensorRT cannot be run here."""
+    options = {"trt_engine_cache_enable": "True", "trt_engine_cache_path": "engines", "trt_fp16_enable": "True"}
+    options |= {"trt_cuda_graph_enable": "True", "trt_profile_min_shapes": "x:1x3", "storageBufferCacheMode": "simple"}
+    settings = OrtSettings([("TensorrtExecutionProvider", options)], session_config={"ep.context_enable": "1"})
+    assert (settings.as_shipped().provider_options, settings.as_shipped().session_config) == (options, {})
+    assert options.keys() - settings.uncached().provider_options == {"trt_engine_cache_enable", "trt_engine_cache_path"}
+    assert list(settings.for_sub_models().provider_options) == ["trt_fp16_enable", "storageBufferCacheMode"]
+    assert (settings.uncached().binding, settings.for_sub_models().binding) == (("cuda", 0, True), None)
