@@ -89,6 +89,10 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
 
     def attach(self, graph: Graph) -> None:
         self.data_files = graph.data_files
+        typed = [*graph.required_inputs, *(output for output in graph.declared_outputs if output.dtype is not None)]
+        others = [each.name for each in typed if each.dtype is None or each.dtype.hasobject]
+        if others and self._settings.binding:
+            raise InputError(f"IO binding and graph capture take only numeric tensors, which {others[0]!r} is not.")
 
     def close(self) -> None:
         self.runtime.close()

@@ -71,3 +71,9 @@ def test_only_the_kept_session_gets_the_engine_cache():
     assert options.keys() - settings.uncached().provider_options == {"trt_engine_cache_enable", "trt_engine_cache_path"}
     assert list(settings.for_sub_models().provider_options) == ["trt_fp16_enable", "storageBufferCacheMode"]
     assert (settings.uncached().binding, settings.for_sub_models().binding) == (("cuda", 0, True), None)
+
+
+def test_strings_cannot_be_bound_and_blame_no_node(webgpu):
+    feeds = {"text": np.array(["1.5"], object)}
+    with pytest.raises(gpuonnx.InputError, match="only numeric tensors, which 'text' is not"):
+        webgpu(model_of([op("Cast", "text", "y", to=1)], feeds), io_binding=True)
