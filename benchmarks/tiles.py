@@ -1,6 +1,6 @@
 """Times each way to divide a matrix product, on the products of ResNet-50 and BERT-base.
 
-It prints a JSON line for each product, against which to check the estimates in gpuonnx/kernels/toolkit/tiles.py.
+It prints a JSON line for each product, against which to check the estimates in the wgpu provider's gemm_tiling.py.
 """
 
 import json

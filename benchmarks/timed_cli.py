@@ -10,7 +10,7 @@ import time
 from collections import Counter
 
 PARTS = {
-    "load": "graph.io.background.load_graph",
+    "load": "graph.io.load.load_graph",
     "open": "session.open_provider",
     "open cpu": "session.open_reference",
     "execute": "providers.wgpu.provider.WgpuProvider.execute providers.ort.provider.OrtProvider.execute",

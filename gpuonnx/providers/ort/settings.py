@@ -22,10 +22,7 @@ _CONTEXT_MODEL = re.compile(r"ep\.context_\w+")  # it writes a new model beside 
 _CAPTURE = re.compile(r".*(enableGraphCapture|enable_graph_capture|enable_(cuda|hip)_graph|trt_cuda_graph_enable)")
 _ABOUT_INPUTS = re.compile(r"(trt|nv)_profile_(min|opt|max)_shapes|reshape_input|layout")
 # Any other option or entry might name a library or a file to write, as QNN's backend_path does.
-_HARMLESS = {
-    *("device_id", "use_tf32", "disable_metacommands", "enableGraphCapture", "enable_cuda_graph", _DML_NO_FUSION),
-    *("device_type", "precision", "backend_type", "enable_htp_fp16_precision", "soc_model"),
-}
+_HARMLESS = {"device_id", "use_tf32", "disable_metacommands", "enableGraphCapture", "enable_cuda_graph", _DML_NO_FUSION}
 _BINDING_DEVICES = {
     "WebGpuExecutionProvider": "webgpu",
     "CUDAExecutionProvider": "cuda",
