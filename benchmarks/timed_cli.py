@@ -4,6 +4,7 @@ python benchmarks/timed_cli.py diff MODEL.onnx ...
 """
 
 import functools
+import pkgutil
 import sys
 import threading
 import time
@@ -54,7 +55,7 @@ def main() -> int:
     cli = timed("import", __import__)("gpuonnx.cli").cli
     for label, paths in PARTS.items():
         for *owners, name in (path.split(".") for path in paths.split()):
-            owner = functools.reduce(getattr, owners, gpuonnx)
+            owner = pkgutil.resolve_name(".".join(["gpuonnx", *owners]))
             setattr(owner, name, timed(label, getattr(owner, name)))
     diff = gpuonnx.results.diff.Diff
     diff.__repr__ = stamped(diff.__repr__)
