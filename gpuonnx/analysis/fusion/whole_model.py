@@ -31,6 +31,7 @@ from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, RunsWholeModels, Switch
 from gpuonnx.runtime.provider.base import compute_on
 from gpuonnx.runtime.provider.history import PastRun
+from gpuonnx.text import count, listing
 
 _MAX_GROUPS = 16
 _MAX_PLAIN_ERROR, _MAX_PLAIN_LOWERED_ERROR = 1e-4, 1e-2
@@ -112,6 +113,7 @@ class _WholeModelCheck:
         history, incidents = list(self._runner.history.runs), len(self._runner.incidents)
         results, again = self._run_whole(), self._run_whole()  # twice, since a race may lose only sometimes
         self._note_disagreement(results, again)
+        self._note_fallbacks()
         if not (symptom := self._deviation(results)) and (symptom := self._deviation(again)):
             results = again
         has_failed = len(self._runner.incidents) > incidents
@@ -225,6 +227,16 @@ class _WholeModelCheck:
             how = f"they differ by up to {gap:.2g}" if gap else ""
         if how:
             self._record.notes.append(f"Two runs of the whole model on the same inputs disagree: {how}.")
+
+    def _note_fallbacks(self) -> None:
+        """A provider may take a node alone, where its shapes are fixed, and not in the model."""
+        on_cpu = set(self._runner.on_cpu)
+        moved = [step.node.name for step in self._record.steps if step.placement == "gpu" and step.node.name in on_cpu]
+        if moved:
+            self._record.notes.append(
+                f"In the whole model, onnxruntime leaves {count(len(moved), 'node')} on the CPU that the provider "
+                f"takes alone, at fixed shapes: {listing(moved, most=3)}. See `profile`."
+            )
 
     def _agreement(self, results: Results) -> str:
         subject = (

@@ -86,10 +86,14 @@ def test_qnn_in_float16_passes_a_healthy_model_and_names_a_planted_fault():
         assert [diff.trace._record.graph.producers[name].name] == [node for node, _ in blamed(diff)]
 
 
-def test_qnn_runs_as_installed():
-    model, feeds = one_node("Relu", rand(1, 2, 8))
-    with gpuonnx.Session(model, "ort:qnn", python=python_with("qnn")) as session:
-        assert_passes(session.diff(feeds))
+def test_qnn_runs_as_installed_and_a_model_that_it_leaves_to_the_cpu_is_said_to_run_there():
+    feeds = {"x": rand(1, 2, 8)}
+    for shape, is_left in (([2, 8], False), (["batch", 8], True)):  # QNN takes no dynamic shapes
+        model = model_of([op("Relu", "x", "y")], feeds, dims={"x": shape})
+        with gpuonnx.Session(model, "ort:qnn", python=python_with("qnn")) as session:
+            diff = session.diff(feeds)
+        assert_passes(diff)
+        assert ("In the whole model, onnxruntime leaves 1 node on the CPU" in str(diff)) == is_left
 
 
 @pytest.fixture(scope="module")
