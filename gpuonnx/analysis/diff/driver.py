@@ -16,6 +16,7 @@ from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.analysis.numerics.precision.probing import Prober, is_weight
 from gpuonnx.analysis.outputs.check import OutputCheck
+from gpuonnx.analysis.variation.search import add_variations
 from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.patch import Patch, apply_patch
@@ -31,6 +32,7 @@ class DiffOptions:
     tolerance: Tolerance
     sanitize: bool
     capture: Choice
+    varies: bool = True  # whether to look for the change that makes a failing node run
 
 
 class DiffDriver:
@@ -74,6 +76,8 @@ class DiffDriver:
     def _review(self) -> None:
         record, judge, provider = self.record, self.judge, self._setup.provider
         judge.add_impacts()
+        if self.options.varies:
+            add_variations(judge.culprits, record, provider, judge.reference)
         is_altered = self._check_unaltered_run()
         adopted = {id(done) for done in judge.culprits if done.group}  # these already have a second opinion
         whole_outputs = check_whole_model(self._fusing, judge, is_altered, self._probe) if self._fusing else {}
@@ -97,7 +101,7 @@ class DiffDriver:
         is_patched = any(step.patched for step in record.steps)
         # A patch is a planted fault, and one that was found needs no second run to fail the diff.
         if self._fusing and (is_replaced or (is_patched and not self.judge.culprits)):
-            options = replace(self.options, patch={})
+            options = replace(self.options, patch={}, varies=False)
             plain = DiffDriver(self._setup, self._prober, options, record.original_feeds, record.seed, self._label)
             with plain.judge.overlapped():
                 for _ in self._setup.progress(plain.steps, label="diff"):

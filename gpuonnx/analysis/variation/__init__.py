@@ -1,0 +1,1 @@
+"""Varies a node that the provider fails on, to find the smallest change that makes it run."""
