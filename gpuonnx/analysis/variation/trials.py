@@ -64,11 +64,7 @@ class Trials:
 
     def on_provider(self, variant: Variant) -> TrialOutcome:
         """Run it, whatever is left of the trials."""
-        # A provider may cache constants by name, so a name never stands for two values.
-        names = tuple(
-            name and f"{name}#{at}.{self._serial if value is self.original.inputs[at] else next(_serials)}"
-            for at, (name, value) in enumerate(zip(variant.node.inputs, variant.inputs, strict=True))
-        )
+        names = tuple(name and f"{name}#{self._tag(variant, at)}" for at, name in enumerate(variant.node.inputs))
         constants = {name for at, name in enumerate(names) if at in variant.constants}
         losses = self._provider.device_loss_count
         try:
@@ -79,3 +75,8 @@ class Trials:
             self.is_halted |= failure_of(error).cause not in REFUSALS or self._provider.recover() != losses
             return TrialOutcome.UNKNOWN if self.is_halted else TrialOutcome.FAILS
         return TrialOutcome.RUNS
+
+    def _tag(self, variant: Variant, at: int) -> str:
+        """A provider may cache constants by name, so only an unchanged constant has the same name in two trials."""
+        is_unchanged = at in variant.constants and variant.inputs[at] is self.original.inputs[at]
+        return f"{at}.{self._serial if is_unchanged else next(_serials)}"
