@@ -37,9 +37,8 @@ class Graph(BaseGraph):
         if not self.is_inner(name) or name in self.nodes_by_name or name in self.producers:
             self.find_node(name)
             return
-        known, general = set(_inner_paths(self)), _ITERATION.sub(_ANY_ITERATION, name)
-        is_implicit = re.search(r"/\([\w ]+\)_*$", name)  # a loop's counter, slice or stack
-        if not (is_implicit or general in known or general.rstrip("_") in known):
+        known, general = set(_inner_paths(self)), in_first_iteration(name)
+        if not (is_implicit(name) or general in known or general.rstrip("_") in known):
             iteration = next(iter(_ITERATION.findall(name)), _ANY_ITERATION)
             raise _unknown_name(name, (path.replace(_ANY_ITERATION, iteration) for path in known))
 
@@ -49,6 +48,16 @@ class Graph(BaseGraph):
         if name not in nodes:
             raise _unknown_name(name, nodes)
         return nodes[name]
+
+
+def in_first_iteration(path: str) -> str:
+    """The path with every iteration number set to 0."""
+    return _ITERATION.sub(_ANY_ITERATION, path)
+
+
+def is_implicit(path: str) -> bool:
+    """Whether it is a loop's counter, slice or stack, which is no node of the model."""
+    return bool(re.search(r"/\([\w ]+\)_*$", path))
 
 
 def _unknown_name(name: str, known: Iterable[str]) -> InputError:
@@ -61,7 +70,7 @@ def _inner_paths(graph: BaseGraph) -> Iterator[str]:
         for key, body in node.bodies.items():
             separator = _ANY_ITERATION if key == "body" else f"/{key}/" if key else "/"
             for name in (*body.nodes_by_name, *body.producers, *_inner_paths(body)):
-                yield _ITERATION.sub(_ANY_ITERATION, f"{node.name}{separator}{name}")
+                yield in_first_iteration(f"{node.name}{separator}{name}")
 
 
 def leading_to(nodes: Sequence[Node], tensors: Collection[str]) -> list[Node]:

@@ -131,6 +131,7 @@ class DiffDriver:
         blamed = {name for done in self.judge.culprits for name in (done.step.node.name, *done.group, *done.path)}
         nodes = (step.node for step in self.record.steps if step.node.name in blamed)
         unwanted = self.record.unwanted - {name for node in nodes for name in node.reads + node.outputs}
+        unwanted -= {name for done in self.judge.culprits for name in done.together}
         for record in (self.record, self.judge.cpu_run):
             record.forget(unwanted)
 

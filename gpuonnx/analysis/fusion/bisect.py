@@ -37,13 +37,15 @@ class Symptom:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Nodes of the main graph. What they read from outside, and what they should give, is in the record."""
+    """Nodes of the record's graph. What they read from outside, and what they should give, is in the record."""
 
     nodes: Sequence[Node]
     record: RunRecord
     reference: Reference
     tolerance: Tolerance
     opsets: Mapping[str, int] = field(default_factory=dict)  # in place of the model's own
+    remark: str = ""  # for its finding
+    repeats: Sequence[Symptom] = ()  # of the same nodes in later iterations of their loop
 
     @cached_property
     def outputs(self) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.fusion.bisect import EarlierRun, Group, Symptom
+from gpuonnx.analysis.fusion.bodies import flattened
 from gpuonnx.analysis.numerics.messages import number
 from gpuonnx.analysis.numerics.metrics import furthest, is_numeric
 from gpuonnx.errors import Cause
@@ -104,11 +105,12 @@ def _blame(group: Group, symptom: Symptom, judgements: Verdicts, cause: Cause, l
     free = [name for name in names if judgements[name].verdict not in CULPRITS]
     judgement = judgements[named if named in free else (free or names)[-1]]
     judgement.verdict, judgement.cause = "error" if symptom.failure else "mismatch", cause
-    judgement.message = "\n".join([*lines, *filter(None, [judgement.message, remark])])
+    judgement.message = "\n".join([*lines, *filter(None, [group.remark, judgement.message, remark])])
     judgement.group, judgement.failure, judgement.impacts = tuple(names), symptom.failure, {}
     if not symptom.failure:
-        judgement.together = {symptom.tensor: symptom.got}
-        judgement.wrong_together = {} if symptom.wrong is None else {symptom.tensor: symptom.wrong}
+        symptoms = [symptom, *group.repeats]
+        judgement.together = {each.tensor: each.got for each in symptoms}
+        judgement.wrong_together = {each.tensor: each.wrong for each in symptoms if each.wrong is not None}
         judgement.own_error, judgement.bound_ratio = symptom.error, symptom.bound_ratio
     return judgement
 
@@ -156,8 +158,9 @@ def adopt_group_findings(judge: Judge, unaltered: Judge) -> None:
     for found in unaltered.culprits:
         done = judge.by_name.get(found.step.node.name)
         if done and found.group and done.verdict not in CULPRITS:
-            nodes = (unaltered.by_name[member].step.node for member in found.group)
-            used = (name for node in nodes for name in node.reads + node.outputs)
+            steps = (*record.steps, *flattened(record).steps)  # a function's result has a name in each
+            nodes = (step.node for step in steps if step.node.name in found.group)
+            used = [*found.together, *(name for node in nodes for name in node.reads + node.outputs)]
             evidence = {name: record.value(name) for name in (*record.feeds, *used) if name and record.has(name)}
             vars(done).update(vars(found), step=done.step, evidence=evidence)
             done.message += "\nThis was found in a second run, in which nothing was patched or replaced."

@@ -10,7 +10,7 @@ import numpy as np
 from gpuonnx.analysis.diff.impact import FAIR_SHARE, outputs_reached
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import NodeVerdict
-from gpuonnx.analysis.fusion.bisect import EarlierRun, Group, Symptom, can_pass, find_setup, owned_steps, smallest
+from gpuonnx.analysis.fusion.bisect import EarlierRun, Group, Symptom, can_pass, find_setup, owned_steps
 from gpuonnx.analysis.fusion.findings import (
     CleanSettings,
     report_earlier_run,
@@ -18,6 +18,7 @@ from gpuonnx.analysis.fusion.findings import (
     report_intermittent,
     report_whole,
 )
+from gpuonnx.analysis.fusion.search import GroupSearch, is_repeatable
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.output_error import FAR, error_of
 from gpuonnx.analysis.numerics.perturbation import excess
@@ -182,8 +183,7 @@ class _WholeModelCheck:
         """The nodes that should give their recorded results again. Groups read the others' from the record."""
         grouped, excluded = {name for done in self._culprits for name in done.group}, set()
         for owner, step in owned_steps(self._record):
-            is_altered = step.patched or step.originals
-            if is_altered or owner.name in grouped or not self._judgements[step.node.name].is_repeatable:
+            if step.node.name in grouped or not is_repeatable(step, self._judgements):
                 excluded.add(owner)
         return [node for node in self._record.graph.nodes if node not in excluded and node.operator != "Constant"]
 
@@ -281,15 +281,15 @@ class _WholeModelCheck:
 
     def _report_groups(self, rest: Group) -> bool:
         self._probe()
-        for found in range(_MAX_GROUPS):
-            if not (symptom := rest.symptom(self._runner)):
-                return found > 0
-            group, symptom = smallest(rest, symptom, self._runner)
+        search = iter(GroupSearch(rest, self._runner, self._judgements, self._is_refused))
+        for reported in range(_MAX_GROUPS):
+            if not (found := next(search, None)):
+                return reported > 0
+            group, symptom = found
             clean = self._clean_settings(partial(group.symptom, self._runner), is_sub_model=True)
             is_refused = self._is_refused(group, symptom.failure)
             operators = self._runner.optimized_operators(group.model())
             report_group(group, symptom, self._judgements, clean, is_refused, operators)
-            rest = replace(rest, nodes=[node for node in rest.nodes if node not in group.nodes])
         self._record.notes.append(f"More groups may fail: the search ended after {_MAX_GROUPS}.")
         return True
 

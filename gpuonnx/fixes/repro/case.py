@@ -11,6 +11,7 @@ from onnx import helper
 
 from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.fusion.bisect import owned_steps
+from gpuonnx.analysis.fusion.bodies import flattened
 from gpuonnx.errors import InputError
 from gpuonnx.fixes.rerun import Rerunner
 from gpuonnx.graph.extract import sub_model
@@ -82,7 +83,7 @@ def cases(record: RunRecord, judgement: NodeVerdict, rerunner: Rerunner) -> Iter
     if judgement.verdict == "unstable":
         return _unstable_cases(record, judgement)
     if judgement.group:
-        return _group_cases(record, {graph.nodes_by_name[name] for name in judgement.group}, optimization)
+        return _group_cases(record, set(judgement.group), optimization)
     return [_alone(record, judgement.step.node, rerunner)]
 
 
@@ -95,13 +96,18 @@ def _unstable_cases(record: RunRecord, judgement: NodeVerdict) -> Iterator[Repro
             yield replace(_together(record, set(region), "none"), is_unstable=True)
 
 
-def _group_cases(record: RunRecord, members: set[Node], optimization: str) -> Iterator[ReproCase]:
+def _group_cases(record: RunRecord, names: set[str], optimization: str) -> Iterator[ReproCase]:
     graph = record.graph
-    yield _together(record, members, optimization)
+    is_inner = not names <= graph.nodes_by_name.keys()
+    source = flattened(record) if is_inner else record
+    members = {node for node in source.graph.nodes if node.name in names}
+    if len(members) < len(names):
+        raise InputError("No reproducer can be made: the result does not hold all the nodes of the group.")
+    yield _together(source, members, optimization)
     # A finding names only data nodes, but a fusion may need the shape arithmetic around them.
-    wider = _with_shape_arithmetic(graph, members)
-    if wider != members and all(record.has(name) for node in wider for name in node.reads):
-        yield _together(record, wider, optimization)
+    wider = _with_shape_arithmetic(source.graph, members)
+    if wider != members and all(source.has(name) for node in wider for name in node.reads):
+        yield _together(source, wider, optimization)
     if record.kernels is not None:
         yield ReproCase(graph.nodes, record.feeds, frozenset(), graph.outputs, optimization, is_group=True, whole=graph)
 

@@ -146,17 +146,21 @@ class _Search:
         single = [done for done in self._culprits if not done.group and done.verdict in ("mismatch", "error")]
         on_cpu = [self._on_cpu(done.step.node) for done in single]
         upcast = [self._upcast_or_on_cpu(done) for done in single]
-        groups = [_NodeFix(done.group) for done in self._culprits if done.group and done.cause != Cause.EARLIER_RUN]
+        groups = [self._group_on_cpu(done) for done in self._culprits if done.group and done.cause != Cause.EARLIER_RUN]
         lower = OPTIMIZATION_LEVELS[: OPTIMIZATION_LEVELS.index(current)] if self._rerunner.runs_whole_models else ()
         for level in reversed(lower if groups else (*lower, current)):
             for stabilizers, fixes in itertools.product(self._stabilizers(), (upcast, on_cpu)):
                 yield level, list(dict.fromkeys(required + stabilizers + fixes))
-        if any(len(group.on_cpu) < len(self._graph.nodes) for group in groups):
+        if any(self._graph.nodes_by_name.keys() - group.on_cpu for group in groups):
             for stabilizers in self._stabilizers():
                 yield current, list(dict.fromkeys(required + stabilizers + on_cpu + groups))
 
     def _on_cpu(self, node: Node) -> _NodeFix:
         return _NodeFix(on_cpu=(self._own_name(node),))
+
+    def _group_on_cpu(self, culprit: NodeVerdict) -> _NodeFix:
+        nodes = {step.node.name: step.node for record in self._records for step in record.steps}
+        return _NodeFix(on_cpu=tuple(self._own_name(nodes[name]) for name in culprit.group))
 
     def _upcast_or_on_cpu(self, culprit: NodeVerdict) -> _NodeFix:
         node = culprit.step.node
