@@ -66,9 +66,8 @@ LOOP = f"""trips = Constant<value = int64 {{3}}>() start = Sin(x)
 HALF = f"""<domain: "local", opset_import: ["": 13]>
     Center (v) => (centered) {{ {steps("v", part=slice(2))} }}"""
 WRAPPED = {
-    "if": (model(branch("outer", norm("x"), "shifted"), "outer_y"), paths("outer/then_branch/")),
     "nested": (
-        model(branch("outer", branch("inner", norm("x"), "shifted"), "inner_y"), "outer_y"),
+        model(constants() + branch("outer", branch("inner", steps("x"), "shifted"), "inner_y"), "outer_y"),
         paths("outer/then_branch/inner/then_branch/"),
     ),
     "loop": (model(LOOP, "result"), paths("loop/iteration 1/")),
@@ -92,8 +91,19 @@ def test_the_group_is_found_saved_shown_and_reproduced(webgpu, tmp_path, name):
     assert loaded.culprits == diff.culprits
     view = TensorDetails(loaded._view_model, nodes[-1], "own", 0)
     assert view.summary()["labels"] == ["GPU, as one model", "GPU, node by node"]
+    loaded.to_html(tmp_path / "report.html")
     reproducer = loaded.culprits[0].repro(tmp_path / "bug", anonymize=name == "nested")
     assert "Reproduced with 9 nodes" in reproducer.message
+
+
+def test_a_fusion_that_fails_in_a_branch(webgpu, tmp_path, monkeypatch):
+    """The fused kernel refuses a scale that is broadcast."""
+    monkeypatch.setitem(CONSTANTS, "gain", "float[1] {2}")
+    monkeypatch.setitem(CONSTANTS, "bias", "float[1] {1}")
+    diff = webgpu(model(branch("if", norm("x"), "shifted"), "if_y")).diff(FEEDS | {"x": rand(0, 16, 8)})
+    (finding,) = diff.culprits
+    assert (finding.verdict, finding.cause, finding.nodes) == ("error", "fusion", paths("if/then_branch/"))
+    assert "Reproduced with 9 nodes" in finding.repro(tmp_path / "bug").message
 
 
 def test_the_workaround_knows_the_nodes_by_their_own_names(webgpu, tmp_path, monkeypatch):
