@@ -110,7 +110,8 @@ class Runtime:
         session = self._sessions[key] = self._session(model, options, setup)
         session.gpuonnx_weights = values  # some versions keep using their memory
         parts = session.get_provider_graph_assignment_info()
-        return [node.name for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()]
+        nodes = [node for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()]
+        return [node.name or f"unnamed {node.op_type} {at}" for at, node in enumerate(nodes, 1)]
 
     def run(self, key: Hashable, feeds: dict[str, Any], then_unload: list[Hashable]) -> list[Any]:
         outputs = list(self._sessions[key].run(None, feeds))
