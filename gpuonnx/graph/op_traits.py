@@ -15,7 +15,7 @@ GATHER_OPS = frozenset({"Gather", "GatherElements", "GatherND"})
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 # Positions of inputs that set an output's shape or layout, and are not data.
-_PARAMETERS: dict[str, tuple[int, ...]] = {
+PARAMETERS: dict[str, tuple[int, ...]] = {
     **{f"Reduce{kind}": (1,) for kind in _REDUCTIONS.split()},
     **dict.fromkeys(["AffineGrid", "CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot"], (1,)),
     **dict.fromkeys(["Reshape", "Split", "Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze", "Upsample"], (1,)),
@@ -44,7 +44,7 @@ _MAX_SHAPE_SIZE = 16
 
 
 def parameter_positions(node: Node) -> tuple[int, ...]:
-    return _PARAMETERS.get(node.operator, ())
+    return PARAMETERS.get(node.operator, ())
 
 
 def host_nodes(graph: BaseGraph) -> set[Node]:

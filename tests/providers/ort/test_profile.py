@@ -5,7 +5,6 @@ import pytest
 from onnx import parser
 
 import gpuonnx
-from tests.runtime import test_control_flow as control
 from tests.support.graphs import ints, model_of, one_node, op, rand
 from tests.support.hub import downloaded
 from tests.support.minilm import padded_sentence
@@ -88,13 +87,6 @@ def test_a_fallback_within_a_function_is_not_lost(webgpu):
     assert list(profile.nodes.placement) == ["gpu", "cpu", "gpu"]
     assert profile.fallbacks[["op_type", "copies"]].values.tolist() == [["Celu", 2]]
     assert profile.fallbacks["first"][0].startswith("call/(")
-
-
-def test_a_loop_is_one_node_and_says_so(webgpu):
-    with webgpu(parser.parse_model(control.HEADER + control.LOOP)) as session:
-        profile = session.profile(control.loop_feeds(3))
-    assert placements(profile) == {"go": "host", "loop": "cpu"}
-    assert "A node with a body is shown as one" in repr(profile)
 
 
 def test_minilm_agrees_with_onnxruntimes_own_record_of_placement(webgpu):

@@ -1,18 +1,17 @@
 """Maps the nodes that ONNX Runtime ran back to the model's own, through its fusions and the nodes that it inserts."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpuonnx.graph.graph import Graph
-from gpuonnx.graph.node import Node
+from gpuonnx.graph.node import BaseGraph, Node
+from gpuonnx.providers.ort.profile.names import named_after
 
 COPIES = ("MemcpyFromHost", "MemcpyToHost")
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 _ADAPTERS = (*COPIES, *VIEWS, "Transpose", "Cast")  # what onnxruntime inserts around a node that it rewrites
 _NO_OPS = ("Identity", "Dropout")  # what it removes without fusing it
-_INLINED = "_inlfunc_"
+INLINED = "_inlfunc_"
 
 
 @dataclass(frozen=True)
@@ -25,16 +24,26 @@ class Executed:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     sizes: tuple[int, ...]  # of the outputs, in bytes
-    result: str
-    dtypes: tuple[str, ...]  # of the inputs
-    start: float
-    seconds: float
+    result: str = ""
+    dtypes: tuple[str, ...] = ()  # of the inputs
+    start: float = 0.0
+    seconds: float = 0.0
+    reason: str = ""  # why it is on the CPU, if it is
+    scope: str = ""  # the path of the body that it is in, with a final "/"
+    body_path: str = ""  # if the nodes of its bodies come before it, the path that theirs begin with
+    passes_on: int = 0  # this many of its inputs are its bodies' results, and become its first outputs
+    fallback: str = ""  # for a copy into or out of the body of a node on the CPU, that node's `body_path`
+
+    @property
+    def path(self) -> str:
+        return self.body_path or self.scope + self.name
 
 
 class Origins:
-    def __init__(self, graph: Graph, executed: Sequence[Executed], on_host: Collection[str]) -> None:
+    def __init__(self, graph: BaseGraph, executed: Sequence[Executed], on_host: Collection[str]) -> None:
         self._graph, self._executed, self._on_host = graph, executed, on_host
         self._known = {*graph.producers, *graph.weights, *(given.name for given in graph.inputs)}
+        self._known.update(name for own in graph.nodes for name in own.reads)  # a loop's counters and slices
         self._renamed: dict[str, str] = {}
         self.owners: dict[str, int] = {}  # for each node that was not optimized away, the executed node that runs it
         self.members: dict[int, list[Node]] = {}  # the reverse, in model order; without a function's inner nodes
@@ -51,8 +60,9 @@ class Origins:
         self._carry_names()
         working = {at: node for at, node in enumerate(executed) if at not in self.inserted}
         self._match_by_name(working)
-        self._match_fusions(working)
-        self._guess_fusions(working)
+        plain = {at: node for at, node in working.items() if not node.body_path}
+        self._match_fusions(plain)
+        self._guess_fusions(plain)
         self._unmatch_removed()
         for own in graph.nodes:
             if own.name in self.owners:
@@ -89,26 +99,21 @@ class Origins:
                     self._renamed[new] = self.tensor(old)
 
     def _is_inserted(self, node: Executed) -> bool:
-        if node.op_type not in _ADAPTERS or node.op_type in COPIES or node.name.startswith(_INLINED):
+        if node.op_type not in _ADAPTERS or node.op_type in COPIES or node.name.startswith(INLINED):
             return node.op_type in COPIES
-        originals = self._graph.nodes_by_name.get(node.name), self._graph.producers.get(node.outputs[0])
+        originals = self._graph.nodes_by_name.get(node.path), self._graph.producers.get(node.outputs[0])
         return not any(own and own.op_type == node.op_type for own in originals)
-
-    def _named_after(self, name: str) -> Node | None:
-        """The model's node whose name this one extends: onnxruntime adds a suffix when it rewrites a node."""
-        ends = [len(name), *(found.start() for found in reversed(list(re.finditer("[_/]", name))))]
-        return next(filter(None, (self._graph.nodes_by_name.get(name[:end]) for end in ends)), None)
 
     def _match_by_name(self, working: Mapping[int, Executed]) -> None:
         """The best evidence comes first: the same node name, the same output, a name derived from the node's."""
         graph, owners = self._graph, self.owners
-        owners |= {node.name: at for at, node in working.items() if node.name in graph.nodes_by_name}
+        owners |= {node.path: at for at, node in working.items() if node.path in graph.nodes_by_name}
         for at, node in working.items():
             for name in map(self.tensor, node.outputs):
                 if name in graph.producers:
                     owners.setdefault(graph.producers[name].name, at)
         for at, node in working.items():
-            if original := self._named_after(node.name):
+            if original := named_after(node.path, graph.nodes_by_name):
                 owners.setdefault(original.name, at)
 
     def _match_fusions(self, working: Mapping[int, Executed]) -> None:

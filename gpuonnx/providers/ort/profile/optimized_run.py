@@ -6,27 +6,23 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
-from gpuonnx.providers.ort.node_mapping import COPIES, VIEWS, Executed, Origins
+from gpuonnx.providers.ort.profile.events import BY_DESIGN, with_facts
+from gpuonnx.providers.ort.profile.node_mapping import COPIES, INLINED, VIEWS, Executed, Origins
+from gpuonnx.providers.ort.profile.taken_path import TakenPath
 from gpuonnx.runtime.profiling.data import UNKNOWN, Allocation, Measurement, NodeRun, Transfer
 
 _SHAPE_READERS = ("Shape", "Size")  # they are listed on the GPU, but leave their result on the host
-BY_DESIGN = "constant or shape arithmetic, on the host by design"
+_ENTERED = "its body was entered, and the nodes there have rows of their own"
 
 
 def fill_measurement(
-    result: Measurement,
-    graph: Graph,
-    on_host: Collection[str],
-    executed: Sequence[Executed],
-    given: Mapping[str, int],
-    reasons: Mapping[str, str],
+    result: Measurement, taken: TakenPath, executed: Sequence[Executed], given: Mapping[str, int]
 ) -> None:
-    """`given` holds the bytes of feeds and weights; `reasons` why a node, or else an op type, is on the CPU."""
-    origins = Origins(graph, executed, on_host)
-    rows = _Rows(origins, executed, on_host, reasons)
-    removed = _removed_rows(graph, origins, on_host)
+    """`given` holds the bytes of feeds and weights."""
+    origins = Origins(taken.graph, executed, taken.on_host)
+    rows = _Rows(origins, executed, taken.on_host)
+    removed = _removed_rows(taken, origins)
     result.nodes += removed[-1]
     position_of = {}
     for at in range(len(executed)):
@@ -40,13 +36,16 @@ def fill_measurement(
     _Lifetimes(result, origins, given).follow(executed, positions)
 
 
-def _removed_rows(graph: Graph, origins: Origins, on_host: Collection[str]) -> Mapping[int, list[NodeRun]]:
+def _removed_rows(taken: TakenPath, origins: Origins) -> Mapping[int, list[NodeRun]]:
     """Rows for the nodes that were optimized away, by the executed node that they follow, or -1."""
     after: dict[str, int] = {}
-    removed = defaultdict(list)
+    graph, on_host, removed = taken.graph, taken.on_host, defaultdict(list)
     for node in graph.nodes:
         earlier = (after[graph.producers[name].name] for name in node.reads if name in graph.producers)
-        after[node.name] = origins.owners.get(node.name, max(earlier, default=-1))
+        before_body = taken.earliest[node.name] - 1
+        while before_body in origins.inserted:
+            before_body -= 1
+        after[node.name] = origins.owners.get(node.name, max([before_body, *earlier]))
         if node.name not in origins.owners:
             run = NodeRun(node.name, node.op_type, "host", "onnxruntime optimizes it away", node.reads, node.outputs)
             run.is_exit = node.name not in on_host and not origins.constant.issuperset(node.outputs)
@@ -55,10 +54,8 @@ def _removed_rows(graph: Graph, origins: Origins, on_host: Collection[str]) -> M
 
 
 class _Rows:
-    def __init__(
-        self, origins: Origins, executed: Sequence[Executed], on_host: Collection[str], reasons: Mapping[str, str]
-    ) -> None:
-        self._origins, self._executed, self._on_host, self._reasons = origins, executed, on_host, reasons
+    def __init__(self, origins: Origins, executed: Sequence[Executed], on_host: Collection[str]) -> None:
+        self._origins, self._executed, self._on_host = origins, executed, on_host
 
     def of(self, at: int) -> tuple[list[NodeRun], int]:
         """Rows for the nodes that an executed node covers, and the index of the one that gets its time and copies."""
@@ -66,12 +63,14 @@ class _Rows:
         members = origins.members.get(at, [])
         runs = [NodeRun(node.name, node.op_type, "gpu", "", node.reads, node.outputs) for node in members]
         if not runs:  # it gets a row of its own, so that every fallback is reported
-            name = f"{self._scope(at)}({owner.name or f'{owner.op_type} {at}'})"
+            label = owner.name or f"{owner.op_type} {at}"
+            name = owner.body_path or f"{self._scope(at)}({label})"
             runs = [NodeRun(name, owner.op_type, "gpu", "", (), tuple(map(origins.tensor, owner.outputs)))]
         runs[0].reads += tuple(name for name in map(origins.tensor, owner.inputs) if self._is_extra_edge(at, name))
         main = next((place for place, run in enumerate(runs) if run.op_type == owner.op_type), len(runs) - 1)
         for run in runs:
-            if members and (owner.name or run.name, owner.op_type, len(runs)) != (run.name, run.op_type, 1):
+            is_same = (not owner.name or owner.path == run.name) and (owner.op_type, len(runs)) == (run.op_type, 1)
+            if members and not is_same:
                 run.ran_as = f"{owner.op_type} {owner.name}".strip()
             self._set_placement(run, owner, members)
         runs[-1].result = owner.result
@@ -81,15 +80,16 @@ class _Rows:
         return runs, main
 
     def _set_placement(self, run: NodeRun, owner: Executed, members: Sequence[Node]) -> None:
-        why = self._reasons.get(owner.name) or self._reasons.get(owner.op_type) or "its log gives no reason"
-        is_shape_math = run.name in self._on_host or why == BY_DESIGN
+        is_shape_math = run.name in self._on_host or owner.reason == BY_DESIGN
         if (is_shape_math and not owner.on_gpu) or owner.op_type in _SHAPE_READERS:
             run.placement, run.reason = "host", BY_DESIGN
+        elif owner.on_gpu and owner.body_path:
+            run.placement, run.reason, run.is_exit = "host", _ENTERED, len(run.reads) >= len(run.outputs)
         elif owner.on_gpu:
             run.gpu = run.cpu = run.compile = UNKNOWN
         else:
-            facts = [*dict.fromkeys(owner.dtypes), *(f"opset {node.opset}" for node in members[:1])]
-            run.placement, run.reason = "cpu", f"{why} ({', '.join(facts)})" if facts else why
+            run.placement = "cpu"
+            run.reason = with_facts(owner.reason, owner.dtypes, [node.opset for node in members[:1]])
 
     def _is_extra_edge(self, at: int, tensor: str) -> bool:
         """Whether the model's graph lacks this edge, because one of its ends is no node of the model."""
@@ -99,9 +99,12 @@ class _Rows:
 
     def _scope(self, at: int) -> str:
         """The path prefix of a node inlined from a function. The function's last node is matched to the call."""
+        body = self._executed[at].scope
+        if not self._executed[at].name.startswith(INLINED) and body:
+            return body
         while at not in self._origins.members:
             if not (sinks := self._origins.sinks(at)):
-                return ""
+                return body
             at = sinks[0]
         return f"{self._origins.members[at][-1].name}/"
 
@@ -113,21 +116,19 @@ class _Lifetimes:
         self._result, self._origins, self._given = result, origins, given
         self._live: dict[str, int] = {}  # for each tensor, an index of the allocations
         self._users: Counter[int] = Counter()
+        self._holders: dict[str, int] = {}  # the position of each node whose body was entered
         self._ticks = itertools.count(1)
 
     def follow(self, executed: Sequence[Executed], positions: Sequence[int]) -> None:
         result, end = self._result, len(self._result.nodes)
         last_use = {name: at for at, node in enumerate(executed) for name in (*node.outputs, *node.inputs)}
+        self._holders = {node.body_path: positions[at] for at, node in enumerate(executed) if node.body_path}
         self._allocate_given(executed, positions[0])
         for at, node in enumerate(executed):
             if node.op_type in COPIES:
                 self._copy(at, node, positions)
-            if node.op_type in VIEWS and node.on_gpu and node.inputs[0] in self._live:
-                self._live[node.outputs[0]] = self._live[node.inputs[0]]
-                self._users[self._live[node.inputs[0]]] += 1
-            elif node.on_gpu and node.op_type not in ("MemcpyToHost", *_SHAPE_READERS):
-                for name, size in zip(filter(None, node.outputs), node.sizes, strict=False):
-                    self._allocate(name, "input" if node.op_type in COPIES else "activation", size, positions[at])
+            if node.on_gpu and node.op_type not in ("MemcpyToHost", *_SHAPE_READERS):
+                self._make_outputs(node, positions[at])
             for name in dict.fromkeys((*node.inputs, *node.outputs)):
                 if last_use[name] == at and name not in result.outputs:
                     self._release(name, positions[at])
@@ -135,6 +136,17 @@ class _Lifetimes:
             if name in self._live:
                 result.transfers.append(Transfer(end, name, "download", result.allocations[self._live[name]].requested))
                 self._release(name, end)
+
+    def _make_outputs(self, node: Executed, position: int) -> None:
+        """A view shares its source's buffer, and a node with a body those of the body's results."""
+        sources = dict(zip(node.outputs, node.inputs[: node.passes_on or node.op_type in VIEWS], strict=False))
+        sizes = dict(zip(filter(None, node.outputs), node.sizes, strict=False))
+        for name in filter(None, node.outputs):
+            if (shared := self._live.get(sources.get(name, ""))) is not None:
+                self._live[name] = shared
+                self._users[shared] += 1
+            else:
+                self._allocate(name, "input" if node.op_type in COPIES else "activation", sizes.get(name, 0), position)
 
     def _allocate_given(self, executed: Sequence[Executed], first: int) -> None:
         """Allocate the weights, and then the feeds, that GPU nodes read."""
@@ -153,6 +165,8 @@ class _Lifetimes:
         origins, result, is_upload = self._origins, self._result, node.op_type == "MemcpyFromHost"
         name = origins.tensor(node.inputs[0])
         host_side = tuple(positions[near] for near in (origins.sources(at) if is_upload else origins.sinks(at)))
+        if node.fallback:
+            host_side += (self._holders[node.fallback],)
         is_feed_or_output = not host_side and name in (result.inputs if is_upload else result.outputs)
         way: Literal["upload", "download"] = "upload" if is_upload else "download"
         copy = Transfer(positions[at], name, way, node.sizes[0], host_side=None if is_feed_or_output else host_side)

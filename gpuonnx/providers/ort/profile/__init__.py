@@ -1,0 +1,67 @@
+"""Measures the whole model on an ONNX Runtime provider, from its optimized model, its profile and its log."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gpuonnx.errors import InputError, ProviderError
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.values import Value, describe
+from gpuonnx.providers.ort.client import OrtRuntime
+from gpuonnx.providers.ort.profile.events import fallback_reasons, model_runs
+from gpuonnx.providers.ort.profile.names import with_unique_names
+from gpuonnx.providers.ort.profile.optimized_run import fill_measurement
+from gpuonnx.providers.ort.profile.unrolled_run import UnrolledRun
+from gpuonnx.runtime.plan import PlannedNode
+from gpuonnx.runtime.profiling.data import Measurement
+from gpuonnx.runtime.provider.abilities import RunsWholeModels
+
+_NOTES = [
+    "onnxruntime gives no true GPU time: its profile charges the GPU's work to whichever copy waits for it. "
+    "Only nodes on the CPU are timed.",
+    "onnxruntime does not report GPU memory. Lifetimes follow from the nodes that it ran, without its kernels' "
+    "scratch or its reuse of a tensor in place, and every figure of memory is simulated.",
+]
+_BODIES = (
+    "onnxruntime does not record the copies into and out of a branch or loop body: they follow from where each tensor "
+    "is made and read. Weights that only a branch not taken reads are not counted."
+)
+_DIRECTML = (
+    "This run is without DirectML's graph fusion, which onnxruntime turns off while it saves the optimized model. "
+    "By default, your own session fuses GPU nodes into larger graphs, so its memory and speed differ."
+)
+
+
+def measure(
+    provider: RunsWholeModels,
+    runtime: OrtRuntime,
+    source: bytes | str,
+    graph: Graph,
+    plan: Sequence[PlannedNode],
+    series: Sequence[Mapping[str, Value]],
+) -> list[Measurement]:
+    if any(planned.pinned for planned in plan):
+        raise InputError("A profile shows onnxruntime's own placement of the whole model, which on_cpu cannot change.")
+    folder = str(Path(source).absolute().parent) if isinstance(source, str) else ""
+    named = with_unique_names(source, graph, str(provider.settings()))
+    model, events, log = runtime.profile(named, folder, provider.optimization, [series[0], *series])
+    runs, is_cpu_only = model_runs(events)[1:], provider.placement == "cpu"
+    if len(runs) != len(series):
+        raise ProviderError("onnxruntime's profile is incomplete: it holds at most a million events.")
+    reasons = {"": "the provider is the CPU"} if is_cpu_only else fallback_reasons(log)
+    results = []
+    for feeds, run in zip(series, runs, strict=True):
+        inputs = {name: describe(value) for name, value in feeds.items()}
+        result = Measurement(provider.name, provider.device, inputs, tuple(graph.outputs))
+        result.allocator, result.is_optimized, result.is_cpu_only = provider.name, True, is_cpu_only
+        fed = {name: getattr(value, "nbytes", 0) for name, value in feeds.items()}
+        unrolled = UnrolledRun(graph, model.graph, run, fed, reasons)
+        fill_measurement(result, unrolled.taken, unrolled.executed, unrolled.given)
+        if not is_cpu_only:
+            result.notes += _NOTES + [_BODIES] * unrolled.has_entered + [_DIRECTML] * (provider.name == "ort:dml")
+        result.notes += [_closed_note(op_type) for op_type in sorted(unrolled.closed)]
+        results.append(result)
+    return results
+
+
+def _closed_note(op_type: str) -> str:
+    return f"The body of a node of type {op_type} could not be followed. That node is shown as one, without its copies."
