@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 _COLUMNS = "tensor kind requested reserved birth death buffer reused node"
 
 
+def require_lifetimes(runs: Sequence[Measurement]) -> None:
+    if runs[0].is_compiled:
+        raise InputError(f"Memory is not known on {runs[0].provider}, which reports none for what it compiles.")
+
+
 class Memory:
     """The GPU buffers of one run, measured or under a simulated allocator. All sizes are in bytes."""
 
@@ -107,6 +112,7 @@ class Growth:
     """GPU memory over a series of runs on one pool, which starts empty."""
 
     def __init__(self, runs: Sequence[Measurement]) -> None:
+        require_lifetimes(runs)
         self._runs = runs
         self._policies = side_by_side(runs)
 

@@ -10,13 +10,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.profile.allocator_sim import side_by_side, usages
-from gpuonnx.analysis.profile.partitions import TIMES, Breakdown, copies_text, fallback_sentence
+from gpuonnx.analysis.profile.partitions import TIMES, Breakdown, compiled_sentence, copies_text, fallback_sentence
 from gpuonnx.analysis.profile.timeline import chrome_trace
 from gpuonnx.atomic import replacing
 from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
 from gpuonnx.results.base import frame
-from gpuonnx.results.memory import Memory
+from gpuonnx.results.memory import Memory, require_lifetimes
 from gpuonnx.runtime.profiling.data import Measurement
 from gpuonnx.text import count, printable, size_text, time_text
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _TIMES = " ".join(TIMES)
 _TABLES = ("nodes", "partitions", "transfers", "fallbacks", "passes", "scratch")
 _MAX_FALLBACKS = 5
+_MAX_COMPILED = 3
 
 
 class Profile:
@@ -57,8 +58,12 @@ class Profile:
 
     @cached_property
     def partitions(self) -> pd.DataFrame:
-        """Consecutive nodes on the GPU or the CPU: `partition`, `placement`, `nodes`, `first`, `last`, the times."""
-        return frame(self._parts.partitions, f"partition placement nodes first last {_TIMES}")
+        """Consecutive nodes on the GPU or the CPU: `partition`, `placement`, `nodes`, `first`, `last`, the times.
+
+        A partition that the provider compiles also has `call_ms`, the host's time in its call, and `output_bytes`.
+        """
+        columns = f"partition placement nodes first last {_TIMES} call_ms output_bytes"
+        return frame(self._parts.partitions, columns).astype({"output_bytes": "Int64"})
 
     @cached_property
     def transfers(self) -> pd.DataFrame:
@@ -110,6 +115,7 @@ class Profile:
 
         Each switch overrides one of its rules: whether buffers are reused, and which sizes are rounded to buckets.
         """
+        require_lifetimes([self._run])
         (usage,) = usages(
             [self._run], policy, pooling=pooling, round_weights=round_weights, round_activations=round_activations
         )
@@ -117,6 +123,7 @@ class Profile:
 
     def policies(self, **switches: bool | None) -> pd.DataFrame:
         """Every policy side by side, with the switches of `memory`. `peak_live` is the floor."""
+        require_lifetimes([self._run])
         rows = [usage.totals() for (usage,) in side_by_side([self._run], **switches)]
         return frame(rows, "policy simulated peak_live peak_reserved created hit_rate")
 
@@ -136,6 +143,7 @@ class Profile:
         """`policies` as bars, over the floor of live bytes."""
         from gpuonnx.viz.plots.memory import policy_figure
 
+        require_lifetimes([self._run])
         return policy_figure([usage for (usage,) in side_by_side([self._run], **switches)])
 
     def explore(self, beside: Explorer | None = None) -> ProfileView:
@@ -163,9 +171,10 @@ class Profile:
         """The result as plain JSON types. An unknown time is None."""
         run, parts = self._run, self._parts
         tables = {name: getattr(parts, name) for name in _TABLES}
-        policies = [usage.totals() for (usage,) in side_by_side([run])]
+        policies = [] if run.is_compiled else [usage.totals() for (usage,) in side_by_side([run])]
+        memory = None if run.is_compiled else self.memory().to_dict()
         facts = {"provider": run.provider, "device": run.device, "inputs": run.inputs, "notes": run.notes}
-        whole = facts | {"total": parts.total, "memory": self.memory().to_dict(), "policies": policies} | tables
+        whole = facts | {"total": parts.total, "memory": memory, "policies": policies} | tables
         return dict(json.loads(json.dumps(whole), parse_constant=lambda _: None))
 
     def _lines(self) -> list[str]:
@@ -176,9 +185,7 @@ class Profile:
         more = len(parts.fallbacks) - _MAX_FALLBACKS
         off_gpu = "on the host by design" + ", or optimized away" * run.is_optimized
         lines = [
-            f"{count(placed['gpu'], 'node')} on the GPU and {placed['cpu']:,} on the CPU, in "
-            f"{count(len(parts.partition_members), 'partition')}, with {copies_text(len(run.transfers))} "
-            f"({size_text(sum(transfer.nbytes for transfer in run.transfers))}).",
+            *self._partition_lines(placed),
             *map(fallback_sentence, parts.fallbacks[:_MAX_FALLBACKS]),
             *([f"`fallbacks` lists {more:,} more."] if more > 0 else []),
             *([f"Time: {'; '.join(times)}."] if times else []),
@@ -188,6 +195,21 @@ class Profile:
             *run.notes,
         ]
         return [printable(line) for line in lines]
+
+    def _partition_lines(self, placed: Counter[str]) -> list[str]:
+        run, nodes = self._run, count(placed["gpu"], "node")
+        partitions = count(len(self._parts.partition_members), "partition")
+        if not run.is_compiled:
+            copies = f"{copies_text(len(run.transfers))} ({size_text(sum(copy.nbytes for copy in run.transfers))})"
+            return [f"{nodes} on the GPU and {placed['cpu']:,} on the CPU, in {partitions}, with {copies}."]
+        compiled = [row for row in self._parts.partitions if row["output_bytes"] is not None]
+        slowest = sorted(compiled, key=lambda row: -row["call_ms"])[:_MAX_COMPILED]
+        more = len(compiled) - len(slowest)
+        return [
+            f"{nodes} on {run.provider} and {placed['cpu']:,} left to the CPU, in {partitions}.",
+            *map(compiled_sentence, sorted(slowest, key=lambda row: row["partition"])),
+            *([f"`partitions` lists {count(more, 'faster compiled partition')}."] if more else []),
+        ]
 
     def _ipython_display_(self) -> None:
         from gpuonnx.viz.widgets.display import display_result

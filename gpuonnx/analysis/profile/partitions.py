@@ -7,8 +7,8 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from gpuonnx.runtime.profiling.data import Measurement, NodeRun, Transfer
-from gpuonnx.text import count, size_text
+from gpuonnx.runtime.profiling.data import UNKNOWN, Measurement, NodeRun, Transfer
+from gpuonnx.text import count, size_text, time_text
 
 Row = dict[str, Any]
 OUTPUTS = "(outputs)"  # the position after the last node, where the outputs are read back
@@ -19,6 +19,7 @@ TIMES = (*_EACH_RUN, "compile_ms")
 class Breakdown:
     def __init__(self, run: Measurement) -> None:
         self.run = run
+        self._unseen_copies = UNKNOWN if run.is_compiled else 0.0  # their time
         self.producers = {name: at for at, node in enumerate(run.nodes) for name in node.outputs if name}
         self.readers: dict[str, list[int]] = defaultdict(list)
         for at, node in enumerate(run.nodes):
@@ -32,13 +33,14 @@ class Breakdown:
     def partition_members(self) -> list[list[int]]:
         """The positions in each partition. Shape arithmetic belongs to none, and splits none."""
         nodes = self.run.nodes
+        calls = {at: call for call in self.run.compiled for at in range(call.first, call.last + 1)}
         data = [at for at, node in enumerate(nodes) if node.placement != "host"]
-        return [list(group) for _, group in groupby(data, lambda at: nodes[at].placement)]
+        return [list(group) for _, group in groupby(data, lambda at: (nodes[at].placement, calls.get(at)))]
 
     @cached_property
     def nodes(self) -> list[Row]:
         partition = {at: number for number, members in enumerate(self.partition_members) for at in members}
-        copying: dict[int, float] = defaultdict(float)
+        copying: dict[int, float] = defaultdict(lambda: self._unseen_copies)
         for transfer, (_, blamed) in zip(self.run.transfers, self.causes, strict=True):
             at = transfer.position if blamed is None else blamed
             if at == len(self.run.nodes):  # an output's download counts towards the node that made it
@@ -70,6 +72,7 @@ class Breakdown:
 
     @cached_property
     def partitions(self) -> list[Row]:
+        calls = {call.first: call for call in self.run.compiled}
         return [
             {
                 "partition": number,
@@ -78,6 +81,8 @@ class Breakdown:
                 "first": self.name_at(members[0]),
                 "last": self.name_at(members[-1]),
                 **_sums([self.nodes[at] for at in members]),
+                "call_ms": 1e3 * call.seconds if (call := calls.get(members[0])) else UNKNOWN,
+                "output_bytes": call.output_bytes if call else None,
             }
             for number, members in enumerate(self.partition_members)
         ]
@@ -121,7 +126,7 @@ class Breakdown:
 
     @cached_property
     def fallbacks(self) -> list[Row]:
-        """Costliest first: by time where copies are timed, and else by the bytes copied."""
+        """Costliest first: by time where copies are timed, else by the bytes copied, or else by their number."""
         nodes = self.run.nodes
         groups: dict[tuple[str, str], list[int]] = defaultdict(list)
         for at, node in enumerate(nodes):
@@ -145,6 +150,9 @@ class Breakdown:
                     "first": nodes[group[0]].name,
                 }
             )
+        if self.run.is_compiled:
+            unknown = {"copies": None, "bytes": None, "transfer_ms": UNKNOWN}
+            return sorted((row | unknown for row in rows), key=lambda row: -row["nodes"])
         if any(math.isnan(row["transfer_ms"]) for row in rows):
             return sorted(rows, key=lambda row: (-row["bytes"], -row["copies"]))
         return sorted(rows, key=lambda row: -row["transfer_ms"] - row["cpu_ms"])
@@ -199,7 +207,7 @@ class Breakdown:
 
     @property
     def total(self) -> dict[str, float]:
-        return _sums(self.nodes) | {"transfer_ms": sum((row["ms"] for row in self.transfers), 0.0)}
+        return _sums(self.nodes) | {"transfer_ms": sum((row["ms"] for row in self.transfers), self._unseen_copies)}
 
 
 def _sums(rows: Sequence[Row]) -> Row:
@@ -211,6 +219,14 @@ def copies_text(number: int) -> str:
     return f"{number:,} {'copy' if number == 1 else 'copies'}"
 
 
+def compiled_sentence(row: Row) -> str:
+    nodes = repr(row["first"]) if row["nodes"] == 1 else f"{row['nodes']:,} nodes, {row['first']!r} to {row['last']!r}"
+    call = f"takes {time_text(row['call_ms'])} and returns {size_text(row['output_bytes'])}"
+    return f"Partition {row['partition']} is compiled from {nodes}. Its call {call}."
+
+
 def fallback_sentence(row: Row) -> str:
+    if row["copies"] is None:
+        return f"{count(row['nodes'], row['op_type'] + ' node')} on the CPU: {row['reason']}"
     causing = f"{count(row['nodes'], row['op_type'] + ' node')} cause{'s' * (row['nodes'] == 1)}"
     return f"{causing} {copies_text(row['copies'])} ({size_text(row['bytes'])}): {row['reason']}"

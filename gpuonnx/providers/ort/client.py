@@ -97,15 +97,18 @@ class OrtRuntime:
 
     def profile(
         self, model: bytes | str, folder: str, level: str, series: Sequence[Mapping[str, Value]]
-    ) -> tuple[onnx.ModelProto, list[dict[str, Any]], list[str]]:
-        """The optimized model, the events of a run on each of the feeds, and the verbose log.
+    ) -> tuple[onnx.ModelProto | None, list[tuple[str, list[str]]], list[dict[str, Any]], list[str]]:
+        """The optimized model or else the partitions, the events of a run on each of the feeds, and the verbose log.
 
         `folder` holds the external data of a model that is given as bytes.
         """
         runs = [dict(feeds) for feeds in series]
-        optimized, events = self._with_retry(lambda worker: worker.call("profile", model, folder, level, runs))
+        optimized, partitions, events = self._with_retry(
+            lambda worker: worker.call("profile", model, folder, level, runs)
+        )
         try:
-            return onnx.load_model_from_string(optimized), json.loads(events, strict=False), self._worker.log()
+            saved = None if optimized is None else onnx.load_model_from_string(optimized)
+            return saved, partitions, json.loads(events, strict=False), self._worker.log()
         except ValueError as error:
             raise ProviderError(f"onnxruntime wrote a profile that is not valid JSON: {error}") from error
 

@@ -135,21 +135,37 @@ class Runtime:
             self._session(model, options)
             return Path(options.optimized_model_filepath).read_bytes()
 
-    def profile(self, model: bytes | str, data: str, level: str, series: list[dict[str, Any]]) -> tuple[bytes, str]:
-        """Runs each of the feeds. Returns the optimized model without its large weights, and the profile's JSON."""
-        options = self._options(level)
-        options.enable_profiling, options.log_severity_level = True, _VERBOSE
-        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-        if data and isinstance(model, bytes):
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", data)
+    def profile(
+        self, model: bytes | str, data: str, level: str, series: list[dict[str, Any]]
+    ) -> tuple[bytes | None, list[tuple[str, list[str]]], str]:
+        """Runs each of the feeds. Returns the optimized model without its large weights, and the profile's JSON.
+
+        A model with compiled nodes cannot be saved. In its place come each partition's provider and node names.
+        """
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
-            options.profile_file_prefix = str(Path(folder, "profile"))
-            session = self._session(model, options)
+            saved = Path(folder, "optimized.onnx")
+
+            def load(entry: str, value: str, path: str = "") -> Any:
+                options = self._options(level)
+                options.enable_profiling, options.log_severity_level = True, _VERBOSE
+                options.optimized_model_filepath, options.profile_file_prefix = path, str(Path(folder, "profile"))
+                options.add_session_config_entry(entry, value)
+                if data and isinstance(model, bytes):
+                    options.add_session_config_entry("session.model_external_initializers_file_folder_path", data)
+                return self._session(model, options)
+
+            try:
+                session = load("session.optimized_model_external_initializers_file_name", "weights", str(saved))
+                optimized, parts = saved.read_bytes(), []
+            except Exception as error:
+                if "contains compiled nodes" not in str(error):
+                    raise
+                session = load("session.record_ep_graph_assignment_info", "1")
+                optimized, parts = None, session.get_provider_graph_assignment_info()
+            partitions = [(part.ep_name, [node.name for node in part.get_nodes()]) for part in parts]
             for feeds in series:
                 session.run(None, feeds)
-            events = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
-            return Path(options.optimized_model_filepath).read_bytes(), events
+            return optimized, partitions, Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
 
     def _options(self, level: str, setup: Setup | None = None) -> Any:
         options, setup = self._ort.SessionOptions(), setup or self._setup

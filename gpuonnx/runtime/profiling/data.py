@@ -53,6 +53,16 @@ class TimedPass:
     seconds: float
 
 
+@dataclass(frozen=True)
+class CompiledCall:
+    """One call of a partition that the provider has compiled into one node."""
+
+    first: int  # the positions of its nodes
+    last: int
+    seconds: float  # on the host's clock
+    output_bytes: int
+
+
 @dataclass
 class NodeRun:
     name: str
@@ -83,10 +93,12 @@ class Measurement:
     transfers: list[Transfer] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
     evictions: list[Eviction] = field(default_factory=list)
+    compiled: list[CompiledCall] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     allocator: str = "exact"  # the simulated policy that is nearest to the provider's own
     is_cpu_only: bool = False  # so that no node counts as a fallback
     is_optimized: bool = False  # whether nodes may have been fused or removed
+    is_compiled: bool = False  # so that no copy or buffer is known
     has_gpu_time: bool = False
     has_pool_log: bool = False  # otherwise lifetimes are derived from the graph, and no buffer was seen
     idle_before: int = 0  # the bytes in the pool when the run began

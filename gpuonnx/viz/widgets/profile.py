@@ -69,6 +69,7 @@ def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
         "peakText": printable(repr(parts.name_at(policies[0].peak_position))),
         "profiled": True,
         "outputsNode": len(nodes) - 1,
+        "compiled": run.is_compiled,
         "timed": run.has_gpu_time,
         "answers": [],
         "reasons": list(reasons),

@@ -7,6 +7,7 @@ from gpuonnx.errors import InputError, ProviderError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.providers.ort.client import OrtRuntime
+from gpuonnx.providers.ort.profile.compiled_run import CompiledRun
 from gpuonnx.providers.ort.profile.events import fallback_reasons, model_runs
 from gpuonnx.providers.ort.profile.names import with_unique_names
 from gpuonnx.providers.ort.profile.optimized_run import fill_measurement
@@ -25,6 +26,10 @@ _BODIES = (
     "onnxruntime does not record the copies into and out of a branch or loop body: they follow from where each tensor "
     "is made and read. Weights that only a branch not taken reads are not counted."
 )
+_COMPILED = (
+    "onnxruntime tells nothing of the time, memory or copies within a compiled partition. It times only the whole "
+    "call, on the host, which leaves out any work that the provider does not wait for."
+)
 _DIRECTML = (
     "This run is without DirectML's graph fusion, which onnxruntime turns off while it saves the optimized model. "
     "By default, your own session fuses GPU nodes into larger graphs, so its memory and speed differ."
@@ -42,8 +47,9 @@ def measure(
     if any(planned.pinned for planned in plan):
         raise InputError("A profile shows onnxruntime's own placement of the whole model, which on_cpu cannot change.")
     folder = str(Path(source).absolute().parent) if isinstance(source, str) else ""
-    named = with_unique_names(source, graph, str(provider.settings()))
-    model, events, log = runtime.profile(named, folder, provider.optimization, [series[0], *series])
+    settings = [*runtime.settings.session_config.values(), *runtime.selection.providers[0][1].values()]
+    named, by_name = with_unique_names(source, graph, settings)
+    model, assignment, events, log = runtime.profile(named, folder, provider.optimization, [series[0], *series])
     runs, is_cpu_only = model_runs(events)[1:], provider.placement == "cpu"
     if len(runs) != len(series):
         raise ProviderError("onnxruntime's profile is incomplete: it holds at most a million events.")
@@ -53,15 +59,21 @@ def measure(
         inputs = {name: describe(value) for name, value in feeds.items()}
         result = Measurement(provider.name, provider.device, inputs, tuple(graph.outputs))
         result.allocator, result.is_optimized, result.is_cpu_only = provider.name, True, is_cpu_only
-        fed = {name: getattr(value, "nbytes", 0) for name, value in feeds.items()}
-        unrolled = UnrolledRun(graph, model.graph, run, fed, reasons)
-        fill_measurement(result, unrolled.taken, unrolled.executed, unrolled.given)
+        if model is None:
+            compiled = CompiledRun(graph, by_name, assignment, run, reasons)
+            compiled.fill(result)
+            notes, closed = [_COMPILED], compiled.closed
+        else:
+            fed = {name: getattr(value, "nbytes", 0) for name, value in feeds.items()}
+            unrolled = UnrolledRun(graph, model.graph, run, fed, reasons)
+            fill_measurement(result, unrolled.taken, unrolled.executed, unrolled.given)
+            notes, closed = [*_NOTES, *[_BODIES] * unrolled.has_entered], unrolled.closed
         if not is_cpu_only:
-            result.notes += _NOTES + [_BODIES] * unrolled.has_entered + [_DIRECTML] * (provider.name == "ort:dml")
-        result.notes += [_closed_note(op_type) for op_type in sorted(unrolled.closed)]
+            result.notes += notes + [_DIRECTML] * (provider.name == "ort:dml")
+        result.notes += map(_closed_note, sorted(closed))
         results.append(result)
     return results
 
 
 def _closed_note(op_type: str) -> str:
-    return f"The body of a node of type {op_type} could not be followed. That node is shown as one, without its copies."
+    return f"The body of a node of type {op_type} could not be followed, so that node is shown as one."

@@ -12,8 +12,10 @@ from gpuonnx.providers.ort.device_selection import CPU
 from gpuonnx.text import shape_text
 
 BY_DESIGN = "constant or shape arithmetic, on the host by design"
+ENTERED = "its body was entered, and the nodes there have rows of their own"
 _NO_KERNEL = re.compile(r"(.*kernel not found.*Op type: (\S+)),? node name: ?(.*)", re.IGNORECASE)
 _PREFERRED = re.compile(r"Force fallback to CPU execution for node: (.*?) because")
+_REFUSED = re.compile(r"Operator type: \S+ Node name: (.+) Node index: \d+\s+REASON : (.+?)(?:\.?\w+ node `.*)?$", re.M)
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
@@ -100,12 +102,12 @@ def fallback_reasons(log: Sequence[str]) -> dict[str, str]:
     for found in filter(None, map(_NO_KERNEL.search, log)):
         for key in filter(None, (found[3], found[2])):
             reasons.setdefault(key, f"onnxruntime: {found[1]}")
-    return reasons
+    return {name: f"the provider: {why.strip()}" for name, why in _REFUSED.findall("\n".join(log))} | reasons
 
 
-def reason_for(event: KernelEvent, reasons: Mapping[str, str]) -> str:
+def reason_for(name: str, op_type: str, reasons: Mapping[str, str]) -> str:
     """The reason under the node's name, its op type or "", which stands for all nodes."""
-    return reasons.get(event.name) or reasons.get(event.op_type) or reasons.get("", "its log gives no reason")
+    return reasons.get(name) or reasons.get(op_type) or reasons.get("", "its log gives no reason")
 
 
 def with_facts(reason: str, dtypes: Sequence[str], opsets: Sequence[int]) -> str:

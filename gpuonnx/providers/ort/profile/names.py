@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -12,20 +12,27 @@ from gpuonnx.graph.node import BaseGraph, Node
 _MARK = re.compile(r"#gpuonnx\d+#")
 
 
-def with_unique_names(source: bytes | str, graph: BaseGraph, settings: str) -> bytes | str:
+def with_unique_names(
+    source: bytes | str, graph: BaseGraph, settings: Collection[str]
+) -> tuple[bytes | str, dict[str, Node]]:
     """Name the unnamed nodes, and mark the nodes in bodies whose names repeat, as a merged decoder's do.
 
-    A name that the provider's `settings` mention stays, since they may place that node.
+    A name that one of the provider's `settings` mentions stays, since that may place the node. Also returns the
+    model's nodes under their new names.
     """
     model = onnx.load_from_string(Path(source).read_bytes() if isinstance(source, str) else source)
     pairs = list(_paired(model.graph, graph))
     uses, is_changed = Counter(own.name for _, own in pairs), False
     for number, (node, own) in enumerate(pairs):
         is_kept = graph.nodes_by_name.get(own.name) is own or uses[own.name] == 1
-        name = own.name if is_kept or (node.name and node.name in settings) else f"{own.name}#gpuonnx{number}#"
+        name = own.name if is_kept or _is_mentioned(node.name, settings) else f"{own.name}#gpuonnx{number}#"
         if name != node.name:
             node.name, is_changed = name, True
-    return model.SerializeToString() if is_changed else source
+    return model.SerializeToString() if is_changed else source, {node.name: own for node, own in pairs}
+
+
+def _is_mentioned(name: str, settings: Collection[str]) -> bool:
+    return bool(name) and any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text) for text in settings if name in text)
 
 
 def unmarked(name: str) -> str:

@@ -7,13 +7,12 @@ from dataclasses import replace
 from typing import Literal
 
 from gpuonnx.graph.node import Node
-from gpuonnx.providers.ort.profile.events import BY_DESIGN, with_facts
+from gpuonnx.providers.ort.profile.events import BY_DESIGN, ENTERED, with_facts
 from gpuonnx.providers.ort.profile.node_mapping import COPIES, INLINED, VIEWS, Executed, Origins
 from gpuonnx.providers.ort.profile.taken_path import TakenPath
 from gpuonnx.runtime.profiling.data import UNKNOWN, Allocation, Measurement, NodeRun, Transfer
 
 _SHAPE_READERS = ("Shape", "Size")  # they are listed on the GPU, but leave their result on the host
-_ENTERED = "its body was entered, and the nodes there have rows of their own"
 
 
 def fill_measurement(
@@ -84,7 +83,7 @@ class _Rows:
         if (is_shape_math and not owner.on_gpu) or owner.op_type in _SHAPE_READERS:
             run.placement, run.reason = "host", BY_DESIGN
         elif owner.on_gpu and owner.body_path:
-            run.placement, run.reason, run.is_exit = "host", _ENTERED, len(run.reads) >= len(run.outputs)
+            run.placement, run.reason, run.is_exit = "host", ENTERED, len(run.reads) >= len(run.outputs)
         elif owner.on_gpu:
             run.gpu = run.cpu = run.compile = UNKNOWN
         else:

@@ -13,6 +13,20 @@ from gpuonnx.graph.op_traits import host_nodes
 _FOLDED = re.compile(r"((?:_if_(?:then|else)_branch_)+)(.*?)(?:_token_\d+)*", re.DOTALL)
 
 
+def body_path(node: str, op_type: str, key: str, number: int) -> str:
+    return f"{node}/{key}/" if op_type == "If" else f"{node}/iteration {number}/"
+
+
+def carried(op_type: str, body_input_count: int, scanned: int) -> slice:
+    """Which of a node's inputs are the state that goes from one iteration to the next."""
+    return slice(op_type == "Loop", body_input_count - scanned)
+
+
+def body_inputs(path: str, op_type: str, state: Sequence[str], scanned: int) -> list[str]:
+    counter = [f"{path}(counter)"] if op_type == "Loop" else []
+    return [*counter, *state, *(f"{path}(slice {at})" for at in range(scanned))]
+
+
 @dataclass
 class Inlined:
     """One execution of a graph of the model. `names` holds the path of each tensor that it can see."""
@@ -29,6 +43,21 @@ class Inlined:
         if self.graph:
             made = {name: self.path + name for name in self.graph.producers}
             self.names = {"": "", **made, **self.graph.hoisted, **self.names}
+
+    @classmethod
+    def main(cls, graph: BaseGraph) -> "Inlined":
+        return cls(graph, "", {name: name for name in (*graph.weights, *(given.name for given in graph.inputs))})
+
+    def enter(self, node: Node, key: str, number: int) -> "Inlined":
+        """Add the next execution of a node's body. A loop's state comes from the one before."""
+        path, runs = body_path(self.path + node.name, node.op_type, key, number), self.entered.setdefault(node.name, [])
+        scanned = node.attributes.get("num_scan_inputs", 0)
+        inputs = [self.tensor(name) or "" for name in (*node.inputs, "")]  # a Loop may omit its condition
+        state = inputs[carried(node.op_type, len(node.bodies[key].inputs), scanned)]
+        given = body_inputs(path, node.op_type, runs[-1].results()[: len(state)] if runs else state, scanned)
+        names = dict(zip((declared.name for declared in node.bodies[key].inputs), given, strict=False))
+        runs.append(Inlined(node.bodies[key], path, names, self))
+        return runs[-1]
 
     def tensor(self, name: str) -> str | None:
         """The path of a tensor of the model, from its name here or in the optimized model."""

@@ -8,12 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from gpuonnx.graph.graph import Graph
-from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import PARAMETERS, SHAPE_OPS
 from gpuonnx.providers.ort.profile.events import GraphEvent, KernelEvent, reason_for, tensor_bytes
 from gpuonnx.providers.ort.profile.names import subgraphs, unmarked
 from gpuonnx.providers.ort.profile.node_mapping import COPIES, Executed
-from gpuonnx.providers.ort.profile.taken_path import Inlined, TakenPath
+from gpuonnx.providers.ort.profile.taken_path import Inlined, TakenPath, body_inputs, body_path, carried
 
 
 @dataclass
@@ -58,7 +57,7 @@ class UnrolledRun:
         self._origin, self._reasons, self._sizes = run.start, reasons, dict(fed)
         uploaded = _read_on_gpu(optimized, run)
         self._on_gpu = {name: name in uploaded for name in fed}  # weights are left out: each is where it is read
-        main = Inlined(graph, "", {name: name for name in (*graph.weights, *(x.name for x in graph.inputs))})
+        main = Inlined.main(graph)
         self._run(_Frame(main, "", {}), optimized, run)
         self.taken = TakenPath(main)
 
@@ -96,7 +95,7 @@ class UnrolledRun:
             dtypes=tuple(tensor.dtype for tensor in event.inputs),
             start=event.start - self._origin,
             seconds=event.own_seconds,
-            reason=reason_for(event, self._reasons),
+            reason=reason_for(event.name, event.op_type, self._reasons),
             scope=frame.own.path,
         )
 
@@ -137,37 +136,27 @@ class UnrolledRun:
         path = holder.path + own.name if own else f"{holder.path}({executed.name or node.op_type})"
         is_loop, bodies = node.op_type == "Loop", subgraphs(node)
         scanned = next((x.i for x in node.attribute if x.name == "num_scan_inputs"), 0)
-        carried = slice(1, len(node.input) - scanned) if is_loop else slice(0, len(node.input) - scanned)
-        carried = slice(0) if node.op_type == "If" else carried
-        state, own_state = list(executed.inputs[carried]), _own_inputs(holder, own)[carried]
+        key = _branch(bodies, event.bodies[0]) if node.op_type == "If" else "body"
+        assert key is not None
+        state = list(executed.inputs[carried(node.op_type, len(bodies[key].input), scanned)])
         kept, results = [], []
         for number, run in enumerate(event.bodies):
-            key = _branch(bodies, run) if node.op_type == "If" else "body"
-            assert key is not None
-            prefix = f"{path}/{key if node.op_type == 'If' else f'iteration {number}'}/"
-            before = [f"{prefix}(counter)"] * is_loop
-            after = [f"{prefix}(slice {at})" for at in range(scanned)]
-            self._on_gpu |= dict.fromkeys(before, False) | dict.fromkeys(after, event.on_gpu)
-            body = own.bodies.get(key) if own else None
-            given = zip((x.name for x in body.inputs) if body else (), [*before, *own_state, *after], strict=False)
-            inlined = Inlined(body, prefix, dict(given), holder)
-            holder.entered.setdefault(own.name if own else "", []).append(inlined)
-            names = dict(zip((x.name for x in bodies[key].input), [*before, *state, *after], strict=False))
+            prefix = body_path(path, node.op_type, key, number)
+            inlined = holder.enter(own, key, number) if own else Inlined(None, prefix, {}, holder)
+            given = body_inputs(prefix, node.op_type, state, scanned)
+            self._on_gpu |= {name: event.on_gpu and not is_loop for name in given if name not in state}
+            names = dict(zip((declared.name for declared in bodies[key].input), given, strict=False))
             inner = _Frame(inlined, f"{frame.place}{executed.name}/{key}/", names, frame, "" if event.on_gpu else path)
             results = self._run(inner, bodies[key], run)
             for at, result in enumerate(results):  # they go to the node's own side, and a condition to the host
                 if self._is_elsewhere(result, event.on_gpu and not (is_loop and at == 0)):
                     results[at] = self._copy(inner, result, self._sizes.get(result, 0), inner.fallback)
-            state, own_state = results[: len(state)], inlined.results()[: len(state)]
+            state = results[: len(state)]
             kept += results[len(state) :]
         passed = results if node.op_type == "If" else state[is_loop:]
         reads = [name for name in executed.inputs if name not in self.given or self._on_gpu.get(name)]
         inputs = (*passed, *kept, *reads, *self._held(frame, node))
         return replace(executed, inputs=inputs, passes_on=len(passed), body_path=path)
-
-
-def _own_inputs(holder: Inlined, own: Node | None) -> list[str]:
-    return [holder.tensor(name) or "" for name in (*own.inputs, "")] if own else []
 
 
 def _matched(graph: onnx.GraphProto, run: GraphEvent) -> Iterator[tuple[onnx.NodeProto, KernelEvent]]:

@@ -8,6 +8,9 @@ import { graphView } from "../graph/view.js";
 import { laneChart, lifetimeChart, memoryChart, zoomDropdown } from "./charts.js";
 import { TABLES, factsPanel, policyDropdown } from "./tables.js";
 
+// A provider that compiles its partitions reports no copy and no buffer.
+const NEED_TENSORS = ["Transfers", "Buckets", "What if"];
+
 /** Turns the peak's name in the memory summary into a button. */
 function withPeakLink(store, line) {
   const { peakText, policies } = store.run;
@@ -33,11 +36,14 @@ function profile(contents, selected, action) {
 
   const [graph, search] = [graphView(store), searchBox(store)];
   const [headline, ...lines] = contents.lines;
-  const charts = { Overview: h("div", {}, laneChart(store), memoryChart(store)), Lifetimes: lifetimeChart(store) };
+  const charts = contents.compiled
+    ? { Overview: h("div", {}, laneChart(store)) }
+    : { Overview: h("div", {}, laneChart(store), memoryChart(store)), Lifetimes: lifetimeChart(store) };
+  const tables = Object.keys(TABLES).filter((name) => !(contents.compiled && NEED_TENSORS.includes(name)));
   const below = h("div.below");
   let shown = "Overview";
   const show = (name) => fill(below, charts[(shown = name)] ?? h("div.scrolls", {}, TABLES[name](store)));
-  const names = [...Object.keys(charts), ...Object.keys(TABLES)].map((name) => [name, name]);
+  const names = [...Object.keys(charts), ...tables].map((name) => [name, name]);
   store.on("load policy", () => show(shown));
   root.append(
     h(
@@ -61,7 +67,12 @@ function profile(contents, selected, action) {
       "div.toolbar.parts",
       {},
       tabs(names, shown, show),
-      h("div.row", {}, zoomDropdown(store, contents.facts.length), policyDropdown(store, contents.policies)),
+      h(
+        "div.row",
+        {},
+        zoomDropdown(store, contents.facts.length),
+        !contents.compiled && policyDropdown(store, contents.policies),
+      ),
     ),
     below,
   );

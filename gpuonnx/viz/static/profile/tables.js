@@ -34,8 +34,8 @@ export const TABLES = {
     (row) => [
       row.op_type,
       row.nodes,
-      row.copies,
-      sizeText(row.bytes),
+      row.copies ?? timeText(null),
+      row.bytes === null ? timeText(null) : sizeText(row.bytes),
       timeText(row.transfer_ms),
       timeText(row.cpu_ms),
       prose(row.reason),
@@ -134,6 +134,13 @@ export function factsPanel(store) {
         : h("p", {}, h("b", {}, node.op), ` ${where}`, node.reason && `: ${node.reason}`),
       node.ranAs && h("p.muted", {}, `onnxruntime runs it as ${node.ranAs}.`),
       !isOutputs && part("Time", TIMES, [node.times.map(timeText)]),
+      part(
+        "Its compiled partition",
+        ["nodes", "call", "outputs"],
+        run.partitions
+          .filter((row) => row.partition === node.partition && row.output_bytes !== null)
+          .map((row) => [row.nodes, timeText(row.call_ms), sizeText(row.output_bytes)]),
+      ),
       part(
         "Passes",
         ["op type", "workgroups", "writes", "GPU"],
