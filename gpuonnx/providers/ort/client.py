@@ -102,10 +102,12 @@ class OrtRuntime:
 
         `folder` holds the external data of a model that is given as bytes.
         """
-        runs = [dict(feeds) for feeds in series]
-        optimized, partitions, events = self._with_retry(
-            lambda worker: worker.call("profile", model, folder, level, runs)
-        )
+        settings = replace(self.settings.uncached(), io_binding=False)
+        for switch in settings.switches():
+            if not switch.is_for_sub_models:  # graph capture, whose replay leaves no events
+                settings = settings.switched(switch)
+        arguments = model, folder, level, [dict(feeds) for feeds in series], _setup(settings)
+        optimized, partitions, events = self._with_retry(lambda worker: worker.call("profile", *arguments))
         try:
             saved = None if optimized is None else onnx.load_model_from_string(optimized)
             return saved, partitions, json.loads(events, strict=False), self._worker.log()

@@ -136,7 +136,7 @@ class Runtime:
             return Path(options.optimized_model_filepath).read_bytes()
 
     def profile(
-        self, model: bytes | str, data: str, level: str, series: list[dict[str, Any]]
+        self, model: bytes | str, data: str, level: str, series: list[dict[str, Any]], setup: Setup
     ) -> tuple[bytes | None, list[tuple[str, list[str]]], str]:
         """Runs each of the feeds. Returns the optimized model without its large weights, and the profile's JSON.
 
@@ -146,13 +146,13 @@ class Runtime:
             saved = Path(folder, "optimized.onnx")
 
             def load(entry: str, value: str, path: str = "") -> Any:
-                options = self._options(level)
+                options = self._options(level, setup)
                 options.enable_profiling, options.log_severity_level = True, _VERBOSE
                 options.optimized_model_filepath, options.profile_file_prefix = path, str(Path(folder, "profile"))
                 options.add_session_config_entry(entry, value)
                 if data and isinstance(model, bytes):
                     options.add_session_config_entry("session.model_external_initializers_file_folder_path", data)
-                return self._session(model, options)
+                return self._session(model, options, setup)
 
             try:
                 session = load("session.optimized_model_external_initializers_file_name", "weights", str(saved))

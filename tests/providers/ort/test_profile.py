@@ -121,3 +121,11 @@ def test_the_cpu_provider_has_no_fallback():
         profile = session.profile()
     assert (list(profile.partitions.placement), len(profile.fallbacks), len(profile.transfers)) == (["cpu"], 0, 0)
     assert profile.nodes.cpu_ms.sum() > 0
+
+
+def test_a_session_with_graph_capture_is_profiled_without_it(webgpu):
+    model, feeds = one_node("Neg", rand(0, 3))
+    with webgpu(model, provider_options={"enableGraphCapture": 1}) as session:
+        profile = session.profile(feeds)
+    assert placements(profile) == {"Neg_y": "gpu"}
+    assert "without IO binding and graph capture" in repr(profile)

@@ -30,6 +30,7 @@ _COMPILED = (
     "onnxruntime tells nothing of the time, memory or copies within a compiled partition. It times only the whole "
     "call, on the host, which leaves out any work that the provider does not wait for."
 )
+_UNBOUND = "This run is without IO binding and graph capture."
 _DIRECTML = (
     "This run is without DirectML's graph fusion, which onnxruntime turns off while it saves the optimized model. "
     "By default, your own session fuses GPU nodes into larger graphs, so its memory and speed differ."
@@ -47,7 +48,7 @@ def measure(
     if any(planned.pinned for planned in plan):
         raise InputError("A profile shows onnxruntime's own placement of the whole model, which on_cpu cannot change.")
     folder = str(Path(source).absolute().parent) if isinstance(source, str) else ""
-    settings = [*runtime.settings.session_config.values(), *runtime.selection.providers[0][1].values()]
+    settings = [*runtime.settings.session_config.values(), *runtime.settings.provider_options.values()]
     named, by_name = with_unique_names(source, graph, settings)
     model, assignment, events, log = runtime.profile(named, folder, provider.optimization, [series[0], *series])
     runs, is_cpu_only = model_runs(events)[1:], provider.placement == "cpu"
@@ -67,9 +68,10 @@ def measure(
             fed = {name: getattr(value, "nbytes", 0) for name, value in feeds.items()}
             unrolled = UnrolledRun(graph, model.graph, run, fed, reasons)
             fill_measurement(result, unrolled.taken, unrolled.executed, unrolled.given)
-            notes, closed = [*_NOTES, *[_BODIES] * unrolled.has_entered], unrolled.closed
+            notes, closed = [*_NOTES, *[_BODIES] * (unrolled.has_entered and run.uses_gpu)], unrolled.closed
         if not is_cpu_only:
             result.notes += notes + [_DIRECTML] * (provider.name == "ort:dml")
+        result.notes += [_UNBOUND] * bool(runtime.settings.binding)
         result.notes += map(_closed_note, sorted(closed))
         results.append(result)
     return results

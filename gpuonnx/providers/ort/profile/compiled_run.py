@@ -116,6 +116,7 @@ class CompiledRun:
         """Give each step its members. Returns rows for the other nodes, by the step that they follow, or -1."""
         taken, unowned = self._taken, defaultdict(list)
         after: dict[str, int] = {}
+        fed = {declared.name for declared in taken.graph.inputs}
         for node in taken.graph.nodes:
             if node.name in self._owners:
                 after[node.name] = self._owners[node.name]
@@ -130,6 +131,8 @@ class CompiledRun:
                 why = reason_for(self._on_cpu[node.name], node.op_type, self._reasons)
                 row.placement, row.reason, row.cpu = "cpu", with_facts(why, (), [node.opset]), UNKNOWN
                 at = next((i for i in range(max(at, 0), len(self._steps)) if not self._steps[i].event.on_gpu), at)
+            else:
+                row.is_exit = any(name in taken.graph.producers or name in fed for name in node.reads)
             after[node.name] = at
             unowned[at].append(row)
         return unowned
@@ -146,7 +149,7 @@ class CompiledRun:
         rows = rows or [NodeRun(f"{step.scope}({label or at})", event.op_type, "gpu", "", (), ())]
         row = rows[0]
         if event.on_gpu and row.name in self._entered:
-            row.placement, row.reason = "host", ENTERED
+            row.placement, row.reason, row.is_exit = "host", ENTERED, True
         elif event.on_gpu:
             for row in rows:
                 row.gpu = row.cpu = row.compile = UNKNOWN

@@ -102,7 +102,7 @@ def fallback_reasons(log: Sequence[str]) -> dict[str, str]:
     for found in filter(None, map(_NO_KERNEL.search, log)):
         for key in filter(None, (found[3], found[2])):
             reasons.setdefault(key, f"onnxruntime: {found[1]}")
-    return {name: f"the provider: {why.strip()}" for name, why in _REFUSED.findall("\n".join(log))} | reasons
+    return {name: f"the provider says: {why.strip()}" for name, why in _REFUSED.findall("\n".join(log))} | reasons
 
 
 def reason_for(name: str, op_type: str, reasons: Mapping[str, str]) -> str:

@@ -65,7 +65,7 @@ class _Rows:
             label = owner.name or f"{owner.op_type} {at}"
             name = owner.body_path or f"{self._scope(at)}({label})"
             runs = [NodeRun(name, owner.op_type, "gpu", "", (), tuple(map(origins.tensor, owner.outputs)))]
-        runs[0].reads += tuple(name for name in map(origins.tensor, owner.inputs) if self._is_extra_edge(at, name))
+        runs[0].reads += self._extra_edges(at)
         main = next((place for place, run in enumerate(runs) if run.op_type == owner.op_type), len(runs) - 1)
         for run in runs:
             is_same = (not owner.name or owner.path == run.name) and (owner.op_type, len(runs)) == (run.op_type, 1)
@@ -90,11 +90,13 @@ class _Rows:
             run.placement = "cpu"
             run.reason = with_facts(owner.reason, owner.dtypes, [node.opset for node in members[:1]])
 
-    def _is_extra_edge(self, at: int, tensor: str) -> bool:
-        """Whether the model's graph lacks this edge, because one of its ends is no node of the model."""
+    def _extra_edges(self, at: int) -> tuple[str, ...]:
+        """The inputs whose edges the model's graph lacks, because one of their ends is no node of the model."""
         origins = self._origins
-        ends = [end for end in origins.sources(at) if tensor in map(origins.tensor, self._executed[end].outputs)]
-        return at not in origins.members or any(end not in origins.members for end in ends)
+        strangers = (self._executed[end] for end in origins.sources(at) if end not in origins.members)
+        made = {origins.tensor(name) for node in strangers for name in node.outputs}
+        inputs = map(origins.tensor, self._executed[at].inputs)
+        return tuple(name for name in inputs if at not in origins.members or name in made)
 
     def _scope(self, at: int) -> str:
         """The path prefix of a node inlined from a function. The function's last node is matched to the call."""
