@@ -5,7 +5,8 @@ import re
 from gpuonnx.errors import Cause, Failure
 
 _ORT_NOISE = re.compile(
-    r"^.*Status Message: |^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*was false\. )?"
+    r"\S+\.cc:\d+ .*(?=\[OpenVINO-EP\])"  # C++ signatures
+    r"|^.*Status Message: |^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h|cpp):\d+ (.*was false\. )?"
     r"|\w+ onnxruntime::[\w:]+\(.*?\) (?=[A-Z])"
 )
 _ORT_NODE = re.compile(r"while running \S+ node\. Name:'(.*?)' Status Message:")

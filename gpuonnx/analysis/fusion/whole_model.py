@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -29,7 +30,7 @@ from gpuonnx.graph.graph import leading_to
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, same
-from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, RunsWholeModels, Switch
+from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, Feeds, RunsWholeModels, Switch
 from gpuonnx.runtime.provider.base import compute_on
 from gpuonnx.runtime.provider.history import PastRun
 from gpuonnx.text import count, listing
@@ -54,12 +55,24 @@ def check_whole_model(
         elif any(done.cause == Cause.HOST_MEMORY for done in judge.judgements):
             record.notes.append("The whole model was not run, since this machine is out of memory.")
         else:
+            _excuse_lone_failures(provider, own, record.original_feeds)
             whole_outputs = _WholeModelCheck(judge, provider, is_altered, probe).run()
-    explained = {done.failure for done in own}
+    explained = {failure for done in own for failure in (done.failure, done.step.failure)}
     unexplained = [cause for cause in provider.incidents if cause not in explained]
     record.notes += [f"onnxruntime failed once, but not again in a new process: {cause}" for cause in unexplained]
     provider.incidents.clear()
     return whole_outputs
+
+
+def _excuse_lone_failures(provider: RunsWholeModels, judgements: Sequence[NodeVerdict], feeds: Feeds) -> None:
+    """Alone, a node has fixed shapes and is fed what a body holds as constants. A provider may refuse just that."""
+    refused = [done for done in judgements if done.cause == Cause.PROVIDER_ERROR and not done.step.replaced_reads]
+    refused = [done for done in refused if done.failure and done.failure.while_loading]
+    if refused:
+        with suppress(ProviderError):
+            provider.run_original(feeds, "none")
+            for done in refused:
+                done.excuse(f"the unoptimized model runs with it, but alone {done.failure}")
 
 
 def _repeat(provider: RunsWholeModels, judgement: NodeVerdict, judge: Judge) -> None:

@@ -14,7 +14,7 @@ from google.protobuf.message import EncodeError
 
 from gpuonnx.errors import Failure, InputError, ModelError, ProviderError, Unsupported
 from gpuonnx.graph.extract import LARGE, embeddable, external_weights, positional, sub_model
-from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.graph import Graph, is_implicit
 from gpuonnx.graph.io.external_data import DataFile, changed_file
 from gpuonnx.graph.io.file_formats import is_text_model, read_text_model
 from gpuonnx.graph.io.load import ModelSource
@@ -154,7 +154,7 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
         settings = self._settings.for_sub_models()
         label = node.name if settings.provider_options or settings.session_config else ""
         contents = tuple((name, _identity(constant)) for name, constant in constants.items())
-        key = label, node.signature, tuple(map(describe, values)), contents
+        key = label, is_implicit(node.name), node.signature, tuple(map(describe, values)), contents
         if key in self._declined:
             raise Unsupported(self._declined[key])
         external = external_weights({name: given[name] for name in constants})
@@ -173,6 +173,11 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
         except Unsupported as reason:
             self._declined[key] = str(reason)
             raise
+        except ProviderError as error:
+            if not is_implicit(node.name):
+                raise
+            self._declined[key] = f"it is no node of the model, but added to unroll a loop, and it fails: {error}"
+            raise Unsupported(self._declined[key]) from None
         return [HostTensor(next(results) if name else None) for name in node.outputs]
 
     def _note_first_user(self, key: Hashable, node: Node) -> None:

@@ -139,3 +139,24 @@ def test_a_saved_run_never_chooses_the_interpreter(tmp_path):
     with pytest.raises(gpuonnx.InputError, match="holds no code to run"):
         culprit.repro(tmp_path / "small", shrink=True)
     assert not mark.exists()
+
+
+def test_nodes_that_openvino_refuses_only_as_gpuonnx_runs_them_are_not_blamed():
+    """It cannot load an Unsqueeze whose axes are fed: those of a body's constant, or of a Scan's stack."""
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+    rows (float[2, 3] x) => (float[2, 1, 3] y) {
+        [scan] y = Scan <num_scan_inputs = 1, body = body (float[3] row) => (float[1, 3] tall) {
+            axes = Constant <value = int64[1] {0}> ()
+            [exp] grown = Exp(row)
+            [lift] tall = Unsqueeze(grown, axes)
+        }> (x)
+    }""")
+    with gpuonnx.Session(model, "ort:openvino", python=python_with("openvino")) as session:
+        diff = session.diff()
+    assert diff.ok
+    reasons = diff.table.set_index("node").reason
+    assert reasons["scan/iteration 0/lift"].startswith(
+        "the unoptimized model runs with it, but alone it cannot be loaded"
+    )
+    assert "initialization: [OpenVINO-EP] Exception while Loading" in reasons["scan/iteration 0/lift"]
+    assert reasons["scan/iteration 0/(layer 0)"].startswith("it is no node of the model")
