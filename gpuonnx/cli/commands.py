@@ -14,7 +14,8 @@ from gpuonnx.diagnostics.doctor import doctor
 from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import HTML_PAGE, INPUT, NEW_MODEL, SAVED_RUN
 from gpuonnx.fixes.repro.folder import culprit_folder, earlier_culprit_folders, remove_reproducer, require_outside
-from gpuonnx.providers.wgpu.device.adapters import adapters, choose_adapter
+from gpuonnx.providers.wgpu.device.adapters import adapters
+from gpuonnx.providers.wgpu.device.device import default_adapter
 from gpuonnx.results.compare_runs import compare_runs
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.load import load
@@ -179,7 +180,7 @@ def run_lab(options: argparse.Namespace) -> int:
 
 
 def run_adapters(options: argparse.Namespace) -> int:
-    default = choose_adapter()
+    default = default_adapter()
     for adapter in adapters():
         print(f"{adapter.index}: {adapter}, driver {adapter.driver}{' [default]' if adapter == default else ''}")
     return CLEAN

@@ -4,8 +4,7 @@ import weakref
 import pytest
 import wgpu
 
-from gpuonnx.providers.wgpu.device.adapters import choose_adapter
-from gpuonnx.providers.wgpu.device.device import open_device
+from gpuonnx.providers.wgpu.device.device import default_adapter, open_device
 
 _TENSORS = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.MAP_READ
 
@@ -39,7 +38,7 @@ class Ledger:
 @pytest.fixture
 def ledger(monkeypatch):
     gc.collect()  # earlier tests' sessions share the device
-    native = open_device(choose_adapter()).native
+    native = open_device(default_adapter()).native
     made = Ledger(native.create_buffer)
     monkeypatch.setattr(native, "create_buffer", made.create_buffer)
     return made

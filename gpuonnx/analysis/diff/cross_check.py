@@ -20,16 +20,21 @@ def add_second_opinions(culprits: Sequence[NodeVerdict], judge: Judge, provider:
     for judgement in culprits:
         if not judgement.cpu_rejects and judgement.cause != Cause.EARLIER_RUN:
             try:
-                other, where = provider.open_second_opinion()
+                other, is_same_device = provider.open_second_opinion()
                 compute = partial(compute_on, other, lambda name: False)
+                where = (
+                    f"the same device, {other.device},"
+                    if is_same_device
+                    else f"what may be another device, {other.device},"
+                )
                 with np.errstate(all="ignore"):
-                    opinion = f"{name} on {where} {_opinion(judgement, judge, compute)}"
+                    opinion = f"{name} on {where} {_opinion(judgement, judge, compute, is_same_device)}"
             except Error as error:
                 opinion = f"none, because {name} cannot run it: {error}"
             judgement.message += f"\nSecond opinion: {opinion}"
 
 
-def _opinion(judgement: NodeVerdict, judge: Judge, compute: Compute) -> str:
+def _opinion(judgement: NodeVerdict, judge: Judge, compute: Compute, is_same_device: bool) -> str:
     members = [judge.by_name[name].step.node for name in judgement.group] or [judgement.step.node]
     record, reference, tolerance = judge.record.with_values(judgement.evidence), judge.reference, judge.tolerance
     for node in members:
@@ -41,4 +46,5 @@ def _opinion(judgement: NodeVerdict, judge: Judge, compute: Compute) -> str:
             return "gets it wrong too, which points to the hardware, its driver or the bound."
         if judgement.verdict == "overflow" and find_overflows(node, inputs, got, reference):
             return "overflows too, which points to the model."
-    return f"gets {'these nodes' if len(members) > 1 else 'it'} right on the same inputs, which points to the provider."
+    suspect = "the provider" if is_same_device else "the provider, its hardware or its driver"
+    return f"gets {'these nodes' if len(members) > 1 else 'it'} right on the same inputs, which points to {suspect}."

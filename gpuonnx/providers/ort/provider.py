@@ -27,6 +27,8 @@ from gpuonnx.providers.ort.profile import measure
 from gpuonnx.providers.ort.scripts import OrtScripts
 from gpuonnx.providers.ort.session_cache import WHOLE_MODEL
 from gpuonnx.providers.ort.settings import OrtSettings
+from gpuonnx.providers.wgpu.device.adapters import candidates, same_gpu
+from gpuonnx.providers.wgpu.device.device import open_first
 from gpuonnx.providers.wgpu.provider import WgpuProvider
 from gpuonnx.runtime.environment.libraries import loaded_libraries
 from gpuonnx.runtime.environment.packages import onnxruntime_packages, package_version
@@ -125,10 +127,11 @@ class OrtProvider(RunsWholeModels, Profiles, OffersSecondOpinion, OrtScripts):
     def can_keep_on_cpu(self) -> bool:
         return self.runtime.can_keep_on_cpu()
 
-    def open_second_opinion(self) -> tuple[Provider, str]:
-        same = self.runtime.selection.wgpu_adapter
-        other = WgpuProvider(ProviderOptions("wgpu", adapter=same))
-        return other, f"the same device, {same}," if same else f"{other.adapter}, which may be another device,"
+    def open_second_opinion(self) -> tuple[Provider, bool]:
+        known = self.runtime.selection.wgpu_adapter
+        same = same_gpu(known) if known else []
+        adapter = open_first(list(dict.fromkeys([*same, *candidates()]))).adapter
+        return WgpuProvider(ProviderOptions("wgpu", adapter=adapter)), adapter in same
 
     def profile(
         self, graph: Graph, plan: Sequence[PlannedNode], cpu: Provider, series: Sequence[Feeds], progress: Progress

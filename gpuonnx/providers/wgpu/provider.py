@@ -12,8 +12,8 @@ from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker
 from gpuonnx.graph.values import Array, Value, describe, type_key
-from gpuonnx.providers.wgpu.device.adapters import choose_adapter
-from gpuonnx.providers.wgpu.device.device import open_device
+from gpuonnx.providers.wgpu.device.adapters import candidates
+from gpuonnx.providers.wgpu.device.device import default_adapter, open_device, open_first
 from gpuonnx.providers.wgpu.device.pool import Purpose
 from gpuonnx.providers.wgpu.device.stream import Stream
 from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
@@ -37,9 +37,12 @@ class WgpuProvider(Profiles, Replays):
 
     def __init__(self, options: ProviderOptions) -> None:
         super().__init__(options)
-        self.name, self.adapter = "wgpu", choose_adapter(options.adapter)
+        choices = candidates(options.adapter)
+        self.stream = Stream(open_first(choices))
+        self.name, self.adapter = "wgpu", self.stream.device.adapter
         self.device = str(self.adapter)
-        self.stream = Stream(open_device(self.adapter))
+        if self.adapter != choices[0]:
+            self.device += f", since {choices[0]} cannot be opened"
         if options.pool_limit is not None:
             self.stream.pool.idle_limit = options.pool_limit
         self._custom = options.kernels
@@ -97,7 +100,7 @@ class WgpuProvider(Profiles, Replays):
     def session_arguments(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         """An index means nothing on another machine, so the default adapter goes without one."""
         with suppress(AdapterError):
-            if (index := settings.get("adapter")) not in (None, choose_adapter().index):
+            if (index := settings.get("adapter")) not in (None, default_adapter().index):
                 return {"adapter": index}
         return {}
 

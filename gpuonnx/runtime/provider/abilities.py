@@ -129,8 +129,8 @@ class OffersSecondOpinion(Provider, ABC):
     second_opinion_name = "another provider"
 
     @abstractmethod
-    def open_second_opinion(self) -> tuple[Provider, str]:
-        """Return that provider, and a description of its device."""
+    def open_second_opinion(self) -> tuple[Provider, bool]:
+        """Return that provider, and whether it is known to be on the same device."""
 
 
 class WritesScripts(Provider, ABC):

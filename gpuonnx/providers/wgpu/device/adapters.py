@@ -6,6 +6,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import wgpu
@@ -25,7 +26,12 @@ _INSTALL = {
     "`apt install libvulkan1 mesa-vulkan-drivers` on Debian and Ubuntu, "
     "`dnf install vulkan-loader mesa-vulkan-drivers` on Fedora.",
 }
-
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+_INSTALL_NVIDIA = (
+    "NVIDIA's driver is loaded, but Vulkan cannot reach it, as on Colab and in CUDA containers. Install the Vulkan "
+    "loader and NVIDIA's GL package, and restart Python: `apt install libvulkan1 libnvidia-gl-N` on Ubuntu, where N is "
+    "the driver's major version in `nvidia-smi`. Mesa's package would give only a software adapter."
+)
 
 _driver_pids: list[int] = []  # of the process that loaded the drivers, once one has
 
@@ -92,11 +98,35 @@ def _adapter(index: int, info: Any) -> Adapter:
     return Adapter(index, info["device"], vendor, _type(info), info["backend_type"], info["description"])
 
 
+def missing_driver_advice() -> str:
+    """What to install where the machine has an NVIDIA GPU that no adapter stands for. Otherwise empty."""
+    is_unseen = sys.platform == "linux" and _NVIDIA_DRIVER.exists() and all(each.software for each in adapters())
+    return _INSTALL_NVIDIA if is_unseen else ""
+
+
+def same_gpu(adapter: Adapter) -> list[Adapter]:
+    """The adapter, and then the same GPU under the other graphics APIs."""
+
+    def marks(each: Adapter) -> set[object]:
+        info = native_adapters()[each].info
+        # OpenGL gives no device id, and NVIDIA's adds "/PCIe/SSE2" to the name.
+        return {each.name.partition("/")[0], *([(info["vendor_id"], info["device_id"])] if info["device_id"] else [])}
+
+    return [adapter, *(each for each in adapters() if each.backend != adapter.backend and marks(each) & marks(adapter))]
+
+
+def candidates(wanted: int | str | Adapter | None = None) -> list[Adapter]:
+    """The adapters to try in turn: only the one that is named, here or in the environment, or else all."""
+    first = choose_adapter(wanted)
+    return adapters() if wanted is None and not os.environ.get("GPUONNX_ADAPTER") else [first]
+
+
 def choose_adapter(wanted: int | str | Adapter | None = None) -> Adapter:
     """The best adapter that matches an index, or part of a name, vendor, type or backend."""
     found = adapters()
     if not found:
-        raise AdapterError(f"No GPU adapter was found. {_INSTALL.get(sys.platform, _INSTALL['linux'])}")
+        advice = missing_driver_advice() or _INSTALL.get(sys.platform, _INSTALL["linux"])
+        raise AdapterError(f"No GPU adapter was found. {advice}")
     if wanted is None:
         wanted = os.environ.get("GPUONNX_ADAPTER") or 0
     word = str(wanted.index if isinstance(wanted, Adapter) else wanted).lower()
