@@ -54,8 +54,12 @@ def _test_adapters(listed: Facts, timeout: float) -> list[str]:
     """Add each adapter's self-test to it, and return the warnings."""
     adapters = listed.get("adapters", [])
     for adapter in adapters:
-        adapter["default"] = adapter["index"] == listed.get("default")
         adapter["self_test"] = in_child(probes.try_adapter, adapter["index"], timeout=timeout)
+    # A Session goes past an adapter that refuses to open, but not past one that crashes or computes wrongly.
+    choices = [adapters[index] for index in listed.get("candidates", [])]
+    default = next((each for each in choices if not each["self_test"].get("refused")), choices and choices[0])
+    for adapter in adapters:
+        adapter["default"] = adapter is default
     passing = [adapter for adapter in adapters if not adapter["self_test"]["failure"]]
     warnings = []
     if listed["failure"]:
@@ -65,8 +69,14 @@ def _test_adapters(listed: Facts, timeout: float) -> list[str]:
         warnings.append(
             f"The default adapter fails its self-test. Pass adapter={index}, or set GPUONNX_ADAPTER={index}."
         )
+    if default and default is not choices[0]:
+        warnings.append(
+            f"Adapter {choices[0]['index']} cannot be opened, so the default is adapter {default['index']}."
+        )
     if passing and all(adapter["type"] == "software" for adapter in passing):
         warnings.append("Only software adapters work here, and their results say nothing of a hardware GPU.")
+    if listed.get("advice"):
+        warnings.append(listed["advice"])
     return warnings
 
 
@@ -114,12 +124,12 @@ def _test_provider(provider: Facts, timeout: float) -> list[str]:
     provider["self_test"] = in_child(probes.try_provider, name, provider["plugin"], False, timeout=timeout)
     if not provider["self_test"]["failure"]:
         return []
-    if needs := probes.HELP.get(name):
+    if aid := probes.HELP.get(name):
         test = in_child(probes.try_provider, name, provider["plugin"], True, timeout=timeout)
-        provider["with_help"] = {**test, "help": needs}
+        provider["with_help"] = {**test, "help": aid.needs}
         if not test["failure"]:
-            return [f"{name} works only with {needs}. A gpuonnx Session does that; your own program must too."]
-    return [f"{name} is installed, but fails its self-test."]
+            return [f"{name} works only with {aid.needs}. {aid.session}; your own program needs it too."]
+    return [f"{name} is installed, but fails its self-test. {aid.otherwise if aid else ''}".strip()]
 
 
 def _why(answer: Facts) -> str:

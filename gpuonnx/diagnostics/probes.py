@@ -4,18 +4,18 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import onnx.parser
 
 from gpuonnx import demo
-from gpuonnx.diagnostics.run_probe import Facts
+from gpuonnx.diagnostics.run_probe import Facts, error_text
 from gpuonnx.errors import AdapterError, Error
 from gpuonnx.providers.ort_errors import ort_failure
 from gpuonnx.providers.ort_import import import_onnxruntime
-from gpuonnx.providers.wgpu.device.adapters import choose_adapter, native_adapters
+from gpuonnx.providers.wgpu.device.adapters import candidates, choose_adapter, missing_driver_advice, native_adapters
 from gpuonnx.providers.wgpu.device.device import open_device
 from gpuonnx.session import Session
 
@@ -24,11 +24,28 @@ _MODEL = """<ir_version: 8, opset_import: ["": 13]>
 _ON_CPU = "it did not start or take the nodes, so onnxruntime would run them on the CPU"
 _SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 _PRELOAD = "a call of onnxruntime.preload_dlls()"
-# What a Session does for these providers, and the user's own program may not.
+
+
+@dataclass(frozen=True)
+class Help:
+    """What a provider may need to start, and the user's own program may not do."""
+
+    needs: str
+    options: dict[str, str] = field(default_factory=dict)
+    session: str = "A gpuonnx Session does that"
+    otherwise: str = ""  # advice for when it fails even so
+
+
 HELP = {
-    "CUDAExecutionProvider": _PRELOAD,
-    "TensorrtExecutionProvider": _PRELOAD,
-    "WebGpuExecutionProvider": f"{_SOFTWARE}=1",
+    "CUDAExecutionProvider": Help(_PRELOAD),
+    "DmlExecutionProvider": Help("the option device_id=0", {"device_id": "0"}, "Give a gpuonnx Session adapter=0"),
+    "QNNExecutionProvider": Help("the option backend_type=htp", {"backend_type": "htp"}),
+    "TensorrtExecutionProvider": Help(
+        _PRELOAD,
+        otherwise="onnxruntime.preload_dlls() loads only CUDA and cuDNN. TensorRT's own libraries must be in a folder "
+        "of PATH on Windows, or of LD_LIBRARY_PATH on Linux.",
+    ),
+    "WebGpuExecutionProvider": Help(f"{_SOFTWARE}=1"),
 }
 
 
@@ -41,13 +58,17 @@ def list_adapters() -> Iterator[Facts]:
             for adapter, native in found
         ]
     }
-    yield {"default": choose_adapter().index}
+    yield {"candidates": [adapter.index for adapter in candidates()], "advice": missing_driver_advice()}
 
 
 def try_adapter(index: int) -> Iterator[Facts]:
     """Diff the demo's attention model. Every node must be right, and none may fall back to the CPU."""
     sys.modules["onnxruntime"] = None  # type: ignore[assignment]  # a broken build must not fail the adapter
-    open_device(choose_adapter(index))
+    try:
+        open_device(choose_adapter(index))
+    except AdapterError:
+        yield {"refused": True}
+        raise
     yield {}
     diff = Session(demo.MODEL, adapter=index, progress=False).diff()
     if diff.culprits:
@@ -73,8 +94,9 @@ def try_provider(name: str, plugin: str | None, helped: bool) -> Iterator[Facts]
     if helped:
         os.environ.setdefault(_SOFTWARE, "1")
     ort = import_onnxruntime()
-    if helped and HELP[name] == _PRELOAD:
+    if helped and HELP[name].needs == _PRELOAD:
         ort.preload_dlls()
+    given = HELP[name].options if helped else {}
     options = ort.SessionOptions()
     options.enable_mem_pattern = False  # as DirectML requires
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
@@ -82,19 +104,25 @@ def try_provider(name: str, plugin: str | None, helped: bool) -> Iterator[Facts]
         _register(ort, plugin)
         if not (devices := _devices(ort, name)):
             raise Error("it lists no device")
-        options.add_provider_for_devices(devices[:1], {})
+        options.add_provider_for_devices(devices[:1], given)
     yield {}
     model = onnx.parser.parse_model(_MODEL).SerializeToString()
     try:
-        session = ort.InferenceSession(model, options, providers=None if plugin else [name], enable_fallback=False)
+        providers = None if plugin else [(name, given)]
+        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
     except Exception as error:
-        raise Error(_ON_CPU if "fallback to CPU EP" in str(error) else ort_failure(str(error)).detail) from None
+        text = error_text(error)
+        raise Error(_ON_CPU if "fallback to CPU EP" in text else ort_failure(text).detail) from None
     if name not in session.get_providers():
         raise Error(_ON_CPU)
     yield {}
     x, w = np.split(np.random.default_rng(0).uniform(-1, 1, (12, 8)).astype(np.float32), [4])
     powers = np.exp(x.astype(np.float64) @ w)
-    off_by = np.abs(session.run(None, {"x": x, "w": w})[0] - powers / powers.sum(axis=1, keepdims=True)).max()
+    try:
+        [y] = session.run(None, {"x": x, "w": w})
+    except Exception as error:
+        raise Error(ort_failure(error_text(error)).detail) from None
+    off_by = np.abs(y - powers / powers.sum(axis=1, keepdims=True)).max()
     if not off_by < 5e-3:  # some providers compute in float16 or TF32 by default
         raise Error(f"MatMul and Softmax gave a result that is wrong by {off_by:.2g}")
     yield {}
@@ -102,8 +130,10 @@ def try_provider(name: str, plugin: str | None, helped: bool) -> Iterator[Facts]
 
 def _register(ort: Any, plugin: str) -> list[str]:
     package = importlib.import_module(plugin)
-    ort.register_execution_provider_library(plugin, package.get_library_path())
-    return list(package.get_ep_names()) if hasattr(package, "get_ep_names") else [package.get_ep_name()]
+    names = list(package.get_ep_names()) if hasattr(package, "get_ep_names") else [package.get_ep_name()]
+    # Some plugins call their provider by the name that they are registered under.
+    ort.register_execution_provider_library(names[0], package.get_library_path())
+    return names
 
 
 def _devices(ort: Any, name: str) -> list[Any]:

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import json
+import locale
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -40,6 +41,13 @@ def in_child(probe: Callable[..., Iterator[Facts]], *arguments: object, timeout:
     return facts
 
 
+def error_text(error: Exception) -> str:
+    """Windows words its part of an error in the user's code page, which onnxruntime then fails to read as UTF-8."""
+    if isinstance(error, UnicodeDecodeError):
+        return error.object.decode(locale.getencoding(), errors="replace").strip()
+    return str(error).strip() or type(error).__name__
+
+
 def serve(module: str, name: str, arguments: str, answers: str) -> None:
     if sys.platform == "win32":  # or a crash waits for a click in a dialog
         ctypes.windll.kernel32.SetErrorMode(0x8003)
@@ -52,6 +60,6 @@ def serve(module: str, name: str, arguments: str, answers: str) -> None:
         for facts in getattr(importlib.import_module(module), name)(*json.loads(arguments)):
             report(facts)
     except Exception as error:
-        report({"failure": str(error).strip() or type(error).__name__})
+        report({"failure": error_text(error)})
     else:
         report({"failure": None})

@@ -1,4 +1,5 @@
 import json
+import locale
 import mmap
 import os
 import sys
@@ -12,8 +13,10 @@ from IPython.core.formatters import DisplayFormatter
 import gpuonnx
 from gpuonnx import demo
 from gpuonnx.cli import main
-from gpuonnx.diagnostics import probes
+from gpuonnx.diagnostics import doctor, probes
 from gpuonnx.diagnostics.run_probe import in_child
+from gpuonnx.runtime.environment.packages import onnxruntime_packages
+from tests.support.other_builds import python_with
 from tests.support.pe_files import write_pe
 from tests.support.wheels import install_build
 
@@ -168,6 +171,48 @@ def test_an_opengl_context_without_compute_shaders_is_not_offered(monkeypatch):
     failure = in_child(probes.try_adapter, mesa[-1].index, timeout=120)["failure"]
     assert failure.startswith(("No adapter matches", "No GPU adapter was found"))
     assert str(mesa[-1]) not in failure
+
+
+def test_the_default_is_the_first_adapter_that_opens(monkeypatch):
+    tests = iter([{"failure": "cannot be opened", "refused": True}, {"failure": None}])
+    monkeypatch.setattr(doctor, "in_child", lambda *call, timeout: next(tests))
+    adapters = [{"index": index, "type": "discrete"} for index in range(2)]
+    warnings = doctor._test_adapters({"adapters": adapters, "candidates": [0, 1], "failure": None}, 1)
+    assert [adapter["default"] for adapter in adapters] == [False, True]
+    assert warnings == ["Adapter 0 cannot be opened, so the default is adapter 1."]
+
+
+def test_the_qnn_plugin_is_found_and_run(tmp_path, monkeypatch):
+    for folder in Path(python_with("qnn")).parents[1].glob("lib/*/site-packages/onnxruntime_qnn*"):
+        (tmp_path / folder.name).symlink_to(folder)
+    monkeypatch.syspath_prepend(tmp_path)
+    facts = onnxruntime_packages()
+    facts["plugins"] = [plugin for plugin in facts["plugins"] if plugin["name"] == "onnxruntime-qnn"]
+    [warning] = doctor._examine_onnxruntime(facts, 120)
+    assert warning.startswith("QNNExecutionProvider works only with the option backend_type=htp")
+
+
+@pytest.mark.parametrize("step", ["__init__", "run"])
+def test_an_error_in_windows_code_page_keeps_its_text(monkeypatch, step):
+    def fail(*arguments, **options):
+        "80070057 Paramètre incorrect.".encode("cp1252").decode()
+
+    class Started:
+        def __init__(self, *arguments, **options):
+            self.get_providers = lambda: ["DmlExecutionProvider"]
+
+    monkeypatch.setattr(pytest.importorskip("onnxruntime"), "InferenceSession", type("", (Started,), {step: fail}))
+    monkeypatch.setattr(locale, "getencoding", lambda: "cp1252")
+    with pytest.raises(gpuonnx.Error, match="80070057 Paramètre incorrect"):
+        list(probes.try_provider("DmlExecutionProvider", None, False))
+
+
+def test_a_tensorrt_that_fails_is_told_where_its_libraries_belong():
+    provider = {"name": "TensorrtExecutionProvider", "plugin": None}
+    if provider["name"] in pytest.importorskip("onnxruntime").get_available_providers():
+        pytest.skip("needs a build without TensorRT")
+    [warning] = doctor._test_provider(provider, 120)
+    assert "fails its self-test" in warning and "LD_LIBRARY_PATH" in warning
 
 
 def hanging():
