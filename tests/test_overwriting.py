@@ -1,6 +1,7 @@
 """No output replaces a model, its data, an input or another output."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +23,16 @@ def files(tmp_path, monkeypatch):
     np.savez("in.npz", **feeds)
     Path("set").mkdir()
     onnx.save_tensor(onnx.numpy_helper.from_array(feeds["x"], "x"), "set/input_0.pb")
-    Path("link").symlink_to("m.onnx")
-    Path("here").symlink_to(".")
+    with suppress(OSError):
+        Path("link").symlink_to("m.onnx")
+        Path("here").symlink_to(".")
     os.link("in.npz", "hard")
     gpuonnx.Session("m.onnx").diff(samples=2).save("r.gpuonnx")
+
+
+def skip_without_symlinks(words):
+    if ("link" in words or "here/" in words) and not Path("link").is_symlink():
+        pytest.skip("Wine makes no symbolic links, and Windows only with a privilege")
 
 
 @pytest.mark.parametrize(
@@ -55,6 +62,7 @@ def files(tmp_path, monkeypatch):
     ],
 )
 def test_a_command_refuses_before_any_work(tmp_path, capsys, command):
+    skip_without_symlinks(command)
     before = everything_in(tmp_path)
     assert cli.main([word.replace("seed_0", "seed 0") for word in command.split()]) == 2
     printed = capsys.readouterr()
@@ -64,6 +72,7 @@ def test_a_command_refuses_before_any_work(tmp_path, capsys, command):
 
 @pytest.mark.parametrize("target", ["m.onnx", "m.data", "in.npz", "link", "hard"])
 def test_no_method_writes_over_what_was_read(tmp_path, target):
+    skip_without_symlinks(target)
     session = gpuonnx.Session("m.onnx")
     diff, profile, half = session.diff("in.npz"), session.profile("in.npz"), session.float16("in.npz")
     comparison, before = gpuonnx.compare(diff, diff.reference), everything_in(tmp_path)

@@ -67,6 +67,7 @@ def test_memory_stays_far_below_the_tensors_size(faulty_layers):
     assert peak < 0.25 * (len(diff.trace) + len(diff.reference)) * TENSOR_BYTES
 
 
+@pytest.mark.skipif(not descriptors(), reason="Wine does not count handles")
 def test_the_disk_is_given_back_with_the_result_and_its_last_array(tmp_path):
     model, feeds = layers()
     session = gpuonnx.Session(model, memory_budget="100 kB", spill_folder=tmp_path)
