@@ -1,5 +1,6 @@
 """The command line."""
 
+import errno
 import io
 import os
 import sys
@@ -28,11 +29,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 _report(f"found before that: {finding}")
     except KeyboardInterrupt:
         _report("interrupted")
-    except BrokenPipeError:  # as under `head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except Exception:  # Python's own exit code, 1, would claim that culprits were found
-        traceback.print_exc()
+    except Exception as error:  # Python's own exit code, 1, would claim that culprits were found
+        if _is_closed_pipe(error):  # as under `head`; Python would complain again when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        else:
+            traceback.print_exc()
     return CANNOT_JUDGE
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows calls writing to one an invalid argument."""
+    is_invalid = isinstance(error, OSError) and (error.errno, error.filename) == (errno.EINVAL, None)
+    return isinstance(error, BrokenPipeError) or (is_invalid and sys.platform == "win32")
 
 
 def _report(message: str) -> None:
