@@ -37,6 +37,11 @@ GENERATORS = frozenset(
     {"AffineGrid", "ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Resize", "Tile"}
     | {"BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix"}
 )
+# Elementwise operators that broadcast their inputs.
+BROADCASTING = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "PRelu", "Max", "Min", "Mean", "Sum", "Where", "And", "Or", "Xor"}
+    | {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"}
+)
 _RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )

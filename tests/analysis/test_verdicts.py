@@ -247,4 +247,4 @@ def test_a_second_opinion_may_order_an_unsorted_topk_in_its_own_way():
     def in_reverse(node, inputs):
         return [result[::-1] for result in judge.reference.execute(node, inputs)]
 
-    assert _opinion(judge.judgements[0], judge, in_reverse).startswith("gets it right")
+    assert _opinion(judge.judgements[0], judge, in_reverse, True).startswith("gets it right")

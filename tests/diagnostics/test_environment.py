@@ -90,6 +90,7 @@ def test_a_dll_tells_its_version_and_architecture(tmp_path, text, version, archi
     assert (image.version, image.architecture) == (version, architecture)
 
 
+@pytest.mark.slow
 def test_a_damaged_dll_has_no_version_and_raises_nothing(tmp_path):
     dll = write_pe(tmp_path / "a.dll", "1.2", numbers=(1, 2, 0, 0), delayed=["b.dll"])
     whole = dll.read_bytes()
@@ -191,11 +192,13 @@ def inspected(pc, program="app/App.exe"):
     return [copy and Path(copy["path"]).parent.relative_to(pc).as_posix() for copy in taken], found["warnings"]
 
 
+@pytest.mark.slow
 def test_an_application_with_pythons_libraries_beside_it_gets_no_warning(pc):
     ship(pc / "app")
     assert inspected(pc) == inspected(pc, "app") == (["app", "app"], [])
 
 
+@pytest.mark.slow
 def test_without_its_own_directml_it_takes_the_systems_even_if_path_has_a_newer(pc):
     ship(pc / "app", directml=None)
     ship(pc / "tools")
@@ -205,6 +208,7 @@ def test_without_its_own_directml_it_takes_the_systems_even_if_path_has_a_newer(
     assert "The parameter is incorrect" in warning
 
 
+@pytest.mark.slow
 def test_the_systems_onnxruntime_comes_before_that_on_path(pc):
     ship(pc / "app", onnxruntime=None)
     assert inspected(pc)[0] == [None, "app"]
@@ -219,6 +223,7 @@ def test_the_systems_onnxruntime_comes_before_that_on_path(pc):
 
 
 @pytest.mark.parametrize(("release", "directml"), [("1.20.20241119", "Windows/System32"), ("1.21.0", f"app/{NATIVE}")])
+@pytest.mark.slow
 def test_dotnet_finds_onnxruntime_in_its_native_folder_but_only_a_new_one_finds_directml_there(pc, release, directml):
     ship(pc / "app" / NATIVE, release)
     assert inspected(pc)[0] == [None, "Windows/System32"]

@@ -13,6 +13,8 @@ from tests.providers.ort.test_live_failures import surrounded
 from tests.support.cases import CASES, build
 from tests.support.graphs import model_of, op, rand
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):

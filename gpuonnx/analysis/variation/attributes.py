@@ -55,7 +55,7 @@ def _plainest(base: Variant) -> Iterator[tuple[str, Any]]:
 
 def _changed(base: Variant, values: Mapping[str, Any]) -> Variant:
     variant = base.with_attributes(values)
-    if "group" in values and base.node.operator in ("Conv", "ConvTranspose"):  # one group has weights for all channels
+    if "group" in values and base.formal(1).name == "W":  # one group has weights for all channels
         return variant.with_inputs({1: np.repeat(base.inputs[1], base.node.attributes["group"], axis=1)})
     return variant
 

@@ -11,16 +11,20 @@ from gpuonnx.graph.values import Array
 
 # Attributes with an entry for each spatial axis, and the entry for an axis of length 1. `pads` has two.
 _SPATIAL = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_shape": 1, "output_padding": 0, "pads": 0}
-_WINDOWED = frozenset({"Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "AveragePool", "LpPool", "MaxPool"})
 _MAX_FAILING_RANKS = 6
 
 
+def _has_window(base: Variant) -> bool:
+    """Whether it is a convolution or a pooling."""
+    return {"auto_pad", "kernel_shape"} <= base.schema.attributes.keys()
+
+
 def merged_axes(trials: Trials, base: Variant) -> Change | None:
-    return None if base.node.operator in _WINDOWED else _lower_rank(trials, base, _merged)
+    return None if _has_window(base) else _lower_rank(trials, base, _merged)
 
 
 def fewer_spatial_axes(trials: Trials, base: Variant) -> Change | None:
-    return _lower_rank(trials, base, _without_last_axis) if base.node.operator in _WINDOWED else None
+    return _lower_rank(trials, base, _without_last_axis) if _has_window(base) else None
 
 
 def added_axis(trials: Trials, base: Variant) -> Change | None:

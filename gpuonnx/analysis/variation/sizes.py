@@ -8,15 +8,12 @@ from onnx import defs
 
 from gpuonnx.analysis.variation.trials import TrialOutcome, Trials
 from gpuonnx.analysis.variation.variant import Change, Variant
+from gpuonnx.graph.op_traits import BROADCASTING
 from gpuonnx.graph.values import Array
 from gpuonnx.text import shape_text
 
 _MAX_LENGTHS, _MAX_NAMED = 2, 3
 _SHORT = 16
-_BROADCASTING = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "PRelu", "Max", "Min", "Mean", "Sum", "Where", "And", "Or", "Xor"}
-    | {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"}
-)
 
 
 def filled_axes(trials: Trials, base: Variant) -> Change | None:
@@ -33,7 +30,7 @@ def filled_axes(trials: Trials, base: Variant) -> Change | None:
 
 def without_broadcasting(trials: Trials, base: Variant) -> Change | None:
     shapes = {value.shape for value in base.data.values()}
-    if len(shapes) < 2 or base.node.operator not in _BROADCASTING or base.node.opset < 7:
+    if len(shapes) < 2 or base.node.operator not in BROADCASTING or base.node.opset < 7:
         return None
     shape = np.broadcast_shapes(*shapes)
     variant = base.with_inputs({at: np.broadcast_to(value, shape).copy() for at, value in base.data.items()})
