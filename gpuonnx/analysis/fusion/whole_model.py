@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -19,19 +18,17 @@ from gpuonnx.analysis.fusion.findings import (
     report_intermittent,
     report_whole,
 )
+from gpuonnx.analysis.fusion.lone_nodes import excuse_lone_failures, repeat_in_new_session
 from gpuonnx.analysis.fusion.search import GroupSearch, is_repeatable
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.output_error import FAR, error_of
 from gpuonnx.analysis.numerics.perturbation import excess
-from gpuonnx.analysis.numerics.precision.probing import allowed
-from gpuonnx.analysis.numerics.recompute import check_node
-from gpuonnx.errors import Cause, Error, Failure, ProviderError
+from gpuonnx.errors import Cause, Failure, ProviderError
 from gpuonnx.graph.graph import leading_to
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, same
-from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, Feeds, RunsWholeModels, Switch
-from gpuonnx.runtime.provider.base import compute_on
+from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, RunsWholeModels, Switch
 from gpuonnx.runtime.provider.history import PastRun
 from gpuonnx.text import count, listing
 
@@ -49,58 +46,19 @@ def check_whole_model(
     whole_outputs: Mapping[str, Value] = {}
     with np.errstate(all="ignore"):
         for judgement in (done for done in own if done.mismatches):
-            _repeat(provider, judgement, judge)
+            repeat_in_new_session(provider, judgement, judge)
         if any(step.cause == Cause.LIMIT for step in record.steps):
             record.notes.append("The whole model was not run, since a node of it is beyond a limit.")
         elif any(done.cause == Cause.HOST_MEMORY for done in judge.judgements):
             record.notes.append("The whole model was not run, since this machine is out of memory.")
         else:
-            _excuse_lone_failures(provider, own, record.original_feeds)
+            excuse_lone_failures(provider, own, record.original_feeds)
             whole_outputs = _WholeModelCheck(judge, provider, is_altered, probe).run()
     explained = {failure for done in own for failure in (done.failure, done.step.failure)}
     unexplained = [cause for cause in provider.incidents if cause not in explained]
     record.notes += [f"onnxruntime failed once, but not again in a new process: {cause}" for cause in unexplained]
     provider.incidents.clear()
     return whole_outputs
-
-
-def _excuse_lone_failures(provider: RunsWholeModels, judgements: Sequence[NodeVerdict], feeds: Feeds) -> None:
-    """Alone, a node has fixed shapes and is fed what a body holds as constants. A provider may refuse just that."""
-    refused = [done for done in judgements if done.cause == Cause.PROVIDER_ERROR and not done.step.replaced_reads]
-    refused = [done for done in refused if done.failure and done.failure.while_loading]
-    if refused:
-        with suppress(ProviderError):
-            provider.run_original(feeds, "none")
-            for done in refused:
-                done.excuse(f"the unoptimized model runs with it, but alone {done.failure}")
-
-
-def _repeat(provider: RunsWholeModels, judgement: NodeVerdict, judge: Judge) -> None:
-    """Run a wrong node again in a new session, to find a race or a fault left by an earlier run."""
-    node, record = judgement.step.node, judge.record.with_values(judgement.evidence)
-    first_user = provider.first_users.get(node.name)  # the run and the node that used its session before
-    inputs = [record.value(name) for name in node.reads]
-    try:
-        with provider.in_new_sessions():
-            again = compute_on(provider, record.is_constant, node, inputs)
-    except Error as error:
-        judgement.message += f"\nA repeat on the same inputs fails: {error}"
-        return
-    gap = max(relative_error(value, record.value(name)) for name, value in zip(node.outputs, again, strict=True))
-    if not gap:
-        return
-    lowerings = allowed(node, inputs, record.probed)
-    check = check_node(node, inputs, again, judge.reference, judge.tolerance, False, lowerings)
-    if first_user and check.comparison and not check.comparison.mismatches:
-        label, other = first_user
-        judgement.cause = Cause.EARLIER_RUN
-        judgement.earlier_feeds = [past.feeds for past in provider.history.runs if past.label == label]
-        judgement.message += (
-            "\nA new session gets it right, so an earlier run left this fault in the session that was kept. "
-            f"That was first used by {other!r} in {label}."
-        )
-    else:
-        judgement.message += f"\nA repeat on the same inputs disagrees with this result, by up to {gap:.2g}."
 
 
 class _WholeModelCheck:

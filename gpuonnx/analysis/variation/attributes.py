@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from gpuonnx.analysis.minimize import minimize
 from gpuonnx.analysis.variation.trials import Trials
-from gpuonnx.analysis.variation.variant import Change, Variant
+from gpuonnx.analysis.variation.variant import RunningVariant, Variant
 from gpuonnx.graph.schema import all_attributes, default_attributes
 from gpuonnx.runtime.messages import attribute_text
 
@@ -17,7 +17,7 @@ _MAX_ALONE, _MAX_NARROWING_TRIALS = 8, 4
 _PLAINEST = {"axis": -1, "keepdims": 0, "to": TensorProto.FLOAT}
 
 
-def plainer_attributes(trials: Trials, base: Variant) -> Change | None:
+def plainer_attributes(trials: Trials, base: Variant) -> RunningVariant | None:
     """One attribute at a time, and then all defaults together."""
     resets = dict(_resets(base))
     for name, value in islice([*resets.items(), *_plainest(base)], _MAX_ALONE):
@@ -60,7 +60,7 @@ def _changed(base: Variant, values: Mapping[str, Any]) -> Variant:
     return variant
 
 
-def _change(base: Variant, values: Mapping[str, Any]) -> Change:
+def _change(base: Variant, values: Mapping[str, Any]) -> RunningVariant:
     old = all_attributes(base.node)
     parts = (
         f"without the attribute {name}"
@@ -68,4 +68,4 @@ def _change(base: Variant, values: Mapping[str, Any]) -> Change:
         else f"with {name}={attribute_text(value)} instead of {attribute_text(old[name])}"
         for name, value in values.items()
     )
-    return Change(_changed(base, values), " and ".join(parts))
+    return RunningVariant(_changed(base, values), " and ".join(parts))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuonnx.analysis.variation.trials import TrialOutcome, Trials
-from gpuonnx.analysis.variation.variant import Change, Variant
+from gpuonnx.analysis.variation.variant import RunningVariant, Variant
 from gpuonnx.graph.values import Array
 
 # Attributes with an entry for each spatial axis, and the entry for an axis of length 1. `pads` has two.
@@ -16,25 +16,27 @@ _MAX_FAILING_RANKS = 6
 
 def _has_window(base: Variant) -> bool:
     """Whether it is a convolution or a pooling."""
-    return {"auto_pad", "kernel_shape"} <= base.schema.attributes.keys()
+    return {"auto_pad", "kernel_shape"}.issubset(base.schema.attributes)
 
 
-def merged_axes(trials: Trials, base: Variant) -> Change | None:
+def merged_axes(trials: Trials, base: Variant) -> RunningVariant | None:
     return None if _has_window(base) else _lower_rank(trials, base, _merged)
 
 
-def fewer_spatial_axes(trials: Trials, base: Variant) -> Change | None:
+def fewer_spatial_axes(trials: Trials, base: Variant) -> RunningVariant | None:
     return _lower_rank(trials, base, _without_last_axis) if _has_window(base) else None
 
 
-def added_axis(trials: Trials, base: Variant) -> Change | None:
+def added_axis(trials: Trials, base: Variant) -> RunningVariant | None:
     """Some kernels exist only for images, or not for scalars."""
     if base.data and base.rank < 4 and trials.runs(variant := _with_last_axis(base), "a higher rank"):
-        return Change(variant, f"at rank {variant.rank}, with a last axis of length 1 added")
+        return RunningVariant(variant, f"at rank {variant.rank}, with a last axis of length 1 added")
     return None
 
 
-def _lower_rank(trials: Trials, base: Variant, lowered: Callable[[Variant], Iterator[Variant]]) -> Change | None:
+def _lower_rank(
+    trials: Trials, base: Variant, lowered: Callable[[Variant], Iterator[Variant]]
+) -> RunningVariant | None:
     """Find the highest rank that runs, and go on below it, so that each rank in the message has been run."""
     running: list[Variant] = []
     variant: Variant | None = base
@@ -49,9 +51,9 @@ def _lower_rank(trials: Trials, base: Variant, lowered: Callable[[Variant], Iter
         return None
     highest, lowest = running[0].rank, running[-1].rank
     if highest == lowest:
-        return Change(running[0], f"at rank {highest}")
+        return RunningVariant(running[0], f"at rank {highest}")
     is_all = lowest == 0 or (lowest == 1 and variant is None)  # few operators take scalars
-    return Change(running[0], f"at rank {highest} and below" if is_all else f"at ranks {lowest} to {highest}")
+    return RunningVariant(running[0], f"at rank {highest} and below" if is_all else f"at ranks {lowest} to {highest}")
 
 
 def _merged(base: Variant) -> Iterator[Variant]:

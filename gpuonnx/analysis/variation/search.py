@@ -8,7 +8,7 @@ import numpy as np
 from gpuonnx.analysis.diff.verdict import NodeVerdict, ranked
 from gpuonnx.analysis.variation import attributes, inputs, ranks, sizes
 from gpuonnx.analysis.variation.trials import REFUSALS, TrialOutcome, Trials
-from gpuonnx.analysis.variation.variant import Change, Variant
+from gpuonnx.analysis.variation.variant import RunningVariant, Variant
 from gpuonnx.errors import Error
 from gpuonnx.runtime.provider.abilities import RunsWholeModels
 from gpuonnx.runtime.provider.base import Provider
@@ -17,7 +17,7 @@ from gpuonnx.runtime.record import RunRecord
 
 _MAX_NODES = 3
 
-Search = Callable[[Trials, Variant], Change | None]
+Search = Callable[[Trials, Variant], RunningVariant | None]
 
 # Smallest change first. What also makes tensors smaller comes after the search for a limit on size.
 _SEARCHES: Sequence[Search] = (

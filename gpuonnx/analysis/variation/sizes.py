@@ -7,7 +7,7 @@ import numpy as np
 from onnx import defs
 
 from gpuonnx.analysis.variation.trials import TrialOutcome, Trials
-from gpuonnx.analysis.variation.variant import Change, Variant
+from gpuonnx.analysis.variation.variant import RunningVariant, Variant
 from gpuonnx.graph.op_traits import BROADCASTING
 from gpuonnx.graph.values import Array
 from gpuonnx.text import shape_text
@@ -16,38 +16,38 @@ _MAX_LENGTHS, _MAX_NAMED = 2, 3
 _SHORT = 16
 
 
-def filled_axes(trials: Trials, base: Variant) -> Change | None:
+def filled_axes(trials: Trials, base: Variant) -> RunningVariant | None:
     if not any(value.size == 0 for value in base.data.values()):
         return None
     for length in (1, 2):
         variant = _resized(base, 0, length)
         if (outcome := trials.run(variant, "no empty axes")) is TrialOutcome.RUNS:
-            return Change(variant, f"with a length of {length} instead of 0 for {_axes(base, 0)}")
+            return RunningVariant(variant, f"with a length of {length} instead of 0 for {_axes(base, 0)}")
         if outcome is not TrialOutcome.INVALID:
             break
     return None
 
 
-def without_broadcasting(trials: Trials, base: Variant) -> Change | None:
+def without_broadcasting(trials: Trials, base: Variant) -> RunningVariant | None:
     shapes = {value.shape for value in base.data.values()}
     if len(shapes) < 2 or base.node.operator not in BROADCASTING or base.node.opset < 7:
         return None
     shape = np.broadcast_shapes(*shapes)
     variant = base.with_inputs({at: np.broadcast_to(value, shape).copy() for at, value in base.data.items()})
     if trials.runs(variant, "no broadcasting"):
-        return Change(variant, f"without broadcasting, with each input expanded to {shape_text(shape)}")
+        return RunningVariant(variant, f"without broadcasting, with each input expanded to {shape_text(shape)}")
     return None
 
 
-def long_axes(trials: Trials, base: Variant) -> Change | None:
+def long_axes(trials: Trials, base: Variant) -> RunningVariant | None:
     return _cut_axes(trials, base, lambda length: length > _SHORT)
 
 
-def short_axes(trials: Trials, base: Variant) -> Change | None:
+def short_axes(trials: Trials, base: Variant) -> RunningVariant | None:
     return _cut_axes(trials, base, lambda length: 1 < length <= _SHORT)
 
 
-def _cut_axes(trials: Trials, base: Variant, is_chosen: Callable[[int], bool]) -> Change | None:
+def _cut_axes(trials: Trials, base: Variant, is_chosen: Callable[[int], bool]) -> RunningVariant | None:
     """The longest first. Axes of one length are likely to be tied, and are cut together."""
     lengths = {length for value in base.data.values() for length in value.shape if is_chosen(length)}
     for length in sorted(lengths, reverse=True)[:_MAX_LENGTHS]:
@@ -55,11 +55,11 @@ def _cut_axes(trials: Trials, base: Variant, is_chosen: Callable[[int], bool]) -
         if found := _boundary(trials, resized, length, "shorter axes"):
             runs, fails = found
             words = f"with a length of {runs:,} instead of {length:,} for {_axes(base, length)}"
-            return Change(resized(runs), words + (f", and fails with {fails:,}" if fails < length else ""))
+            return RunningVariant(resized(runs), words + (f", and fails with {fails:,}" if fails < length else ""))
     return None
 
 
-def fewer_inputs(trials: Trials, base: Variant) -> Change | None:
+def fewer_inputs(trials: Trials, base: Variant) -> RunningVariant | None:
     total = len(base.inputs)
     if total < 3 or base.formal(0).option != defs.OpSchema.FormalParameterOption.Variadic:
         return None
@@ -71,7 +71,7 @@ def fewer_inputs(trials: Trials, base: Variant) -> Change | None:
         return None
     runs, fails = found
     words = f"with the first {runs:,} of its {total:,} inputs"
-    return Change(first(runs), words + (f", and fails with {fails:,}" if fails < total else ""))
+    return RunningVariant(first(runs), words + (f", and fails with {fails:,}" if fails < total else ""))
 
 
 def _boundary(trials: Trials, of_size: Callable[[int], Variant], size: int, kind: str) -> tuple[int, int] | None:

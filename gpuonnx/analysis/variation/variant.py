@@ -57,7 +57,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Change:
+class RunningVariant:
     """A variant that the provider has run."""
 
     variant: Variant

@@ -31,7 +31,7 @@ def reduce_case(
 ) -> ReducedCase | None:
     """The first case that shows the fault, reduced. None if no case shows it and `anonymize` is off."""
     candidates = [renamed(case) if anonymize else case for case in cases if not case.whole]
-    trials = _Trials(record, rerunner)
+    trials = _CaseRunner(record, rerunner)
     case = next(filter(trials.persists, candidates), None)
     settings = private_settings(rerunner.session_arguments, record.graph)
     if case is None:
@@ -50,7 +50,7 @@ def reduce_case(
     return ReducedCase(case, trials.got, notes, private + settings)
 
 
-class _Trials:
+class _CaseRunner:
     def __init__(self, record: RunRecord, rerunner: Rerunner) -> None:
         self._record = record
         self._rerunner = rerunner

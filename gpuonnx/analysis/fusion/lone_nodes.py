@@ -1,0 +1,52 @@
+"""Checks again the nodes that are wrong or fail alone, since how they were run may be the cause."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from gpuonnx.analysis.diff.judge import Judge
+from gpuonnx.analysis.diff.verdict import NodeVerdict
+from gpuonnx.analysis.numerics.metrics import relative_error
+from gpuonnx.analysis.numerics.precision.probing import allowed
+from gpuonnx.analysis.numerics.recompute import check_node
+from gpuonnx.errors import Cause, Error, ProviderError
+from gpuonnx.runtime.provider.abilities import Feeds, RunsWholeModels
+from gpuonnx.runtime.provider.base import compute_on
+
+
+def excuse_lone_failures(provider: RunsWholeModels, judgements: Sequence[NodeVerdict], feeds: Feeds) -> None:
+    """Alone, a node has fixed shapes and is fed what a body holds as constants. A provider may refuse just that."""
+    refused = [done for done in judgements if done.cause == Cause.PROVIDER_ERROR and not done.step.replaced_reads]
+    refused = [done for done in refused if done.failure and done.failure.while_loading]
+    if refused:
+        with suppress(ProviderError):
+            provider.run_original(feeds, "none")
+            for done in refused:
+                done.excuse(f"the unoptimized model runs with it, but alone {done.failure}")
+
+
+def repeat_in_new_session(provider: RunsWholeModels, judgement: NodeVerdict, judge: Judge) -> None:
+    """Run a wrong node again in a new session, to find a race or a fault left by an earlier run."""
+    node, record = judgement.step.node, judge.record.with_values(judgement.evidence)
+    first_user = provider.first_users.get(node.name)  # the run and the node that used its session before
+    inputs = [record.value(name) for name in node.reads]
+    try:
+        with provider.in_new_sessions():
+            again = compute_on(provider, record.is_constant, node, inputs)
+    except Error as error:
+        judgement.message += f"\nA repeat on the same inputs fails: {error}"
+        return
+    gap = max(relative_error(value, record.value(name)) for name, value in zip(node.outputs, again, strict=True))
+    if not gap:
+        return
+    lowerings = allowed(node, inputs, record.probed)
+    check = check_node(node, inputs, again, judge.reference, judge.tolerance, False, lowerings)
+    if first_user and check.comparison and not check.comparison.mismatches:
+        label, other = first_user
+        judgement.cause = Cause.EARLIER_RUN
+        judgement.earlier_feeds = [past.feeds for past in provider.history.runs if past.label == label]
+        judgement.message += (
+            "\nA new session gets it right, so an earlier run left this fault in the session that was kept. "
+            f"That was first used by {other!r} in {label}."
+        )
+    else:
+        judgement.message += f"\nA repeat on the same inputs disagrees with this result, by up to {gap:.2g}."
