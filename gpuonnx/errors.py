@@ -28,6 +28,9 @@ class Cause(StrEnum):
     BROKEN_REFERENCE = "broken_reference"
 
 
+ANY_CPU_NODE = "(on the CPU)"  # as `Failure.node`: the session's settings allow no node there
+
+
 @dataclass(frozen=True)
 class Failure:
     """Why a provider or the CPU gave no result."""

@@ -2,7 +2,7 @@
 
 import re
 
-from gpuonnx.errors import Cause, Failure
+from gpuonnx.errors import ANY_CPU_NODE, Cause, Failure
 
 _ORT_NOISE = re.compile(
     r"\S+\.cc:\d+ .*(?=\[OpenVINO-EP\])"  # C++ signatures
@@ -10,6 +10,7 @@ _ORT_NOISE = re.compile(
     r"|\w+ onnxruntime::[\w:]+\(.*?\) (?=[A-Z])"
 )
 _ORT_NODE = re.compile(r"while running \S+ node\. Name:'(.*?)' Status Message:")
+_ORT_NO_FALLBACK = re.compile("fallback to CPU EP has been explicitly disabled|nodes have not been partitioned to the")
 _ORT_NO_MEMORY = re.compile("bad.alloc|failed to allocate|unable to allocate|out of memory|MemoryError", re.IGNORECASE)
 
 # As in: C:\Registry.cpp(519)\state.pyd!00006FFF: (caller: 00006FFF) Exception(3) tid(128) 80070057 Bad parameter.
@@ -42,4 +43,5 @@ def ort_failure(message: str) -> Failure:
         name, meaning, cause = _HRESULTS.get(code, ("HRESULT", "", cause))
         words = [meaning, *[own_words] * (own_words.lower().rstrip(".") != meaning)]
         detail = f"{detail[: found.start()]}{name} ({code}): {'. '.join(filter(None, words))}"
+    nodes += [ANY_CPU_NODE] * bool(_ORT_NO_FALLBACK.search(text))
     return Failure(cause, detail, node=nodes[0] if nodes else "")

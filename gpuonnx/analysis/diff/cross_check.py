@@ -10,7 +10,7 @@ from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.numerics.overflow import find_overflows
 from gpuonnx.analysis.numerics.recompute import compare_node
 from gpuonnx.analysis.numerics.replay import Compute
-from gpuonnx.errors import Cause, Error, Unsupported
+from gpuonnx.errors import ANY_CPU_NODE, Cause, Error, Unsupported
 from gpuonnx.runtime.provider.abilities import OffersSecondOpinion
 from gpuonnx.runtime.provider.base import compute_on
 
@@ -18,7 +18,8 @@ from gpuonnx.runtime.provider.base import compute_on
 def add_second_opinions(culprits: Sequence[NodeVerdict], judge: Judge, provider: OffersSecondOpinion) -> None:
     name = provider.second_opinion_name
     for judgement in culprits:
-        if not judgement.cpu_rejects and judgement.cause != Cause.EARLIER_RUN:
+        is_fallback = judgement.failure and judgement.failure.node == ANY_CPU_NODE
+        if not (judgement.cpu_rejects or is_fallback) and judgement.cause != Cause.EARLIER_RUN:
             try:
                 other, is_same_device = provider.open_second_opinion()
                 compute = partial(compute_on, other, lambda name: False)

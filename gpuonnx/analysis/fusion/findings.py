@@ -10,7 +10,7 @@ from gpuonnx.analysis.fusion.bisect import EarlierRun, Group, Symptom
 from gpuonnx.analysis.fusion.bodies import flattened
 from gpuonnx.analysis.numerics.messages import number
 from gpuonnx.analysis.numerics.metrics import furthest, is_numeric
-from gpuonnx.errors import Cause
+from gpuonnx.errors import ANY_CPU_NODE, Cause
 from gpuonnx.graph.values import Value, describe
 from gpuonnx.runtime.provider.abilities import Switch
 from gpuonnx.text import count, listing, shape_text
@@ -76,10 +76,12 @@ def report_earlier_run(group: Group, found: EarlierRun, judgements: Verdicts, ho
     judgement.earlier_feeds = [past.feeds for past in found.setup]
 
 
-def report_intermittent(group: Group, symptom: Symptom, judgements: Verdicts) -> None:
+def report_intermittent(group: Group, symptom: Symptom, judgements: Verdicts, uses_engine_cache: bool) -> None:
+    causes = "a stale entry in your engine cache, which new sessions do not use, or else to " * uses_engine_cache
     lines = [
         f"In one run, the whole model {_what(symptom, group)}",
-        "A new session at the same optimization level does not show it, which points to a race or to unset memory.",
+        f"A new session at the same optimization level does not show it, which points to {causes}a race or to unset "
+        "memory.",
     ]
     _blame(group, symptom, judgements, _cause(symptom, False, True), lines)
 
@@ -120,6 +122,9 @@ def _named_in_error(named: str, names: Sequence[str], judgements: Verdicts) -> t
     if named in names:
         return named, f"onnxruntime's error names the node {named!r}."
     on_cpu = [name for name in names if judgements[name].step.placement == "cpu"]
+    if named == ANY_CPU_NODE:
+        what = listing(on_cpu) if on_cpu else "its shape arithmetic"
+        return next(iter(on_cpu), ""), f"These settings allow no node on the CPU, where onnxruntime places {what}."
     if named.startswith("Memcpy") and len(on_cpu) == 1:
         return on_cpu[0], f"onnxruntime's error names the copy that it inserts to run {on_cpu[0]!r} on the CPU."
     return "", ""
@@ -128,8 +133,9 @@ def _named_in_error(named: str, names: Sequence[str], judgements: Verdicts) -> t
 def _cause(symptom: Symptom, cpu_rejects: bool, is_unexplained: bool) -> Cause:
     if cpu_rejects:
         return Cause.INVALID_MODEL
-    if symptom.failure and (is_unexplained or symptom.failure.cause != Cause.PROVIDER_ERROR):
-        return symptom.failure.cause
+    failure = symptom.failure
+    if failure and (is_unexplained or failure.cause != Cause.PROVIDER_ERROR or failure.node == ANY_CPU_NODE):
+        return failure.cause
     return Cause.VALUES if is_unexplained else Cause.FUSION
 
 

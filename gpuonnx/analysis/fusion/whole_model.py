@@ -107,14 +107,14 @@ class _WholeModelCheck:
             return self._deviation(self._results(lambda: self._runner.run_after(earlier, self._feeds)))
 
         found = find_setup(history, self._feeds, symptom_after)
-        if kept and not found and history and self._deviation(again):
+        if kept and not found and history and self._deviation(again) and not self._runner.uses_engine_cache:
             found = EarlierRun(kept, ())
         if found:
             setup = [past.feeds for past in found.setup]
             switch = self._clean_switch(lambda: symptom_after(setup), is_sub_model=False) if setup else None
             report_earlier_run(self._leading_to(found.symptom.tensor), found, self._judgements, self._how, switch)
         elif kept and not self._culprits:
-            report_intermittent(self._leading_to(kept.tensor), kept, self._judgements)
+            report_intermittent(self._leading_to(kept.tensor), kept, self._judgements, self._runner.uses_engine_cache)
         return bool(found or (kept and not self._culprits))
 
     def _explain(self, whole: Symptom | None, results: Results, rest: Group, has_finding: bool = False) -> None:

@@ -82,15 +82,17 @@ def _swapped(case: ReproCase, names: list[str], persists: Callable[[ReproCase], 
 
 
 def private_settings(arguments: Mapping[str, Any], graph: Graph) -> list[str]:
-    """The Session arguments in a script that hold a path, or the name of a node or a tensor."""
-    names = {*graph.nodes_by_name, *graph.producers, *graph.weights, *(given.name for given in graph.inputs)}
-    found = [
-        f"{argument}.{key}"
-        for argument in ("provider_options", "session_config")
-        for key, value in arguments.get(argument, {}).items()
-        if re.search(r"[/\\]", str(value))
-        or any(word in names for word in re.findall(r"[^\s,:;()]*[^\s,:;()\d][^\s,:;()]*", str(value)))
-    ]
+    """The Session arguments in a script that may hold a file's name, or part of the name of a node or a tensor."""
+    inner = (name for node in graph.all_nodes() for name in (node.name, *node.outputs))
+    names = "\0".join([*inner, *graph.weights, *(given.name for given in graph.inputs)])
+
+    def is_private(value: str) -> bool:
+        words = re.findall(r"[^\s,:;()]*[^\s,:;()\d][^\s,:;()]*", value)
+        return bool(re.search(r"[/\\]|\.[A-Za-z]", value)) or any(word in names for word in words)
+
+    options, entries = (arguments.get(argument, {}).items() for argument in ("provider_options", "session_config"))
+    found = [f"provider_options.{key}" for key, value in options if is_private(str(value))]
+    found += [f"session_config.{key}" for key, value in entries if not value.isdecimal()]
     return found + ["custom_op_libraries"] * bool(arguments.get("custom_op_libraries"))
 
 

@@ -218,7 +218,7 @@ def _load(
     except ProviderError as error:
         if gpu_only and _NO_KERNEL.search(str(error)):
             raise Unsupported(f"onnxruntime has no kernel for it on any provider: {error}") from None
-        if _ON_CPU not in str(error):
+        if not gpu_only or _ON_CPU not in str(error):
             raise ProviderError(replace(error.failure, while_loading=True)) from None
     with suppress(ProviderError):  # only the verbose log says why
         worker.call("load", *arguments, True)

@@ -20,7 +20,8 @@ _CACHE = re.compile(
 )
 _CONTEXT_MODEL = re.compile(r"ep\.context_\w+")  # it writes a new model beside the user's
 _CAPTURE = re.compile(r".*(enableGraphCapture|enable_graph_capture|enable_(cuda|hip)_graph|trt_cuda_graph_enable)")
-_ABOUT_INPUTS = re.compile(r"(trt|nv)_profile_(min|opt|max)_shapes|reshape_input|layout")
+_NO_FALLBACK = "session.disable_cpu_ep_fallback"
+_WHOLE_MODEL_ONLY = re.compile(r"(trt|nv)_profile_(min|opt|max)_shapes|reshape_input|layout|disable_cpu_ep_fallback")
 # Any other option or entry might name a library or a file to write, as QNN's backend_path does.
 _HARMLESS = {"device_id", "use_tf32", "disable_metacommands", "enableGraphCapture", "enable_cuda_graph", _DML_NO_FUSION}
 _BINDING_DEVICES = {
@@ -78,14 +79,11 @@ class OrtSettings:
     def uncached(self) -> Self:
         """For other sessions of the whole model, which must neither use the user's engine cache nor add to it."""
         plain = self.as_shipped()._without(_CACHE)
-        if "load_config" not in plain.provider_options:
-            return plain
-        return plain.switched(
-            Switch("", provider_options={"load_config": _without_cache_dir(plain.provider_options["load_config"])})
-        )
+        config, options = _without_cache_dir(plain.session_config), _without_cache_dir(plain.provider_options)
+        return plain.switched(Switch("", config, options))
 
     def for_sub_models(self) -> Self:
-        return replace(self.uncached()._without(_CAPTURE)._without(_ABOUT_INPUTS), io_binding=False)
+        return replace(self.uncached()._without(_CAPTURE)._without(_WHOLE_MODEL_ONLY), io_binding=False)
 
     def switches(self) -> list[Switch]:
         """The provider's own optimizations that are on, and that no optimization level turns off."""
@@ -93,6 +91,8 @@ class OrtSettings:
         if self.captures_graph:
             config, options = (_captures_off(entries) for entries in (self.session_config, self.provider_options))
             found.append(Switch("graph capture", config, options, is_for_sub_models=False))
+        if _is_on(self.session_config.get(_NO_FALLBACK, "")):
+            found.append(Switch("the ban on CPU fallback", {_NO_FALLBACK: "0"}, is_for_sub_models=False))
         if self.provider == "DmlExecutionProvider":
             if not _is_on(self.session_config.get(_DML_NO_FUSION, "")):
                 found.append(Switch("DirectML's graph fusion", {_DML_NO_FUSION: "1"}))
@@ -103,6 +103,8 @@ class OrtSettings:
     def switched(self, switch: Switch) -> Self:
         first = self.provider, {**self.provider_options, **switch.provider_options}
         config = {**self.session_config, **switch.session_config}
+        if (own := self.session_config.get(BY_NAME)) and (added := switch.session_config.get(BY_NAME)):
+            config[BY_NAME] = own.replace("cpu(", f"{added[:-1]},", 1) if "cpu(" in own else f"{own};{added}"
         return replace(self, providers=[first, *self.providers[1:]], session_config=config)
 
     def _entries(self) -> list[tuple[str, str]]:
@@ -110,7 +112,9 @@ class OrtSettings:
 
     def _without(self, keys: re.Pattern[str]) -> Self:
         def kept(entries: Mapping[str, str]) -> dict[str, str]:
-            return {key: value for key, value in entries.items() if not keys.fullmatch(key)}
+            """A provider's option may also be a session config entry, after a prefix."""
+            ends = {key: (key, key.rpartition(".")[2]) for key in entries}
+            return {key: value for key, value in entries.items() if not any(map(keys.fullmatch, ends[key]))}
 
         providers = [(name, kept(options)) for name, options in self.providers]
         return replace(self, providers=providers, session_config=kept(self.session_config))
@@ -126,13 +130,14 @@ def _captures_off(entries: Mapping[str, str]) -> dict[str, str]:
     return {key: off.get(value, "0") for key, value in entries.items() if _CAPTURE.fullmatch(key) and _is_on(value)}
 
 
-def _without_cache_dir(config: str) -> str:
-    """OpenVINO's load_config is JSON, with properties for each device."""
+def _without_cache_dir(entries: Mapping[str, str]) -> dict[str, str]:
+    """The entries for OpenVINO's load_config, which is JSON with properties for each device."""
 
     def kept(properties: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in properties.items() if key != "CACHE_DIR"}
 
+    configs = {key: value for key, value in entries.items() if key.endswith("load_config") and "CACHE_DIR" in value}
     try:
-        return json.dumps(json.loads(config or "{}", object_hook=kept))
+        return {key: json.dumps(json.loads(value, object_hook=kept)) for key, value in configs.items()}
     except ValueError as error:
         raise InputError(f"The provider option load_config is not valid JSON: {error}") from error

@@ -36,6 +36,7 @@ class OrtWholeModel(RunsWholeModels):
         self._file_stamp = _file_stamp(self._model)
         self.runtime = OrtRuntime(options)
         self._settings = self.runtime.settings  # of new sessions
+        self.uses_engine_cache = self._settings.as_shipped() != self._settings.uncached()
         self._captured: set[Hashable] = set()  # the input shapes that the kept session has run
         self.data_files: Sequence[DataFile] = ()  # the model's external data, which onnxruntime reads itself
         self._label = ""  # of the current run

@@ -43,6 +43,8 @@ class RunsWholeModels(Provider, ABC):
 
     on_cpu: Collection[str] = ()
     """The nodes of the Session's model that it leaves on the CPU."""
+    uses_engine_cache = False
+    """Whether the kept session, and no other, loads compiled models from the user's cache."""
 
     def __init__(self, options: ProviderOptions) -> None:
         super().__init__(options)

@@ -1,14 +1,19 @@
 """Session config entries, IO binding and graph capture, on the real WebGPU provider."""
 
 import numpy as np
+import onnx
 import pytest
 
 import gpuonnx
-from gpuonnx.providers.ort.settings import OrtSettings
+from gpuonnx.fixes.repro.anonymize import private_settings
+from gpuonnx.graph.io.load import load_graph
+from gpuonnx.providers.ort.settings import BY_NAME, OrtSettings
+from gpuonnx.runtime.provider.abilities import Switch
 from tests.support.graphs import assert_passes, ints, model_of, op, rand
 from tests.support.reported_cases import graph_capture_replay
 
 CAPTURE = {"enableGraphCapture": True}
+NO_FALLBACK = "session.disable_cpu_ep_fallback"
 
 
 def test_session_config_reaches_each_node_and_the_whole_model(webgpu):
@@ -77,3 +82,49 @@ def test_strings_cannot_be_bound_and_blame_no_node(webgpu):
     feeds = {"text": np.array(["1.5"], object)}
     with pytest.raises(gpuonnx.InputError, match="only numeric tensors, which 'text' is not"):
         webgpu(model_of([op("Cast", "text", "y", to=1)], feeds), io_binding=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [{"provider_options": CAPTURE}, {"session_config": {NO_FALLBACK: "1"}}])
+def test_settings_that_allow_no_fallback_name_the_node_that_falls_back(webgpu, how):
+    feeds = {"x": rand(1, 3, 4, 4)}
+    model = model_of([op("Relu", "x", "a"), op("Det", "a", "b"), op("Exp", "b", "y")], feeds)
+    with webgpu(model, **how) as session:
+        diff = session.diff(feeds)
+    (finding,) = diff.culprits
+    assert (finding.node, finding.cause) == ("Det_b", "provider_error")
+    assert "allow no node on the CPU, where onnxruntime places 'Det_b'" in finding.message
+    assert "Second opinion" not in finding.message
+    workaround = diff.workaround()
+    assert list((workaround.provider_options | workaround.session_config).values()) == ["0"]
+
+
+def test_a_workaround_keeps_the_nodes_that_an_earlier_one_put_on_the_cpu(webgpu):
+    feeds = {"x": rand(1, 4)}
+    model = model_of([op("Exp", "x", "a"), op("Sin", "a", "b"), op("Cos", "b", "y")], feeds)
+    earlier = OrtSettings([("WebGpuExecutionProvider", {})], session_config={BY_NAME: "cpu(Exp_a)"})
+    with webgpu(model, session_config=earlier.switched(Switch("", {BY_NAME: "cpu(Cos_y)"})).session_config) as session:
+        assert list(session.diff(feeds).table.placement) == ["cpu", "gpu", "cpu"]
+
+
+def test_a_cache_in_the_session_config_reaches_no_sub_model():
+    config = {"ep.openvinoexecutionprovider.cache_dir": "blobs", "ep.x.load_config": '{"CPU": {"CACHE_DIR": "blobs"}}'}
+    settings = OrtSettings([("OpenVINOExecutionProvider", {})], session_config=config)
+    assert settings.for_sub_models().session_config == {"ep.x.load_config": '{"CPU": {}}'}
+
+
+@pytest.mark.parametrize(
+    ("argument", "value", "is_private"),
+    [
+        ("session_config", "cpu(anything)", True),
+        ("session_config", "1", False),
+        ("provider_options", "acme.onnx", True),
+        ("provider_options", "secret", True),
+        ("provider_options", "NCHW", False),
+    ],
+)
+def test_settings_that_may_hold_a_name_are_not_anonymous(argument, value, is_private):
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]> g (bool c, float[2] x) => (y) {
+        y = If(c) <then_branch = a () => (p) { [secret_inner] p = Exp(x) }, else_branch = b () => (q) { q = Neg(x) }>
+    }""")
+    assert private_settings({argument: {"key": value}}, load_graph(model)) == [f"{argument}.key"] * is_private

@@ -160,3 +160,16 @@ def test_nodes_that_openvino_refuses_only_as_gpuonnx_runs_them_are_not_blamed():
     )
     assert "initialization: [OpenVINO-EP] Exception while Loading" in reasons["scan/iteration 0/lift"]
     assert reasons["scan/iteration 0/(layer 0)"].startswith("it is no node of the model")
+
+
+def test_a_fault_of_only_the_session_that_uses_the_cache_names_the_cache(tmp_path, monkeypatch):
+    """The fault is planted in the kept session's outputs."""
+    model, feeds = one_node("Sigmoid", rand(1, 2, 8))
+    options = {"cache_dir": str(tmp_path)}
+    with gpuonnx.Session(model, "ort:openvino", python=python_with("openvino"), provider_options=options) as session:
+        real = session._provider.run_original
+        monkeypatch.setattr(
+            session._provider, "run_original", lambda feeds, level=None: [real(feeds, level)[0] + (level is None)]
+        )
+        (finding,) = session.diff(feeds).culprits
+    assert "a stale entry in your engine cache" in finding.message
