@@ -103,7 +103,8 @@ def test_names_stay_text(webgpu, tmp_path):
 def test_the_script_for_a_provider_that_is_not_here_says_so(tmp_path, provider):
     settings = {"providers": [[provider, {"device_id": "1"}]], "timeout": 5}
     script = tmp_path / "repro.py"
-    script.write_text(OrtScripts.reproducer_script(settings, optimization="all", is_overflow=False, sequences=[]))
+    case = {"optimization": "all", "is_whole": False, "is_overflow": False, "sequences": []}
+    script.write_text(OrtScripts.reproducer_script(settings, **case))
     if provider in pytest.importorskip("onnxruntime").get_available_providers():
         pytest.skip("this build has it")
     code, output = run_alone(script, tmp_path)
