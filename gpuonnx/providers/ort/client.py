@@ -104,7 +104,7 @@ class OrtRuntime:
         """
         settings = replace(self.settings.uncached(), io_binding=False)
         for switch in settings.switches():
-            if not switch.is_for_sub_models:  # graph capture, whose replay leaves no events
+            if not switch.is_for_sub_models:  # a replay leaves no events, and a ban on fallback no placements
                 settings = settings.switched(switch)
         arguments = model, folder, level, [dict(feeds) for feeds in series], _setup(settings)
         optimized, partitions, events = self._with_retry(lambda worker: worker.call("profile", *arguments))

@@ -60,6 +60,7 @@ class OrtProvider(OrtWholeModel, Profiles, OffersSecondOpinion, OrtScripts):
         self.device = f"{runtime.selection.device}, through onnxruntime {runtime.survey['version']}"
         self.placement = "cpu" if runtime.selection.provider == CPU else "gpu"
         self.full_precision_switch = full_precision_switch(self.name)
+        self._node_settings = runtime.settings.for_sub_models()
         self._types = TypeChecker()
         self._declined: dict[Hashable, str] = {}
         self._openers: dict[Hashable, tuple[str, str]] = {}
@@ -112,7 +113,7 @@ class OrtProvider(OrtWholeModel, Profiles, OffersSecondOpinion, OrtScripts):
         given = {name: value for name, value in zip(alone.reads, values, strict=True) if name}
         constants = _initializers(alone, inputs)
         # Layers repeat, and loading a model costs more than running it.
-        settings = self._settings.for_sub_models()
+        settings = self._node_settings
         label = node.name if settings.provider_options or settings.session_config else ""
         contents = tuple((name, _identity(constant)) for name, constant in constants.items())
         key = label, is_implicit(node.name), node.signature, tuple(map(describe, values)), contents

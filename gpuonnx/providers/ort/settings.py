@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from gpuonnx.errors import InputError
+from gpuonnx.runtime.environment.packages import PLUGIN_MODULE
 from gpuonnx.runtime.provider.abilities import Switch
 
 BY_NAME, BY_MARK = "session.name_based_layer_assignment", "session.layer_assignment_settings"
@@ -36,7 +37,7 @@ _BINDING_DEVICES = {
 class OrtSettings:
     providers: Annotated[list[tuple[str, dict[str, str]]], msgspec.Meta(min_length=1)]  # with their options
     adapter: int | None = None  # the device's index among the plugin's
-    plugin: Annotated[str, msgspec.Meta(pattern=r"\A(onnxruntime_(ep_\w+|qnn))?\Z")] = ""  # the package's module
+    plugin: Annotated[str, msgspec.Meta(pattern=rf"\A({PLUGIN_MODULE.pattern})?\Z")] = ""  # the package's module
     optimization: Literal["none", "basic", "extended", "all"] = "all"
     custom_op_libraries: list[str] = field(default_factory=list)
     timeout: float | None = None

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict
 
-_PLUGIN = re.compile(r"onnxruntime_(ep_\w+|qnn)")
+PLUGIN_MODULE = re.compile(r"onnxruntime_(ep_\w+|qnn)")
 
 
 class Build(TypedDict):
@@ -61,7 +61,7 @@ def _scan(folders: tuple[tuple[Path, int], ...]) -> Packages:
             if "onnxruntime" in modules:
                 builds.append((name, version))
             for module in sorted(modules):
-                if _PLUGIN.fullmatch(module) and all(module != known["module"] for known in found["plugins"]):
+                if PLUGIN_MODULE.fullmatch(module) and all(module != known["module"] for known in found["plugins"]):
                     found["plugins"].append({"name": name, "version": version, "module": module})
         home = folder / "onnxruntime"
         present = (home / "__init__.py").is_file()
