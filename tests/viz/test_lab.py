@@ -177,7 +177,7 @@ def test_the_arrow_keys_stay_in_a_menu_and_another_sample_keeps_the_node(page, r
     run("'a cell to move on to'")
     find(explorer, "scores/MatMul")
     for label, values in [("Sample", ["✕ seed 1", "✕ seed 2"]), ("Rows", ["axis 3 (30)"])]:
-        menu = explorer.get_by_label(label, exact=True).last
+        menu = explorer.get_by_label(label, exact=True)
         menu.focus()
         for value in values:
             page.keyboard.press("ArrowDown")

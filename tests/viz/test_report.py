@@ -37,7 +37,7 @@ def test_the_demo_writes_a_report_that_opens_on_the_culprit(report, tmp_path, mo
     page.get_by_role("button", name="WGSL").click()
     expect(page.locator(".gx-wgsl")).to_contain_text("THE FLAW")
 
-    page.get_by_label("Rows", exact=True).last.select_option(label="axis 1 (4)")
+    page.get_by_label("Rows", exact=True).select_option(label="axis 1 (4)")
     page.get_by_label("Axis 2 index").fill("7")
     expect(page.locator(".gx-slice")).to_have_text("Slice [0, :, 7, :]")
     page.locator(".gx-heatmap").first.hover(position={"x": 2, "y": 2})

@@ -42,7 +42,7 @@ export function tableView(store) {
   const element = h("div.table.view", { role: "table", onscroll: paint }, head, body);
   const filter = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter", oninput: arrange });
   const subsets = dropdown(
-    "Rows",
+    "Nodes to list",
     Object.keys(SUBSETS).map((name) => [name, name]),
     subset,
     (name) => {
