@@ -15,7 +15,7 @@ from gpuonnx.graph.values import Declared, Value, type_key, type_proto
 
 IR_VERSION = 10
 LARGE = 4096  # bytes; shape inference reads only smaller constants
-_PASSABLE = (np.float16, np.float32, np.float64)  # not by kind, which float8_e5m2 shares
+_PASSABLE = (np.float16, np.float32, np.float64, np.int8, np.uint8)  # not by kind, which float8_e5m2 shares
 _MAX_EMBEDDED = 1 << 30  # bytes; a serialized model must stay under 2 GB
 
 

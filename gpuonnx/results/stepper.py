@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpuonnx.analysis.diff.breakpoints import Breakpoints
 from gpuonnx.analysis.diff.driver import DiffDriver
+from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.errors import InputError, SpillError, UnknownTensorError
 from gpuonnx.graph.values import Value
@@ -19,7 +20,7 @@ from gpuonnx.results.finding import Finding, findings
 from gpuonnx.results.summary import context_lines, headline, outputs_line, replaced_lines
 from gpuonnx.runtime.patch import replacement
 from gpuonnx.runtime.provider.abilities import Progress
-from gpuonnx.runtime.record import NodeRecord, require_visited
+from gpuonnx.runtime.record import NodeRecord, RunRecord, require_visited
 from gpuonnx.text import count, printable, suggestion
 from gpuonnx.viz.views.view_model import ViewModel
 
@@ -31,7 +32,7 @@ class Stepper:
     """Runs and judges a model a node at a time. Between nodes, `stepper[name]` reads or replaces a live tensor."""
 
     def __init__(self, driver: DiffDriver, lock: AbstractContextManager[Any], progress: Progress) -> None:
-        self._driver, self._record, self._judge = driver, driver.record, driver.judge
+        self._driver = driver
         self._progress = progress
         self._lock = lock
         self._ended = ""  # then "finished" or "cut short"
@@ -39,6 +40,14 @@ class Stepper:
         self._is_concluded = True
         self._text_updaters: list[Callable[[str], None]] = []  # each rewrites the text that a saved notebook shows
         self._widgets: weakref.WeakSet[StepperWidget] = weakref.WeakSet()
+
+    @property
+    def _record(self) -> RunRecord:
+        return self._driver.record
+
+    @property
+    def _judge(self) -> Judge:
+        return self._driver.judge
 
     def next(self) -> Stepper:
         """Run up to and including the next data node. Constants and shape arithmetic stop it only by failing."""
@@ -73,9 +82,9 @@ class Stepper:
         return diff
 
     def _finished(self) -> Diff:
-        self.run()
+        judgements = self.run()._judgements()
         return Diff(
-            self._record, self._judge.cpu_run, self._judgements(), frozenset(self._judge.replaced), self._driver.outputs
+            self._record, self._judge.cpu_run, judgements, frozenset(self._judge.replaced), self._driver.outputs
         )
 
     @property
@@ -192,7 +201,7 @@ class Stepper:
 
     @cached_property
     def _view_model(self) -> ViewModel:
-        cpu_run, judgements, replaced = self._judge.cpu_run, list(self._judgements()), frozenset(self._judge.replaced)
+        judgements, cpu_run, replaced = list(self._judgements()), self._judge.cpu_run, frozenset(self._judge.replaced)
         notes = context_lines(self._record, cpu_run.device, judgements) + replaced_lines(replaced)
         outputs = outputs_line([self._driver.outputs], judgements) if self._driver.outputs else ""
         return ViewModel(self._record, judgements, self._status(), notes, cpu_run, replaced, outputs=outputs)

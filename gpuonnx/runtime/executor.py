@@ -1,7 +1,7 @@
 """The run loop. `run`, `trace` and `diff` differ only in what they do between its steps."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,10 @@ from gpuonnx.runtime.provider.kernel_log import KernelLog
 from gpuonnx.runtime.record import NodeRecord, Placement, RunRecord
 
 _ABSENT: Any = object()  # None is a value: the empty optional
+
+
+# Given a node's step and its place in a plan, returns its results if they are known, as from a stretch.
+RunAhead = Callable[["Executor", NodeRecord, Sequence[PlannedNode], int], Sequence[Value] | None]
 
 
 @dataclass
@@ -64,6 +68,8 @@ class Executor:
         self._device_loss_count = provider.device_loss_count
         self._node: Node | None = None  # the current node
         self.last_uses: Sequence[str] = ()  # the tensors to free after the current node
+        self.place: tuple[Sequence[PlannedNode], int] | None = None  # the current node's, unless it is implicit
+        self.run_ahead: RunAhead | None = None
         self.holds_all = False  # whether to record, temporarily, the tensors that `capture` leaves out
         self.sanitize = False
         self.kept: set[str] = set()  # tensors to keep alive beyond their last use
@@ -92,6 +98,9 @@ class Executor:
 
     def has(self, name: str) -> bool:
         return not name or name in self._slots or name in self.graph.weights
+
+    def is_constant(self, name: str) -> bool:
+        return self._slot(name).constant
 
     def value(self, name: str) -> Value:
         slot = self._slot(name)
@@ -165,7 +174,7 @@ class Executor:
             return step
         elif planned.invalid:
             step.cpu_failure = planned.invalid.failure
-        elif not (step.placement == "gpu" and self._is_within_limits(node) and self._run_on_provider(step)):
+        elif not (step.placement == "gpu" and self._is_within_limits(node) and self._run_on_gpu(step)):
             self._run_on_cpu(step, planned.constant)
         if step.failed:
             step.inputs = tuple(describe(self._slot(name).either) for name in node.inputs)
@@ -175,6 +184,14 @@ class Executor:
         """A node beyond the size limits is left to the CPU, which rejects it with the reason."""
         names = node.inputs
         return not output_excess(node, lambda at: self._slot(names[at]).either, lambda at: self.value(names[at]))
+
+    def _run_on_gpu(self, step: NodeRecord) -> bool:
+        results = self.run_ahead(self, step, *self.place) if self.run_ahead and self.place else None
+        if results is None:
+            return self._run_on_provider(step)
+        for name, value in zip(step.node.outputs, results, strict=True):
+            self.replace(name, value)
+        return True
 
     def _run_on_provider(self, step: NodeRecord, is_repeat: bool = False) -> bool:
         node, kernel_log = step.node, KernelLog(self.sanitize)

@@ -62,6 +62,7 @@ class NodeRecord:
     inputs: tuple[str, ...] = ()  # the dtype and shape of each, kept only on failure
     failure: Failure | None = None  # the provider's
     cpu_failure: Failure | None = None
+    stretch: Sequence[Node] = ()  # the nodes that the provider ran at once, if it did not run alone
     kernel_log: KernelLog = field(default_factory=KernelLog)
     patched: tuple[str, ...] = ()  # its outputs that `patch` changed
     replaced_reads: frozenset[str] = frozenset()  # the inputs that had been replaced in the stepper

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from gpuonnx.graph.graph import Graph
@@ -9,10 +10,11 @@ from gpuonnx.runtime.environment.snapshot import snapshot
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.progress import with_progress
-from gpuonnx.runtime.provider.abilities import Feeds
+from gpuonnx.runtime.provider.abilities import Feeds, RunsStretches
 from gpuonnx.runtime.provider.base import Provider
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import Capture, Choice, NodeRecord, RunRecord
+from gpuonnx.runtime.stretches.planner import StretchPlanner
 from gpuonnx.runtime.tensor_store.store import SpillConfig
 
 
@@ -26,6 +28,10 @@ class RunSetup:
     model_path: str  # as the user gave it, if they gave one
     shows_progress: bool | None
     _calls: int = 0
+
+    @cached_property
+    def stretches(self) -> StretchPlanner | None:
+        return StretchPlanner(self.provider, self.reference) if isinstance(self.provider, RunsStretches) else None
 
     @property
     def on_cpu(self) -> list[str]:

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -244,7 +245,7 @@ class Session:
         shapes: Shapes | None = None,
     ) -> Stepper:
         """Start the same run as `diff`, with the same arguments, paused before its first node."""
-        options = self._diff_options(patch, rtol, atol, sanitize, capture)
+        options = replace(self._diff_options(patch, rtol, atol, sanitize, capture), in_stretches=False)
         return self._step(options, self._feeds(feeds, seed, dims, shapes), seed if feeds is None else None, "")
 
     def _diff_options(

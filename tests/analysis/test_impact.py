@@ -8,6 +8,7 @@ from gpuonnx.analysis.diff import impact
 from gpuonnx.providers.ort.provider import HostTensor, OrtProvider
 from tests.support.cases import CASES
 from tests.support.graphs import ints, model_of, op, rand
+from tests.support.lowered import replace_execute
 
 F32 = np.float32
 
@@ -59,7 +60,7 @@ def test_a_culprit_that_changes_no_output_says_so_and_borrows_nothing(webgpu, mo
         results = execute(self, node, *arguments)
         return [HostTensor(results[0].value * np.float16([[1], [2]]))] if node.op_type == "Neg" else results
 
-    monkeypatch.setattr(OrtProvider, "execute", wrong_in_the_last_row)
+    replace_execute(monkeypatch, wrong_in_the_last_row)
     nodes = [*more[:2], model.graph.node[0], more[2]]
     harmless, harmful = webgpu(model_of(nodes, feeds, {"zero": ints(0), "one": ints(1)})).diff(feeds).culprits
     assert (harmless.impact, harmless.node, harmful.impact > 0.1) == (0, "Neg_negated", True)

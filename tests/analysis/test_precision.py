@@ -11,7 +11,7 @@ from gpuonnx.providers.ort.provider import HostTensor, OrtProvider
 from tests.support import reported_cases as cases
 from tests.support.engines import on_onnxruntime
 from tests.support.graphs import blamed, ints, model_of, one_node, op, rand
-from tests.support.lowered import PRODUCTS, PROVIDERS, lower, shortened
+from tests.support.lowered import PRODUCTS, PROVIDERS, lower, replace_execute, shortened
 
 pytestmark = pytest.mark.slow
 
@@ -201,7 +201,7 @@ def test_a_fused_convolution_is_judged_in_tf32_too(webgpu, monkeypatch, activati
         x, w = (shortened(held.value) if node.op_type != "Mul" else held.value for held in handles)
         return [HostTensor(on_onnxruntime(node.op_type, x, w, domain=node.domain, **node.attributes))]
 
-    monkeypatch.setattr(OrtProvider, "execute", on_cpu_in_tf32)
+    replace_execute(monkeypatch, on_cpu_in_tf32)
     inputs = rand(0, 1, 32, 9, 9), rand(1, 16, 32, 3, 3, scale=0.05)
     model, feeds = one_node("FusedConv", *inputs, domain=MS, activation=activation)
     session = webgpu(model)

@@ -3,7 +3,9 @@
 import ml_dtypes
 import numpy as np
 
+from gpuonnx.errors import Cause, Failure, ProviderError, Unsupported
 from gpuonnx.providers.ort.provider import HostTensor, OrtProvider
+from gpuonnx.runtime.provider.kernel_log import KernelLog
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 
@@ -15,6 +17,23 @@ def shortened(x, bits=10, rounding=np.rint):
 
 def through(dtype):
     return lambda x: x.astype(dtype).astype(np.float32)
+
+
+def replace_execute(monkeypatch, execute):
+    """Make this function the provider's way to compute a node, alone and in a stretch."""
+
+    def run_stretch(self, nodes, given, constants, nbytes):
+        tensors = {name: self.upload(name, value, name in constants) for name, value in given.items()}
+        for node in nodes:
+            try:
+                results = execute(self, node, [tensors.get(name) for name in node.reads], KernelLog())
+            except Unsupported as reason:
+                raise ProviderError(Failure(Cause.PROVIDER_ERROR, str(reason), node=node.name)) from None
+            tensors |= {name: held for name, held in zip(node.outputs, results, strict=True) if name}
+        return {name: held.value for name, held in tensors.items() if name not in given}, nodes
+
+    monkeypatch.setattr(OrtProvider, "execute", execute)
+    monkeypatch.setattr(OrtProvider, "run_stretch", run_stretch)
 
 
 def lower(monkeypatch, inputs=None, outputs=None, op_types=None):
@@ -33,7 +52,7 @@ def lower(monkeypatch, inputs=None, outputs=None, op_types=None):
         given = [changed(held, inputs if at < factors else None) for at, held in enumerate(handles)]
         return [changed(held, outputs) for held in execute(self, node, given, activity)]
 
-    monkeypatch.setattr(OrtProvider, "execute", lowered)
+    replace_execute(monkeypatch, lowered)
 
 
 # For each, the arguments of `lower`.

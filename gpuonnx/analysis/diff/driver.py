@@ -1,6 +1,6 @@
 """Drives one diff: runs each node, has it judged, and checks the whole model and the outputs at the end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse
@@ -11,12 +11,14 @@ from gpuonnx.analysis.diff.cross_check import add_second_opinions
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.precision_note import precision_note
 from gpuonnx.analysis.fusion.findings import adopt_group_findings
-from gpuonnx.analysis.fusion.whole_model import check_whole_model
+from gpuonnx.analysis.fusion.lone_nodes import unconfirmed
+from gpuonnx.analysis.fusion.whole_model import check_whole_model, start_whole_model
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.analysis.numerics.precision.probing import Prober, is_weight
 from gpuonnx.analysis.outputs.check import OutputCheck
 from gpuonnx.analysis.variation.search import add_variations
+from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.patch import Patch, apply_patch
@@ -24,6 +26,8 @@ from gpuonnx.runtime.provider.abilities import Feeds, OffersSecondOpinion, RunsW
 from gpuonnx.runtime.provider.base import compute_on
 from gpuonnx.runtime.record import Choice, NodeRecord, RunRecord
 from gpuonnx.runtime.run_setup import RunSetup
+from gpuonnx.runtime.stretches.runner import StretchRunner
+from gpuonnx.text import count, listing
 
 
 @dataclass(frozen=True)
@@ -33,29 +37,57 @@ class DiffOptions:
     sanitize: bool
     capture: Choice
     varies: bool = True  # whether to look for the change that makes a failing node run
+    in_stretches: bool = True  # whether the provider may run many nodes at once
 
 
 class DiffDriver:
-    """Iterate over `steps`, then call `conclude`. Hold the Session's lock for both."""
+    """Iterate over `steps`, then call `conclude`, which may replace `record` and `judge`. Hold the Session's lock."""
 
     def __init__(
         self, setup: RunSetup, prober: Prober | None, options: DiffOptions, feeds: Feeds, seed: int | None, label: str
     ) -> None:
         """`seed` is that of generated feeds, and `label` what later runs call this one."""
         self._setup, self._prober, self.options, self._label = setup, prober, options, label
-        provider, tolerance = setup.provider, options.tolerance
+        provider = setup.provider
+        self._fusing = provider if isinstance(provider, RunsWholeModels) and provider.placement == "gpu" else None
+        self._alone: set[str] = set()  # the nodes that were wrong in a stretch, and not in the same way alone
+        self.outputs: Sequence[OutputError] = ()
         setup.begin("diff", label)
+        self._start(feeds, seed, options.in_stretches)
+
+    def _start(self, feeds: Feeds, seed: int | None, in_stretches: bool) -> None:
+        setup, options, alone = self._setup, self.options, self._alone
         self.executor, self.record = setup.start(feeds, seed, options.capture, is_diff=True)
         self.executor.sanitize, self.executor.holds_all = options.sanitize, True
-        bounds = {name: None if bound is None else float(bound) for name, bound in vars(tolerance).items()}
+        bounds = {name: None if bound is None else float(bound) for name, bound in vars(options.tolerance).items()}
         self.record.settings |= {**bounds, "sanitize": bool(options.sanitize)}
-        self.record.probed = prober.results if prober else {}
-        self._fusing = provider if isinstance(provider, RunsWholeModels) and provider.placement == "gpu" else None
+        self.record.probed = self._prober.results if self._prober else {}
         # The search for a failing fusion may need any tensor.
-        forgets = options.capture is not None and not isinstance(provider, RunsWholeModels)
-        self.judge = Judge(self.record, setup.reference, tolerance, forgets, prober)
+        forgets = options.capture is not None and not isinstance(setup.provider, RunsWholeModels)
+        self.judge = Judge(self.record, setup.reference, options.tolerance, forgets, self._prober)
         self.steps = _judged_steps(self.executor, self.judge, options.patch)
-        self.outputs: Sequence[OutputError] = ()
+        if in_stretches and self._fusing and setup.stretches:
+            when_idle = partial(start_whole_model, self._fusing, self.record)
+            is_alone = partial(_is_alone, alone, options.patch)
+            self.executor.run_ahead = StretchRunner(setup.stretches, self.record.budget.limit, is_alone, when_idle)
+            self.steps = _followed_by(self.steps, when_idle)
+
+    def _run_to_end(self) -> None:
+        with self.judge.overlapped():
+            for _ in self._setup.progress(self.steps, label="diff"):
+                pass
+
+    def _confirm_culprits(self) -> None:
+        """If a stretch may have caused a fault, run again: with those nodes alone, and if need be with all alone."""
+        while self._setup.stretches and (doubtful := unconfirmed(self._setup.stretches.provider, self.judge)):
+            if self.judge.replaced:  # another run would lose the replacements
+                for done in doubtful:
+                    done.excuse("it is wrong among other nodes, but gives another result alone")
+                return
+            in_stretches = not self._alone
+            self._alone.update(done.step.node.name for done in doubtful)
+            self._start(self.record.feeds, self.record.seed, in_stretches)
+            self._run_to_end()
 
     def replace(self, name: str, value: Value) -> None:
         """Put a value into both runs, unless both have it already."""
@@ -66,11 +98,14 @@ class DiffDriver:
 
     def conclude(self, is_finished: bool) -> None:
         """Add the verdicts that depend on later nodes, and for a finished run all that depends on the outputs."""
+        if is_finished:
+            self._confirm_culprits()
         self.judge.conclude()
         if is_finished:
             self.record.environment = self._setup.environment()
             self.record.notes += self._setup.unused_arguments(self.record)
             self._review()
+            self._note_unconfirmed()
             self._forget_unwanted()
 
     def _review(self) -> None:
@@ -94,6 +129,14 @@ class DiffDriver:
         if provider.may_lower_float32 and judge.culprits:
             self._probe()  # a reproducer or a workaround judges other runs by the probes in the record
 
+    def _note_unconfirmed(self) -> None:
+        blamed = {name for done in self.judge.culprits for name in (done.step.node.name, *done.group)}
+        if names := [name for name in self.judge.by_name if name in self._alone - blamed]:
+            self.record.notes.append(
+                f"{count(len(names), 'node')} gave another result alone than among other unoptimized nodes, "
+                f"and the verdict is on the one alone: {listing(names, most=3)}."
+            )
+
     def _check_unaltered_run(self) -> bool:
         """Check the fusions that a patch or a replacement has cut. Returns whether there was one."""
         record = self.record
@@ -103,9 +146,7 @@ class DiffDriver:
         if self._fusing and (is_replaced or (is_patched and not self.judge.culprits)):
             options = replace(self.options, patch={}, varies=False)
             plain = DiffDriver(self._setup, self._prober, options, record.original_feeds, record.seed, self._label)
-            with plain.judge.overlapped():
-                for _ in self._setup.progress(plain.steps, label="diff"):
-                    pass
+            plain._run_to_end()
             plain.conclude(is_finished=True)
             adopt_group_findings(self.judge, plain.judge)
         return is_replaced or is_patched
@@ -140,6 +181,15 @@ def new_prober(setup: RunSetup) -> Prober | None:
     provider = setup.provider
     compute = partial(compute_on, provider, is_weight if provider.probes_with_constants else lambda name: False)
     return Prober(compute, setup.reference, provider.may_lower_float32) if provider.placement == "gpu" else None
+
+
+def _is_alone(names: Collection[str], patch: Patch, node: Node) -> bool:
+    return node.name in names or any(name in patch for name in node.outputs)
+
+
+def _followed_by(steps: Iterator[NodeRecord], action: Callable[[], None]) -> Iterator[NodeRecord]:
+    yield from steps
+    action()
 
 
 def _judged_steps(executor: Executor, judge: Judge, patch: Patch) -> Iterator[NodeRecord]:

@@ -9,8 +9,10 @@ from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.precision.probing import allowed
 from gpuonnx.analysis.numerics.recompute import check_node
 from gpuonnx.errors import Cause, Error, ProviderError
-from gpuonnx.runtime.provider.abilities import Feeds, RunsWholeModels
+from gpuonnx.graph.values import same
+from gpuonnx.runtime.provider.abilities import Feeds, RunsStretches, RunsWholeModels
 from gpuonnx.runtime.provider.base import compute_on
+from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 
 def excuse_lone_failures(provider: RunsWholeModels, judgements: Sequence[NodeVerdict], feeds: Feeds) -> None:
@@ -22,6 +24,33 @@ def excuse_lone_failures(provider: RunsWholeModels, judgements: Sequence[NodeVer
             provider.run_original(feeds, "none")
             for done in refused:
                 done.excuse(f"the unoptimized model runs with it, but alone {done.failure}")
+
+
+def unconfirmed(provider: RunsStretches, judge: Judge) -> list[NodeVerdict]:
+    """The nodes that were wrong in a stretch, and give another result alone: the provider may have fused them."""
+    found = []
+    for done in (done for done in judge.judgements if done.mismatches and done.step.stretch):
+        node, record = done.step.node, judge.record.with_values(done.evidence)
+        with suppress(Error), provider.in_new_sessions():
+            alone = compute_on(provider, record.is_constant, node, [record.value(name) for name in node.reads])
+            if all(map(same, alone, map(record.value, node.outputs))):
+                continue
+            if node.name in provider.first_users and _changes_in_new_session(provider, done.step, record):
+                done.step.stretch = ()  # left by an earlier run, which `repeat_in_new_session` reports
+                continue
+        found.append(done)
+    return found
+
+
+def _changes_in_new_session(provider: RunsStretches, step: NodeRecord, record: RunRecord) -> bool:
+    made = {"", *(name for node in step.stretch for name in node.outputs)}
+    names = [name for node in step.stretch for name in node.reads if name not in made]
+    if not all(map(record.has, names)):
+        return False
+    given = {name: record.value(name) for name in names}
+    again = provider.run_stretch(step.stretch, given, set(filter(record.is_constant, given)), 0)[0]
+    has_same_inputs = all(same(again[name], record.value(name)) for name in step.node.reads if name in again)
+    return has_same_inputs and not all(same(again[name], record.value(name)) for name in step.node.outputs if name)
 
 
 def repeat_in_new_session(provider: RunsWholeModels, judgement: NodeVerdict, judge: Judge) -> None:

@@ -30,12 +30,20 @@ from gpuonnx.graph.schema import oldest_equal_opset
 from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.provider.abilities import OPTIMIZATION_LEVELS, RunsWholeModels, Switch
 from gpuonnx.runtime.provider.history import PastRun
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing
 
 _MAX_GROUPS = 16
+_RUNS = 2  # since a race may lose only sometimes
 _MAX_PLAIN_ERROR, _MAX_PLAIN_LOWERED_ERROR = 1e-4, 1e-2
 
 Results = dict[str, Value] | Symptom  # the outputs by name, or the failure
+
+
+def start_whole_model(provider: RunsWholeModels, record: RunRecord) -> None:
+    """Once the provider has run every node, let it run the whole model while the CPU still checks them."""
+    if not any(step.failed for step in record.steps) and can_pass(record, [*record.feeds, *record.graph.outputs]):
+        provider.start_original(record.feeds, _RUNS)
 
 
 def check_whole_model(
@@ -45,7 +53,7 @@ def check_whole_model(
     record, own = judge.record, [done for done in judge.judgements if not done.step.patched]  # a patch is no fault
     whole_outputs: Mapping[str, Value] = {}
     with np.errstate(all="ignore"):
-        for judgement in (done for done in own if done.mismatches):
+        for judgement in (done for done in own if done.mismatches and not done.step.stretch):
             repeat_in_new_session(provider, judgement, judge)
         if any(step.cause == Cause.LIMIT for step in record.steps):
             record.notes.append("The whole model was not run, since a node of it is beyond a limit.")
@@ -83,7 +91,7 @@ class _WholeModelCheck:
             self._report_groups(rest)
             return {}
         history, incidents = list(self._runner.history.runs), len(self._runner.incidents)
-        results, again = self._run_whole(), self._run_whole()  # twice, since a race may lose only sometimes
+        results, again = (self._run_whole() for _ in range(_RUNS))
         self._note_disagreement(results, again)
         self._note_fallbacks()
         if not (symptom := self._deviation(results)) and (symptom := self._deviation(again)):

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from gpuonnx.providers.ort.session_cache import SessionCache
 from gpuonnx.providers.ort.settings import BY_NAME, OrtSettings
 from gpuonnx.runtime.provider.abilities import Switch
 from gpuonnx.runtime.provider.base import ProviderOptions
+from gpuonnx.runtime.provider.history import PastRun
 
 T = TypeVar("T")
 
@@ -29,12 +30,28 @@ _NO_KERNEL = re.compile("Could not find an implementation|Provider type for .* i
 _REASON = re.compile(r"(?=.*\bnode\b).*(not found|not supported|unsupported|fall.?back to)", re.IGNORECASE)
 
 
+class NoKernel(Unsupported):
+    """The provider has no kernel for this operator and these types, whatever the shapes and weights."""
+
+
+@dataclass
+class _EarlyRuns:
+    """Runs that were started before anyone asked for their results."""
+
+    key: Hashable
+    feeds: Mapping[str, Value]
+    worker: Worker | None  # while its reply is due
+    results: list[tuple[list[Value], list[str]]] = field(default_factory=list)
+    failure: Failure | None = None
+
+
 class OrtRuntime:
     def __init__(self, options: ProviderOptions) -> None:
         name, self._python = options.name, options.python
         if not self._python and not importlib.util.find_spec("onnxruntime"):
             raise ProviderError(f"The provider {name!r} needs onnxruntime, which is missing. {install_advice(name)}")
-        self._is_fresh = True
+        self._is_fresh, self._keeps_stretches = True, True
+        self._early: _EarlyRuns | None = None
         self.incidents: list[Failure] = []  # failures that a new worker did not repeat
         try:
             self.survey = self._new_worker()
@@ -53,10 +70,46 @@ class OrtRuntime:
         return self._pid if self._worker.alive else None
 
     def is_loaded(self, key: Hashable) -> bool:
-        return self._worker.alive and self._sessions.worker is self._worker and key in self._sessions
+        return self._is_running and key in self._sessions
+
+    @property
+    def _is_running(self) -> bool:
+        """False too for a worker whose start was interrupted."""
+        return self._worker.alive and self._sessions.worker is self._worker
 
     def close(self) -> None:
         self._worker.close()
+
+    def begin_run(self) -> None:
+        self._collect_early_runs()
+        self._early = None
+        self._sessions.begin_run()
+
+    def start_runs(
+        self,
+        key: Hashable,
+        model: bytes | str,
+        feeds: Mapping[str, Value],
+        level: str,
+        settings: OrtSettings,
+        times: int,
+    ) -> None:
+        """Begin what this many calls of `run` will ask for, and return at once."""
+        if self._is_running and not self._early:
+            load: Any = None if key in self._sessions else (model, {}, level, False, _setup(settings))
+            with suppress(ProviderError):
+                self._worker.request("load_and_run", key, load, dict(feeds), times)
+                self._early, self._is_fresh = _EarlyRuns(key, feeds, self._worker), False
+
+    def _collect_early_runs(self) -> None:
+        if (early := self._early) and (worker := early.worker):
+            early.worker = None
+            try:
+                if worker.close.alive:
+                    early.results = worker.reply()
+                    self._sessions.keep(early.key, 0)
+            except ProviderError as error:
+                early.failure = self._incident(error)
 
     def run(
         self,
@@ -82,7 +135,25 @@ class OrtRuntime:
                 worker.call("run", key, dict(other), [])
             return worker.call("run", key, dict(feeds), unloaded), on_cpu
 
-        return self._with_retry(attempt, keeps_model=key is not None)
+        self._collect_early_runs()
+        early, failure = self._early, None
+        if early and early.key == key and PastRun("", early.feeds).has(feeds):
+            failure, early.failure = early.failure, None
+            if early.results:
+                return early.results.pop(0)
+        return self._with_retry(attempt, keeps_model=key is not None, earlier=failure)
+
+    def load_stretch(
+        self, key: Hashable, model: bytes, weights: Mapping[str, Value], settings: OrtSettings
+    ) -> list[tuple[str, bool]]:
+        """Returns whether each node is on the device. A failure is not tried again: it only splits the stretch."""
+        return list(
+            self._attempt(lambda worker: worker.call("load_stretch", key, model, dict(weights), _setup(settings)))
+        )
+
+    def run_stretch(self, key: Hashable, feeds: Mapping[str, Value], nbytes: int, may_stay: bool) -> list[Value]:
+        unloaded = self._sessions.keep_stretch(key, nbytes, may_stay and self._keeps_stretches)
+        return list(self._attempt(lambda worker: worker.call("run", key, dict(feeds), unloaded)))
 
     def cpu_rejection(self, model: bytes | str, feeds: Mapping[str, Value] | None = None) -> Failure | None:
         """Why onnxruntime's CPU provider refuses to load the model, or to run it on the feeds."""
@@ -114,25 +185,46 @@ class OrtRuntime:
         except ValueError as error:
             raise ProviderError(f"onnxruntime wrote a profile that is not valid JSON: {error}") from error
 
-    def _with_retry(self, attempt: Callable[[Worker], T], keeps_model: bool = False) -> T:
+    def _with_retry(
+        self, attempt: Callable[[Worker], T], keeps_model: bool = False, earlier: Failure | None = None
+    ) -> T:
         """A failure counts only in a new worker: what ran before may have left the memory or the device broken."""
-        earlier = None
         while True:
-            if not (self._worker.alive and self._sessions.worker is self._worker):  # or its start was interrupted
-                self._new_worker()
-                self._start()
-            was_fresh, self._is_fresh = self._is_fresh, False
+            was_fresh = self._prepare()
             try:
-                self._sessions.sweep(before_uncached_model=not keeps_model)
-                result = attempt(self._worker)
+                result = self._attempt(attempt, keeps_model)
             except ProviderError as error:
-                self.close()
                 if was_fresh or error.cause == Cause.HANG:
                     raise
-                earlier = error.failure
+                earlier = self._incident(error)
             else:
                 self.incidents += [earlier] if earlier else []
                 return result
+
+    def _prepare(self) -> bool:
+        """Have a worker that is ready for a request. Returns whether it is new."""
+        self._collect_early_runs()
+        if not self._is_running:
+            self._new_worker()
+            self._start()
+        return self._is_fresh
+
+    def _attempt(self, attempt: Callable[[Worker], T], keeps_model: bool = True) -> T:
+        self._prepare()
+        self._is_fresh = False
+        try:
+            self._sessions.sweep(before_uncached_model=not keeps_model)
+            return attempt(self._worker)
+        except ProviderError as error:
+            self._incident(error)
+            raise
+
+    def _incident(self, error: ProviderError) -> Failure | None:
+        """End the worker. Returns the failure, unless the kept stretches may have caused it by filling the device."""
+        self.close()
+        is_ours = error.cause == Cause.OUT_OF_MEMORY and bool(self._sessions.stretches)
+        self._keeps_stretches &= not is_ours
+        return None if is_ours else error.failure
 
     def _new_worker(self) -> Any:
         """Returns its survey of onnxruntime."""
@@ -224,4 +316,5 @@ def _load(
         worker.call("load", *arguments, True)
     lines = [line for line in worker.log() if _REASON.match(line) and _ON_CPU not in line] if worker.alive else []
     reason = re.sub(r",? ?node name:.*", "", lines[0]) if lines else "its log gives no reason"
-    raise Unsupported(f"onnxruntime places it on the CPU: {reason[:200]}")
+    kind = NoKernel if "kernel not found" in reason else Unsupported
+    raise kind(f"onnxruntime places it on the CPU: {reason[:200]}")

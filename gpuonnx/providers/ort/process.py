@@ -8,7 +8,8 @@ import tempfile
 import threading
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -58,12 +59,28 @@ class Worker:
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Raises ProviderError for an error of onnxruntime's, a crash or a timeout."""
+        self.request(method, *arguments)
+        return self.reply()
+
+    def request(self, method: str, *arguments: Any) -> None:
+        """The first half of `call`. Take its `reply` before the next request."""
         assert self._process.stdin is not None
         self._log_start = os.fstat(self._log.fileno()).st_size
+        with self._watched():
+            send(self._process.stdin, (method, arguments))
+
+    def reply(self) -> Any:
+        with self._watched():
+            succeeded, reply = receive(self._process.stdout)
+        if not succeeded:
+            raise ProviderError(ort_failure(reply))
+        return reply
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
         try:
             self._watchdog.deadline = time.monotonic() + (self.timeout or math.inf)
-            send(self._process.stdin, (method, arguments))
-            succeeded, reply = receive(self._process.stdout)
+            yield
         except (EOFError, OSError):
             failure = self._exit_failure(self._watchdog.has_killed)
             self.close()
@@ -73,9 +90,6 @@ class Worker:
             raise
         finally:
             self._watchdog.deadline = math.inf
-        if not succeeded:
-            raise ProviderError(ort_failure(reply))
-        return reply
 
     def log(self) -> list[str]:
         """What the worker printed during the last request."""

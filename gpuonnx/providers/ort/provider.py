@@ -1,22 +1,24 @@
-"""The provider that runs nodes, each as a model of its own, on an ONNX Runtime execution provider."""
+"""The provider that runs nodes on an ONNX Runtime execution provider, alone or in stretches."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from gpuonnx.errors import ProviderError, Unsupported
-from gpuonnx.graph.extract import LARGE, embeddable, external_weights, positional, sub_model
+from gpuonnx.graph.extract import embeddable, external_weights, positional, sub_model
 from gpuonnx.graph.graph import Graph, is_implicit
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
-from gpuonnx.graph.values import Value, describe, is_beyond_numpy, type_key
+from gpuonnx.graph.values import DType, Value, describe, is_beyond_numpy, type_key
+from gpuonnx.providers.ort.client import NoKernel
 from gpuonnx.providers.ort.device_selection import CPU, full_precision_switch, short_name
 from gpuonnx.providers.ort.profile import measure
 from gpuonnx.providers.ort.scripts import OrtScripts
+from gpuonnx.providers.ort.stretches import LoadedStretch, StretchModel, constant_identity, on_device
 from gpuonnx.providers.ort.whole_model import OrtWholeModel
 from gpuonnx.providers.wgpu.device.adapters import candidates, same_gpu
 from gpuonnx.providers.wgpu.device.device import open_first
@@ -30,6 +32,7 @@ from gpuonnx.runtime.provider.abilities import (
     OffersSecondOpinion,
     Profiles,
     Progress,
+    RunsStretches,
 )
 from gpuonnx.runtime.provider.base import Provider, ProviderOptions
 from gpuonnx.runtime.provider.kernel_log import KernelLog
@@ -46,7 +49,7 @@ class HostTensor:
         return getattr(self.value, name)
 
 
-class OrtProvider(OrtWholeModel, Profiles, OffersSecondOpinion, OrtScripts):
+class OrtProvider(OrtWholeModel, RunsStretches, Profiles, OffersSecondOpinion, OrtScripts):
     """A worker that has lost its device is started again and holds no tensors, so no loss is ever counted."""
 
     accepts = frozenset({"provider_options", "custom_op_libraries", "session_config", "python", "io_binding"})
@@ -61,13 +64,17 @@ class OrtProvider(OrtWholeModel, Profiles, OffersSecondOpinion, OrtScripts):
         self.placement = "cpu" if runtime.selection.provider == CPU else "gpu"
         self.full_precision_switch = full_precision_switch(self.name)
         self._node_settings = runtime.settings.for_sub_models()
+        self._stretch_settings = self._node_settings
         self._types = TypeChecker()
         self._declined: dict[Hashable, str] = {}
         self._openers: dict[Hashable, tuple[str, str]] = {}
+        self._stretches: dict[Hashable, LoadedStretch] = {}
         self._keeps_sessions = True
 
     def begin(self, label: str) -> None:
         self._label, self.first_users = label, {}
+        self.runtime.begin_run()
+        self._stretches = {key: kept for key, kept in self._stretches.items() if self.runtime.is_loaded(kept.key)}
         self._openers = {key: opener for key, opener in self._openers.items() if self.runtime.is_loaded(key)}
 
     def close(self) -> None:
@@ -114,11 +121,13 @@ class OrtProvider(OrtWholeModel, Profiles, OffersSecondOpinion, OrtScripts):
         constants = _initializers(alone, inputs)
         # Layers repeat, and loading a model costs more than running it.
         settings = self._node_settings
-        label = node.name if settings.provider_options or settings.session_config else ""
-        contents = tuple((name, _identity(constant)) for name, constant in constants.items())
-        key = label, is_implicit(node.name), node.signature, tuple(map(describe, values)), contents
-        if key in self._declined:
-            raise Unsupported(self._declined[key])
+        contents = tuple(
+            (name, constant_identity(constant.constant, constant.value)) for name, constant in constants.items()
+        )
+        key = self._names([node]), is_implicit(node.name), node.signature, tuple(map(describe, values)), contents
+        kind = node.signature, tuple(map(type_key, values))
+        if known := self._declined.get(kind) or self._declined.get(key):
+            raise Unsupported(known)
         external = external_weights({name: given[name] for name in constants})
 
         def model() -> bytes:
@@ -133,7 +142,7 @@ class OrtProvider(OrtWholeModel, Profiles, OffersSecondOpinion, OrtScripts):
             kept = key if self._keeps_sessions else None
             results = iter(self.runtime.run(kept, model, feeds, "none", True, settings, external)[0])
         except Unsupported as reason:
-            self._declined[key] = str(reason)
+            self._declined[kind if isinstance(reason, NoKernel) else key] = str(reason)
             raise
         except ProviderError as error:
             if not is_implicit(node.name):
@@ -141,6 +150,30 @@ class OrtProvider(OrtWholeModel, Profiles, OffersSecondOpinion, OrtScripts):
             self._declined[key] = f"it is no node of the model, but added to unroll a loop, and it fails: {error}"
             raise Unsupported(self._declined[key]) from None
         return [HostTensor(next(results) if name else None) for name in node.outputs]
+
+    def can_pass(self, dtype: DType) -> bool:
+        return not is_beyond_numpy(dtype)
+
+    def run_stretch(
+        self, nodes: Sequence[Node], given: Feeds, constants: Collection[str], nbytes: int
+    ) -> tuple[dict[str, Value], list[Node]]:
+        model, names = StretchModel(nodes, given, constants), [node.name for node in nodes]
+        stretch = self._stretches.setdefault((model.key, self._names(nodes)), LoadedStretch(model.fixed_inputs()))
+        if not self._keeps_sessions:
+            stretch = LoadedStretch(dict(stretch.inputs))
+        if stretch.open_shapes(model.feeds) or not self.runtime.is_loaded(stretch.key):
+            serialized = model.serialized(stretch.inputs)
+            placed = self.runtime.load_stretch(stretch.key, serialized, model.weights, self._stretch_settings)
+            stretch.names, stretch.label, stretch.on_device = names, self._label, on_device(names, placed)
+        elif (stretch.label, stretch.names) != (self._label, names):
+            self.first_users |= {name: (stretch.label, first) for name, first in zip(names, stretch.names, strict=True)}
+        results = self.runtime.run_stretch(stretch.key, model.feeds, nbytes, self._keeps_sessions)
+        return dict(zip(model.made, results, strict=True)), list(compress(nodes, stretch.on_device))
+
+    def _names(self, nodes: Sequence[Node]) -> Hashable:
+        """For a session's key: nodes with other names share no session where the settings could name them."""
+        settings = self._node_settings
+        return tuple(node.name for node in nodes) if settings.provider_options or settings.session_config else ()
 
     def _note_first_user(self, key: Hashable, node: Node) -> None:
         """Record which run and node first used this session."""
@@ -163,10 +196,3 @@ def _initializers(node: Node, inputs: Sequence[HostTensor | None]) -> dict[str, 
     """Weights stay initializers: providers pack them, and choose other kernels for them."""
     constants = {name: x for name, x in zip(node.reads, inputs, strict=True) if x and x.constant}
     return {name: constants[name] for name in sorted(embeddable({name: x.value for name, x in constants.items()}))}
-
-
-def _identity(constant: HostTensor) -> Hashable:
-    """Small constants are compared by content, so that repeated layers share a session."""
-    value = constant.value
-    is_small = isinstance(value, np.ndarray) and not value.dtype.hasobject and value.nbytes < LARGE
-    return value.tobytes() if is_small else constant.constant

@@ -11,6 +11,8 @@ from gpuonnx.providers.ort.process import Worker
 
 # Layers repeat, but each has weights of its own, which the worker holds twice: as given, and on the device.
 _MAX_MODELS, _MAX_WEIGHT_BYTES = 32, 32 << 20
+# Stretches stay for the next diff. Their results count too, since a CUDA session keeps that memory.
+_MAX_STRETCHES, _MAX_STRETCH_BYTES = 64, 2 << 30
 # While any session is open, WebGPU frees the weights of closed ones only when it packs another's, as for a Conv.
 _SWEEPER = """<ir_version: 8, opset_import: ["": 13]>
 sweeper (float[1, 2, 2, 2] x) => (y) <float[2, 2, 1, 2] w = {1, 1, 1, 1, 1, 1, 1, 1}> { y = Conv(x, w) }"""
@@ -30,9 +32,12 @@ class SessionCache:
         self._models: dict[Hashable, _CachedModel] = {}  # least recently used first
         self._just_unloaded: deque[Hashable] = deque(maxlen=_MAX_MODELS)
         self._unswept = 0.0
+        self.stretches: dict[Hashable, int] = {}  # the bytes of each
+        self._used: set[Hashable] = set()  # the stretches of the current run
+        self._stale: list[Hashable] = []
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._models
+        return key in self._models or key in self.stretches
 
     def keep(self, key: Hashable, weight_bytes: int) -> list[Hashable]:
         """Returns the models that must be unloaded to make room, which may be this one."""
@@ -46,6 +51,23 @@ class SessionCache:
             self._unswept += models.pop(unloaded[-1]).weight_bytes
         self._just_unloaded += unloaded
         return unloaded
+
+    def keep_stretch(self, key: Hashable, nbytes: int, may_stay: bool) -> list[Hashable]:
+        """As `keep`, but the first to come stay: a run uses them in turn, so evicting would lose them all."""
+        unloaded, self._stale = [stale for stale in self._stale if stale != key], []
+        self.stretches[key] = nbytes
+        self._used.add(key)
+        if not may_stay or len(self.stretches) > _MAX_STRETCHES or sum(self.stretches.values()) > _MAX_STRETCH_BYTES:
+            unloaded.append(key)
+            self._unswept += self.stretches.pop(key)
+        return unloaded
+
+    def begin_run(self) -> None:
+        """Give up the stretches that the last diff did not use."""
+        for key in set(self.stretches) - self._used if self._used else ():
+            self._stale.append(key)
+            self._unswept += self.stretches.pop(key)
+        self._used = set()
 
     def sweep(self, before_uncached_model: bool) -> None:
         """Free the weights of unloaded models. A model that is not cached may leave any amount for the next sweep."""

@@ -77,6 +77,12 @@ class OrtWholeModel(RunsWholeModels):
         self.history.add(self._label, feeds)
         return outputs
 
+    def start_original(self, feeds: Mapping[str, Value], times: int) -> None:
+        if not self.runtime.is_loaded(WHOLE_MODEL):
+            self._captured.clear()
+        settings = self.runtime.settings.as_shipped()
+        self.runtime.start_runs(WHOLE_MODEL, self.original_model(), feeds, self.optimization, settings, times)
+
     def run_after(self, earlier: Sequence[Mapping[str, Value]], feeds: Mapping[str, Value]) -> list[Value]:
         settings = self._settings.uncached()
         return self.runtime.run(None, self.original_model, feeds, self.optimization, False, settings, {}, earlier)[0]

@@ -26,6 +26,7 @@ _LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _OLDEST = 1, 24  # onnxruntime-directml stops there
+_CPU = "CPUExecutionProvider"
 _VERBOSE, _ERRORS = 0, 3
 _NO_CRASH_DIALOGS = 0x8003
 _PLUGINS = re.compile(r"onnxruntime_(ep_\w+|qnn)")
@@ -97,21 +98,34 @@ class Runtime:
         verbose: bool = False,
     ) -> list[str]:
         """Returns the names of the nodes that onnxruntime leaves on the CPU."""
-        options = self._options(level, setup)
+        options = self._options(level, setup, is_one_of_many=gpu_only)
         if gpu_only:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.log_severity_level = _VERBOSE if verbose else _ERRORS
-        if gpu_only:  # or each of these sessions would leave a thread spinning on every core, and keep an arena
-            options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
+        placed = self._load(key, model, weights, options, setup)
+        nodes = [node for node, provider in placed if provider == _CPU]
+        return [node.name or f"unnamed {node.op_type} {at}" for at, node in enumerate(nodes, 1)]
+
+    def load_stretch(
+        self, key: Hashable, model: bytes, weights: dict[str, Any], setup: Setup
+    ) -> list[tuple[str, bool]]:
+        """Returns the name of each node that onnxruntime will run, and whether that is on the device."""
+        options = self._options("none", setup, is_one_of_many=True)
+        options.enable_mem_pattern = False
+        self._sessions.pop(key, None)
+        return [(node.name, provider != _CPU) for node, provider in self._load(key, model, weights, options, setup)]
+
+    def _load(
+        self, key: Hashable, model: bytes | str, weights: dict[str, Any], options: Any, setup: Setup | None
+    ) -> list[tuple[Any, str]]:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         values = [self._ort.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(data)) for data in weights.values()]
         if values:
             options.add_external_initializers(list(weights), values)
         session = self._sessions[key] = self._session(model, options, setup)
         session.gpuonnx_weights = values  # some versions keep using their memory
         parts = session.get_provider_graph_assignment_info()
-        nodes = [node for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()]
-        return [node.name or f"unnamed {node.op_type} {at}" for at, node in enumerate(nodes, 1)]
+        return [(node, part.ep_name) for part in parts for node in part.get_nodes()]
 
     def run(self, key: Hashable, feeds: dict[str, Any], then_unload: list[Hashable]) -> list[Any]:
         outputs = list(self._sessions[key].run(None, feeds))
@@ -119,12 +133,19 @@ class Runtime:
             del self._sessions[other]
         return outputs
 
+    def load_and_run(
+        self, key: Hashable, load: tuple[Any, ...] | None, feeds: dict[str, Any], times: int
+    ) -> list[tuple[list[Any], list[str]]]:
+        """One request for all of it, since a worker that is loading reads no further request."""
+        on_cpu = self.load(key, *load) if load else []
+        return [(self.run(key, feeds, []), on_cpu) for _ in range(times)]
+
     def try_on_cpu(self, model: bytes | str, feeds: dict[str, Any] | None) -> None:
         options = self._ort.SessionOptions()
         options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for library in self._libraries:
             options.register_custom_ops_library(library)
-        session = self._ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        session = self._ort.InferenceSession(model, options, providers=[_CPU])
         if feeds is not None:
             session.run(None, feeds)
 
@@ -167,12 +188,14 @@ class Runtime:
                 session.run(None, feeds)
             return optimized, partitions, Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
 
-    def _options(self, level: str, setup: Setup | None = None) -> Any:
+    def _options(self, level: str, setup: Setup | None = None, is_one_of_many: bool = False) -> Any:
         options, setup = self._ort.SessionOptions(), setup or self._setup
         provider, provider_options = setup["providers"][0]
         options.graph_optimization_level = getattr(self._ort.GraphOptimizationLevel, _LEVELS[level])
         for key, value in setup["config"].items():
             options.add_session_config_entry(key, value)
+        if is_one_of_many:  # or each would leave a thread spinning on every core, and keep an arena
+            options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
         if provider == "DmlExecutionProvider":
             options.enable_mem_pattern = False
             options.execution_mode = self._ort.ExecutionMode.ORT_SEQUENTIAL

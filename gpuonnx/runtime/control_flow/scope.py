@@ -25,6 +25,7 @@ class ExecutorView(Protocol):
     """What unrolling needs from the Executor."""
 
     graph: Graph
+    place: tuple[Sequence[PlannedNode], int] | None
 
     def has(self, name: str) -> bool: ...
     def value(self, name: str) -> Value: ...

@@ -22,12 +22,14 @@ Control = Callable[[Scope], Unrolling[list[str]]]
 
 def unrolled(plan: Sequence[PlannedNode], executor: ExecutorView) -> Iterator[PlannedNode]:
     """Yield the nodes to run. Each must run before the next is requested, since its results may decide that."""
-    for planned in plan:
+    for at, planned in enumerate(plan):
         control = _find_control(planned.node) if planned.bodies else None
         if control and all(map(executor.has, planned.node.reads)) and not executor.has_kernel_for_body(planned.node):
             yield from _entered(planned, control, executor)
         else:
+            executor.place = plan, at
             yield planned
+            executor.place = None
 
 
 def _entered(planned: PlannedNode, control: Control, executor: ExecutorView) -> Iterator[PlannedNode]:

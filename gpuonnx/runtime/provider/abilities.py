@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from gpuonnx.errors import Cause, Failure
 from gpuonnx.graph.graph import Graph
-from gpuonnx.graph.values import Value
+from gpuonnx.graph.node import Node
+from gpuonnx.graph.values import DType, Value
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.profiling.data import Measurement
@@ -60,6 +61,9 @@ class RunsWholeModels(Provider, ABC):
     def run_model(self, model: bytes | str, feeds: Feeds, optimization: str, weights: Feeds) -> list[Value]:
         """Run another model, or the one at this path. `weights` holds the initializers that it marks as external."""
 
+    def start_original(self, feeds: Feeds, times: int) -> None:
+        """Begin this many runs in the kept session without waiting, for `run_original` to collect."""
+
     def run_after(self, earlier: Sequence[Feeds], feeds: Feeds) -> list[Value]:
         """Run the Session's model in a new session that first runs the `earlier` feeds."""
         return self.run_original(feeds, self.optimization)
@@ -97,6 +101,23 @@ class RunsWholeModels(Provider, ABC):
     def optimized_operators(self, model: bytes) -> list[str] | None:
         """The op types that the optimizer turns the model into, or None if they are unknown."""
         return None
+
+
+class RunsStretches(RunsWholeModels, ABC):
+    """Runs many consecutive nodes at once, which spares a diff the loading of each. Each culprit is confirmed alone."""
+
+    @abstractmethod
+    def run_stretch(
+        self, nodes: Sequence[Node], given: Feeds, constants: Collection[str], nbytes: int
+    ) -> tuple[dict[str, Value], Collection[Node]]:
+        """Run them unoptimized on what they read from outside. Return every tensor, and the nodes on the device.
+
+        `nbytes` is about the size of the constants and the results.
+        """
+
+    def can_pass(self, dtype: DType) -> bool:
+        """Whether a stretch may take or give tensors of this type."""
+        return True
 
 
 class Profiles(Provider, ABC):

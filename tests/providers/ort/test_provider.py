@@ -14,6 +14,7 @@ from gpuonnx.providers.ort.worker import Runtime
 from tests.runtime import test_control_flow as control
 from tests.support.cases import CASES
 from tests.support.graphs import blamed, model_of, one_node, op, rand, verdicts
+from tests.support.lowered import replace_execute
 
 
 def test_run_trace_and_diff_work_as_on_wgpu(webgpu):
@@ -103,7 +104,7 @@ def test_repeats_that_disagree_are_reported(webgpu, monkeypatch):
     def racing_node(*arguments):
         return [type(held)(noisy(held.value)) for held in execute(*arguments)]
 
-    monkeypatch.setattr(OrtProvider, "execute", racing_node)
+    replace_execute(monkeypatch, racing_node)
     monkeypatch.setattr(OrtProvider, "run_original", lambda *arguments: list(map(noisy, run(*arguments))))
     model, feeds = one_node("Neg", rand(0, 4))
     summary = repr(webgpu(model).diff(feeds))

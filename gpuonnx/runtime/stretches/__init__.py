@@ -1,0 +1,1 @@
+"""Runs stretches of consecutive nodes at once, ahead of the executor."""
