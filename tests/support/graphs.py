@@ -53,6 +53,16 @@ def blamed(diff):
     return [(finding.node, finding.verdict) for finding in diff.culprits]
 
 
+def assert_as_node_by_node(session, feeds, after_the_diff=lambda: None, **options):
+    """The diff has the verdicts, placements, reasons and causes of the stepper's. Returns it."""
+    diff = session.diff(feeds, **options)
+    after_the_diff()
+    stepped, columns = session.step(feeds, **options).finish(), ["node", "verdict", "placement", "reason"]
+    assert diff.table[columns].values.tolist() == stepped.table[columns].values.tolist()
+    assert [(found.nodes, found.cause) for found in diff.culprits] == [(f.nodes, f.cause) for f in stepped.culprits]
+    return diff
+
+
 def assert_passes(diff):
     """Every data node ran on the GPU and matches the CPU. Empty and all-NaN tensors match too, but prove no pass."""
     assert not diff.culprits, diff

@@ -21,6 +21,8 @@ from gpuonnx.runtime.record import RunRecord
 FAIR_SHARE = 0.1  # of an output's error: a culprit that causes this much may explain it all, once magnified
 # Each culprit costs up to one run on the CPU. Past both limits, the rest are left unmeasured.
 _MAX_REPLAYS, _MAX_REPLAYED_BYTES = 32, 64 << 30
+# The same for models of very many nodes, so that their time stays linear.
+_MIN_REPLAYS, _MAX_REPLAYED_NODES = 8, 160_000
 
 
 def planted_faults(judgements: Iterable[NodeVerdict], record: RunRecord) -> Edits:
@@ -86,6 +88,7 @@ def measure_impacts(
         if done.verdict == "error":  # the model gives no outputs
             done.impacts = impacts_of(dict.fromkeys(outputs_reached(record, [done.step.node])), cpu_run)
     due = _by_priority([done for done in due if done.verdict == "mismatch"])
+    due = due[: max(_MIN_REPLAYS, _MAX_REPLAYED_NODES // max(len(cpu_run.steps), 1))]
     if len(due) > _MAX_REPLAYS:
         reads = (name for step in cpu_run.steps for name in step.node.reads if cpu_run.has(name))
         work = sum(getattr(cpu_run.value(name), "nbytes", 0) for name in reads)
