@@ -2,15 +2,19 @@
 
 python benchmarks/diff_speed.py FOLDER [CASE ...]
 
-FOLDER holds resnet-50.onnx and bert-base.onnx, from export_models.py. Needs polygraphy and onnxruntime-ep-webgpu.
+FOLDER holds resnet-50.onnx and bert-base.onnx, from export_models.py. Needs polygraphy, and the providers' packages.
+Polygraphy runs on CUDA for ort:cuda, and otherwise on WebGPU.
 """
 
 import argparse
+import math
 import re
 import sys
 import tempfile
 import textwrap
 import time
+from collections import defaultdict
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +22,17 @@ from processes import Usage, measure
 
 HERE = Path(__file__).absolute().parent
 DEMO = HERE.parent / "assets" / "attention.onnx"
-PROVIDERS = ("wgpu", "ort:webgpu")
+PROVIDERS = ["wgpu", "ort:webgpu", "ort:cuda"]
+TWO_DIFFS = """
+import sys, time, gpuonnx
+model, inputs, provider = sys.argv[1:]
+session, seconds = gpuonnx.Session(model, provider), []
+for _ in range(2):
+    start = time.perf_counter()
+    assert session.diff(inputs).ok
+    seconds.append(time.perf_counter() - start)
+print(f"{seconds[1] / seconds[0]:.2f} ({seconds[1]:.1f} s)")
+"""
 
 
 def images(batch: int) -> dict:
@@ -44,8 +58,14 @@ def ours(model: Path, inputs: Path, provider: str, limit: float) -> Usage:
     )
 
 
-def polygraphy(model: Path, inputs: Path, limit: float) -> Usage:
-    return measure([sys.executable, HERE / "polygraphy_compare.py", model, inputs], limit)
+def polygraphy(model: Path, inputs: Path, on_cuda: bool, limit: float) -> Usage:
+    return measure([sys.executable, HERE / "polygraphy_compare.py", model, inputs, *["--cuda"] * on_cuda], limit)
+
+
+def second_diff(model: Path, inputs: Path, provider: str, limit: float) -> str:
+    """Its time as a share of the first on the same Session."""
+    usage = measure([sys.executable, "-c", TWO_DIFFS, model, inputs, provider], limit)
+    return usage.output.splitlines()[-1] if usage.code == 0 else "none"
 
 
 def show(label: str, usage: Usage, details: str) -> None:
@@ -82,9 +102,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--providers", nargs="+", default=PROVIDERS)
     parser.add_argument("--limit", type=float, default=600, help="seconds for one gpuonnx diff")
     parser.add_argument("--peer-limit", type=float, default=600, help="for Polygraphy; its ratio is then a lower bound")
-    parser.add_argument("--enough", type=float, default=float("inf"), help="stop Polygraphy once both ratios are this")
+    parser.add_argument("--enough", type=float, default=float("inf"), help="stop Polygraphy once its ratios are this")
     parser.add_argument("--deadline", type=float, default=float("inf"), help="seconds for everything")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
@@ -94,7 +115,7 @@ def main() -> None:
     def left(limit: float) -> float:
         return min(limit, end - time.monotonic())
 
-    rows = []
+    rows, speedups = [], defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         inputs = Path(scratch, "inputs.npz")
         # Once on a tiny model, so that both tools find their bytecode and libraries cached.
@@ -105,18 +126,29 @@ def main() -> None:
                 break
             model, feeds = options.folder / CASES[case][0], CASES[case][1]
             np.savez(inputs, **feeds)
-            first, own = [], []
-            for provider in PROVIDERS:  # twice, since the first fills the driver's shader cache, for Polygraphy too
+            first, own = {}, {}
+            for provider in options.providers:  # twice: the first fills the driver's shader cache, for Polygraphy too
                 for runs in (first, own):
-                    runs.append(ours(model, inputs, provider, left(options.limit)))
-                    show(f"{case} {provider}", runs[-1], essence(runs[-1].output))
-            enough = options.enough * max(usage.seconds for usage in own)
-            peer = polygraphy(model, inputs, left(min(options.peer_limit, enough)))
-            show(f"{case} Polygraphy", peer, progress(peer))
-            cells = [f"{usage.seconds:.1f} s, {usage.peak_bytes / 1e9:.1f} GB" for usage in (peer, *own)]
-            cells += [f"{ratio(peer, again)} ({ratio(peer, once)})" for again, once in zip(own, first, strict=True)]
-            rows.append(f"| {case} | {' | '.join(cells)} |")
-    print("\n| case | Polygraphy | wgpu | ort:webgpu | ratio, wgpu (first run) | ratio, ort:webgpu |", *rows, sep="\n")
+                    runs[provider] = ours(model, inputs, provider, left(options.limit))
+                    show(f"{case} {provider}", runs[provider], essence(runs[provider].output))
+            for on_cuda, same_peer in groupby(options.providers, lambda provider: provider == "ort:cuda"):
+                providers = list(same_peer)
+                enough = options.enough * max(own[provider].seconds for provider in providers)
+                peer = polygraphy(model, inputs, on_cuda, left(min(options.peer_limit, enough)))
+                show(f"{case} Polygraphy", peer, progress(peer))
+                for provider in providers:
+                    cells = [
+                        f"{usage.seconds:.1f} s, {usage.peak_bytes / 1e9:.1f} GB" for usage in (peer, own[provider])
+                    ]
+                    cells += [f"{ratio(peer, own[provider])} ({ratio(peer, first[provider])})"]
+                    cells += [second_diff(model, inputs, provider, left(options.limit))]
+                    rows.append(f"| {case} | {provider} | {' | '.join(cells)} |")
+                    speedups[provider].append(
+                        peer.seconds / own[provider].seconds if "none" not in cells[2] else math.nan
+                    )
+    print("\n| case | provider | Polygraphy | gpuonnx | speed-up (first run) | second diff |", *rows, sep="\n")
+    for provider, values in speedups.items():
+        print(f"geometric mean on {provider}: {math.prod(values) ** (1 / len(values)):.1f}")
 
 
 if __name__ == "__main__":

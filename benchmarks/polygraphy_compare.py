@@ -1,4 +1,4 @@
-"""Polygraphy's comparison of ONNX Runtime's WebGPU plugin with its CPU provider, at its default tolerance.
+"""Polygraphy's comparison of ONNX Runtime's WebGPU or CUDA provider with its CPU one, at its default tolerance.
 
 It uses the Python API, since the command line cannot load a plugin. Exits 1 if any tensor differs.
 """
@@ -14,7 +14,6 @@ sys.modules["torch"] = None  # Polygraphy would spend seconds in importing it, w
 import numpy as np  # noqa: E402
 import onnx  # noqa: E402
 import onnxruntime as ort  # noqa: E402
-import onnxruntime_ep_webgpu as plugin  # noqa: E402
 from polygraphy import constants  # noqa: E402
 from polygraphy.backend.onnx import modify_outputs, onnx_from_path  # noqa: E402
 from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx  # noqa: E402
@@ -23,6 +22,8 @@ from polygraphy.json import save_json  # noqa: E402
 
 
 def on_webgpu(model: bytes) -> ort.InferenceSession:
+    import onnxruntime_ep_webgpu as plugin
+
     os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
     ort.register_execution_provider_library("webgpu", plugin.get_library_path())
     devices = [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
@@ -30,6 +31,13 @@ def on_webgpu(model: bytes) -> ort.InferenceSession:
     options.add_provider_for_devices([min(devices, key=lambda device: device.device.type.name == "CPU")], {})
     session = ort.InferenceSession(model, options, enable_fallback=False)
     assert plugin.get_ep_name() in session.get_providers()
+    return session
+
+
+def on_cuda(model: bytes) -> ort.InferenceSession:
+    ort.preload_dlls()
+    session = ort.InferenceSession(model, providers=["CUDAExecutionProvider"], enable_fallback=False)
+    assert "CUDAExecutionProvider" in session.get_providers()
     return session
 
 
@@ -47,6 +55,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("inputs", type=Path, help="an .npz file, which may hold more than the model reads")
+    parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--outputs-only", action="store_true")
     parser.add_argument("--fault", nargs=2, metavar=("TENSOR", "FACTOR"))
     parser.add_argument("--save-layers", type=Path, help="the CPU's tensors, as .npz and .json, to feed parts of it")
@@ -61,7 +70,8 @@ def main() -> int:
     if options.fault:
         plant(model, options.fault[0], float(options.fault[1]))
         suspect = model.SerializeToString()
-    runners = [OnnxrtRunner(lambda: on_webgpu(suspect), "webgpu"), OnnxrtRunner(SessionFromOnnx(right), "cpu")]
+    on_gpu = on_cuda if options.cuda else on_webgpu
+    runners = [OnnxrtRunner(lambda: on_gpu(suspect), "gpu"), OnnxrtRunner(SessionFromOnnx(right), "cpu")]
     results = Comparator.run(runners, [feeds])
     layers = results["cpu"][0]
     print(f"tensors: {len(layers)}", flush=True)

@@ -6,7 +6,7 @@ python benchmarks/scaling.py [NODES ...]
 import argparse
 import subprocess
 import sys
-import time
+from itertools import product
 
 import numpy as np
 import psutil
@@ -32,20 +32,28 @@ def blocks(nodes: int) -> bytes:
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
 
 
-def row(nodes: int) -> str:
+def cpu_seconds() -> float:
+    """Of this process and its workers."""
+    process = psutil.Process()
+    return sum(sum(each.cpu_times()[:4]) for each in [process, *process.children()])
+
+
+def row(nodes: int, provider: str, has_faults: bool) -> str:
     import gpuonnx
 
-    gpuonnx.Session(blocks(8)).diff(patch={"bent0": np.negative}).table  # noqa: B018  (imports, and shaders)
+    gpuonnx.Session(blocks(8), provider).diff(patch={"bent0": np.negative}).table  # noqa: B018  (imports, and shaders)
     model, process = blocks(nodes), psutil.Process()
-    patch = {f"bent{at}": np.negative for at in range(0, nodes // 4, FAULT_EVERY)}
-    before, start = process.memory_info().rss, time.process_time()
-    session = gpuonnx.Session(model)
-    loaded = time.process_time()
+    patch = {f"bent{at}": np.negative for at in range(0, nodes // 4, FAULT_EVERY) if has_faults}
+    before, start = process.memory_info().rss, cpu_seconds()
+    session = gpuonnx.Session(model, provider)
+    loaded = cpu_seconds()
     diff = session.diff(patch=patch)
     assert len(diff.culprits) == len(patch) and len(diff.table) == nodes and repr(diff)
-    seconds, grown = time.process_time() - loaded, process.memory_info().rss - before
+    seconds, grown = cpu_seconds() - loaded, process.memory_info().rss - before
     each = f"{1e3 * (seconds + loaded - start) / nodes:.2f} | {grown / 1e3 / nodes:.1f}"
-    return f"| {nodes:,} | {loaded - start:.1f} | {seconds:.1f} | {grown / 1e6:.0f} | {each} |"
+    return (
+        f"| {provider} | {nodes:,} | {len(patch)} | {loaded - start:.1f} | {seconds:.1f} | {grown / 1e6:.0f} | {each} |"
+    )
 
 
 def import_seconds(statement: str) -> float:
@@ -56,14 +64,17 @@ def import_seconds(statement: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("nodes", type=int, nargs="*", default=[2000, 20000])
+    parser.add_argument("--providers", nargs="+", default=["wgpu", "ort:webgpu"])
+    parser.add_argument("--healthy", action="store_true", help="plant no faults")
     parser.add_argument("--here", action="store_true", help="in this process, and without the imports")
     options = parser.parse_args()
     if options.here:
-        print(*map(row, options.nodes), sep="\n")
+        print(row(options.nodes[0], options.providers[0], not options.healthy))
         return
-    print("| nodes | load, CPU s | diff, CPU s | MB | ms a node | kB a node |", flush=True)
-    for nodes in options.nodes:
-        subprocess.run([sys.executable, __file__, str(nodes), "--here"], check=True)
+    print("| provider | nodes | faults | load, CPU s | diff, CPU s | MB | ms a node | kB a node |", flush=True)
+    for provider, nodes in product(options.providers, options.nodes):
+        flags = ["--here", *["--healthy"] * options.healthy, "--providers", provider]
+        subprocess.run([sys.executable, __file__, str(nodes), *flags], check=True)
     for statement in ("import gpuonnx", "import onnx, onnx_ir, wgpu", "from gpuonnx import Session"):
         print(f"{statement}: {import_seconds(statement):.2f} CPU s", flush=True)
 

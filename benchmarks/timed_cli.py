@@ -25,6 +25,7 @@ PARTS = {
     "conclude": "analysis.diff.driver.DiffDriver.conclude",
     "perturbed runs": "analysis.numerics.perturbation.PerturbedRuns._run_next",
     "whole model": "providers.ort.provider.OrtProvider.run_original",
+    "plan stretch": "runtime.stretches.planner.StretchPlanner.plan",
     "worker": "providers.ort.process.Worker.call",
 }
 seconds, calls = Counter(), Counter()

@@ -17,7 +17,7 @@ from tests.fixes.running import pasted, run_alone
 from tests.providers.ort import test_isolation as isolation
 from tests.support.cases import CASES
 from tests.support.engines import assert_near
-from tests.support.graphs import blamed
+from tests.support.graphs import assert_as_node_by_node, blamed
 from tests.support.pe_files import write_pe
 
 # Without a device_id, onnxruntime wants DXCore, which is a stub in Wine.
@@ -141,6 +141,12 @@ class TestHardCases:
         diff = diff_of(name)
         print(diff)
         assert blamed(diff) == FAULTS.get(name, []), diff
+
+    @pytest.mark.parametrize("name", [name for name, case in CASES.items() if len(case()[0].graph.node) > 1])
+    def test_stretches_give_the_verdicts_of_node_by_node(self, name):
+        model, feeds = CASES[name]()
+        with on_directml(model) as session:
+            assert_as_node_by_node(session, feeds)
 
     def test_a_refusal_is_put_in_words_and_names_the_parameter(self):
         message = diff_of("broadcast_min_rank9").culprits[0].message

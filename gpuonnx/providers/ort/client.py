@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ import onnx
 
 from gpuonnx.errors import Cause, Failure, ProviderError, Unsupported
 from gpuonnx.graph.values import Value
-from gpuonnx.providers.ort.device_selection import DeviceSelection, choose, install_advice, short_name
+from gpuonnx.providers.ort.device_selection import DeviceSelection, choose, install_advice, prepare_choice, short_name
 from gpuonnx.providers.ort.process import Worker
 from gpuonnx.providers.ort.session_cache import SessionCache
 from gpuonnx.providers.ort.settings import BY_NAME, OrtSettings
@@ -54,7 +55,7 @@ class OrtRuntime:
         self._early: _EarlyRuns | None = None
         self.incidents: list[Failure] = []  # failures that a new worker did not repeat
         try:
-            self.survey = self._new_worker()
+            self.survey = self._new_worker(meanwhile=partial(prepare_choice, name))
             self.selection = choose(name, options.adapter, options.provider_options, self.survey)
             self.settings = _settings(options, self.selection)
             self._start()
@@ -226,11 +227,13 @@ class OrtRuntime:
         self._keeps_stretches &= not is_ours
         return None if is_ours else error.failure
 
-    def _new_worker(self) -> Any:
+    def _new_worker(self, meanwhile: Callable[[], None] = lambda: None) -> Any:
         """Returns its survey of onnxruntime."""
         try:
             self._worker = Worker(self._python)
-            survey = self._worker.call("survey")
+            self._worker.request("survey")
+            meanwhile()
+            survey = self._worker.reply()
         except Exception as error:  # a program that is not Python may answer with anything
             if not self._python:
                 raise

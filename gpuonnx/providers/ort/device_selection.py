@@ -61,6 +61,12 @@ def full_precision_switch(name: str) -> str:
     return _FULL_PRECISION.get(short_name(name), "")
 
 
+def prepare_choice(name: str) -> None:
+    """List the adapters that will name the device. It takes about as long as a worker's start, so do both at once."""
+    if short_name(name) in ("cuda", "tensorrt", "webgpu"):
+        native_adapters()
+
+
 def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mapping[str, Any]) -> DeviceSelection:
     provider = _full_name(name, survey)
     booleans = _BOOLEANS.get(short_name(provider), ("0", "1"))

@@ -197,7 +197,9 @@ def test_the_iterations_of_a_loop_share_one_stretch(webgpu, requests):
     outputs = [inputs[1], helper.make_tensor_value_info("next", TensorProto.FLOAT, [4])]
     body = helper.make_graph([op("Tanh", "h", "bent"), op("Add", "bent x", "next")], "body", inputs, outputs)
     feeds = {"x": rand(0, 4), "first": rand(1, 4)}
-    model = model_of([op("Loop", "turns go first", "y", body=body)], feeds, {"turns": np.int64(6), "go": np.array(True)})
+    model = model_of(
+        [op("Loop", "turns go first", "y", body=body)], feeds, {"turns": np.int64(6), "go": np.array(True)}
+    )
     assert webgpu(model).diff(feeds).ok
     assert requests["load_stretch"] == 1
 
