@@ -2,10 +2,9 @@
 
 import importlib.util
 import json
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -13,37 +12,20 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 
-from gpuonnx.errors import Cause, Failure, ProviderError, Unsupported
+from gpuonnx.errors import Cause, Failure, ProviderError
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.ort.device_selection import DeviceSelection, choose, install_advice, prepare_choice, short_name
+from gpuonnx.providers.ort.early_runs import EarlyRuns
+from gpuonnx.providers.ort.loading import load_model
 from gpuonnx.providers.ort.process import Worker
 from gpuonnx.providers.ort.session_cache import SessionCache
 from gpuonnx.providers.ort.settings import BY_NAME, OrtSettings
 from gpuonnx.runtime.provider.abilities import Switch
 from gpuonnx.runtime.provider.base import ProviderOptions
-from gpuonnx.runtime.provider.history import PastRun
 
 T = TypeVar("T")
 
 _PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { [probe] y = Relu(x) }'
-_ON_CPU = "fallback to CPU EP has been explicitly disabled"
-_NO_KERNEL = re.compile("Could not find an implementation|Provider type for .* is not set")
-_REASON = re.compile(r"(?=.*\bnode\b).*(not found|not supported|unsupported|fall.?back to)", re.IGNORECASE)
-
-
-class NoKernel(Unsupported):
-    """The provider has no kernel for this operator and these types, whatever the shapes and weights."""
-
-
-@dataclass
-class _EarlyRuns:
-    """Runs that were started before anyone asked for their results."""
-
-    key: Hashable
-    feeds: Mapping[str, Value]
-    worker: Worker | None  # while its reply is due
-    results: list[tuple[list[Value], list[str]]] = field(default_factory=list)
-    failure: Failure | None = None
 
 
 class OrtRuntime:
@@ -52,7 +34,7 @@ class OrtRuntime:
         if not self._python and not importlib.util.find_spec("onnxruntime"):
             raise ProviderError(f"The provider {name!r} needs onnxruntime, which is missing. {install_advice(name)}")
         self._is_fresh, self._keeps_stretches = True, True
-        self._early: _EarlyRuns | None = None
+        self._early: EarlyRuns | None = None
         self.incidents: list[Failure] = []  # failures that a new worker did not repeat
         try:
             self.survey = self._new_worker(meanwhile=partial(prepare_choice, name))
@@ -97,17 +79,14 @@ class OrtRuntime:
     ) -> None:
         """Begin what this many calls of `run` will ask for, and return at once."""
         if self._is_running and not self._early:
-            load: Any = None if key in self._sessions else (model, {}, level, False, _setup(settings))
+            load: object = None if key in self._sessions else (model, {}, level, False, settings.for_worker())
             with suppress(ProviderError):
-                self._worker.request("load_and_run", key, load, dict(feeds), times)
-                self._early, self._is_fresh = _EarlyRuns(key, feeds, self._worker), False
+                self._early, self._is_fresh = EarlyRuns(self._worker, key, load, feeds, times), False
 
     def _collect_early_runs(self) -> None:
-        if (early := self._early) and (worker := early.worker):
-            early.worker = None
+        if early := self._early:
             try:
-                if worker.close.alive:
-                    early.results = worker.reply()
+                if early.wait():
                     self._sessions.keep(early.key, 0)
             except ProviderError as error:
                 early.failure = self._incident(error)
@@ -130,15 +109,17 @@ class OrtRuntime:
         """
 
         def attempt(worker: Worker) -> tuple[list[Value], list[str]]:
-            on_cpu = [] if key in self._sessions else _load(worker, key, model(), weights, level, gpu_only, settings)
-            unloaded = [key] if key is None else self._sessions.keep(key, sum(w.nbytes for w in weights.values()))
+            on_cpu = (
+                [] if key in self._sessions else load_model(worker, key, model(), weights, level, gpu_only, settings)
+            )
+            self._sessions.keep(key, sum(weight.nbytes for weight in weights.values()))
             for other in earlier:
                 worker.call("run", key, dict(other), [])
-            return worker.call("run", key, dict(feeds), unloaded), on_cpu
+            return worker.call("run", key, dict(feeds), self._sessions.take_evicted()), on_cpu
 
         self._collect_early_runs()
         early, failure = self._early, None
-        if early and early.key == key and PastRun("", early.feeds).has(feeds):
+        if early and early.are_for(key, feeds):
             failure, early.failure = early.failure, None
             if early.results:
                 return early.results.pop(0)
@@ -149,12 +130,12 @@ class OrtRuntime:
     ) -> list[tuple[str, bool]]:
         """Returns whether each node is on the device. A failure is not tried again: it only splits the stretch."""
         return list(
-            self._attempt(lambda worker: worker.call("load_stretch", key, model, dict(weights), _setup(settings)))
+            self._attempt(lambda worker: worker.call("load_stretch", key, model, dict(weights), settings.for_worker()))
         )
 
     def run_stretch(self, key: Hashable, feeds: Mapping[str, Value], nbytes: int, may_stay: bool) -> list[Value]:
-        unloaded = self._sessions.keep_stretch(key, nbytes, may_stay and self._keeps_stretches)
-        return list(self._attempt(lambda worker: worker.call("run", key, dict(feeds), unloaded)))
+        self._sessions.keep_stretch(key, nbytes, may_stay and self._keeps_stretches)
+        return list(self._attempt(lambda worker: worker.call("run", key, dict(feeds), self._sessions.take_evicted())))
 
     def cpu_rejection(self, model: bytes | str, feeds: Mapping[str, Value] | None = None) -> Failure | None:
         """Why onnxruntime's CPU provider refuses to load the model, or to run it on the feeds."""
@@ -178,7 +159,7 @@ class OrtRuntime:
         for switch in settings.switches():
             if not switch.is_for_sub_models:  # a replay leaves no events, and a ban on fallback no placements
                 settings = settings.switched(switch)
-        arguments = model, folder, level, [dict(feeds) for feeds in series], _setup(settings)
+        arguments = model, folder, level, [dict(feeds) for feeds in series], settings.for_worker()
         optimized, partitions, events = self._with_retry(lambda worker: worker.call("profile", *arguments))
         try:
             saved = None if optimized is None else onnx.load_model_from_string(optimized)
@@ -244,7 +225,7 @@ class OrtRuntime:
     def _start(self) -> None:
         provider, settings = self.settings.provider, self.settings.for_sub_models()
         try:
-            arguments = _setup(settings), self.selection.plugin_device, settings.custom_op_libraries, _probe()
+            arguments = settings.for_worker(), self.selection.plugin_device, settings.custom_op_libraries, _probe()
             if provider in self._worker.call("start", *arguments):
                 self._worker.timeout, self._is_fresh = settings.timeout, True
                 self._sessions = SessionCache(self._worker, needs_sweeping=short_name(provider) == "webgpu")
@@ -292,32 +273,3 @@ def _settings(options: ProviderOptions, selection: DeviceSelection) -> OrtSettin
         options.python,
         options.io_binding,
     )
-
-
-def _setup(settings: OrtSettings) -> dict[str, Any]:
-    return {"providers": settings.providers, "config": settings.session_config, "binding": settings.binding}
-
-
-def _load(
-    worker: Worker,
-    key: Hashable,
-    model: bytes | str,
-    weights: Mapping[str, Value],
-    level: str,
-    gpu_only: bool,
-    settings: OrtSettings,
-) -> list[str]:
-    arguments = key, model, dict(weights), level, gpu_only, _setup(settings)
-    try:
-        return list(worker.call("load", *arguments))
-    except ProviderError as error:
-        if gpu_only and _NO_KERNEL.search(str(error)):
-            raise Unsupported(f"onnxruntime has no kernel for it on any provider: {error}") from None
-        if not gpu_only or _ON_CPU not in str(error):
-            raise ProviderError(replace(error.failure, while_loading=True)) from None
-    with suppress(ProviderError):  # only the verbose log says why
-        worker.call("load", *arguments, True)
-    lines = [line for line in worker.log() if _REASON.match(line) and _ON_CPU not in line] if worker.alive else []
-    reason = re.sub(r",? ?node name:.*", "", lines[0]) if lines else "its log gives no reason"
-    kind = NoKernel if "kernel not found" in reason else Unsupported
-    raise kind(f"onnxruntime places it on the CPU: {reason[:200]}")

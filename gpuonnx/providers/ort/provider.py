@@ -14,8 +14,8 @@ from gpuonnx.graph.graph import Graph, is_implicit
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker, oldest_equal_opset
 from gpuonnx.graph.values import DType, Value, describe, is_beyond_numpy, type_key
-from gpuonnx.providers.ort.client import NoKernel
 from gpuonnx.providers.ort.device_selection import CPU, full_precision_switch, short_name
+from gpuonnx.providers.ort.loading import NoKernel
 from gpuonnx.providers.ort.profile import measure
 from gpuonnx.providers.ort.scripts import OrtScripts
 from gpuonnx.providers.ort.stretches import LoadedStretch, StretchModel, constant_identity, on_device

@@ -34,40 +34,46 @@ class SessionCache:
         self._unswept = 0.0
         self.stretches: dict[Hashable, int] = {}  # the bytes of each
         self._used: set[Hashable] = set()  # the stretches of the current run
-        self._stale: list[Hashable] = []
+        self._evicted: list[Hashable] = []
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._models or key in self.stretches
 
-    def keep(self, key: Hashable, weight_bytes: int) -> list[Hashable]:
-        """Returns the models that must be unloaded to make room, which may be this one."""
-        models, unloaded = self._models, []
+    def keep(self, key: Hashable, weight_bytes: int) -> None:
+        """Evicts models to make room, which may be this one. The key None is never kept."""
+        if key is None:
+            return self._evicted.append(key)
+        models = self._models
         # One that comes back soon is in a loop, and would be loaded again on every turn.
         models[key] = models.pop(key, _CachedModel(weight_bytes, 0 if key in self._just_unloaded else weight_bytes))
         while (are_many := len(models) > _MAX_MODELS) or sum(m.charged for m in models.values()) > _MAX_WEIGHT_BYTES:
-            unloaded.append(
-                next(other for other, model in models.items() if (model.charged or are_many) and other != WHOLE_MODEL)
+            oldest = next(
+                other for other, model in models.items() if (model.charged or are_many) and other != WHOLE_MODEL
             )
-            self._unswept += models.pop(unloaded[-1]).weight_bytes
-        self._just_unloaded += unloaded
-        return unloaded
+            self._evict(oldest, models.pop(oldest).weight_bytes)
+            self._just_unloaded.append(oldest)
 
-    def keep_stretch(self, key: Hashable, nbytes: int, may_stay: bool) -> list[Hashable]:
-        """As `keep`, but the first to come stay: a run uses them in turn, so evicting would lose them all."""
-        unloaded, self._stale = [stale for stale in self._stale if stale != key], []
+    def keep_stretch(self, key: Hashable, nbytes: int, may_stay: bool) -> None:
+        """Here the first to come stay: a run uses them in turn, so evicting the oldest would lose them all."""
         self.stretches[key] = nbytes
         self._used.add(key)
         if not may_stay or len(self.stretches) > _MAX_STRETCHES or sum(self.stretches.values()) > _MAX_STRETCH_BYTES:
-            unloaded.append(key)
-            self._unswept += self.stretches.pop(key)
-        return unloaded
+            self._evict(key, self.stretches.pop(key))
 
     def begin_run(self) -> None:
-        """Give up the stretches that the last diff did not use."""
+        """Evict the stretches that the last diff did not use."""
         for key in set(self.stretches) - self._used if self._used else ():
-            self._stale.append(key)
-            self._unswept += self.stretches.pop(key)
+            self._evict(key, self.stretches.pop(key))
         self._used = set()
+
+    def _evict(self, key: Hashable, nbytes: int) -> None:
+        self._evicted.append(key)
+        self._unswept += nbytes
+
+    def take_evicted(self) -> list[Hashable]:
+        """The models for the worker to unload after its next run."""
+        evicted, self._evicted = self._evicted, []
+        return [key for key in dict.fromkeys(evicted) if key not in self]
 
     def sweep(self, before_uncached_model: bool) -> None:
         """Free the weights of unloaded models. A model that is not cached may leave any amount for the next sweep."""

@@ -73,6 +73,9 @@ class OrtSettings:
             self.captures_graph,
         )
 
+    def for_worker(self) -> dict[str, Any]:
+        return {"providers": self.providers, "config": self.session_config, "binding": self.binding}
+
     def as_shipped(self) -> Self:
         """For the one session of the whole model that is kept."""
         return self._without(_CONTEXT_MODEL)

@@ -87,8 +87,8 @@ def test_a_weight_that_cannot_go_beside_its_group_goes_inside_it(webgpu, dtype):
 def test_large_weights_that_are_used_in_turn_come_to_stay(webgpu, monkeypatch):
     feeds, weights = {"h0": rand(0, 1, 2048)}, {f"w{at}": rand(at, 2048, 2048) for at in range(3)}
     nodes = [op("MatMul", f"h{at} w{at}", f"h{at + 1}") for at in range(3)]
-    session, loads, load = webgpu(model_of(nodes, feeds, weights, outputs="h3")), [], runtime._load
-    monkeypatch.setattr(runtime, "_load", lambda *arguments: loads.append(1) or load(*arguments))
+    session, loads, load = webgpu(model_of(nodes, feeds, weights, outputs="h3")), [], runtime.load_model
+    monkeypatch.setattr(runtime, "load_model", lambda *arguments: loads.append(1) or load(*arguments))
     counts = []
     for _ in range(5):
         session.trace(feeds)
