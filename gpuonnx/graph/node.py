@@ -21,6 +21,14 @@ class Imports:
     functions: Mapping[tuple[str, str, str], ir.Function]
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a node came from in a PyTorch model. Each part is None unless the model says."""
+
+    module: str | None = None  # as `named_modules()` has it: "blocks.1.attn", or "" for the model itself
+    source: str | None = None  # "model.py:42: scores.softmax(-1)"
+
+
 @dataclass(frozen=True, eq=False)
 class SubgraphOutput:
     """Marks the node that replaces a control-flow node once its body has run, and forwards the body's results.
@@ -47,6 +55,7 @@ class Node:
     overload: str = ""
     bodies: Mapping[str, BaseGraph] = field(default_factory=dict)  # by attribute; "" is the function that it calls
     exit: SubgraphOutput | None = None
+    origin: Origin = Origin()
 
     @property
     def opset(self) -> int:

@@ -14,7 +14,7 @@ from gpuonnx.analysis.numerics.metrics import is_numeric, mask_values, widened
 from gpuonnx.errors import InputError
 from gpuonnx.fixes.repro.case import ReproCase
 from gpuonnx.graph.graph import Graph
-from gpuonnx.graph.node import Node
+from gpuonnx.graph.node import Node, Origin
 from gpuonnx.graph.values import Array, array_of, same
 
 _DRAWS = 4
@@ -56,7 +56,7 @@ def renamed(case: ReproCase) -> ReproCase:
 def _renamed_node(node: Node, name: str, tensors: Mapping[str, str]) -> Node:
     inputs, outputs = (tuple(tensors[each] for each in names) for names in (node.inputs, node.outputs))
     source = {key: _without_text(attribute) for key, attribute in node.source.items()}
-    return replace(node, name=name, inputs=inputs, outputs=outputs, source=source)
+    return replace(node, name=name, inputs=inputs, outputs=outputs, source=source, origin=Origin())
 
 
 def randomized(case: ReproCase, persists: Callable[[ReproCase], bool]) -> tuple[ReproCase, list[str]]:

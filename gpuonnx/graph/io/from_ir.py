@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from gpuonnx.errors import ModelError
 from gpuonnx.graph.graph import Graph
-from gpuonnx.graph.node import BaseGraph, Imports, Node
+from gpuonnx.graph.io.origins import KEEP_TORCH_NAMES, origins
+from gpuonnx.graph.node import BaseGraph, Imports, Node, Origin
 from gpuonnx.graph.values import Declared, Weights
 
 MAX_DEPTH = 50  # of nested bodies; also stops a recursive function
@@ -17,9 +18,10 @@ def standard_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
-def build_graph(source: ir.Graph, imports: Imports) -> Graph:
+def build_graph(source: ir.Graph, imports: Imports, producer: str | None = None) -> Graph:
     tensors = _tensors(source)
-    main = _build(source, _NameScope(imports, tensors))  # adds the weights of its bodies to `tensors`
+    scope = _NameScope(imports, tensors, has_torch_names=producer in KEEP_TORCH_NAMES)
+    main = _build(source, scope)  # adds the weights of its bodies to `tensors`
     return Graph(main.name, main.nodes, main.inputs, main.declared_outputs, Weights(tensors), main.declared)
 
 
@@ -32,12 +34,17 @@ class _NameScope:
     path: tuple[str, ...] = ()
     outer: frozenset[str] = frozenset()  # the tensors of enclosing graphs that it may read
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)  # of the enclosing function call
+    has_torch_names: bool = False
+    caller: Origin = field(default_factory=Origin)  # of the node whose body this is
+    in_function: bool = False
 
 
 def _build(source: ir.Graph, scope: _NameScope) -> BaseGraph:
     if len(scope.path) > MAX_DEPTH:
         raise ModelError(f"Subgraphs and function calls nest more than {MAX_DEPTH} deep under {scope.path[0]!r}.")
-    nodes = [_node(node, name, scope) for node, name in zip(source, _unique_names(list(source)), strict=True)]
+    listed = list(source)
+    described = zip(listed, _unique_names(listed), origins(listed, scope.has_torch_names), strict=True)
+    nodes = [_node(node, name, _inherited(origin, scope), scope) for node, name, origin in described]
     tensors = _tensors(source)
     hoisted = {name: _hoist(name, tensor, scope) for name, tensor in tensors.items() if scope.path}
     inputs, outputs = ([_declared(value) for value in values] for values in (source.inputs, source.outputs))
@@ -64,7 +71,13 @@ def unused_name(name: str, *taken: Container[str]) -> str:
     return name
 
 
-def _node(source: ir.Node, name: str, scope: _NameScope) -> Node:
+def _inherited(own: Origin, scope: _NameScope) -> Origin:
+    """A function's body is shared by all the modules that call it, so only the call says which one this is."""
+    module = scope.caller.module if scope.in_function or own.module is None else own.module
+    return Origin(module, own.source or scope.caller.source)
+
+
+def _node(source: ir.Node, name: str, origin: Origin, scope: _NameScope) -> Node:
     attributes = {}
     for key, attribute in source.attributes.items():
         given = scope.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
@@ -82,6 +95,7 @@ def _node(source: ir.Node, name: str, scope: _NameScope) -> Node:
         captures=captures,
         capture_labels=captures,
         overload=source.overload,
+        origin=origin,
     )
     bodies = _bodies(node, scope)
     return replace(node, bodies=bodies) if bodies else node
@@ -91,11 +105,14 @@ def _bodies(node: Node, scope: _NameScope) -> dict[str, BaseGraph]:
     if function := node.function:
         imports = replace(scope.imports, opsets={**scope.imports.opsets, **function.opset_imports})
         arguments = {**function.attributes, **node.source}
-        inside = _NameScope(imports, scope.model_tensors, (*scope.path, node.name), arguments=arguments)
-        return {"": _build(function.graph, inside)}
+        path = (*scope.path, node.name)
+        inside = replace(scope, imports=imports, path=path, outer=frozenset(), arguments=arguments, in_function=True)
+        return {"": _build(function.graph, replace(inside, caller=node.origin))}
     outer = frozenset(node.captures)  # each is checked where this node reads it
     return {
-        key: _build(attribute.value, replace(scope, path=(*scope.path, f"{node.name}/{key}"), outer=outer))
+        key: _build(
+            attribute.value, replace(scope, path=(*scope.path, f"{node.name}/{key}"), outer=outer, caller=node.origin)
+        )
         for key, attribute in node.source.items()
         if attribute.type == ir.AttributeType.GRAPH
     }

@@ -26,7 +26,8 @@ def editable(graph: Graph) -> ir.Model:
 
 
 def graph_of(model: ir.Model) -> Graph:
-    return replace(build_graph(model.graph, Imports(dict(model.opset_imports), dict(model.functions))), model=model)
+    imports = Imports(dict(model.opset_imports), dict(model.functions))
+    return replace(build_graph(model.graph, imports, model.producer_name), model=model)
 
 
 def serialize(model: ir.Model) -> onnx.ModelProto:

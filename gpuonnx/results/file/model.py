@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from gpuonnx.errors import FileError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.from_ir import build_graph
-from gpuonnx.graph.node import Imports, Node, SubgraphOutput
+from gpuonnx.graph.node import Imports, Node, Origin, SubgraphOutput
 from gpuonnx.graph.values import Declared, Weights, array_of
 from gpuonnx.results.file import schema
 from gpuonnx.results.file.archive import Reader, Writer
@@ -75,6 +75,8 @@ class ModelWriter:
             captures=list(node.captures),
             capture_labels=list(node.capture_labels),
             exit=exit,
+            module=node.origin.module,
+            source=node.origin.source,
         )
 
     def _scope(self, imports: Imports) -> int:
@@ -146,6 +148,7 @@ def _read_node(reader: Reader, entry: schema.NodeEntry, imports: Imports, earlie
         overload=entry.overload,
         bodies=_Deferred(lambda: built().bodies) if entry.has_bodies else {},
         exit=exit,
+        origin=Origin(entry.module, entry.source),
     )
 
 

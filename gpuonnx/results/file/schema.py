@@ -65,6 +65,8 @@ class NodeEntry(_Entry):
     captures: list[str] = []  # the outer tensors that its bodies read
     capture_labels: list[str] = []  # what the bodies call them
     exit: ExitEntry | None = None
+    module: str | None = None
+    source: str | None = None
 
 
 class ScopeEntry(_Entry):
