@@ -1,8 +1,9 @@
 """A model's main graph, and look-up of its nodes by name or path."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import onnx_ir as ir
 
@@ -28,9 +29,18 @@ class Graph(BaseGraph):
     def required_inputs(self) -> list[Declared]:
         return [declared for declared in self.inputs if declared.name not in self.weights]
 
+    @cached_property
+    def nodes_by_path(self) -> Mapping[str, Node]:
+        """Every node, including those in bodies, with every iteration number set to 0."""
+        return dict(_node_paths(self, ""))
+
     def is_inner(self, name: str) -> bool:
         """Whether the name is a path into a body. Which such paths exist is known only after a run."""
         return any(node.bodies and str(name).startswith(f"{node.name}/") for node in self.nodes)
+
+    def model_path(self, name: str) -> str:
+        """The key in `nodes_by_path` of a node that ran under this name."""
+        return name if name in self.nodes_by_name else in_first_iteration(name)
 
     def require_name(self, name: str) -> None:
         """Raise InputError unless the name can be a node or a node's output, here or in a body."""
@@ -64,13 +74,24 @@ def _unknown_name(name: str, known: Iterable[str]) -> InputError:
     return InputError(f"No node, and no node's output, is called {name!r}.{suggestion(name, known)}")
 
 
+def body_path(path: str, key: str) -> str:
+    """What precedes the names in the body `key` of the node at this path."""
+    return path + (_ANY_ITERATION if key == "body" else f"/{key}/" if key else "/")
+
+
+def _node_paths(graph: BaseGraph, prefix: str) -> Iterator[tuple[str, Node]]:
+    for node in graph.nodes:
+        yield prefix + node.name, node
+        for key, body in node.bodies.items():
+            yield from _node_paths(body, body_path(prefix + node.name, key))
+
+
 def _inner_paths(graph: BaseGraph) -> Iterator[str]:
     """The path of each node and tensor inside a body, with every iteration number set to 0."""
     for node in graph.nodes:
         for key, body in node.bodies.items():
-            separator = _ANY_ITERATION if key == "body" else f"/{key}/" if key else "/"
             for name in (*body.nodes_by_name, *body.producers, *_inner_paths(body)):
-                yield in_first_iteration(f"{node.name}{separator}{name}")
+                yield in_first_iteration(body_path(node.name, key) + name)
 
 
 def leading_to(nodes: Sequence[Node], tensors: Collection[str]) -> list[Node]:

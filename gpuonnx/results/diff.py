@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_COLUMNS = "node op_type placement reason verdict own_error total_error bound_ratio computed_in outputs message"
+_COLUMNS = (
+    "node op_type placement reason verdict own_error total_error bound_ratio computed_in outputs message module source"
+)
 _OUTPUT_COLUMNS = "output error cosine nonfinite"
 
 
@@ -98,7 +100,8 @@ class Diff(RecordedRun):
 
         Columns: `node`, `op_type`, `placement`, `reason` (why it is on the CPU or unchecked), `verdict`, `own_error`
         (against the CPU on the same inputs), `total_error` (against the reference run), `bound_ratio` (the error over
-        its bound), `computed_in` (the arithmetic that it was judged in), `outputs` and `message`.
+        its bound), `computed_in` (the arithmetic that it was judged in), `outputs`, `message`, and the `module` and
+        `source` of a node from PyTorch.
         """
         return frame(self._rows(), _COLUMNS + " sample" * bool(self._diffs))
 
@@ -167,6 +170,8 @@ class Diff(RecordedRun):
                 "computed_in": done.computed_in,
                 "outputs": done.step.node.outputs,
                 "message": done.message,
+                "module": done.step.node.origin.module,
+                "source": done.step.node.origin.source,
             }
             for done in self._judgements
         ]

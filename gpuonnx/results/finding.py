@@ -9,11 +9,13 @@ from typing import Any
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.errors import Cause, InputError
 from gpuonnx.fixes.repro.write import Reproducer, write_reproducer
+from gpuonnx.graph.node import Origin
+from gpuonnx.results.summary import origin_line
 from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import printable
 
 
-class _Source:
+class _Evidence:
     """The run that a finding came from. It is dropped when the finding is pickled or deep-copied."""
 
     def __init__(self, record: RunRecord, judgement: NodeVerdict) -> None:
@@ -46,8 +48,12 @@ class Finding:
     """What kind of fault it is: a string enum, such as "values", "fusion" or "crash"."""
     impact: float = field(default=math.nan, compare=False, kw_only=True)
     """The outputs' error from this culprit alone: 0 if it changes none, infinite if one is lost, NaN if unmeasured."""
+    module: str | None = field(default=None, kw_only=True)
+    """The node's PyTorch module, as "blocks.1.attn", or "" for the model itself. None unless the model says."""
+    source: str | None = field(default=None, kw_only=True)
+    """The line that made the node, as "model.py:42: scores.softmax(-1)". None unless the model says."""
 
-    _source: _Source | None = field(default=None, compare=False, kw_only=True)
+    _evidence: _Evidence | None = field(default=None, compare=False, kw_only=True)
 
     def repro(self, folder: str | os.PathLike[str], *, shrink: bool = False, anonymize: bool = False) -> Reproducer:
         """Write the smallest model that shows this fault, with its test data, a script and a bug report, and run it.
@@ -59,13 +65,13 @@ class Finding:
             anonymize: Rename nodes and tensors, swap weights and inputs for random ones if the fault survives that,
                 and leave the finding out of the report. Not for a node with a subgraph.
         """
-        if self._source is None:
+        if self._evidence is None:
             raise InputError("This finding is a copy, without the run's tensors. Take it from `diff.culprits`.")
-        return write_reproducer(self._source.record, self._source.judgement, folder, shrink, anonymize)
+        return write_reproducer(self._evidence.record, self._evidence.judgement, folder, shrink, anonymize)
 
     def __repr__(self) -> str:
         where = "" if self.sample is None else f" in sample {self.sample!r}"
-        return printable(f"{self.verdict}{where}: {self.message}")
+        return printable(f"{self.verdict}{where}: {self.message}{origin_line(Origin(self.module, self.source))}")
 
 
 def findings(judgements: Iterable[NodeVerdict], record: RunRecord) -> list[Finding]:
@@ -79,7 +85,9 @@ def findings(judgements: Iterable[NodeVerdict], record: RunRecord) -> list[Findi
             node=done.step.node.name,
             cause=done.cause,
             impact=done.impact,
-            _source=_Source(record, done),
+            module=done.step.node.origin.module,
+            source=done.step.node.origin.source,
+            _evidence=_Evidence(record, done),
         )
         for done in judgements
         if done.verdict in CULPRITS and done.cause

@@ -93,7 +93,10 @@ class Profile:
         return frame(self._parts.scratch, "node tensor op_type dtype shape bytes")
 
     def totals(self, by: str = "op_type", depth: int = 2) -> pd.DataFrame:
-        """Times summed by "op_type", or by "scope": the first `depth` parts of a name such as /encoder/layer.0/Add."""
+        """Times summed by "op_type", or by "scope".
+
+        A scope is the first `depth` parts of a name such as /encoder/layer.0/Add, or else of the PyTorch module.
+        """
         return frame(self._totals(by, depth), f"{by} nodes {_TIMES}")
 
     def _totals(self, by: str, depth: int) -> list[dict[str, Any]]:

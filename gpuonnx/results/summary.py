@@ -9,6 +9,7 @@ from gpuonnx.analysis.diff.branches import unvisited
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict, ranked
 from gpuonnx.analysis.numerics.output_error import OutputError, distance_text
 from gpuonnx.errors import Cause
+from gpuonnx.graph.node import Origin
 from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing, printable
 
@@ -92,7 +93,7 @@ def culprit_lines(
     """The worst of each group of similar culprits in full, and the others by name. `label` follows the verdict."""
     messages = []
     for first, *others in ranked(judgements):
-        messages.append(f"{first.verdict}{label(first)}: {first.message}")
+        messages.append(f"{first.verdict}{label(first)}: {first.message}{origin_line(first.step.node.origin)}")
         if others:
             impacts = [done.impact for done in others if not math.isnan(done.impact)]
             is_bounded = len(impacts) == len(others) and max(impacts) < math.inf
@@ -100,6 +101,12 @@ def culprit_lines(
             names = listing([done.step.node.name for done in others])
             messages[-1] += f"\nLike it{harm}, {count(len(others), f'more {first.step.node.op_type} node')}: {names}."
     return listed(messages)
+
+
+def origin_line(origin: Origin) -> str:
+    """Where a node came from, with a leading newline; empty if the model does not say."""
+    parts = [origin.module and f"module {origin.module!r}", origin.source]
+    return f"\nFrom {', '.join(filter(None, parts))}" if any(parts) else ""
 
 
 def replaced_lines(replaced: Collection[str]) -> list[str]:

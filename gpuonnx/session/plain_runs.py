@@ -33,6 +33,13 @@ class PlainRuns:
         return (self._replayer and self._replayer.replay_outputs(names, feeds)) or self._by_node(names, feeds)
 
     def profile(self, series: Sequence[Feeds], diff: Callable[[Feeds], Diff]) -> list[Measurement]:
+        measurements, graph = self._measure(series, diff), self._graph
+        for run in (run for measurement in measurements for run in measurement.nodes):
+            if node := graph.nodes_by_path.get(graph.model_path(run.name)):
+                run.module = node.origin.module
+        return measurements
+
+    def _measure(self, series: Sequence[Feeds], diff: Callable[[Feeds], Diff]) -> list[Measurement]:
         setup, provider, progress = self._setup, self._provider, partial(self._setup.progress, label="profile")
         if not isinstance(provider, Profiles):
             return Profiler(self._graph, setup.plan, provider, setup.reference, progress).series(series)

@@ -16,6 +16,24 @@ test("a node without a path joins the scopes that both of its neighbours are in"
   assert.deepEqual([first, between, last], [[], ["a"], []]);
 });
 
+const inModules = (...modules) => runOf(modules.map((module, at) => ({ name: `node_${at}`, module })));
+
+test("a module gives scopes, in which a number stays with its list", () => {
+  const paths = scopePaths(storeOf(inModules("blocks.0.attn", null, "blocks.0.mlp.2.0", "")).nodes);
+  assert.deepEqual(paths, [["blocks.0", "blocks.0.attn"], ["blocks.0"], ["blocks.0", "blocks.0.mlp.2.0"], []]);
+});
+
+test("a module that is entered again is a new scope, and a lone node is labelled with its module", () => {
+  const { root } = graphOf(inModules("block.act", "block.fc", "block.fc", "block", "block.act"));
+  const labels = root.children[1].children.map((item) => item.label);
+  assert.deepEqual(labels, ["act", "fc", "node_3", "act (2)"]);
+});
+
+test("a body lies within the module of its node", () => {
+  const run = runOf(["loop/iteration 0/Add", "loop"].map((name) => ({ name, module: "rnn" })));
+  assert.deepEqual(scopePaths(storeOf(run).nodes), [["rnn", "loop", "loop/iteration 0"], ["rnn"]]);
+});
+
 test("each data node is in exactly one visible item", () => {
   forRandomGraphs(({ root, itemOfNode }, run) => {
     const shown = leaves(root).flatMap((item) => item.nodes.map((node) => [node.at, item]));

@@ -1,6 +1,7 @@
 """A profiled run as rows: its nodes, its partitions, the copies between CPU and GPU, and what they cost."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -196,7 +197,7 @@ class Breakdown:
         return self._totals("op_type", lambda node: node.op_type)
 
     def by_scope(self, depth: int) -> list[Row]:
-        return self._totals("scope", lambda node: "/".join(node.name.strip("/").split("/")[:-1][:depth]) or "(top)")
+        return self._totals("scope", lambda node: _scope(node, depth) or "(top)")
 
     def _totals(self, column: str, key: Callable[[NodeRun], str]) -> list[Row]:
         groups = defaultdict(list)
@@ -208,6 +209,13 @@ class Breakdown:
     @property
     def total(self) -> dict[str, float]:
         return _sums(self.nodes) | {"transfer_ms": sum((row["ms"] for row in self.transfers), self._unseen_copies)}
+
+
+def _scope(node: NodeRun, depth: int) -> str:
+    """A number stays with the part before it, so blocks.1.attn has two parts, as /blocks.1/attn/Softmax has."""
+    if node.module and not node.name.startswith("/"):
+        return ".".join(re.split(r"\.(?!\d+(?:\.|$))", node.module)[:depth])
+    return "/".join(node.name.strip("/").split("/")[:-1][:depth])
 
 
 def _sums(rows: Sequence[Row]) -> Row:

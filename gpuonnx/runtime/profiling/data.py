@@ -72,6 +72,7 @@ class NodeRun:
     reads: tuple[str, ...]
     outputs: tuple[str, ...]
     result: str = ""  # the first output's dtype and shape
+    module: str | None = None  # in the PyTorch model
     is_exit: bool = False  # it does no work, but data flows through it
     ran_as: str = ""  # the node of ONNX Runtime's optimized model that does its work
     start: float = UNKNOWN

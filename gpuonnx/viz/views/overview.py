@@ -15,6 +15,7 @@ def overview(subject: ViewModel) -> Json:
     record, judgements, producers = subject.record, subject.judgements, subject.producers
     nodes = [judged.step.node for judged in judgements]
     reasons = {reason: at for at, reason in enumerate(dict.fromkeys(judged.reason for judged in judgements))}
+    lines = {line: at for at, line in enumerate(dict.fromkeys(node.origin.source for node in nodes))}
     feeds = [
         given.name for given in record.graph.inputs if given.name in record.tensors and given.name not in producers
     ]
@@ -39,8 +40,11 @@ def overview(subject: ViewModel) -> Json:
         "elsewhere": _culprits_elsewhere(subject),
         "opening": subject.opening,
         "reasons": list(reasons),
+        "sourceLines": list(lines),
         "nodes": {
             "name": [node.name for node in nodes],
+            "module": [node.origin.module for node in nodes],
+            "sourceLine": [lines[node.origin.source] for node in nodes],
             "op": [node.op_type for node in nodes],
             "result": [described(node.outputs[0]) if node.outputs else "" for node in nodes],
             "sources": [

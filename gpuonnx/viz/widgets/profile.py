@@ -75,6 +75,7 @@ def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
         "reasons": list(reasons),
         "nodes": {
             "name": [node.name for node in nodes],
+            "module": [node.module for node in nodes],
             "op": [node.op_type for node in nodes],
             "result": [node.result for node in nodes],
             "sources": [sorted({producers[name] for name in node.reads if name in producers}) for node in nodes],

@@ -1,4 +1,4 @@
-// Finds a node by any words of its name or op type, or of why it fell back to the CPU.
+// Finds a node by any words of its name, op type, module or source line, or of why it fell back to the CPU.
 import { fill, h } from "./dom.js";
 import { grouped } from "./format.js";
 
@@ -12,8 +12,8 @@ export function matcher(query, textOf) {
   };
 }
 
-const searchedText = ({ name, op, placement, reason }) =>
-  placement === "cpu" ? `${name} ${op} cpu fallback fell back ${reason}` : `${name} ${op}`;
+const searchedText = ({ name, op, module, sourceLine, placement, reason }) =>
+  [name, op, module, sourceLine, placement === "cpu" ? `cpu fallback fell back ${reason}` : ""].join(" ");
 
 export function searchBox(store) {
   let found = [];
@@ -30,6 +30,7 @@ export function searchBox(store) {
         h("b", {}, node.op),
         " ",
         node.name,
+        node.module && !node.name.startsWith("/") && h("span.muted", {}, ` in ${node.module}`),
         node.placement === "cpu" && h("span.muted", {}, " on the CPU"),
       );
     const total = h("div.muted", {}, `${grouped(found.length)} found`);

@@ -38,6 +38,8 @@ export class Store {
       at,
       name,
       op: columns.op[at],
+      module: columns.module?.[at] ?? null,
+      sourceLine: contents.sourceLines?.[columns.sourceLine[at]] ?? null,
       result: columns.result[at],
       sources: columns.sources[at],
       placement: columns.placement[at],

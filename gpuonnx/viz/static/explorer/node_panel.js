@@ -15,6 +15,13 @@ const BETWEEN_RUNS = {
   inherited: "The two runs differ here because they parted upstream.",
 };
 
+/** Where the node came from in a PyTorch model. */
+function origin({ module, sourceLine }) {
+  const rows = Object.entries({ module, source: sourceLine }).filter(([, text]) => text);
+  const cells = rows.flatMap(([label, text]) => [h("span.muted", {}, label), h("span.code", {}, text)]);
+  return rows.length > 0 && h("div.origin", {}, cells);
+}
+
 export function nodePanel(store) {
   let [facts, page] = [null, "node"];
   const [title, name, body] = [h("div.row.node-title"), h("div.node-name"), h("div.node-body")];
@@ -67,6 +74,7 @@ export function nodePanel(store) {
           {},
           measures.map(([name, value]) => h("div", {}, h("b", {}, errorText(value)), h("span.muted", {}, name))),
         ),
+      origin(node),
       reproducerFor(node),
       facts.message && h("div.message", { "data-verdict": node.verdict }, unbreakableNumbers(facts.message)),
       facts.hints.map((hint) => h("div.hint", {}, h("b", {}, "Pattern: "), unbreakableNumbers(hint))),

@@ -12,9 +12,16 @@ const measured = (key) => ({
   key: (node) => (Number.isNaN(node[key]) ? -1 : node[key]),
   cell: (node) => errorText(node[key]),
 });
+const origin = (key) => ({
+  width: "minmax(110px, 2fr)",
+  rising: true,
+  key: (node) => node[key] ?? "",
+  isUsed: (node) => node[key],
+});
 const COLUMNS = [
   { title: "#", width: "52px", key: (node) => node.at, rising: true },
   { title: "node", width: "minmax(120px, 3fr)", key: (node) => node.name, rising: true, isName: true },
+  { title: "module", ...origin("module"), isName: true },
   { title: "op type", width: "minmax(60px, 1fr)", key: (node) => node.op, rising: true },
   { title: "ran on", width: "58px", key: (node) => node.placement, rising: true },
   {
@@ -27,6 +34,7 @@ const COLUMNS = [
   { title: "own", ...measured("own") },
   { title: "total", ...measured("total") },
   { title: "÷ bound", ...measured("ratio") },
+  { title: "source", ...origin("sourceLine") },
 ];
 const SUBSETS = {
   "data nodes": (node) => node.isData,
@@ -60,12 +68,14 @@ export function tableView(store) {
 
   function arrange() {
     const matches = matcher(filter.value, (node) =>
-      [node.name, node.op, node.placement, node.verdict, node.reason].join(" "),
+      [node.name, node.module, node.sourceLine, node.op, node.placement, node.verdict, node.reason].join(" "),
     );
     const { key } = sorted;
     rows = store.nodes.filter((node) => SUBSETS[subset](node) && matches(node));
     rows.sort((a, b) => direction * (key(a) > key(b) ? 1 : key(a) < key(b) ? -1 : 0));
-    columns = COLUMNS.filter((column) => store.run.compared || !column.compared);
+    columns = COLUMNS.filter(({ compared, isUsed }) =>
+      isUsed ? store.nodes.some(isUsed) : store.run.compared || !compared,
+    );
     element.style.setProperty("--gx-columns", columns.map((column) => column.width).join(" "));
     const arrow = (column) => (column !== sorted ? "" : direction > 0 ? " ↑" : " ↓");
     fill(
@@ -79,9 +89,10 @@ export function tableView(store) {
 
   function row(node, at) {
     const cells = columns.map(({ cell, key, isName }) =>
-      isName ? h("span.name", {}, h("bdi", {}, node.name)) : h("span", {}, (cell ?? key)(node)),
+      isName ? h("span.name", {}, h("bdi", {}, key(node))) : h("span", {}, (cell ?? key)(node)),
     );
-    const properties = { role: "row", "aria-selected": node === store.node, title: `${node.name}\n${node.reason}` };
+    const title = [node.name, node.module, node.sourceLine, node.reason].filter(Boolean).join("\n");
+    const properties = { role: "row", "aria-selected": node === store.node, title };
     const line = h("div.table-row", { ...properties, onclick: () => store.select(node) }, cells);
     line.style.top = `${at * ROW_HEIGHT}px`;
     return line;

@@ -21,7 +21,8 @@ export function describe(item) {
   if (item.kind === "stub") return [item.side ? "Also read by" : "Also reads", ...item.others.slice(0, 12).map(nameOf)];
   if (item.kind === "scope")
     return [item.path, `${count(item.nodes.length, "node")}. Click to ${item.isOpen ? "fold" : "unfold"}.`];
-  return [nameOf(item), item.node?.result ?? `Model ${item.role}, ${item.result}`, item.node?.reason];
+  const { module, sourceLine, result, reason } = item.node ?? { result: `Model ${item.role}, ${item.result}` };
+  return [nameOf(item), module, sourceLine, result, reason];
 }
 
 /** The open scopes around the middle of the view whose titles are off screen, each as a button that folds it. */

@@ -1,5 +1,5 @@
 // Decides what the graph shows: a tree of items, and the edges between the items that are not open.
-// An item is a node, a scope of nodes whose names share a path, or a port for a model input or output.
+// An item is a node, a scope of nodes that share a path or a PyTorch module, or a port for a model input or output.
 
 const NEAR_STEPS = 3;
 const MAX_NEAR = 40;
@@ -22,13 +22,38 @@ export function neighbourhood(nodes, centre, isShown) {
 }
 
 /**
+ * For each node, the scopes of its module: "blocks.1" and "blocks.1.attn". Null for a node without one.
+ * A module that the run enters again gets a new scope, "relu (2)", so that the graph keeps flowing downward.
+ */
+function modulePaths(nodes) {
+  const visits = new Map();
+  let open = [];
+  return nodes.map(({ name, module, isData }) => {
+    if (module === null || name.includes("/")) return null;
+    const paths = [];
+    for (const part of module.split(/\.(?!\d+(?:\.|$))/).filter(Boolean)) {
+      const path = paths.length ? `${paths.at(-1)}.${part}` : part;
+      const numbered = (visit) => (visit > 1 ? `${path} (${visit})` : path);
+      if (isData && !open.includes(numbered(visits.get(path)))) visits.set(path, (visits.get(path) ?? 0) + 1);
+      paths.push(numbered(visits.get(path)));
+    }
+    if (isData) open = paths;
+    return paths;
+  });
+}
+
+/**
  * For each node, the paths of the scopes around it, outermost first.
  * Exporters leave some nodes without a path. Those join the scopes that both of their neighbours in the run are in.
  */
 export function scopePaths(nodes) {
-  const named = nodes.map(({ name, isData }) => {
+  const modules = modulePaths(nodes);
+  const ofCaller = new Map(nodes.map(({ name }, at) => [name, modules[at]]));
+  const named = nodes.map(({ name, isData }, at) => {
+    if (modules[at]) return { isKnown: true, isData, paths: modules[at] };
     const parts = name.split("/").filter(Boolean).slice(0, -1);
-    return { isKnown: name.includes("/"), isData, paths: parts.map((_, depth) => parts.slice(0, depth + 1).join("/")) };
+    const paths = parts.map((_, depth) => parts.slice(0, depth + 1).join("/"));
+    return { isKnown: name.includes("/"), isData, paths: [...(ofCaller.get(parts[0]) ?? []), ...paths] };
   });
   const latest = (entries) => {
     let paths = [];
@@ -78,9 +103,12 @@ export function visibleGraph({ run, nodes: all }, nodes, pathsOf, isOpen) {
   function expand(scope) {
     scope.isOpen = true;
     scope.children = scope.children.map((child) => {
-      while (child.children?.length === 1) [child] = child.children; // collapse scopes with one child
-      const path = child.path ?? child.node.name.replace(/^\//, "");
-      child.label = scope.path && path.startsWith(`${scope.path}/`) ? path.slice(scope.path.length + 1) : path;
+      let collapsed = null; // the innermost scope with one child
+      while (child.children?.length === 1) [collapsed, child] = [child, child.children[0]];
+      const isWholeModule = collapsed && child.node?.module && !child.node.name.includes("/");
+      const path = child.path ?? (isWholeModule ? collapsed.path : child.node.name.replace(/^\//, ""));
+      const isInside = scope.path && ["/", "."].some((separator) => path.startsWith(scope.path + separator));
+      child.label = isInside ? path.slice(scope.path.length + 1) : path;
       child.parent = scope;
       child.isConstant = !child.nodes.some(({ at }) => fed.has(at)); // made from constants and shapes alone
       if (child.children && isOpen(child.path)) expand(child);
