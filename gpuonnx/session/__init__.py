@@ -34,6 +34,7 @@ from gpuonnx.runtime.record import Choice, RunRecord, require_visited
 from gpuonnx.runtime.run_setup import RunSetup
 from gpuonnx.runtime.tensor_store.store import SpillConfig
 from gpuonnx.session.branch_samples import add_branch_samples
+from gpuonnx.session.generated_sizes import with_modest_sizes
 from gpuonnx.session.plain_runs import PlainRuns
 from gpuonnx.text import count, suggestion
 
@@ -313,7 +314,12 @@ class Session:
     def _feeds(self, feeds: Any, seed: int, dims: Dims | None, shapes: Shapes | None) -> Mapping[str, Value]:
         if feeds is not None and (dims or shapes):
             raise InputError("dims and shapes are for generated inputs, and cannot be given together with feeds.")
-        return generate_feeds(self._graph, seed, dims, shapes) if feeds is None else checked_feeds(self._graph, feeds)
+        if feeds is not None:
+            return checked_feeds(self._graph, feeds)
+        with self._lock:
+            return with_modest_sizes(
+                self._graph, generate_feeds(self._graph, seed, dims, shapes), self._setup.reference
+            )
 
     def __repr__(self) -> str:
         return f"Session of {count(len(self._setup.plan), 'node')}: {self._provider.name} on {self._provider.device}"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpuonnx.analysis.diff.branches import Branch, branch_input, unvisited
+from gpuonnx.graph.inputs.decoder import DecoderInputs
 from gpuonnx.graph.values import Array
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.stepper import Stepper
@@ -25,7 +26,8 @@ def add_branch_samples(diffs: Diffs, reference: Reference, start: Callable[[Feed
         branch, parent, (name, value) = found
         record = diffs[parent]._record
         sample = f"{parent}, {_described(name, value, record.value(name))}"
-        diff = start(record.feeds | {name: value}, record.seed, f"sample {sample!r}")._finished()
+        feeds = DecoderInputs(record.graph).with_value(record.feeds, name, value)
+        diff = start(feeds, record.seed, f"sample {sample!r}")._finished()
         if _faults_of_model(diff, value.size > 1) <= _faults_of_model(diffs[parent], value.size > 1):
             diffs[sample] = diff
         else:  # the new faults come from the generated inputs

@@ -1,7 +1,7 @@
 """Generates seeded random inputs, based on how the model declares and uses them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,20 +10,16 @@ import onnx_ir as ir
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.inputs import indices
+from gpuonnx.graph.inputs.decoder import Axis, DecoderInputs, Lengths
 from gpuonnx.graph.inputs.indices import KnownShapes, Use
+from gpuonnx.graph.inputs.uses import KEEP_SHAPE, KEEP_VALUES, find_uses
 from gpuonnx.graph.inputs.validate import require_shape
 from gpuonnx.graph.limits import excess
-from gpuonnx.graph.node import BaseGraph, Node
 from gpuonnx.graph.values import Array, Declared
 from gpuonnx.text import listing, suggestion
 
 _LENGTH = 16
 _IMAGE_SIDE = 64  # survives the five halvings of common vision models
-_KEEP_SHAPE = frozenset({"Cast", "Identity", "Mul", "Div", "Add", "Sub", "Relu"})
-_KEEP_VALUES = frozenset(
-    {"Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile"}
-    | {"Gather", "Transpose", "Unsqueeze"}
-)
 _NEED_POSITIVE = frozenset({"Log", "Sqrt", "Pow"})
 
 
@@ -36,14 +32,18 @@ def generate_feeds(
     """`dims` sets named dimensions, and `shapes` whole inputs."""
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"The seed is {seed!r}, but must be a whole number of at least 0.")
-    chosen = _choose_shapes(graph, dims or {}, shapes or {})
+    decoder = DecoderInputs(graph)
+    chosen, lengths = _choose_shapes(graph, dims or {}, shapes or {}, decoder)
     for name, shape in chosen.items():
         if found := excess(shape, np.dtype(np.float64)):  # the type that values are drawn in
             raise InputError(f"The input {name!r} cannot be generated: {found}.")
     random, known = np.random.default_rng(seed), KnownShapes(graph, chosen)
     try:
+        decided = {name: decoder.value(name, shape, lengths) for name, shape in chosen.items()} if lengths else {}
         return {
-            declared.name: np.asarray(_values(graph, declared, known, random)).astype(declared.dtype)
+            declared.name: np.asarray(_values(declared, decided.get(declared.name), known, random)).astype(
+                declared.dtype
+            )
             for declared in graph.required_inputs
         }
     except (MemoryError, ValueError) as error:
@@ -51,9 +51,12 @@ def generate_feeds(
 
 
 def _choose_shapes(
-    graph: Graph, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
-) -> dict[str, tuple[int, ...]]:
-    """Each input's shape. A size comes from the caller, else from a weight that it must match, else from a default."""
+    graph: Graph, dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]], decoder: DecoderInputs
+) -> tuple[dict[str, tuple[int, ...]], Lengths | None]:
+    """Each input's shape, and a decoder's lengths.
+
+    A size comes from the caller, else from a weight or a length that it must match, else from a default.
+    """
     inputs = {declared.name: declared for declared in graph.required_inputs}
     _check_overrides(inputs, dims, shapes)
     sizes = dict(dims)
@@ -61,9 +64,28 @@ def _choose_shapes(
         require_shape(inputs[name], tuple(shape))
         sizes |= {dim: shape[axis] for axis, dim in _named_axes(inputs[name])}
     for declared in inputs.values():
-        for axis, dim in _named_axes(declared):
-            if size := _size_from_weights(graph, declared, axis):
+        for at, dim in _named_axes(declared):
+            if size := _size_from_weights(graph, declared, at):
                 sizes.setdefault(dim, size)
+
+    def given(axis: Axis) -> int | None:
+        if axis.input in shapes:
+            return shapes[axis.input][axis.axis]
+        return sizes.get(axis.label) if isinstance(axis.label, str) else axis.label
+
+    try:
+        lengths = decoder.lengths(given, shapes) if decoder else None
+    except InputError:
+        if dims or shapes:
+            raise
+        lengths = None  # the model's own sizes do not add up, so it only looks like a decoder
+    for axis, size in decoder.sizes(lengths).items() if lengths else ():
+        name, at, label = axis
+        if isinstance(label, str):
+            sizes.setdefault(label, size)
+        if not isinstance(label, int) and (label not in dims or axis in decoder.total_axes):
+            declared_shape = inputs[name].shape or ()
+            inputs[name] = replace(inputs[name], shape=(*declared_shape[:at], size, *declared_shape[at + 1 :]))
 
     chosen = {name: tuple(shape) for name, shape in shapes.items()}
     for name, declared in inputs.items():
@@ -71,7 +93,7 @@ def _choose_shapes(
             raise InputError(f"The input {name!r} is not a plain tensor, so it cannot be generated. Pass feeds.")
         if name not in chosen:
             chosen[name] = _resolve_shape(graph, declared, sizes)
-    return chosen
+    return chosen, lengths
 
 
 def _named_axes(declared: Declared) -> list[tuple[int, str]]:
@@ -82,6 +104,7 @@ def _check_overrides(
     inputs: Mapping[str, Declared], dims: Mapping[str, int], shapes: Mapping[str, Sequence[int]]
 ) -> None:
     dim_names = dict.fromkeys(dim for declared in inputs.values() for _, dim in _named_axes(declared))
+    dim_names |= dict.fromkeys(part for dim in dim_names if "+" in dim for part in re.findall(r"[^\W\d]\w*", dim))
     _require_known("named dimension", dims, list(dim_names))
     _require_known("input", shapes, list(inputs))
     for name, given in [*((name, [size]) for name, size in dims.items()), *shapes.items()]:
@@ -135,38 +158,10 @@ def _evaluated(expression: str, sizes: dict[str, int]) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
 
 
-def _uses(graph: BaseGraph, name: str, through: frozenset[str]) -> Iterator[Use]:
-    """Each node and input position that the tensor reaches, also by way of the `through` operators."""
-    pending, seen = [name], {name}
-    while pending:
-        name = pending.pop()
-        for node in graph.consumers.get(name, ()):
-            for body in node.bodies.values():
-                yield from _uses_in_body(node, body, name, through)
-            yield from ((node, at) for at, read in enumerate(node.inputs) if read == name)
-            if node.operator in through and (node.inputs[0] == name or node.operator == "Concat"):
-                pending += [output for output in node.outputs if output not in seen]
-                seen.update(node.outputs)
-
-
-def _uses_in_body(node: Node, body: BaseGraph, name: str, through: frozenset[str]) -> Iterator[Use]:
-    """The body's uses of an outer tensor, with each node's inputs renamed to those of the enclosing graph."""
-    arguments = zip((declared.name for declared in body.inputs), node.inputs if node.function else (), strict=False)
-    outer = {**dict(zip(node.capture_labels, node.captures, strict=True)), **dict(arguments), **body.hoisted}
-    for label in (label for label in outer if outer[label] == name):
-        for inner, at in _uses(body, label, through):
-            yield (
-                replace(
-                    inner, inputs=tuple(outer.get(indices.stored_source(body, read), read) for read in inner.inputs)
-                ),
-                at,
-            )
-
-
 def _size_from_weights(graph: Graph, declared: Declared, axis: int) -> int | None:
     """The size that a weight forces on this axis, as a Conv's does on the channels."""
     rank = len(declared.shape or ())
-    for node, at in _uses(graph, declared.name, _KEEP_SHAPE):
+    for node, at in find_uses(graph, declared.name, KEEP_SHAPE):
         weight = graph.constant_shape(node.inputs[1]) if at == 0 and len(node.inputs) > 1 else None
         if not weight:
             continue
@@ -179,10 +174,14 @@ def _size_from_weights(graph: Graph, declared: Declared, axis: int) -> int | Non
     return None
 
 
-def _values(graph: Graph, declared: Declared, known: KnownShapes, random: np.random.Generator) -> Array:
+def _values(declared: Declared, decided: Array | None, known: KnownShapes, random: np.random.Generator) -> Array:
+    """`decided` is the value that a decoder's lengths give it, if any."""
     assert declared.dtype is not None
     name, shape, kind = declared.name.lower(), known.inputs[declared.name], declared.dtype.kind
-    uses = list(_uses(graph, declared.name, _KEEP_VALUES))
+    uses = list(find_uses(known.graph, declared.name, KEEP_VALUES))
+    if decided is not None:
+        limits = indices.index_limits([(0, uses)], shape, known) if "position" in name else []
+        return decided % min(limits) if limits else decided
     if kind == "O":
         return np.asarray(random.choice(["alpha", "beta", "gamma"], shape))
     if "mask" in name:
@@ -202,7 +201,7 @@ def _integers(declared: Declared, uses: list[Use], known: KnownShapes, random: n
     assert declared.dtype is not None
     graph, shape, bounds = known.graph, known.inputs[declared.name], np.iinfo(declared.dtype)
     shifted = [
-        (shift, list(_uses(graph, node.outputs[0], _KEEP_VALUES)))
+        (shift, list(find_uses(graph, node.outputs[0], KEEP_VALUES)))
         for node, at in uses
         if (shift := indices.added_constant(node, at, graph))
     ]

@@ -12,8 +12,8 @@ const measured = (key) => ({
   key: (node) => (Number.isNaN(node[key]) ? -1 : node[key]),
   cell: (node) => errorText(node[key]),
 });
-const origin = (key) => ({
-  width: "minmax(110px, 2fr)",
+const origin = (key, least) => ({
+  width: `minmax(${least}px, 2fr)`,
   rising: true,
   key: (node) => node[key] ?? "",
   isUsed: (node) => node[key],
@@ -21,7 +21,7 @@ const origin = (key) => ({
 const COLUMNS = [
   { title: "#", width: "52px", key: (node) => node.at, rising: true },
   { title: "node", width: "minmax(120px, 3fr)", key: (node) => node.name, rising: true, isName: true },
-  { title: "module", ...origin("module"), isName: true },
+  { title: "module", ...origin("module", 110), isName: true },
   { title: "op type", width: "minmax(60px, 1fr)", key: (node) => node.op, rising: true },
   { title: "ran on", width: "58px", key: (node) => node.placement, rising: true },
   {
@@ -34,7 +34,7 @@ const COLUMNS = [
   { title: "own", ...measured("own") },
   { title: "total", ...measured("total") },
   { title: "÷ bound", ...measured("ratio") },
-  { title: "source", ...origin("sourceLine") },
+  { title: "source", ...origin("sourceLine", 360) },
 ];
 const SUBSETS = {
   "data nodes": (node) => node.isData,
