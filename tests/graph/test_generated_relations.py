@@ -40,7 +40,7 @@ def grouped_attention(past="p", rotary_rows=None, present=None):
     ("model", "dims", "new", "cache", "total"),
     [
         ({}, {}, 16, 16, 32),
-        ({}, {"s": 32}, 32, 16, 48),
+        ({}, {"s": 24}, 24, 16, 40),
         ({}, {"s": 1, "p": 40}, 1, 40, 41),
         ({}, {"batch": 3}, 1, 16, 17),
         ({}, {"batch": 3, "s": 5}, 5, 0, 5),
