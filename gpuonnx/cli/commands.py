@@ -55,6 +55,18 @@ def _one_input(options: argparse.Namespace, command: str) -> dict[str, Any]:
     return {"feeds": feeds, "seed": options.seed, "dims": dict(options.dim), "shapes": dict(options.shape)}
 
 
+def _samples(options: argparse.Namespace) -> dict[str, Any]:
+    if options.inputs and options.samples is not None:
+        raise InputError("--samples generates inputs. For several of your own, repeat --inputs.")
+    files = {str(path): path for path in options.inputs}
+    given = (
+        {"samples": files}
+        if len(files) > 1
+        else {"feeds": next(iter(options.inputs), None), "samples": options.samples}
+    )
+    return given | {"seed": options.seed, "dims": dict(options.dim), "shapes": dict(options.shape)}
+
+
 def _print(result: Any, options: argparse.Namespace) -> None:
     print(json.dumps(result.to_dict(), indent=2) if options.json else result)
 
@@ -71,7 +83,10 @@ def run_profile(options: argparse.Namespace) -> int:
 
 def run_float16(options: argparse.Namespace) -> int:
     outputs = [(options.output, NEW_MODEL), (options.output and Path(f"{options.output}.data"), NEW_MODEL)]
-    report = _session(options, outputs).float16(**_one_input(options, "float16"), tolerance=options.tolerance)
+    goals = {name: value for name in ("cosine", "top1") if (value := getattr(options, name)) is not None}
+    metric, at_least = next(iter(goals.items()), (None, None))
+    inputs = _samples(options)
+    report = _session(options, outputs).float16(**inputs, tolerance=options.tolerance, metric=metric, at_least=at_least)
     _print(report, options)
     if options.html:
         report.diff.to_html(options.html)
@@ -83,9 +98,7 @@ def run_float16(options: argparse.Namespace) -> int:
 def run_diff(options: argparse.Namespace) -> int:
     if (options.shrink or options.anonymize) and not options.repro:
         raise InputError("--shrink and --anonymize are for the reproducers of --repro FOLDER.")
-    if options.inputs and options.samples is not None:
-        raise InputError("--samples generates inputs. For several of your own, repeat --inputs.")
-    files = {str(path): path for path in options.inputs}
+    inputs = _samples(options)
     storage = {"memory_budget": options.memory_budget, "spill_folder": options.spill_folder}
     session, earlier = _session(options, [(options.save, SAVED_RUN)], **storage), []
     if options.repro:
@@ -93,15 +106,7 @@ def run_diff(options: argparse.Namespace) -> int:
             require_outside(options.repro, path)
         earlier = earlier_culprit_folders(options.repro, session._graph.files)
     diff = session.diff(
-        options.inputs[0] if len(files) == 1 else None,
-        samples=files if len(files) > 1 else options.samples,
-        rtol=options.rtol,
-        atol=options.atol,
-        sanitize=options.sanitize,
-        capture=options.capture,
-        seed=options.seed,
-        dims=dict(options.dim),
-        shapes=dict(options.shape),
+        **inputs, rtol=options.rtol, atol=options.atol, sanitize=options.sanitize, capture=options.capture
     )
     _print(diff, options)
     if options.save:

@@ -1,7 +1,7 @@
 """Reopens a recorded run's provider and CPU reference, to run other models on them."""
 
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -85,19 +85,29 @@ class Rerunner:
 
     def run(self, graph: Graph, feeds: Feeds, optimization: str = "", on_cpu: Collection[str] = ()) -> RunResult:
         """Run as `Session.run` would: as a whole model if the provider can and `on_cpu` is empty, else by node."""
+        (result,) = self.run_each(graph, [feeds], optimization, on_cpu)
+        return result
+
+    def run_each(
+        self, graph: Graph, samples: Iterable[Feeds], optimization: str = "", on_cpu: Collection[str] = ()
+    ) -> Generator[RunResult, None, None]:
+        """As `run`, for each sample in turn. The weights are uploaded or written once."""
         with SessionLock():
             provider = self._kept or open_provider(self._options)
             if not isinstance(provider, RunsWholeModels) or on_cpu:
                 with closing(provider):  # it may keep the weights by name, so each model gets a new one
-                    return self._by_node(graph, feeds, provider, on_cpu)
+                    yield from (self._by_node(graph, feeds, provider, on_cpu) for feeds in samples)
+                return
         self._kept = provider
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = str(write_model(editable(graph), Path(folder, "model.onnx")))
-            try:
-                outputs = provider.run_model(path, feeds, optimization or self.settings.optimization, {})
-            except ProviderError as error:
-                return RunResult(failure=error.failure)
-        return RunResult(dict(zip(graph.outputs, outputs, strict=True)))
+            for feeds in samples:
+                try:
+                    outputs = provider.run_model(path, feeds, optimization or self.settings.optimization, {})
+                except ProviderError as error:
+                    yield RunResult(failure=error.failure)
+                else:
+                    yield RunResult(dict(zip(graph.outputs, outputs, strict=True)))
 
     @cached_property
     def can_keep_on_cpu(self) -> bool:

@@ -39,8 +39,8 @@ class Graph(BaseGraph):
         return any(node.bodies and str(name).startswith(f"{node.name}/") for node in self.nodes)
 
     def model_path(self, name: str) -> str:
-        """The key in `nodes_by_path` of a node that ran under this name."""
-        return name if name in self.nodes_by_name else in_first_iteration(name)
+        """The name of a run's node or tensor, with every iteration number set to 0."""
+        return name if name in self.nodes_by_name or name in self.producers else in_first_iteration(name)
 
     def require_name(self, name: str) -> None:
         """Raise InputError unless the name can be a node or a node's output, here or in a body."""

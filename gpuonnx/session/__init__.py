@@ -9,7 +9,9 @@ from typing import Any, Self
 
 from gpuonnx.analysis.diff.driver import DiffDriver, DiffOptions, new_prober
 from gpuonnx.analysis.numerics.compare import Tolerance
+from gpuonnx.analysis.outputs.metrics import Metric
 from gpuonnx.errors import InputError, SpillError
+from gpuonnx.fixes.float16.mixed_precision import criteria
 from gpuonnx.graph.inputs.generate import generate_feeds
 from gpuonnx.graph.inputs.validate import are_samples, checked_feeds, named_samples
 from gpuonnx.graph.io.load import ModelSource, loading
@@ -272,29 +274,46 @@ class Session:
         self,
         feeds: Any = None,
         *,
-        tolerance: float = 0.02,
+        samples: Any = None,
+        tolerance: float | None = None,
+        metric: Metric | None = None,
+        at_least: float | None = None,
         seed: int = 0,
         dims: Dims | None = None,
         shapes: Shapes | None = None,
     ) -> Float16Report:
         """Whether this float32 model survives float16, and which nodes must stay in float32 if it does not.
 
-        It survives if the outputs' relative error stays within `tolerance`, on the provider and on the CPU. Integers
-        wider than a byte must be equal. The other arguments are as for `trace`.
-        """
-        with self._lock:
-            values = self._feeds(feeds, seed, dims, shapes)
-            _, record = self._setup.start(values, seed if feeds is None else None, capture=None, is_diff=True)
-            record.probed = self._prober.results if self._prober else {}
-        return Float16Report(record, tolerance, partial(self._diff_of_other, record))
+        It must pass on the provider and on the CPU. The arguments that are not listed are as for `diff`.
 
-    def _diff_of_other(self, record: RunRecord, model: ModelSource, feeds: Any) -> Diff:
-        arguments: dict[str, Any] = self._provider.session_arguments(record.settings) | {"on_cpu": self._setup.on_cpu}
+        Args:
+            tolerance: The relative error that the worst row of any output may have; 0.03 unless a metric is given.
+                Integers wider than a byte must be equal.
+            metric: "cosine", the lowest of any output and sample; "top1", the share of the first output's rows whose
+                largest element stays in place; or a function `(outputs, expected)` of two dicts by output name,
+                which is averaged over the samples. Higher is better.
+            at_least: The score that the metric must reach; by default 0.999 for "cosine" and 0.99 for "top1".
+        """
+        wanted, is_single = (
+            criteria(tolerance, metric, at_least),
+            samples is None and not are_samples(self._graph, feeds),
+        )
+        named: dict[int | str, tuple[Any, int]] = {f"seed {seed}" if feeds is None else 0: (feeds, seed)}
+        named = named if is_single else named_samples(self._graph, feeds, samples, seed)
+        with self._lock:
+            values = {name: self._feeds(given, own, dims, shapes) for name, (given, own) in named.items()}
+            are_generated = all(given is None for given, _ in named.values())
+            _, record = self._setup.start({}, seed if are_generated else None, capture=None, is_diff=True)
+            record.probed = self._prober.results if self._prober else {}
+        return Float16Report(record, values, wanted, partial(self._diff_of_other, record))
+
+    def _diff_of_other(self, record: RunRecord, model: ModelSource, on_cpu: Sequence[str], **inputs: Any) -> Diff:
+        arguments: dict[str, Any] = self._provider.session_arguments(record.settings) | {"on_cpu": on_cpu}
         with Session(
             model, record.provider, kernels=record.kernels or (), progress=self._setup.shows_progress, **arguments
         ) as other:
             other._graph.files.include(self._graph.files)
-            return other.diff(feeds)
+            return other.diff(**inputs)
 
     def growth(self, series: Iterable[Any]) -> Growth:
         """Measure GPU memory over runs on each of these feeds in turn."""

@@ -68,9 +68,9 @@ def test_what_only_the_provider_gets_wrong_is_kept_too(webgpu, live):
     model, feeds = build(nodes, {"x": np.ones((1, 4096), np.float32)}, {"b": np.ones((4096, 1), np.float32)})
     report = webgpu(model).float16(feeds)
     assert report.keep == ["MatMul_c"], report
-    # Where the sum stalls depends on the adapter. An error is relative to the element plus the rms.
+    # Where the sum stalls depends on the adapter.
     stalled = live("matmul_fp16_long_inner_dimension").trace["y"].item()
-    assert f"{(4096 - stalled) / (2 * 4096):.2g} on the provider and 0 on the CPU" in repr(report)
+    assert f"{(4096 - stalled) / 4096:.2g} on the provider and 0 on the CPU" in repr(report)
 
 
 def test_minilm_survives_although_its_mask_and_epsilons_do_not_fit(tmp_path):
@@ -122,7 +122,7 @@ def test_any_choice_of_nodes_gives_a_valid_model_with_the_same_interface(tmp_pat
 
 def test_what_is_left_out_or_cannot_be_judged_is_reported(tmp_path):
     report = gpuonnx.Session(parser.parse_model(AWKWARD)).float16({"x": rand(0, 1, 1, 2, 3), "c": True})
-    assert "Not converted, having a body or no float16 form, 1 node: 'If_9'" in repr(report)
+    assert "Never ran, and so left in float32: the else_branch of 'If_9'" in repr(report)
 
     x = rand(0, 3)
     noisy = model_of([op("RandomNormalLike", "x", "r"), op("Add", "r x", "y")], {"x": x})

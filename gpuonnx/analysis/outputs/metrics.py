@@ -34,6 +34,10 @@ class AccuracyGoal:
     at_least: float
 
     @property
+    def name(self) -> str:
+        return self.metric if isinstance(self.metric, str) else getattr(self.metric, "__name__", "function")
+
+    @property
     def label(self) -> str:
         return _LABELS[self.metric] if isinstance(self.metric, str) else "score"
 

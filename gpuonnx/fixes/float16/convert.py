@@ -4,7 +4,7 @@ onnxruntime's converter only narrows, and onnxruntime is optional. This one goes
 real run, so it needs no shape inference.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,10 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.graph.graph import body_path
 from gpuonnx.graph.io.from_ir import unused_name
-from gpuonnx.graph.node import Node
+from gpuonnx.graph.io.save import editable
+from gpuonnx.graph.node import BaseGraph, Node
 from gpuonnx.graph.op_traits import SHAPE_OPS, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema
 from gpuonnx.graph.values import Array, DType, saturated, type_key
@@ -32,62 +34,77 @@ class _Plan:
     """What changes when a node is converted."""
 
     inputs: frozenset[int]
-    outputs: frozenset[str]
+    outputs: frozenset[int]
     attributes: dict[str, Any]
+    node: Node  # as it ran in `record`
+    record: RunRecord
 
 
 class Converter:
-    """Converts nodes from the `old` dtype to the `new`. The model's inputs and outputs keep their types."""
+    """Converts nodes from the `old` dtype to the `new`. Inputs and outputs, also of a body, keep their types."""
 
     def __init__(self, record: RunRecord, reference: Reference, old: DTypeLike, new: DTypeLike) -> None:
         """`record` is a whole run of the original."""
-        self._record = record
+        self._graph, self._records = record.graph, [record]
         self._reference = reference
         self._old, self._new = np.dtype(old), np.dtype(new)
         self._types = TypeChecker()
+        self._ran = {node.name: (node, record) for node in self._graph.nodes}  # by path
+        self._editable = set(self._ran)
         self._plans: dict[str, _Plan | None] = {}
         self._constants: dict[str, Array] = {}
 
+    def include_bodies(self, more_records: Iterable[RunRecord]) -> None:
+        """Also convert inside If, Loop and Scan, wherever one of the runs has been."""
+        self._records += more_records
+        for record in self._records:
+            for step in record.steps:
+                self._ran.setdefault(self._graph.model_path(step.node.name), (step.node, record))
+        self._editable = {path for path, _, _ in _counterparts(self._graph, editable(self._graph).graph)}
+
     def touches(self, node: Node) -> bool:
         """Whether the node computes in the old type."""
+        node, record = self._ran.get(self._graph.model_path(node.name), (node, self._records[0]))
         names = node.outputs if node.operator in _TAKE_ANY_TYPE else node.reads + node.outputs
-        return node.operator != "Constant" and any(map(self._is_old, names))
+        return node.operator != "Constant" and any(self._is_old(record, name) for name in names)
 
     def can_convert(self, node: Node) -> bool:
-        if node.name not in self._plans:
-            is_plain = self._record.graph.nodes_by_name.get(node.name) is not None and not (node.bodies or node.exit)
-            self._plans[node.name] = self._plan(node) if is_plain and self.touches(node) else None
-        return self._plans[node.name] is not None
+        return self._planned(self._graph.model_path(node.name)) is not None
 
-    def convert(self, model: ir.Model, names: Collection[str]) -> ir.Model:
+    def convert(self, model: ir.Model, paths: Collection[str]) -> ir.Model:
         """Edits `model`, a fresh copy of the original. Every node gets the name that gpuonnx knows it by."""
-        graph, plans = model.graph, {}
-        for node, copy in zip(self._record.graph.nodes, graph, strict=True):
-            copy.name = node.name
-            if node.name in names and self.can_convert(node) and (plan := self._plans[node.name]):
+        plans = {}
+        for path, node, copy in _counterparts(self._graph, model.graph):
+            copy.name = node.name if path in self._editable else copy.name
+            if path in paths and (plan := self._planned(path)):
                 plans[copy] = plan
                 copy.attributes.update({a.name: a for a in ir.convenience.convert_attributes(plan.attributes)})
-        values = list(
-            dict.fromkeys([*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)])
-        )
-        taken = {node.name or "" for node in graph.all_nodes()}
-        taken |= {value.name or "" for value in (*values, *(v for node in graph.all_nodes() for v in node.outputs))}
-        for value in values:
-            if self._is_old(value.name or ""):
-                self._rewire(graph, value, plans, taken)
+        nodes, graphs = list(model.graph.all_nodes()), [model.graph, *model.graph.subgraphs()]
+        values = [value for graph in graphs for value in (*graph.inputs, *graph.initializers.values())]
+        values += [value for node in nodes for value in node.outputs]
+        taken = {each.name or "" for each in nodes} | {each.name or "" for each in values}
+        changed = {node.inputs[at] for node, plan in plans.items() for at in plan.inputs}
+        changed |= {node.outputs[at] for node, plan in plans.items() for at in plan.outputs}
+        for value in dict.fromkeys(values):
+            if value in changed:
+                self._rewire(value, plans, taken)
         model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_WEIGHTS)
         return model
 
-    def _rewire(self, graph: ir.Graph, value: ir.Value, plans: dict[ir.Node, _Plan], taken: set[str]) -> None:
-        """Give the consumers that need the other type a converted copy of the tensor: a constant, or a Cast."""
-        name, producer = value.name or "", value.producer()
-        is_new = producer in plans and name in plans[producer].outputs
+    def _rewire(self, value: ir.Value, plans: dict[ir.Node, _Plan], taken: set[str]) -> None:
+        """Give the consumers that need the other type a converted copy of the tensor: a constant, or a Cast.
+
+        The copy is made in the graph that holds the tensor, so the branches of an If share a converted weight.
+        """
+        name, producer, graph = value.name or "", value.producer(), value.graph
+        assert isinstance(graph, ir.Graph)
+        is_new = producer in plans and value.index() in plans[producer].outputs
         own, other = (self._new, self._old) if is_new else (self._old, self._new)
         readers = [
             (node, at)
             for node, at in value.uses()
             if (node in plans and at in plans[node].inputs) != is_new
-            and not (node.op_type in _TAKE_ANY_TYPE and not node.domain and node.graph is graph)
+            and not (node.op_type in _TAKE_ANY_TYPE and not node.domain)
         ]
         if is_new:
             value.type = ir.TensorType(_element(own))  # a copy of a model shares its types with the original
@@ -99,11 +116,12 @@ class Converter:
         )
         for node, at in readers:
             node.replace_input_with(at, converted)
-        if self._record.is_constant(name):
+        if not is_new and self._is_constant(value):
             if not value.uses() and not is_output:
                 _remove_constant(graph, value)
                 converted.name = name
-            converted.const_value = ir.Tensor(self._constant(name), name=converted.name)
+            reader, at = readers[0]
+            converted.const_value = ir.Tensor(self._constant(plans[reader], at), name=converted.name)
             graph.register_initializer(converted)
             return
         if is_new and is_output:
@@ -116,19 +134,35 @@ class Converter:
         else:
             graph.insert_after(producer, cast)
 
-    def _constant(self, name: str) -> Array:
+    def _is_constant(self, value: ir.Value) -> bool:
+        if producer := value.producer():
+            return producer.op_type == "Constant" and not producer.domain
+        name = value.name or ""
+        if value.is_graph_input():  # its weight is only a default
+            return value.is_initializer() and all(record.is_constant(name) for record in self._records)
+        return value.is_initializer()
+
+    def _constant(self, plan: _Plan, at: int) -> Array:
+        name = plan.node.inputs[at]
         if name not in self._constants:
-            self._constants[name] = saturated(self._record.value(name), self._new)
+            self._constants[name] = saturated(plan.record.value(name), self._new)
         return self._constants[name]
 
-    def _is_old(self, name: str) -> bool:
-        return bool(name) and self._record.has(name) and _is(self._record.value(name), self._old)
+    def _is_old(self, record: RunRecord, name: str) -> bool:
+        return bool(name) and record.has(name) and _is(record.value(name), self._old)
 
-    def _plan(self, node: Node) -> _Plan | None:
-        if node.operator == "BitCast" or not all(map(self._record.has, node.reads)):
+    def _planned(self, path: str) -> _Plan | None:
+        if path not in self._plans:
+            ran = self._ran.get(path) if path in self._editable else None
+            is_plain = ran and not (ran[0].bodies or ran[0].exit) and self.touches(ran[0])
+            self._plans[path] = self._plan(*ran) if ran and is_plain else None
+        return self._plans[path]
+
+    def _plan(self, node: Node, record: RunRecord) -> _Plan | None:
+        if node.operator == "BitCast" or not all(map(record.has, node.reads)):
             return None
         inputs = frozenset(
-            at for at, name in enumerate(node.inputs) if self._is_old(name) and self._may_change(node, at)
+            at for at, name in enumerate(node.inputs) if self._is_old(record, name) and self._may_change(node, at)
         )
         attributes: dict[str, Any] = {
             key: int(_element(self._new)) for key in _TYPE_ATTRIBUTES if node.attributes.get(key) == _element(self._old)
@@ -137,7 +171,7 @@ class Converter:
             attributes["value"] = ir.tensor(saturated(node.attributes.get("value", np.zeros(1)), self._new))
         if not (inputs or attributes):
             return None
-        changed, values = node.with_attributes(**attributes), [self._record.value(name) for name in node.inputs]
+        changed, values = node.with_attributes(**attributes), [record.value(name) for name in node.inputs]
         try:
             types = [self._new if at in inputs else type_key(value) for at, value in enumerate(values)]
             dtypes: list[Any] = self._types.output_dtypes(changed, types)
@@ -148,8 +182,8 @@ class Converter:
             return None
         if not all(isinstance(dtype, np.dtype) for name, dtype in zip(node.outputs, dtypes, strict=True) if name):
             return None  # a sequence cannot be cast back
-        outputs = (name for name, dtype in zip(node.outputs, dtypes, strict=True) if name and dtype == self._new)
-        return _Plan(inputs, frozenset(filter(self._is_old, outputs)), attributes)
+        outputs = (at for at, name in enumerate(node.outputs) if self._is_old(record, name) and dtypes[at] == self._new)
+        return _Plan(inputs, frozenset(outputs), attributes, node, record)
 
     def _may_change(self, node: Node, at: int) -> bool:
         if at in parameter_positions(node) or node.operator in _TAKE_ANY_TYPE:
@@ -157,6 +191,14 @@ class Converter:
         schema = find_schema(node.domain, node.op_type, node.opset)
         wanted = f"tensor({onnx.TensorProto.DataType.Name(int(_element(self._new))).lower()})"
         return not (schema and schema.inputs) or wanted in schema.inputs[min(at, len(schema.inputs) - 1)].types
+
+
+def _counterparts(graph: BaseGraph, copy: ir.Graph, prefix: str = "") -> Iterator[tuple[str, Node, ir.Node]]:
+    """Each node's path, the node, and the same node in a copy of the model. Functions are not entered."""
+    for node, twin in zip(graph.nodes, copy, strict=True):
+        yield prefix + node.name, node, twin
+        for key, body in node.bodies.items() if not node.function else ():
+            yield from _counterparts(body, twin.attributes[key].as_graph(), body_path(prefix + node.name, key))
 
 
 def _is(value: object, dtype: DType) -> bool:

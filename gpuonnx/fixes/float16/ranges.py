@@ -1,7 +1,8 @@
 """Compares each float32 tensor of a run with float16's range."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -33,7 +34,8 @@ class Range:
 
 
 def ranges(record: RunRecord) -> list[Range]:
-    """The range of each float32 tensor, in order of first use."""
+    """The range of each float32 tensor, in order of first use. One in a loop has an entry for each iteration."""
+    path = record.graph.model_path
     found: dict[str, Range | None] = {}
     for step in record.steps:
         node = step.node
@@ -44,9 +46,23 @@ def ranges(record: RunRecord) -> list[Range]:
                 if record.is_constant(name) or (name in node.outputs and not node.reads):
                     kind = "constant"
                 is_float32 = isinstance(value, np.ndarray) and value.dtype == np.float32
-                found[name] = _range(name, kind, node.name, node.op_type, value) if is_float32 else None
+                found[name] = _range(path(name), kind, path(node.name), node.op_type, value) if is_float32 else None
         found.update({name: None for name in node.outputs if name not in found})
     return [each for each in found.values() if each]
+
+
+def merged(measured: Iterable[Range]) -> list[Range]:
+    """One entry for each tensor, with the extremes of all its samples and iterations."""
+    found: dict[str, Range] = {}
+    for each in measured:
+        earlier = found.get(each.tensor, each)
+        found[each.tensor] = replace(
+            max(earlier, each, key=lambda one: one.largest),
+            smallest=float(np.fmin(earlier.smallest, each.smallest)),
+            too_large=max(earlier.too_large, each.too_large),
+            flushed=max(earlier.flushed, each.flushed),
+        )
+    return list(found.values())
 
 
 def _range(name: str, kind: Kind, node: str, op_type: str, value: Array) -> Range:

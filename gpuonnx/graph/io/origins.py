@@ -17,6 +17,7 @@ from gpuonnx.graph.node import Origin
 # torch, and the tools that rewrite its models and keep their node names.
 KEEP_TORCH_NAMES = ("pytorch", "onnx.quantize", "onnxruntime.transformers", "optimum-onnx")
 
+_SCOPES = "pkg.torch.onnx.name_scopes"
 _MAX_TEXT = 300
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 _PYTHON_FRAME = re.compile(r'^ *File "(.+)", line (\d{1,9})(?:, in .*(?:\n {4}(?!File ")(.*))?)?$', re.MULTILINE)
@@ -30,10 +31,14 @@ def origins(nodes: Sequence[ir.Node], has_torch_names: bool) -> list[Origin]:
     named = _modules_in_names(nodes) if has_torch_names else {}
     found = []
     for node in nodes:
-        scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes")
+        scopes = node.metadata_props.get(_SCOPES)
         trace = node.metadata_props.get("pkg.torch.onnx.stack_trace") or node.doc_string
         found.append(Origin(_innermost(scopes) if scopes else named.get(node), _own_line(trace) if trace else None))
     return found
+
+
+def set_module(node: ir.Node, module: str) -> None:
+    node.metadata_props[_SCOPES] = repr([module, node.op_type])
 
 
 def _innermost(scopes: str) -> str | None:
