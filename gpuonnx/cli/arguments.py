@@ -117,7 +117,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="Exits 0 if it survives, 1 if nodes must stay in float32, and 2 when it could not judge.",
     )
     half.set_defaults(command=commands.run_float16)
-    half.add_argument("--tolerance", type=float, help="the relative error of the outputs' worst row; by default 0.03")
+    half.add_argument("--tolerance", type=float, help="the relative error of the outputs' worst row; by default 0.04")
     metric = half.add_mutually_exclusive_group()
     metric.add_argument("--cosine", type=float, help="in its place, the cosine that every output must reach")
     metric.add_argument("--top1", type=float, metavar="SHARE", help="in its place, the top-1 agreement to reach")

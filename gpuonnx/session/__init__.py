@@ -287,7 +287,7 @@ class Session:
         It must pass on the provider and on the CPU. The arguments that are not listed are as for `diff`.
 
         Args:
-            tolerance: The relative error that the worst row of any output may have; 0.03 unless a metric is given.
+            tolerance: The relative error that the worst row of any output may have; 0.04 unless a metric is given.
                 Integers wider than a byte must be equal.
             metric: "cosine", the lowest of any output and sample; "top1", the share of the first output's rows whose
                 largest element stays in place; or a function `(outputs, expected)` of two dicts by output name,

@@ -93,7 +93,9 @@ def test_a_node_that_overflows_only_in_the_last_iteration_is_kept(tmp_path, webg
     with webgpu(model_from(LOOP), provider=provider) as session:
         report = session.float16(X)
     assert report.keep == ["loop/iteration 0/square", "loop/iteration 0/root"], report
-    assert report.table.set_index("tensor").largest["loop/iteration 0/c"] == pytest.approx((625 * np.tanh(abs(X).max())) ** 2)
+    assert report.table.set_index("tensor").largest["loop/iteration 0/c"] == pytest.approx(
+        (625 * np.tanh(abs(X).max())) ** 2
+    )
     assert_runs_like(report.save(tmp_path / "half.onnx"), model_from(LOOP), {"x": X})
 
 

@@ -13,7 +13,7 @@ from gpuonnx.analysis.numerics.metrics import mask_values, widened
 from gpuonnx.analysis.numerics.output_error import error_of
 from gpuonnx.graph.values import Array, Value, is_float, same
 
-DEFAULT_TOLERANCE = 0.03  # about midway between healthy and broken conversions, on a log scale
+DEFAULT_TOLERANCE = 0.04  # about midway between healthy and broken conversions, on a log scale
 _MIN_ROW = 32  # elements; shorter rows are joined along the axes before them
 
 

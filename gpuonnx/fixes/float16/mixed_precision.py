@@ -25,6 +25,7 @@ from gpuonnx.runtime.provider.abilities import Feeds
 from gpuonnx.text import listing
 
 _MAX_CPU_TRIALS, _MAX_PROVIDER_TRIALS = 200, 40
+_MASK = 1e30
 
 
 @dataclass(frozen=True)
@@ -191,16 +192,18 @@ class MixedPrecisionSearch:
 
     def _search(self, culprits: set[str]) -> tuple[list[str] | None, bool]:
         """Search on the CPU first, which is fast and holds for any provider. Then add what this provider needs."""
-        unfit = {each.tensor for each in self._baseline.ranges if each.status != "fits"}
-        suspects = culprits | {
-            path
-            for path, node in self._ran.items()
-            if not unfit.isdisjoint(map(self._graph.model_path, node.reads + node.outputs))
-        }
-        keep, is_minimal = self._fewest([set(), suspects], self._passes_on_cpu, _MAX_CPU_TRIALS)
+        unfit = [each for each in self._baseline.ranges if each.status != "fits"]
+        suspects = culprits | self._touching(unfit)
+        # Masks and tiny constants are the most common misfits, and seldom do harm.
+        likely = self._touching([each for each in unfit if each.too_large and each.largest < _MASK])
+        keep, is_minimal = self._fewest([set(), likely, suspects], self._passes_on_cpu, _MAX_CPU_TRIALS)
         if keep is None or self._passes(keep):
             return keep, is_minimal
         return self._fewest([{*keep, *culprits}, {*keep, *suspects}], self._passes, _MAX_PROVIDER_TRIALS)
+
+    def _touching(self, tensors: Sequence[Range]) -> set[str]:
+        names, path_of = {each.tensor for each in tensors}, self._graph.model_path
+        return {path for path, node in self._ran.items() if names.intersection(map(path_of, node.reads + node.outputs))}
 
     def _fewest(
         self, starts: Sequence[set[str]], passes: Callable[[Sequence[str]], bool], max_trials: int
