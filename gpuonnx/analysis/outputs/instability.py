@@ -105,7 +105,11 @@ class InstabilityFinder:
             return False
         if is_float(got) and (node.exit or copies_values(node)) and self._are_inputs_within_bounds(name, got):
             return True
-        inputs, at = [self.truth_in_own_type(read) for read in node.reads], node.outputs.index(name)
+        at = node.outputs.index(name)
+        # It only passes on its body's result, and its own bound would perturb every weight that the body reads.
+        if node.exit and same(self.truth.value(node.inputs[at]), truth):
+            return self._is_within_bound(node.inputs[at], got)
+        inputs = [self.truth_in_own_type(read) for read in node.reads]
         try:
             if all(map(_are_equal, inputs, map(self.truth.value, node.reads))):
                 return self._passes(node, inputs, at, got)
