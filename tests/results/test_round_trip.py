@@ -244,7 +244,7 @@ SAVED_FIELDS = {
     RunRecord: "graph provider device seed steps tensors notes environment settings uncaptured "
     "kernels budget capture unwanted probed",
     NodeRecord: "node placement reason declined reached control_deps inputs failure cpu_failure kernel_log patched "
-    "originals replaced_reads",
+    "originals replaced_reads stretch",
     KernelLog: "sanitize shaders passes scratch faults blind_spots",
     Pass: "op_type shader workgroups reads writes",
     Scratch: "name op_type dtype shape nbytes",
