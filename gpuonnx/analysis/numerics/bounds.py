@@ -104,7 +104,8 @@ class Bounds:
         if self.kind == Kind.SOFTMAX:
             axis = all_attributes(self.node)["axis"]
             return float(result.shape[axis] if self.node.opset >= 13 else math.prod(result.shape[axis:]))
-        terms = max((value.size for value in self.inputs if is_float(value)), default=0) / max(result.size, 1)
+        read = (value for at, value in enumerate(self.inputs) if is_float(value) and at not in self.facts.tables)
+        terms = max((value.size for value in read), default=0) / max(result.size, 1)
         return max(terms, longest_sum(self.node, self.inputs)) if self.kind == Kind.CONTAINS_PRODUCTS else terms
 
     def _cancellation(self, result: Array, chunk: Chunk, dtype: DType) -> Array:
@@ -176,7 +177,7 @@ class Bounds:
     def _perturbed(self, at: int, random: np.random.Generator, sign: int, noise: float) -> Value:
         """The input at this position, perturbed by the relative `noise`, or by one rounding if that is 0."""
         value = self.inputs[at]
-        if not is_float(value) or at in parameter_positions(self.node):
+        if not is_float(value) or at in (*parameter_positions(self.node), *self.facts.tables):
             return value
         exact = widened(value)
         fixed = mask_values(exact) | self.facts.unperturbed(self.inputs, at, exact)
@@ -188,10 +189,11 @@ class Bounds:
 
     def _integer_tolerance(self, output: int, truth: Array, dtype: DType) -> Array:
         inputs, facts, tolerance = self.inputs, self.facts, np.zeros(truth.shape)
-        if (at := facts.scale_input) is not None:
+        for at in facts.scale_inputs:
             step = unit(inputs[at].dtype if is_float(inputs[at]) else np.dtype(np.float32))
             rescaled = [[*inputs[:at], widened(inputs[at]) * (1 + sign * step), *inputs[at + 1 :]] for sign in (-1, 1)]
-            tolerance = _spread(truth, [self.reference.execute_fp64(self.node, each)[output] for each in rescaled])
+            results = [self.reference.execute_fp64(self.node, each)[output] for each in rescaled]
+            tolerance = np.maximum(tolerance, _spread(truth, results))
         if facts.unrounded:
             tolerance = np.asarray(sum(map(_near_tie, facts.unrounded(inputs, output))))
         return np.where(facts.undefined(inputs, dtype), np.inf, tolerance)

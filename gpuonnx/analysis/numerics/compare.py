@@ -112,6 +112,7 @@ def compare(
 def _outputs(
     bounds: Bounds, got: Sequence[Value], expected: Sequence[Value], tolerance: Tolerance, allowed: Allowed
 ) -> Iterator[NodeComparison]:
+    got = _where_specified(bounds, got, expected)
     for output, (name, have, want) in enumerate(zip(bounds.node.outputs, got, expected, strict=True)):
         if not name or same(have, want):
             continue
@@ -126,6 +127,18 @@ def _outputs(
             with _DETAIL_LOCK if have.size > _LARGE else nullcontext():
                 found = _compare_in_detail(bounds, output, have, want, allowed if is_float(want) else ())
             yield found
+
+
+def _where_specified(bounds: Bounds, got: Sequence[Value], expected: Sequence[Value]) -> Sequence[Value]:
+    """The provider's results, with the expected values wherever any value is right."""
+    if any(
+        describe(have) != describe(want)
+        for name, have, want in zip(bounds.node.outputs, got, expected, strict=True)
+        if name
+    ):
+        return got
+    free = bounds.facts.unspecified(bounds.node, bounds.inputs, got)
+    return [np.where(free[at], expected[at], have) if at in free else have for at, have in enumerate(got)]
 
 
 def _joined(outputs: Iterable[NodeComparison]) -> NodeComparison:
@@ -225,7 +238,8 @@ def _summarized(name: str, got: Array, expected: Array, ratio: Array, bound: Arr
 def _alternative_results(bounds: Bounds, output: int, expected: Array) -> Iterator[tuple[Array, Array]]:
     """Other right results with their bounds: the float64 reference's, also on flushed or perturbed inputs."""
     inputs, flushed, dtype = bounds.inputs, list(map(_flushed, bounds.inputs)), expected.dtype
-    for version in [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]:
+    versions = [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]
+    for version in [*versions, *bounds.facts.equivalent_inputs(bounds.node, inputs)]:
         with suppress(InvalidNode, Unsupported):
             truth = bounds.reference.execute_fp64(bounds.node, version)[output]
             if is_numeric(truth) and truth.shape == expected.shape:

@@ -1,11 +1,15 @@
-"""The weights of com.microsoft::MatMulNBits: packed integers, with a scale and a zero point for each block."""
+"""Weights as MatMulNBits and QMoE hold them: packed integers, with a scale and a zero point for each block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuonnx.errors import Unsupported
+from gpuonnx.graph.attributes.shapes import Shaped, require, require_one_of
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value
+from gpuonnx.graph.values import Array, DType, Value
+from gpuonnx.text import shape_text
 
 MATMUL_NBITS = "com.microsoft::MatMulNBits"
 BIAS = 5  # its position among the inputs
@@ -13,41 +17,138 @@ BIAS = 5  # its position among the inputs
 _CHUNK = 1 << 18  # weights that are dequantized at a time
 
 
+class Packing(NamedTuple):
+    """Each of a matrix's columns is a line of bytes, whose low bits come first."""
+
+    depth: int
+    columns: int
+    bits: int
+    block: int
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.depth // self.block)
+
+    def bytes_for(self, values: int) -> int:
+        return -(-values * self.bits // 8)
+
+    @property
+    def line_bytes(self) -> int:
+        return self.bytes_for(self.blocks * self.block)
+
+
 def has_plain_layout(node: Node) -> bool:
     """Whether the weights are packed as the specification says, and not in a provider's own way."""
-    return node.attributes.get("bits", 4) in (2, 4, 8) and not node.attributes.get("weight_prepacked")
+    return _is_plain(node.attributes)
+
+
+def _is_plain(attributes: Mapping[str, Any]) -> bool:
+    return attributes.get("bits", 4) in (2, 4, 8) and not attributes.get("weight_prepacked")
+
+
+def checked_packing(attributes: Mapping[str, Any], inputs: Sequence[Shaped | None]) -> Packing:
+    """That of a MatMulNBits. Older exporters flatten the scales and zero points, so only sizes are checked."""
+    if not _is_plain(attributes):
+        raise Unsupported("the weights are not of 2, 4 or 8 bits in their plain layout")
+    depth, columns, block = (attributes.get(name, 0) for name in ("K", "N", "block_size"))
+    require(min(depth, columns) > 0, f"K and N are {depth} and {columns}, but must be positive")
+    require(block >= 16 and block.bit_count() == 1, f"block_size is {block}, but must be a power of 2 from 16 on")
+    packing = Packing(depth, columns, attributes.get("bits", 4), block)
+    a, b, scales, zeros, groups, bias = (*inputs, None, None, None, None, None)[:6]
+    assert a is not None and b is not None
+    require(a.shape[-1:] == (depth,), f"A has shape {shape_text(a.shape)}, but must end in K, {depth}")
+    require(b.dtype == np.uint8, f"B is {b.dtype.name}, but must be uint8")
+    is_packed = zeros is not None and zeros.dtype == np.uint8
+    needed = [
+        ("B", b, columns * packing.line_bytes),
+        ("scales", scales, columns * packing.blocks),
+        ("zero_points", zeros, columns * (packing.bytes_for(packing.blocks) if is_packed else packing.blocks)),
+    ]
+    for name, given, size in [*(needed if b.size else []), ("bias", bias, columns)]:
+        if given is not None:
+            require(given.size == size, f"{name} has shape {shape_text(given.shape)}, but must hold {size:,} values")
+    require(groups is None or not b.size or groups.size >= depth, f"g_idx must hold at least K values, {depth}")
+    return packing
 
 
 def multiply(node: Node, inputs: Sequence[Value], x: Array, change: Callable[[Array], Array] | None = None) -> Array:
-    """`x` times the dequantized weights, in x's dtype and without the bias. `change` is applied to the weights."""
+    """`x` times a MatMulNBits's weights, in x's dtype and without the bias. `change` is applied to the weights."""
     given: list[Value] = [*inputs[1:BIAS], None, None]
     packed, scales, zeros, groups = given[:4]
     depth, columns, block = (node.attributes[name] for name in ("K", "N", "block_size"))
-    bits, blocks = node.attributes.get("bits", 4), -(-depth // block)
-    rows, y = x.reshape(-1, depth), np.zeros((*x.shape[:-1], columns), x.dtype)
     if not packed.size:  # an omitted projection
-        return y
-    packed, scales = packed.reshape(columns, -1), scales.reshape(columns, blocks).astype(x.dtype)
-    if zeros is None:
-        zeros = np.full((columns, 1), 1 << (bits - 1), x.dtype)
-    elif zeros.dtype == np.uint8:
-        zeros = _unpacked(zeros.reshape(columns, -1), bits, x)
-    zeros = np.broadcast_to(zeros.reshape(columns, -1)[:, :blocks].astype(x.dtype), scales.shape)
+        return np.zeros((*x.shape[:-1], columns), x.dtype)
+    return times_packed(
+        x, Packing(depth, columns, node.attributes.get("bits", 4), block), packed, scales, zeros, groups, change
+    )
+
+
+def times_packed(
+    x: Array,
+    packing: Packing,
+    packed: Array,
+    scales: Array,
+    zeros: Array | None,
+    groups: Array | None = None,
+    change: Callable[[Array], Array] | None = None,
+) -> Array:
+    """A few columns are dequantized at a time, so the matrix never exists in floats. Only uint8 `zeros` are packed."""
+    (depth, columns, bits, block), blocks = packing, packing.blocks
+    rows, y = x.reshape(-1, depth), np.zeros((*x.shape[:-1], columns), x.dtype)
+    packed, scales = packed.reshape(columns, -1), scales.reshape(columns, blocks)
     step = max(_CHUNK // depth, 1)
     for part in (slice(start, start + step) for start in range(0, columns, step)):
-        weights = _unpacked(packed[part], bits, x)
+        weights, scale = unpacked(packed[part], bits, x.dtype), scales[part].astype(x.dtype)
+        if zeros is None:
+            zero = np.broadcast_to(x.dtype.type(1 << bits - 1), scale.shape)
+        else:
+            zero = zeros.reshape(columns, -1)[part]
+            zero = unpacked(zero, bits, x.dtype)[:, :blocks] if zero.dtype == np.uint8 else zero.astype(x.dtype)
         if groups is None:
             by_block = weights.reshape(-1, blocks, block)
-            by_block -= zeros[part, :, None]
-            by_block *= scales[part, :, None]
+            by_block -= zero[:, :, None]
+            by_block *= scale[:, :, None]
         else:
-            weights = (weights[:, :depth] - zeros[part][:, groups[:depth]]) * scales[part][:, groups[:depth]]
+            weights = (weights[:, :depth] - zero[:, groups[:depth]]) * scale[:, groups[:depth]]
         weights = weights[:, :depth]
         y.reshape(-1, columns)[:, part] = rows @ (change(weights) if change else weights).T
     return y
 
 
-def _unpacked(packed: Array, bits: int, like: Array) -> Array:
-    """A row of numbers for each row of bytes. The low bits of a byte come first."""
+def unpacked(packed: Array, bits: int, dtype: DType) -> Array:
+    """The numbers in the bytes along the last axis."""
     table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
-    return np.asarray(table.astype(like.dtype).take(packed, axis=0).reshape(len(packed), -1))
+    return np.asarray(
+        table.astype(dtype).take(packed, axis=0).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
+    )
+
+
+class TableBlocks(NamedTuple):
+    """The table of a GatherBlockQuantized."""
+
+    shape: tuple[int, ...]  # in values, several of which may share a byte
+    gather_axis: int
+    quantize_axis: int
+    bits: int  # of each value in a byte; 8 if the type itself is narrow
+    block: int
+    zero: int  # where no zero points are given
+
+
+def checked_table(
+    data: Shaped, scales: Shaped, zeros: Shaped | None, gather_axis: int, quantize_axis: int, bits: int, block: int
+) -> TableBlocks:
+    rank, is_bytes = len(data.shape), data.dtype == np.uint8
+    if not is_bytes and data.dtype.name not in ("int4", "uint4"):
+        raise Unsupported(f"its table is {data.dtype.name}, and not of integers")
+    for name, axis in [("gather_axis", gather_axis), ("quantize_axis", quantize_axis)]:
+        require(-rank <= axis < rank, f"{name} is {axis}, but must be in [{-rank}, {rank - 1}] for rank {rank}")
+    require(block >= 16 and block.bit_count() == 1, f"block_size is {block}, but must be a power of 2 from 16 on")
+    require(bits in (2, 4, 8), f"bits is {bits}, but must be 2, 4 or 8")
+    gather_axis, quantize_axis, bits = gather_axis % rank, quantize_axis % rank, bits if is_bytes else 8
+    if bits < 8 and not gather_axis < quantize_axis == rank - 1:
+        raise Unsupported("its packed table is not quantized along the last axis and gathered along another")
+    shape = (*data.shape[:-1], data.shape[-1] * 8 // bits)
+    blocks = [-(-size // block) if axis == quantize_axis else size for axis, size in enumerate(shape)]
+    require_one_of("scales", scales, blocks)
+    require_one_of("zero_points", zeros, (*blocks[:-1], -(-blocks[-1] * bits // 8)))
+    return TableBlocks(shape, gather_axis, quantize_axis, bits, block, 1 << bits - 1 if is_bytes else 0)

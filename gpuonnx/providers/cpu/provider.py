@@ -17,7 +17,7 @@ from gpuonnx.graph.op_traits import GATHER_OPS, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema, require_valid_shapes
 from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_beyond_numpy, is_float, same, type_key
 from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine
-from gpuonnx.providers.cpu.ops import from_table
+from gpuonnx.providers.cpu.ops import from_table, table_inputs
 from gpuonnx.providers.cpu.ops.activations import with_limits
 from gpuonnx.providers.cpu.user_reference import BrokenReference, call_reference, retyped
 from gpuonnx.providers.ort_errors import ort_failure
@@ -101,7 +101,8 @@ class CpuProvider(Reference):
         if node.operator == "Cast" and dtype_of(node.attributes["to"]) in FLOATS:
             node = node.with_attributes(to=TensorProto.DOUBLE)
         is_gather = node.operator in GATHER_OPS and not self._custom_kernel(node)
-        wide = inputs if is_gather else _converted(node, inputs, FLOATS, np.float64)
+        tables = () if self._custom_kernel(node) else table_inputs(node)
+        wide = inputs if is_gather else _converted(node, inputs, FLOATS, np.float64, tables)
         overflows: list[object] = []
         with _rejections(), np.errstate(all="ignore", over="call", call=lambda *flag: overflows.append(flag)):
             try:
@@ -188,9 +189,11 @@ def _body_results(
     return compute(exit.whole, inputs[len(node.inputs) :])
 
 
-def _converted(node: Node, inputs: Sequence[Value], sources: Sequence[DType], target: type) -> list[Value]:
+def _converted(
+    node: Node, inputs: Sequence[Value], sources: Sequence[DType], target: type, tables: Sequence[int] = ()
+) -> list[Value]:
     """Parameters such as Resize's scales keep their type, in which their rounding is defined."""
-    kept = range(len(inputs)) if node.operator == "BitCast" else parameter_positions(node)
+    kept = range(len(inputs)) if node.operator == "BitCast" else (*parameter_positions(node), *tables)
     return [
         value.astype(target, copy=False) if is_float(value) and value.dtype in sources and at not in kept else value
         for at, value in enumerate(inputs)

@@ -63,10 +63,11 @@ class Dispatcher:
         if self.top.is_builtin:
             return self._call(ctx, op)
         custom = self._custom_kernel(op)
-        if not custom and find_schema(op.domain, op.op_type, op.opset) is None:
+        is_standard = find_schema(op.domain, op.op_type, op.opset) is not None
+        if not (custom or is_standard or builtin_kernels().find(op.domain, op.op_type, op.opset)):
             raise KernelError(f"ctx.op finds {no_kernel(self._custom, op.domain, op.op_type, op.opset)}")
         try:
-            if not custom:  # built-in kernels rely on this check
+            if is_standard and not custom:  # built-in kernels rely on this check
                 given = {name: value for name, value in op.attributes.items() if value is not None}
                 _TYPES.output_dtypes(_as_node(op, given), [type_key(tensor) for tensor in op.inputs])
             return self._call(ctx, op)

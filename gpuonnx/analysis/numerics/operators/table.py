@@ -7,11 +7,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from gpuonnx.analysis.numerics.operators import hooks
+from gpuonnx.analysis.numerics.operators import contrib_hooks, hooks
 from gpuonnx.analysis.numerics.precision.formats import Lowering
 from gpuonnx.graph.attributes import matmul_nbits
 from gpuonnx.graph.node import Node
@@ -53,6 +54,10 @@ class OperatorFacts:
     interpolates: Literal["input", "result"] | None = None  # the tensor that has the magnitude of its pixels
     cast_type: Callable[[Node], DType] | None = None  # the type that the model asks it to round to
     unperturbed: Callable[[Inputs, int, Array], Array | bool] = lambda *_: False  # input elements that must not move
+    tables: tuple[int, ...] = ()  # inputs of which it reads a few rows, so that their size says nothing
+    # For each output, the elements of the provider's results that the specification leaves open.
+    unspecified: Callable[[Node, Inputs, Inputs], Mapping[int, Array]] = lambda *_: {}
+    equivalent_inputs: Callable[[Node, Inputs], list[Inputs]] = lambda *_: []  # their results are as right
     reordered: Callable[[Node, Inputs, Inputs], Inputs] | None = None  # the CPU's results in the provider's order
     hint: Callable[[Node, Inputs, Mapping[str, tuple[Array, Array]]], str] | None = None  # on its wrong outputs
 
@@ -67,7 +72,7 @@ class OperatorFacts:
     accuracy_levels: Mapping[int, Lowering] = field(default_factory=dict)  # what each adds to the levels below it
 
     # Quantizers, and other operators with integer results.
-    scale_input: int | None = None  # the scale that it divides by before it rounds
+    scale_inputs: tuple[int, ...] = ()  # the scales that it applies before it rounds
     dithered_input: int | None = None  # the floats that it rounds, or else that scale
     unrounded: Callable[[Inputs, int], list[Array]] | None = None  # the floats whose rounding decides an output
     undefined: Callable[[Inputs, DType], Array | bool] = lambda *_: False  # the results that ONNX leaves undefined
@@ -111,6 +116,7 @@ _add("DeformConv", interpolates="result")
 _add("AveragePool", Kind.SUM, terms=hooks.pool_terms, is_mean=True, probe="AveragePool")
 _add("Col2Im", Kind.SUM, terms=hooks.reduction_terms)
 _add("Conv ConvTranspose ms::FusedConv", Kind.SUM, terms=hooks.conv_terms)
+_add("ms::NhwcConv", Kind.SUM, terms=lambda node, inputs, result: inputs[1].size / max(len(inputs[1]), 1))
 _add("CumSum", Kind.SUM, terms=lambda node, inputs, result: inputs[0].shape[int(inputs[1].item())], probe="CumSum")
 _add("Einsum", Kind.SUM, factors=None)
 _add("Gemm", Kind.SUM, terms=hooks.gemm_terms)
@@ -132,9 +138,27 @@ _add(
     accuracy_levels={2: Lowering.TF32, 3: Lowering.BFLOAT16_FACTORS, 4: Lowering.INT8},  # TF32 has float16's mantissa
 )
 
-_add("QuantizeLinear", scale_input=1, dithered_input=0, undefined=lambda inputs, dtype: np.isnan(inputs[0]))
-_add("QLinearConv QLinearMatMul", scale_input=6, dithered_input=6)
-_add("ms::QLinearAdd ms::QLinearMul", dithered_input=6)
+_add("ms::RotaryEmbedding", tables=(2, 3))
+_add("ms::GroupQueryAttention", tables=(7, 8), unspecified=contrib_hooks.beyond_sequence_ends)
+_add("ms::Attention", unspecified=partial(contrib_hooks.fully_masked_queries, mask_input=3))
+_add("ms::MultiHeadAttention", unspecified=partial(contrib_hooks.fully_masked_queries, mask_input=4))
+_add("ms::MoE", tables=(2, 4, 6), equivalent_inputs=contrib_hooks.broken_router_ties)
+_add(
+    "ms::QMoE", tables=(3, 6, 9), equivalent_inputs=contrib_hooks.broken_router_ties, accuracy_levels={4: Lowering.INT8}
+)
+
+_add(
+    "QuantizeLinear ms::QuantizeLinear",
+    scale_inputs=(1,),
+    dithered_input=0,
+    undefined=lambda inputs, dtype: np.isnan(inputs[0]),
+)
+_add("QLinearConv QLinearMatMul ms::QLinearConv", scale_inputs=(6,), dithered_input=6)
+_add("ms::QLinearAdd ms::QLinearMul", scale_inputs=(1, 4, 6), dithered_input=6)
+_add("ms::QLinearAveragePool ms::QLinearGlobalAveragePool ms::QLinearReduceMean", scale_inputs=(3,), dithered_input=3)
+_add("ms::QLinearLeakyRelu ms::QLinearSigmoid ms::QLinearSoftmax", scale_inputs=(1, 3), dithered_input=3)
+_add("ms::QLinearConcat", scale_inputs=(0,))
+_add("ms::QGemm ms::QLinearWhere", scale_inputs=(7,))
 _add("DynamicQuantizeLinear", dithered_input=0, unrounded=hooks.dynamic_quantize_unrounded)
 _add("ms::DynamicQuantizeLSTM ms::DynamicQuantizeMatMul", dithered_input=0)
 

@@ -27,7 +27,13 @@ def from_table(table: Table, node: Node, inputs: Sequence[Value]) -> list[Value]
     return list(result[: len(node.outputs)]) if isinstance(result, tuple) else [result]
 
 
+def table_inputs(node: Node) -> tuple[int, ...]:
+    """The inputs that the operator's function widens by itself, a part at a time, since they may be huge."""
+    function = _functions("OVERRIDES").get(node.operator) or _functions("CORRECTIONS").get(node.operator)
+    return getattr(function, "tables", ())
+
+
 @cache
 def _functions(table: Table) -> Mapping[str, Callable[..., Value]]:
-    modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules(__path__, f"{__name__}.")]
+    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(__path__, f"{__name__}.")]
     return {operator: function for module in modules for operator, function in getattr(module, table, {}).items()}

@@ -56,8 +56,16 @@ def _instance(node: Node, x: Array, scale: Array, bias: Array, epsilon: float) -
 
 
 def _layer(
-    node: Node, x: Array, scale: Array, bias: Array | None = None, *, axis: int, epsilon: float, stash_type: int
+    node: Node,
+    x: Array,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> tuple[Array, ...]:
+    """Before opset 17 it is onnxruntime's own operator, and ONNX has no defaults for it."""
     mean, variance = _moments(x, _axes_from(axis, x))
     inverse = 1 / np.sqrt(variance + epsilon)
     y = (x - mean) * inverse * np.broadcast_to(scale, x.shape) + np.broadcast_to(0 if bias is None else bias, x.shape)

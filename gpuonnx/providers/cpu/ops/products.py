@@ -3,10 +3,9 @@
 import numpy as np
 
 from gpuonnx.errors import Unsupported
-from gpuonnx.graph.attributes import matmul_nbits as block_weights
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import require_valid_shapes
-from gpuonnx.graph.values import Array, Value
+from gpuonnx.graph.values import Array
 
 
 def _integer_gemm(
@@ -52,17 +51,5 @@ def _grouped_matmul(
     return y
 
 
-def _matmul_nbits(node: Node, *inputs: Array, **attributes: Value) -> Array:
-    """onnx.reference does not implement it, and onnxruntime has no float64."""
-    if not block_weights.has_plain_layout(node):
-        raise Unsupported("only weights of 2, 4 or 8 bits in their plain layout are multiplied here")
-    bias = inputs[block_weights.BIAS] if len(inputs) > block_weights.BIAS else None
-    y = block_weights.multiply(node, inputs, inputs[0])
-    return y if bias is None else np.asarray(y + bias)
-
-
 OVERRIDES = {"Einsum": _empty_einsum, "Gemm": _integer_gemm}
-CORRECTIONS = {
-    "GroupedMatMul": _grouped_matmul,
-    block_weights.MATMUL_NBITS: _matmul_nbits,
-}
+CORRECTIONS = {"GroupedMatMul": _grouped_matmul}

@@ -18,7 +18,7 @@ from gpuonnx.graph.values import Array, DType, Value, dtype_of
 from gpuonnx.providers.cpu.engines import numpy_engine
 
 
-def _saturated(steps: Array, zero: Array, dtype: DType) -> Array:
+def saturated_steps(steps: Array, zero: Array, dtype: DType) -> Array:
     """NaN becomes the least value, as in onnxruntime."""
     info = ml_dtypes.iinfo(dtype)
     return np.asarray(np.minimum(np.fmax(np.rint(steps) + zero.astype(np.int32), info.min), info.max)).astype(dtype)
@@ -44,7 +44,7 @@ def _wrapped(sums: Array) -> Array:
 def _requantized(sums: Array, scales: Array, y_scale: Array, y_zero: Array) -> Array:
     if y_zero.dtype.kind not in "iu":
         raise Unsupported("only integers are produced here")
-    return _saturated(sums * scales / float(y_scale.item()), y_zero.reshape(()), y_zero.dtype)
+    return saturated_steps(sums * scales / float(y_scale.item()), y_zero.reshape(()), y_zero.dtype)
 
 
 def _matmul_integer(node: Node, a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
@@ -91,7 +91,7 @@ def _spread(values: Array, x: Array, axis: int, block_size: int) -> Array:
     return values.reshape(length, *[1] * (x.ndim - 1 - axis))
 
 
-def _quantize_linear(
+def quantize_linear(
     node: Node,
     x: Array,
     scale: Array,
@@ -107,10 +107,10 @@ def _quantize_linear(
         raise Unsupported("only integers are produced here")
     if precision:
         x, scale = x.astype(dtype_of(precision)), scale.astype(dtype_of(precision))
-    return _saturated(x / _spread(scale, x, axis, block_size), _spread(zero, x, axis, block_size), zero.dtype)
+    return saturated_steps(x / _spread(scale, x, axis, block_size), _spread(zero, x, axis, block_size), zero.dtype)
 
 
-def _dequantize_linear(
+def dequantize_linear(
     node: Node,
     x: Array,
     scale: Array,
@@ -125,13 +125,13 @@ def _dequantize_linear(
     return np.asarray(y).astype(dtype_of(output_dtype) if output_dtype and scale.dtype != np.float64 else scale.dtype)
 
 
-def _dynamic_quantize_linear(node: Node, x: Array) -> tuple[Array, Array, Array]:
+def dynamic_quantize_linear(node: Node, x: Array) -> tuple[Array, Array, Array]:
     """onnx.reference rejects an empty input, and rounds to float32."""
     least = x.min(initial=0)
     span = x.max(initial=0) - least
     scale = np.asarray(span / 255 if span else 1, x.dtype)
-    zero = _saturated(-least / scale, np.array(0), np.dtype(np.uint8))
-    return _saturated(x / scale, zero, zero.dtype), scale, zero
+    zero = saturated_steps(-least / scale, np.array(0), np.dtype(np.uint8))
+    return saturated_steps(x / scale, zero, zero.dtype), scale, zero
 
 
 OVERRIDES = {
@@ -141,7 +141,7 @@ OVERRIDES = {
     "QLinearMatMul": _qlinear_matmul,
 }
 CORRECTIONS = {
-    "DequantizeLinear": _dequantize_linear,
-    "DynamicQuantizeLinear": _dynamic_quantize_linear,
-    "QuantizeLinear": _quantize_linear,
+    "DequantizeLinear": dequantize_linear,
+    "DynamicQuantizeLinear": dynamic_quantize_linear,
+    "QuantizeLinear": quantize_linear,
 }

@@ -17,6 +17,8 @@ from gpuonnx.providers.wgpu.primitives.checks import (
     integers,
     require,
     require_broadcasts_to,
+    require_dtype,
+    require_floats,
     require_indices,
     require_rank,
     require_shape,

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpuonnx.errors import InvalidNode, Unsupported
-from gpuonnx.graph.values import Array
+from gpuonnx.graph.values import FLOATS, Array
 from gpuonnx.providers.wgpu.context import Context, check_values
 from gpuonnx.providers.wgpu.device.tensor import Tensor
+from gpuonnx.providers.wgpu.primitives.dtypes import element
 from gpuonnx.text import shape_text
 
 
@@ -56,6 +58,21 @@ def require_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
 
 def require_rank(name: str, tensor: Tensor, least: int) -> None:
     require(tensor.ndim >= least, f"{name} has rank {tensor.ndim}, but must have at least {least}")
+
+
+def require_floats(first: Tensor, *others: Tensor | None) -> None:
+    """For an operator without a schema in ONNX, whose types nothing else checks."""
+    require(first.dtype in FLOATS, f"an input is {first.dtype.name}, but must be of a float type")
+    for other in filter(None, others):
+        require(other.dtype == first.dtype, f"it has inputs of {first.dtype.name} and of {other.dtype.name}")
+    element(first.dtype)
+
+
+def require_dtype(name: str, tensor: Tensor | None, *dtypes: DTypeLike) -> None:
+    """An omitted input passes."""
+    if tensor and tensor.dtype not in dtypes:
+        allowed = " or ".join(np.dtype(dtype).name for dtype in dtypes)
+        raise InvalidNode(f"{name} is {tensor.dtype.name}, but must be {allowed}")
 
 
 def require_indices(ctx: Context, indices: Tensor, size: int, axis: int) -> None:

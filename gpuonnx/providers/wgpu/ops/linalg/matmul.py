@@ -80,6 +80,22 @@ def _times(name: str, factor: float, operand: str, like: Tensor) -> str:
     return operand if factor == 1 else f"mul_$T($T_from_f32(params.{name}), {operand})"
 
 
+def times_chosen(ctx: Context, x: Tensor, weights: Tensor, choices: Tensor, is_transposed: bool) -> Tensor:
+    """Each row of `x` times each matrix that its row of `choices` names, in the working dtype."""
+    (tokens, depth), selections, columns = x.shape, choices.shape[1], weights.shape[1 if is_transposed else 2]
+    params = {
+        "batch": (tokens, selections),
+        "a_batch": (depth, 0),
+        "a_stride": (depth, 1),
+        "b_stride": (1, depth) if is_transposed else (columns, 1),
+        "group_size": depth * columns,
+    }
+    reads = {"a": x, "b": weights, "group": prim.convert(ctx, choices, np.int32)}
+    layout = prim.Layout(choices.size, 1, columns, depth, along_depth=(True, is_transposed))
+    y = prim.product(ctx, "grouped_matmul.wgsl", layout, reads, params, rank=2)
+    return ctx.view(y, (tokens, selections, columns))
+
+
 @kernel("", "GroupedMatMul", since=29)
 def grouped_matmul(
     ctx: Context, x: Tensor, weights: Tensor, group_indices: Tensor, bias: Tensor | None = None, *, transB: int
@@ -91,17 +107,7 @@ def grouped_matmul(
     prim.require_shape("weights", weights, (groups, columns, depth) if transB else (groups, depth, columns))
     prim.require_shape("group_indices", group_indices, (tokens, selections))
     prim.require_within(ctx, "group_indices", group_indices, 0, groups - 1)
-    params = {
-        "batch": (tokens, selections),
-        "a_batch": (depth, 0),
-        "a_stride": (depth, 1),
-        "b_stride": (1, depth) if transB else (columns, 1),
-        "group_size": depth * columns,
-    }
-    reads = {"a": x, "b": weights, "group": prim.convert(ctx, group_indices, np.int32)}
-    layout = prim.Layout(group_indices.size, 1, columns, depth, along_depth=(True, bool(transB)))
-    y = prim.product(ctx, "grouped_matmul.wgsl", layout, reads, params, rank=2)
-    y = ctx.view(y, (tokens, selections, columns))
+    y = times_chosen(ctx, x, weights, group_indices, bool(transB))
     if bias is None:
         return prim.convert(ctx, y, x.dtype)
     prim.require_shape("bias", bias, (groups, columns))

@@ -13,7 +13,7 @@ from gpuonnx.providers.wgpu.primitives import Context, Tensor, Unsupported, elem
 from gpuonnx.text import shape_text
 
 
-def _per_line(ctx: Context, name: str, values: Tensor | None, matrix: Tensor, rows: bool) -> Tensor:
+def per_line(ctx: Context, name: str, values: Tensor | None, matrix: Tensor, rows: bool) -> Tensor:
     """A scale or zero point for all of the matrix, or for each of its rows or columns, made to broadcast."""
     if values is None or values.size == 1:
         return ctx.view(values or ctx.tensor(0, matrix.dtype), ())
@@ -48,8 +48,8 @@ def _requantized(ctx: Context, sums: Tensor, first: Tensor, second: Tensor, scal
 def matmul_integer(
     ctx: Context, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    a = _steps(ctx, a, _per_line(ctx, "a_zero_point", a_zero, a, rows=True))
-    return multiply(ctx, a, _steps(ctx, b, _per_line(ctx, "b_zero_point", b_zero, b, rows=False)))
+    a = _steps(ctx, a, per_line(ctx, "a_zero_point", a_zero, a, rows=True))
+    return multiply(ctx, a, _steps(ctx, b, per_line(ctx, "b_zero_point", b_zero, b, rows=False)))
 
 
 @kernel("", "QLinearMatMul", since=10)
@@ -67,7 +67,7 @@ def qlinear_matmul(
     if not all(is_integer(tensor.dtype) for tensor in (a, b, y_zero)):
         raise Unsupported("the kernel multiplies integers, not float8")
     sums = matmul_integer(ctx, a, b, a_zero, b_zero)
-    scales = _per_line(ctx, "a_scale", a_scale, a, rows=True), _per_line(ctx, "b_scale", b_scale, b, rows=False)
+    scales = per_line(ctx, "a_scale", a_scale, a, rows=True), per_line(ctx, "b_scale", b_scale, b, rows=False)
     # The scales broadcast against a matrix, even where a vector operand's axis has been dropped.
     batch = prim.broadcast_shape(a.shape[:-2], b.shape[:-2])
     matrix = ctx.view(sums, (*batch, a.shape[-2] if a.ndim > 1 else 1, b.shape[-1] if b.ndim > 1 else 1))

@@ -35,7 +35,7 @@ def _normalized(
     return prim.along_rows(ctx, x, axes, stages, results, params, **operands)
 
 
-def _standardized(
+def standardized(
     ctx: Context, x: Tensor, axes: Sequence[int], epsilon: float, scale: Tensor, bias: Tensor | None, **more: DTypeLike
 ) -> list[Tensor]:
     """The layer's output, and then any of its input's `center`, `rms` and `inverse` deviation."""
@@ -43,6 +43,15 @@ def _standardized(
     stages += [Stage("inverse", "div_f32(1.0, deviation)")] if "inverse" in more else []
     operands = {"scale": scale} | ({"bias": bias} if bias else {})
     return _normalized(ctx, x, axes, epsilon, stages, {"y": x.dtype, **more}, **operands)
+
+
+def rms_normalized(
+    ctx: Context, x: Tensor, axes: Sequence[int], epsilon: float, scale: Tensor, dtype: DTypeLike, **more: DTypeLike
+) -> list[Tensor]:
+    """The layer's output, and then its input's `inverse` root mean square if that is asked for."""
+    stages = [*root_mean_square_of("rms", "x"), _DEVIATION, Stage("y", "div_f32(x, deviation) * scale")]
+    stages += [Stage("inverse", "div_f32(1.0, deviation)")] if "inverse" in more else []
+    return _normalized(ctx, x, axes, epsilon, stages, {"y": dtype, **more}, scale=scale)
 
 
 def _per_channel(ctx: Context, x: Tensor, spatial: bool = True, **vectors: Tensor) -> list[Tensor]:
@@ -79,7 +88,7 @@ def batch_normalization(
         operands = {"x": x, "center": center, "variance": variance, "scale": scale, "bias": bias}
         return elementwise(ctx, formula, x.dtype, {"epsilon": float(epsilon)}, **operands)
     axes = [0, *range(2, x.ndim)]
-    y, batch_center, rms = _standardized(ctx, x, axes, epsilon, scale, bias, center=np.float32, rms=np.float32)
+    y, batch_center, rms = standardized(ctx, x, axes, epsilon, scale, bias, center=np.float32, rms=np.float32)
     weights = {"kept": float(momentum), "added": 1.0 - momentum}
     updated = [
         elementwise(ctx, f"old * params.kept + {current} * params.added", old.dtype, weights, old=old, batch=batch)
@@ -91,7 +100,7 @@ def batch_normalization(
 @kernel("", "InstanceNormalization", since=6)
 def instance_normalization(ctx: Context, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
     prim.require_rank("input", x, 3)
-    return _standardized(ctx, x, range(2, x.ndim), epsilon, *_per_channel(ctx, x, scale=scale, B=bias))[0]
+    return standardized(ctx, x, range(2, x.ndim), epsilon, *_per_channel(ctx, x, scale=scale, B=bias))[0]
 
 
 @kernel("", "GroupNormalization", since=18)
@@ -106,7 +115,7 @@ def group_normalization(
     prim.require_shape("scale", scale, [math.prod(shape)])
     prim.require_shape("bias", bias, [math.prod(shape)])
     groups = ctx.view(x, (batch, num_groups, channels // num_groups, inner))
-    (y,) = _standardized(ctx, groups, [2, 3], epsilon, ctx.view(scale, shape), ctx.view(bias, shape))
+    (y,) = standardized(ctx, groups, [2, 3], epsilon, ctx.view(scale, shape), ctx.view(bias, shape))
     return ctx.view(y, x.shape)
 
 
@@ -118,15 +127,14 @@ def layer_normalization(
     prim.require_broadcasts_to("B", bias or scale, x)
     statistics = dict.fromkeys(["center", "inverse"], dtype_of(stash_type)) if ctx.output_count > 1 else {}
     axes = range(prim.checked_axis(axis, x.ndim), x.ndim)
-    return tuple(_standardized(ctx, x, axes, epsilon, scale, bias, **statistics))
+    return tuple(standardized(ctx, x, axes, epsilon, scale, bias, **statistics))
 
 
 @kernel("", "RMSNormalization", since=23)
 def rms_normalization(ctx: Context, x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
     prim.require_broadcasts_to("scale", scale, x)
     axes = range(prim.checked_axis(axis, x.ndim), x.ndim)
-    stages = [*root_mean_square_of("rms", "x"), _DEVIATION, Stage("y", "div_f32(x, deviation) * scale")]
-    return _normalized(ctx, x, axes, epsilon, stages, {"y": scale.dtype}, scale=scale)[0]
+    return rms_normalized(ctx, x, axes, epsilon, scale, scale.dtype)[0]
 
 
 @kernel("", "MeanVarianceNormalization", since=9)

@@ -1,0 +1,48 @@
+"""Checks for onnxruntime's own operators, of which ONNX has no schema. They take host arrays and device tensors."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from gpuonnx.errors import InvalidNode
+from gpuonnx.graph.values import DType
+from gpuonnx.text import shape_text
+
+CONTRIB = "com.microsoft"
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def size(self) -> int: ...
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidNode(message)
+
+
+def sizes(name: str, tensor: Shaped | None, rank: int) -> tuple[int, ...]:
+    """The shape of an input that must be given, and have this rank."""
+    if tensor is None:
+        raise InvalidNode(f"{name} is omitted, but must be given")
+    require(len(tensor.shape) == rank, f"{name} has rank {len(tensor.shape)}, but must have rank {rank}")
+    return tensor.shape
+
+
+def require_one_of(name: str, tensor: Shaped | None, *shapes: Sequence[int]) -> None:
+    """An omitted input passes."""
+    allowed = dict.fromkeys(map(tuple, shapes))
+    if tensor is not None and tensor.shape not in allowed:
+        listed = " or ".join(map(shape_text, allowed))
+        raise InvalidNode(f"{name} has shape {shape_text(tensor.shape)}, but must have {listed}")
+
+
+def share(name: str, total: int, attribute: str, parts: int) -> int:
+    """The size of each of `parts` equal parts, such as heads."""
+    require(parts > 0 and total % parts == 0, f"{attribute} is {parts}, but must divide the {total} values of {name}")
+    return total // parts

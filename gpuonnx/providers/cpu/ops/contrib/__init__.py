@@ -1,0 +1,1 @@
+"""onnxruntime's own operators, from their specifications, so that its CPU kernels are not the only witness."""

@@ -1,0 +1,1 @@
+"""onnxruntime's attention operators and rotary embeddings."""

@@ -1,0 +1,1 @@
+"""onnxruntime's fusions of standard operators."""
