@@ -186,6 +186,10 @@ def require_grouped_inputs(query: Heads, total: int, seqlens_k: Shaped, *others:
     batch, heads, tokens, size = query.shape
     positions, bias, sinks, q_norm, k_norm, query_seqlens = others
     require(total >= max(tokens, 1), f"total_sequence_length is {total}, but must be at least {max(tokens, 1)}")
+    is_chunk = 1 < tokens < total and query_seqlens is None
+    require(
+        batch == 1 or not is_chunk, f"it has {batch} sequences, but several tokens after a past need 1 or query_seqlens"
+    )
     require_one_of("seqlens_k", seqlens_k, [batch], [batch, 1], *[[]] * (batch == 1))
     require_one_of("query_seqlens", query_seqlens, [batch])
     require_one_of("position_ids", positions, (batch, tokens))

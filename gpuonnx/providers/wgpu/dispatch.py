@@ -13,7 +13,7 @@ from gpuonnx.graph.schema import TypeChecker, find_schema
 from gpuonnx.graph.values import describe, type_key
 from gpuonnx.providers.wgpu.builtin_kernels import builtin_kernels, no_kernel
 from gpuonnx.providers.wgpu.context import Call, Context, OpRequest
-from gpuonnx.providers.wgpu.device.tensor import Tensor
+from gpuonnx.providers.wgpu.device.tensor import Held, Tensor, TensorSequence, named_tensors
 from gpuonnx.providers.wgpu.function_body import function_kernel
 from gpuonnx.providers.wgpu.workspace import Workspace
 from gpuonnx.runtime.provider.kernel import Kernel, KernelRegistry
@@ -23,14 +23,14 @@ _NEWEST = 1 << 30
 _TYPES = TypeChecker()
 
 
-def run_node(workspace: Workspace, custom: KernelRegistry) -> list[Tensor | None]:
+def run_node(workspace: Workspace, custom: KernelRegistry) -> list[Held]:
     """Submit the GPU work of the workspace's node. An output that the node omits may be None."""
     dispatcher, stream = Dispatcher(custom), workspace.stream
-    outputs: list[Tensor | None] = []
+    outputs: list[Held] = []
     try:
         results = dispatcher.run_node(Context(workspace, dispatcher), workspace.node, workspace.inputs)
-        outputs = [tensor and workspace.current(tensor) for tensor in results]
-        for tensor in filter(None, outputs):
+        outputs = [workspace.current(result) if isinstance(result, Tensor) else result for result in results]
+        for _, tensor in named_tensors(workspace.node.outputs, outputs):
             stream.resident(tensor)
         # Submit each node separately, so that a device error is never blamed on another node.
         stream.submit()
@@ -53,8 +53,8 @@ class Dispatcher:
             raise KernelError("this ctx belongs to a node that has finished; use the one that the kernel is given")
         return self._stack[-1]
 
-    def run_node(self, ctx: Context, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor]:
-        """An output that the node omits may be None."""
+    def run_node(self, ctx: Context, node: Node, inputs: Sequence[Any]) -> list[Tensor]:
+        """An output that the node omits may be None. For a few operators, inputs and outputs are sequences."""
         wanted = [bool(name) for name in node.outputs]
         return self._call(ctx, OpRequest(node.domain, node.op_type, node.opset, inputs, node.attributes, wanted), node)
 
@@ -97,6 +97,9 @@ class Dispatcher:
             kernel = function_kernel(node or _as_node(op, op.attributes), partial(self.run_node, ctx))
         if kernel is None:
             raise Unsupported(no_kernel(self._custom, op.domain, op.op_type, op.opset))
+        has_sequence = any(isinstance(value, TensorSequence) for value in op.inputs)
+        if has_sequence and (custom or not _takes_sequence(op)):
+            raise Unsupported("the kernel takes tensors, and an input is a sequence")
         try:
             keywords = kernel.keywords(op.inputs, op.attributes, op.opset)
         except KernelError as error:
@@ -110,11 +113,18 @@ class Dispatcher:
             self._stack.pop()
 
 
+def _takes_sequence(op: OpRequest) -> bool:
+    schema = find_schema(op.domain, op.op_type, op.opset)
+    return bool(schema and schema.inputs and "seq(tensor(float))" in schema.inputs[0].types)
+
+
 def _as_node(op: OpRequest, attributes: Mapping[str, Any]) -> Node:
     return call_node(op.domain, op.op_type, op.opset, [x is not None for x in op.inputs], len(op.wanted), attributes)
 
 
 def _results(returned: Any, wanted: Sequence[bool]) -> list[Tensor]:
+    if isinstance(returned, TensorSequence):
+        return cast(list[Tensor], [returned])
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     if len(results) < len(wanted):
         raise KernelError(f"the kernel returns {count(len(results), 'output')}, but {len(wanted)} are needed")

@@ -5,18 +5,19 @@ from weakref import WeakKeyDictionary
 
 from gpuonnx.graph.values import DType
 from gpuonnx.providers.wgpu.device.shaders import Binding
-from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
+from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Held, Tensor, named_tensors
 from gpuonnx.runtime.provider.kernel_log import KernelLog, Pass, Scratch
 
 
 class KernelLogger:
     """Tensors are identified by number until `close`: only then is it known which of them are outputs."""
 
-    def __init__(self, kernel_log: KernelLog, input_names: Sequence[str], inputs: Sequence[Tensor | None]) -> None:
+    def __init__(self, kernel_log: KernelLog, input_names: Sequence[str], inputs: Sequence[Held]) -> None:
         self._kernel_log = kernel_log
-        self._names = {at: name for at, name in enumerate(input_names) if name}
-        self._numbers = WeakKeyDictionary({tensor.storage: at for at, tensor in enumerate(inputs) if tensor})
-        self._first_made = len(inputs)
+        given = list(named_tensors(input_names, inputs))
+        self._names = {at: name for at, (name, _) in enumerate(given)}
+        self._numbers = WeakKeyDictionary({tensor.storage: at for at, (_, tensor) in enumerate(given)})
+        self._first_made = len(given)
         self._made: dict[int, tuple[str, DType, tuple[int, ...], int]] = {}
         self._passes: list[tuple[str, int | None, tuple[int, ...], list[tuple[Binding, int]]]] = []
 
@@ -41,10 +42,10 @@ class KernelLogger:
         numbered = [(binding, self.tensor(op_type, tensor)) for binding, tensor in bound]
         self._passes.append((op_type, shader, grid, numbered))
 
-    def close(self, output_names: Sequence[str], outputs: Sequence[Tensor | None]) -> None:
+    def close(self, output_names: Sequence[str], outputs: Sequence[Held]) -> None:
         names, scratch = self._names, self._kernel_log.scratch
-        for name, tensor in zip(output_names, outputs, strict=False):
-            if name and tensor and tensor.storage in self._numbers:
+        for name, tensor in named_tensors(output_names, outputs):
+            if name and tensor.storage in self._numbers:
                 names.setdefault(self._numbers[tensor.storage], name)
         for number, (op_type, dtype, shape, nbytes) in self._made.items():
             if number not in names:

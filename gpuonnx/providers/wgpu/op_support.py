@@ -1,4 +1,4 @@
-"""Which standard operators run where, read from the kernel registry and ONNX's definitions."""
+"""Which operators run where, read from the kernel registry and ONNX's definitions."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ _BODIES_FOR_THE_CPU = ("Bernoulli", "SequenceMap")
 
 
 def operators() -> pd.DataFrame:
-    """A row for each operator of the installed onnx: `op_type`, `domain`, `runs_as` and `since`.
+    """A row for each operator of the installed onnx, and each of onnxruntime's own that has a kernel.
+
+    The columns are `op_type`, `domain`, `runs_as` and `since`.
 
     `runs_as` is "kernel", "function body", "control flow", "host" or "cpu", and holds from opset `since` to the
     newest. A single node may still fall back, as for its dtype; a diff's table then gives the reason.
@@ -29,6 +31,8 @@ def operators() -> pd.DataFrame:
     versions: dict[tuple[str, str], list[int]] = {}
     for schema in defs.get_all_schemas_with_history():
         versions.setdefault((schema.domain, schema.name), []).append(schema.since_version)
+    for kernel in builtin_kernels():
+        versions.setdefault((kernel.domain, kernel.op_type), [kernel.since])
     rows = []
     for (domain, op_type), opsets in sorted(versions.items()):
         kernel_opsets = [kernel.since for kernel in builtin_kernels().versions(domain, op_type)]

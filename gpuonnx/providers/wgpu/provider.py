@@ -16,7 +16,7 @@ from gpuonnx.providers.wgpu.device.adapters import candidates
 from gpuonnx.providers.wgpu.device.device import default_adapter, open_device, open_first
 from gpuonnx.providers.wgpu.device.pool import Purpose
 from gpuonnx.providers.wgpu.device.stream import Stream
-from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
+from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Held, Tensor, TensorSequence, named_tensors
 from gpuonnx.providers.wgpu.dispatch import run_node
 from gpuonnx.providers.wgpu.profile import WgpuProfiler
 from gpuonnx.providers.wgpu.replay import ReplayCache
@@ -48,6 +48,8 @@ class WgpuProvider(Profiles, Replays):
         self._custom = options.kernels
         self._types = TypeChecker()
         self._weights: dict[str, Tensor] = {}
+        # The tensors of sequences, read back. A loop that appends would otherwise read them all at each step.
+        self._items: weakref.WeakKeyDictionary[Tensor, Array] = weakref.WeakKeyDictionary()
         self._recordings = ReplayCache(weakref.proxy(self))  # a cycle would keep the buffers until the next GC
 
     def recover(self) -> int:
@@ -61,7 +63,12 @@ class WgpuProvider(Profiles, Replays):
     def has_kernel_for_body(self, node: Node) -> bool:
         return self._custom.find(node.domain, node.op_type, node.opset) is not None
 
-    def upload(self, name: str, value: Value, constant: bool) -> Tensor:
+    def upload(self, name: str, value: Value, constant: bool) -> Tensor | TensorSequence:
+        if isinstance(value, list):
+            return TensorSequence(self._upload(f"{name}[{at}]", item, False) for at, item in enumerate(value))
+        return self._upload(name, value, constant)
+
+    def _upload(self, name: str, value: Value, constant: bool) -> Tensor:
         if not isinstance(value, np.ndarray) or value.dtype.kind in "OSU":
             raise Unsupported(f"the GPU holds only numeric tensors, and {name!r} is {describe(value)}")
         if constant and name in self._weights:
@@ -73,19 +80,24 @@ class WgpuProvider(Profiles, Replays):
             self._weights[name] = tensor
         return tensor
 
-    def execute(self, node: Node, inputs: Sequence[Tensor | None], kernel_log: KernelLog) -> list[Tensor | None]:
+    def execute(self, node: Node, inputs: Sequence[Held], kernel_log: KernelLog) -> list[Held]:
         self._types.output_dtypes(node, [type_key(tensor) for tensor in inputs])
         workspace = Workspace(self.stream, node, inputs[: len(node.inputs)], kernel_log)
         outputs = run_node(workspace, self._custom)
-        for name, tensor in zip(node.outputs, outputs, strict=True):
-            if tensor and (purpose := tensor.storage.purpose).kind == "scratch":
+        for name, tensor in named_tensors(node.outputs, outputs):
+            if (purpose := tensor.storage.purpose).kind == "scratch":
                 purpose.kind, purpose.tensor = "activation", name
         if kernel_log.sanitize:
             sanitize(workspace, outputs, self._custom)
         return outputs
 
-    def download(self, handle: Tensor) -> Array:
-        return self.stream.download(handle)
+    def download(self, handle: Tensor | TensorSequence) -> Value:
+        if isinstance(handle, Tensor):
+            return self.stream.download(handle)
+        for tensor in handle:
+            if tensor not in self._items:
+                self._items[tensor] = self.stream.download(tensor)
+        return [self._items[tensor].copy() for tensor in handle]
 
     def trim(self) -> int:
         return self.stream.pool.trim()

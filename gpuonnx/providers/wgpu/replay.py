@@ -18,7 +18,7 @@ from gpuonnx.graph.op_traits import SHAPE_OPS
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.wgpu.device.recording import Recording, RecordingStream
 from gpuonnx.providers.wgpu.device.stream import Stream
-from gpuonnx.providers.wgpu.device.tensor import Tensor
+from gpuonnx.providers.wgpu.device.tensor import Tensor, TensorSequence
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.interrupts import checkpoint
 from gpuonnx.runtime.record import NodeRecord, RunRecord
@@ -132,6 +132,8 @@ def _is_replayable(step: NodeRecord, executor: Executor, varying: set[str]) -> b
     """Whether the step sends the same commands for any feed values. Adds outputs that depend on them to `varying`."""
     node = step.node
     if step.failed or not step.reached or step.placement == "cpu":
+        return False
+    if any(isinstance(executor.held(name), TensorSequence) for name in node.outputs):
         return False
     if node.exit:  # its inputs are its results, and then its control dependencies
         passed = [name for name, result in zip(node.outputs, node.inputs, strict=False) if name and result in varying]

@@ -13,7 +13,7 @@ from gpuonnx.providers.wgpu.device.params import Params
 from gpuonnx.providers.wgpu.device.pool import Purpose
 from gpuonnx.providers.wgpu.device.shaders import Pipeline
 from gpuonnx.providers.wgpu.device.stream import Stream
-from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Tensor
+from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Held, Tensor
 from gpuonnx.providers.wgpu.kernel_logger import KernelLogger
 from gpuonnx.runtime.provider.kernel_log import KernelLog
 
@@ -21,7 +21,7 @@ from gpuonnx.runtime.provider.kernel_log import KernelLog
 class Workspace:
     """The sanitizer varies a run by overriding `_initialize` and `_launch`."""
 
-    def __init__(self, stream: Stream, node: Node, inputs: Sequence[Tensor | None], kernel_log: KernelLog) -> None:
+    def __init__(self, stream: Stream, node: Node, inputs: Sequence[Held], kernel_log: KernelLog) -> None:
         self.stream = stream
         self.node = node
         self.inputs = inputs

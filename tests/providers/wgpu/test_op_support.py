@@ -22,7 +22,14 @@ def test_the_page_is_current():
 def test_every_standard_operator_has_one_row():
     table = operators()
     standard = {(schema.domain, schema.name) for schema in defs.get_all_schemas()}
-    assert sorted(zip(table.domain, table.op_type, strict=True)) == sorted(standard)
+    rows = list(zip(table.domain, table.op_type, strict=True))
+    assert len(set(rows)) == len(rows) and standard <= set(rows)
+
+
+def test_onnxruntimes_own_operators_are_listed():
+    kernels = operators().query("runs_as == 'kernel'")
+    assert {"MatMulNBits", "GroupQueryAttention", "QMoE"} < set(kernels[kernels.domain == "com.microsoft"].op_type)
+    assert "SimplifiedLayerNormalization" in set(kernels[kernels.domain == ""].op_type)
 
 
 @pytest.mark.parametrize(

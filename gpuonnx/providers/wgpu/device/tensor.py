@@ -1,8 +1,9 @@
 """A dense, row-major array on the GPU."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,3 +43,19 @@ class Tensor:
     def nbytes(self) -> int:
         """The number of bytes."""
         return self.size * self.dtype.itemsize
+
+
+class TensorSequence(list[Tensor]):
+    """An ONNX sequence. Only the built-in kernels of the sequence operators take or give one."""
+
+
+Held: TypeAlias = Tensor | TensorSequence | None
+
+
+def named_tensors(names: Sequence[str], values: Sequence[Held]) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor among a node's inputs or outputs. One in a sequence is named as in "history[2]"."""
+    for name, value in zip(names, values, strict=False):
+        if isinstance(value, TensorSequence):
+            yield from ((f"{name}[{at}]", tensor) for at, tensor in enumerate(value))
+        elif value:
+            yield name, value

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuonnx.graph.op_traits import is_random
 from gpuonnx.graph.values import Array, describe
-from gpuonnx.providers.wgpu.device.tensor import Tensor
+from gpuonnx.providers.wgpu.device.tensor import Held, named_tensors
 from gpuonnx.providers.wgpu.dispatch import run_node
 from gpuonnx.providers.wgpu.sanitizer.poisoned_run import Overrun, PoisonedRun
 from gpuonnx.providers.wgpu.workspace import Workspace
@@ -31,7 +31,7 @@ class _RunOutputs:
     failure: str = ""
 
 
-def sanitize(normal: Workspace, outputs: Sequence[Tensor | None], custom: KernelRegistry) -> None:
+def sanitize(normal: Workspace, outputs: Sequence[Held], custom: KernelRegistry) -> None:
     """Add faults and blind spots to the kernel log of a node that has just run."""
     trials = [PoisonedRun(normal, poison, "guarded") for poison in _POISONS]
     mirror = PoisonedRun(normal, _POISONS[0], "mirrored")
@@ -56,9 +56,9 @@ def _run(workspace: Workspace, custom: KernelRegistry) -> _RunOutputs:
         return _RunOutputs(workspace, {}, f"{type(error).__name__}: {error}")
 
 
-def _downloaded(workspace: Workspace, outputs: Sequence[Tensor | None]) -> dict[str, Array]:
-    named = zip(workspace.node.outputs, outputs, strict=True)
-    return {name: workspace.stream.download(tensor) for name, tensor in named if name and tensor}
+def _downloaded(workspace: Workspace, outputs: Sequence[Held]) -> dict[str, Array]:
+    named = named_tensors(workspace.node.outputs, outputs)
+    return {name: workspace.stream.download(tensor) for name, tensor in named if name}
 
 
 def _unwritten(first: _RunOutputs, second: _RunOutputs) -> Iterator[str]:
@@ -79,8 +79,8 @@ def _overrun(overrun: Overrun, kernel_log: KernelLog) -> str:
 
 
 def _modified_inputs(normal: Workspace) -> Iterator[str]:
-    for name, tensor in dict(zip(normal.node.inputs, normal.inputs, strict=True)).items():
-        if tensor and (copy := normal.current(tensor)) is not tensor:
+    for name, tensor in dict(named_tensors(normal.node.inputs, normal.inputs)).items():
+        if (copy := normal.current(tensor)) is not tensor:
             before = normal.stream.download(tensor)
             if (marked := _differing(before, normal.stream.download(copy))).any():
                 yield f"an input is modified: {_elements(marked, name, before)}. Other nodes may read it too."

@@ -29,7 +29,7 @@ def quantized(draw, shape, dtype, parameter_shape=()):
 def test_elementwise(data, dtype, shape):
     a, b, y = data.draw(quantized((3, 4, 5), dtype)), data.draw(quantized(shape, dtype)), data.draw(parameters(dtype))
     agree("QLinearAdd", *a, *b, *y)
-    agree("QLinearMul", *a[:2], None, *b, y[0] * 9)
+    agree("QLinearMul", *a, *b, y[0] * 9, y[1])
     agree("QLinearWhere", data.draw(tensors((4, 5), bool)), *a, *b, *y)
     agree("QLinearLeakyRelu", *a, *y, alpha=maybe(data.draw, 0.3))
     agree("QLinearSigmoid", *a, np.float32(1 / 256), y[1])

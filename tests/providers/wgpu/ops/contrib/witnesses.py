@@ -50,7 +50,7 @@ def assert_close(got, want, where=True):
         assert abs((wide - exact).sum()) <= 2 + got.size / 8
     else:
         tolerance = 2e-5 if got.dtype == np.float32 else 6e-3
-        np.testing.assert_allclose(wide, exact, tolerance, tolerance * np.abs(exact).max(initial=0))
+        np.testing.assert_allclose(wide, exact, tolerance, tolerance * np.nanmax(np.abs(exact), initial=0))
 
 
 def agree(kind, *inputs, on_onnxruntime=True, specified=(), sanitize=False, **options):
