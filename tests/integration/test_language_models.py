@@ -7,7 +7,7 @@ import gpuonnx
 from tests.providers.wgpu.ops.contrib.witnesses import node_model
 from tests.support.graphs import assert_passes, blamed, rand
 from tests.support.hub import downloaded
-from tests.support.language_models import decoder
+from tests.support.language_models import decoder, random_bytes
 from tests.support.minilm import padded_sentence
 
 MODELS = {
@@ -128,3 +128,11 @@ def test_either_of_two_tied_experts_may_be_chosen_but_no_other():
         patch = {"y": lambda y, at=expert: np.maximum(x @ layers[0][at].T, 0) @ layers[2][at].T}
         culprits = patched("MoE", [x, np.float32([[0, -1, 0]]), *layers], patch, normalize_routing_weights=1)
         assert bool(culprits) == (expert == 1)
+
+
+def test_a_quantized_mixture_may_take_its_softmax_over_all_experts_unless_it_normalizes():
+    layers = [random_bytes(0, 2, 32, 8), rand(1, 2, 32), None, random_bytes(2, 2, 16, 16), rand(3, 2, 16)]
+    inputs, patch = [rand(0, 1, 16), np.log(np.float32([[0.75, 0.25]])), *layers], {"y": lambda y: y * 0.75}
+    assert not patched("QMoE", inputs, patch)
+    assert patched("QMoE", inputs, patch, normalize_routing_weights=1)
+    assert patched("QMoE", inputs, {"y": lambda y: y * 0.8})

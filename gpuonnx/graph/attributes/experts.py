@@ -81,6 +81,8 @@ def checked_experts(inputs: Sequence[_T | None], attributes: Mapping[str, Any], 
     up, down = layer(0, hidden, 2 * inner if is_fused else inner), layer(1, inner, hidden)
     mixing = rest[12] if is_quantized else None
     require_one_of("router_weights", mixing, (tokens, count))
+    if is_quantized and mixing is None:  # as onnxruntime's CPU and WebGPU kernels read the specification
+        settings["normalize_routing_weights"] = 1
     return Experts(up, down, None if rest[2 * step] is None else layer(2, hidden, inner), mixing, settings)
 
 

@@ -115,7 +115,9 @@ class Dispatcher:
 
 def _takes_sequence(op: OpRequest) -> bool:
     schema = find_schema(op.domain, op.op_type, op.opset)
-    return bool(schema and schema.inputs and "seq(tensor(float))" in schema.inputs[0].types)
+    if schema is None or not schema.inputs or is_function(op.domain, op.op_type, op.opset):
+        return False
+    return "seq(tensor(float))" in schema.inputs[0].types
 
 
 def _as_node(op: OpRequest, attributes: Mapping[str, Any]) -> Node:

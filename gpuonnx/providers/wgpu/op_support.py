@@ -13,9 +13,8 @@ from gpuonnx.providers.wgpu.builtin_kernels import builtin_kernels
 if TYPE_CHECKING:
     import pandas as pd
 
-_CONTROL_FLOW_SINCE = {"If": 1, "Loop": 1, "Scan": 9}
-# One draws random numbers, and the other takes sequences.
-_BODIES_FOR_THE_CPU = ("Bernoulli", "SequenceMap")
+_CONTROL_FLOW_SINCE = {"If": 1, "Loop": 1, "Scan": 9, "SequenceMap": 17}
+_BODIES_FOR_THE_CPU = ("Bernoulli",)  # it draws random numbers
 
 
 def operators() -> pd.DataFrame:

@@ -1,10 +1,11 @@
-"""Unrolls If, Loop, Scan and function calls into the plain nodes that this run executes."""
+"""Unrolls If, Loop, Scan, SequenceMap and function calls into the plain nodes that this run executes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from gpuonnx.errors import BeyondLimit, InvalidNode
 from gpuonnx.graph.node import BaseGraph, Node, SubgraphOutput
@@ -62,7 +63,7 @@ def _find_control(node: Node) -> Control | None:
         return _if
     if node.operator == "Scan" and node.opset < 9:  # that version has a batch axis and sequence lengths
         return None
-    return {"Loop": _loop, "Scan": _scan}.get(node.operator) if "body" in node.bodies else None
+    return {"Loop": _loop, "Scan": _scan, "SequenceMap": _map}.get(node.operator) if "body" in node.bodies else None
 
 
 def _call(scope: Scope) -> Unrolling[list[str]]:
@@ -147,6 +148,32 @@ def _scan(scope: Scope) -> Unrolling[list[str]]:
         yield from stacks.add(path, results[len(state) :])
         scope.release({*given, *results} - set(state))
     return [*state, *(yield from stacks.finish())]
+
+
+def _map(scope: Scope) -> Unrolling[list[str]]:
+    node, declared = scope.node, scope.node.bodies["body"].declared_outputs
+    lengths = {name: len(held) for name in node.inputs if isinstance(held := scope.executor.outline(name), list)}
+    if not node.inputs or node.inputs[0] not in lengths or len(set(lengths.values())) > 1:
+        raise InvalidNode("its first input must be a sequence, and any other sequence must be as long")
+    length = scope.decide((yield from scope.implicit_node("SequenceLength", "", "length", node.inputs[:1])), "a length")
+    items: list[list[str]] = [[] for _ in declared]
+    for iteration in range(length):
+        _count_iteration(scope)
+        path, given = f"iteration {iteration}", list(node.inputs)
+        index = yield from scope.constant(path, "index", np.array(iteration, np.int64))
+        for at, name in enumerate(node.inputs):
+            if name in lengths:
+                given[at] = yield from scope.implicit_node("SequenceAt", path, f"item {at}", [name, index])
+        results = yield from scope.body("body", path, given)
+        for kept, result in zip(items, results, strict=True):
+            kept.append(result)
+        scope.release({index, *given} - set(results))
+    names = []
+    for at, (kept, output) in enumerate(zip(items, declared, strict=True)):
+        empty = {} if kept else {"dtype": int(ir.DataType.from_numpy(output.dtype or np.dtype(np.float32)))}
+        op_type = "SequenceConstruct" if kept else "SequenceEmpty"
+        names.append((yield from scope.implicit_node(op_type, "", f"sequence {at}", kept, **empty)))
+    return names
 
 
 def _per_tensor(node: Node, name: str, count: int) -> list[int]:

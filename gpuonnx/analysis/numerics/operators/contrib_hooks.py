@@ -9,7 +9,7 @@ from gpuonnx.graph.attributes.attention import is_ahead, is_padding, token_count
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Value
 
-_QUERY_SEQLENS = 16
+_QUERY_SEQLENS, _ROUTER_WEIGHTS = 16, 14  # their positions among the inputs
 
 
 def beyond_sequence_ends(node: Node, inputs: Sequence[Value], got: Sequence[Value]) -> dict[int, Array]:
@@ -53,3 +53,14 @@ def broken_router_ties(node: Node, inputs: Sequence[Value]) -> list[Sequence[Val
         return []
     nudge = np.arange(router.shape[-1]) * 2.0**-48 * (np.abs(router) + 2.0**-40)
     return [[inputs[0], router + sign * nudge, *inputs[2:]] for sign in (-1, 1)]
+
+
+def quantized_routings(node: Node, inputs: Sequence[Value]) -> list[Sequence[Value]]:
+    """Unless a QMoE normalizes, its softmax is over the chosen experts on the CPU, and over all of them on CUDA."""
+    versions, given = broken_router_ties(node, inputs), dict(enumerate(inputs))
+    if node.attributes.get("normalize_routing_weights") or given.get(_ROUTER_WEIGHTS) is not None:
+        return versions
+    shares = np.exp(widened(inputs[1]) - inputs[1].max(-1, keepdims=True))
+    shares /= shares.sum(-1, keepdims=True)
+    padded = [[*version, *[None] * _ROUTER_WEIGHTS][:_ROUTER_WEIGHTS] for version in versions or [inputs]]
+    return [*versions, *([*version, shares] for version in padded)]

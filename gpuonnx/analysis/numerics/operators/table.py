@@ -144,7 +144,7 @@ _add("ms::Attention", unspecified=partial(contrib_hooks.fully_masked_queries, ma
 _add("ms::MultiHeadAttention", unspecified=partial(contrib_hooks.fully_masked_queries, mask_input=4))
 _add("ms::MoE", tables=(2, 4, 6), equivalent_inputs=contrib_hooks.broken_router_ties)
 _add(
-    "ms::QMoE", tables=(3, 6, 9), equivalent_inputs=contrib_hooks.broken_router_ties, accuracy_levels={4: Lowering.INT8}
+    "ms::QMoE", tables=(3, 6, 9), equivalent_inputs=contrib_hooks.quantized_routings, accuracy_levels={4: Lowering.INT8}
 )
 
 _add(

@@ -92,3 +92,15 @@ def test_a_position_out_of_range_is_explained():
     nodes = [op("SequenceConstruct", "x", "one"), op("SequenceAt", "one at", "y")]
     (culprit,) = diff_of(nodes, {"x": rand(0, 3), "at": np.array(1)}).culprits
     assert "position is 1, but must be in [-1, 0]" in culprit.message
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_a_map_is_entered(rows):
+    values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in ("row", "shift", "sum")]
+    body = helper.make_graph([op("Add", "row shift", "sum")], "body", values[:2], values[2:])
+    nodes = [op("SplitToSequence", "x", "rows", keepdims=0), op("SequenceMap", "rows b", "y", body=body)]
+    feeds = {"x": rand(0, rows, 4), "b": rand(1, 4)}
+    diff = diff_of(nodes, feeds)
+    assert_passes(diff)
+    assert list(diff.table.op_type).count("Add") == rows
+    np.testing.assert_array_equal(np.reshape(diff.trace["y"], (rows, 4)), feeds["x"] + feeds["b"])

@@ -149,6 +149,5 @@ def test_quantized_mixture_of_experts(data, dtype, options, bits, block, tokens,
     mixing = maybe(draw, np.abs(rand(seed + 2, tokens, 4, dtype=dtype)) + dtype(0.1))
     inputs = rand(seed, tokens, 64, dtype=dtype), rand(seed + 1, tokens, 4, dtype=dtype), *up, *down, *[None] * 3
     options |= {"expert_weight_bits": bits, "block_size": block}
-    # onnxruntime's CPU kernel always normalizes the router's probabilities, and rounds the activations of 8-bit blocks.
-    is_exact = (options["normalize_routing_weights"] or mixing is not None) and not (bits == 8 and block)
+    is_exact = not (bits == 8 and block)  # otherwise onnxruntime rounds the activations to 8 bits
     agree("QMoE", *inputs, *zeros, None, mixing, on_onnxruntime=is_exact, **options)
