@@ -1,6 +1,7 @@
 """Weights as MatMulNBits and QMoE hold them: packed integers, with a scale and a zero point for each block."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,13 +9,13 @@ import numpy as np
 from gpuonnx.errors import Unsupported
 from gpuonnx.graph.attributes.shapes import Shaped, require, require_one_of
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, DType, Value
+from gpuonnx.graph.values import FLOATS, Array, DType, Value
 from gpuonnx.text import shape_text
 
 MATMUL_NBITS = "com.microsoft::MatMulNBits"
 BIAS = 5  # its position among the inputs
 
-_CHUNK = 1 << 18  # weights that are dequantized at a time
+_CHUNK = 1 << 17  # weights that are dequantized at a time
 
 
 class Packing(NamedTuple):
@@ -58,6 +59,8 @@ def checked_packing(attributes: Mapping[str, Any], inputs: Sequence[Shaped | Non
     assert a is not None and b is not None
     require(a.shape[-1:] == (depth,), f"A has shape {shape_text(a.shape)}, but must end in K, {depth}")
     require(b.dtype == np.uint8, f"B is {b.dtype.name}, but must be uint8")
+    require(scales is not None and scales.dtype in FLOATS, "scales must be given, and be of a float type")
+    require(a.dtype in FLOATS, f"A is {a.dtype.name}, but must be of a float type")
     is_packed = zeros is not None and zeros.dtype == np.uint8
     needed = [
         ("B", b, columns * packing.line_bytes),
@@ -97,30 +100,31 @@ def times_packed(
     rows, y = x.reshape(-1, depth), np.zeros((*x.shape[:-1], columns), x.dtype)
     packed, scales = packed.reshape(columns, -1), scales.reshape(columns, blocks)
     step = max(_CHUNK // depth, 1)
+
+    def spread(by_block: Array) -> Array:
+        wide = by_block.astype(x.dtype, copy=False)
+        return wide.repeat(block, 1) if groups is None else wide[:, np.resize(groups, blocks * block)]
+
     for part in (slice(start, start + step) for start in range(0, columns, step)):
-        weights, scale = unpacked(packed[part], bits, x.dtype), scales[part].astype(x.dtype)
-        if zeros is None:
-            zero = np.broadcast_to(x.dtype.type(1 << bits - 1), scale.shape)
-        else:
+        weights = unpacked(packed[part], bits, x.dtype, 1 << bits - 1 if zeros is None else 0)
+        if zeros is not None:
             zero = zeros.reshape(columns, -1)[part]
-            zero = unpacked(zero, bits, x.dtype)[:, :blocks] if zero.dtype == np.uint8 else zero.astype(x.dtype)
-        if groups is None:
-            by_block = weights.reshape(-1, blocks, block)
-            by_block -= zero[:, :, None]
-            by_block *= scale[:, :, None]
-        else:
-            weights = (weights[:, :depth] - zero[:, groups[:depth]]) * scale[:, groups[:depth]]
+            weights -= spread(unpacked(zero, bits, x.dtype)[:, :blocks] if zero.dtype == np.uint8 else zero)
+        weights *= spread(scales[part])
         weights = weights[:, :depth]
         y.reshape(-1, columns)[:, part] = rows @ (change(weights) if change else weights).T
     return y
 
 
-def unpacked(packed: Array, bits: int, dtype: DType) -> Array:
-    """The numbers in the bytes along the last axis."""
-    table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)
-    return np.asarray(
-        table.astype(dtype).take(packed, axis=0).reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
-    )
+def unpacked(packed: Array, bits: int, dtype: DType, zero: int = 0) -> Array:
+    """The numbers in the bytes along the last axis, less `zero`."""
+    numbers = _byte_table(bits, dtype, zero).take(packed, axis=0, mode="clip")
+    return np.asarray(numbers.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits))
+
+
+@cache
+def _byte_table(bits: int, dtype: DType, zero: int) -> Array:
+    return np.asarray(((np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)) - zero, dtype)
 
 
 class TableBlocks(NamedTuple):

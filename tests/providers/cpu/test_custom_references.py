@@ -61,8 +61,8 @@ def test_a_standard_operators_broken_reference_gives_way_to_the_cpus_own():
 
 
 def test_an_operator_of_onnxruntime_says_to_install_it(each_reference):
-    feeds = {"x": rand(0, 3)}
-    diff = gpuonnx.Session(model_of([op("QuickGelu", "x", "y", domain="com.microsoft")], feeds)).diff(feeds)
+    feeds = {"x": rand(0, 3, 3)}
+    diff = gpuonnx.Session(model_of([op("Inverse", "x", "y", domain="com.microsoft")], feeds)).diff(feeds)
     assert any("pip install onnxruntime" in found.message for found in diff.culprits) == (
         each_reference != "onnxruntime"
     )

@@ -17,10 +17,12 @@ _CHUNK = 1 << 18  # weights that are widened at a time
 
 
 def _matmul_nbits(node: Node, *inputs: Array, **attributes: Value) -> Array:
+    """In float32 unless the activations are float64, since it is most of the work of a language model."""
     checked_packing(attributes, inputs)
+    x = inputs[0]
     bias = inputs[matmul_nbits.BIAS] if len(inputs) > matmul_nbits.BIAS else None
-    y = matmul_nbits.multiply(node, inputs, inputs[0])
-    return y if bias is None else np.asarray(y + bias)
+    y = matmul_nbits.multiply(node, inputs, x.astype(np.promote_types(x.dtype, np.float32), copy=False))
+    return np.asarray(y if bias is None else y + bias, x.dtype)
 
 
 def _gather_block_quantized(
@@ -110,8 +112,9 @@ def _mixture(node: Node, x: Array, router: Array, *rest: Array | None, **attribu
 
 CORRECTIONS = contrib(
     GatherBlockQuantized=InFloat64(_gather_block_quantized, like=2),
-    MatMulNBits=InFloat64(_matmul_nbits, tables=(2, 3)),
     MoE=InFloat64(_mixture, tables=(2, 4, 6)),
 )
-# onnxruntime rounds the activations to 8 bits for some weights, whatever accuracy_level says.
-OVERRIDES = contrib(QMoE=InFloat64(_mixture, tables=(3, 6, 9)))
+# Given weights as inputs, onnxruntime dequantizes them whole. For some QMoE it rounds the activations to 8 bits.
+OVERRIDES = contrib(
+    MatMulNBits=InFloat64(_matmul_nbits, tables=(2, 3), widens=False), QMoE=InFloat64(_mixture, tables=(3, 6, 9))
+)

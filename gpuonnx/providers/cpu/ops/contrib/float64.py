@@ -20,6 +20,7 @@ class InFloat64:
     function: Callable[..., Any]
     like: int = 0  # the input whose type the results have
     tables: tuple[int, ...] = ()  # inputs that may be huge: the function widens only the part that it reads
+    widens: bool = True  # otherwise the function chooses its arithmetic by the types that it is given
 
     def __call__(self, node: Node, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
         try:
@@ -27,7 +28,7 @@ class InFloat64:
         except TypeError as error:  # each release of onnxruntime adds inputs and attributes
             raise Unsupported(str(error)) from error
         wide = [
-            x.astype(np.float64, copy=False) if is_float(x) and at not in self.tables else x
+            x.astype(np.float64, copy=False) if self.widens and is_float(x) and at not in self.tables else x
             for at, x in enumerate(inputs)
         ]
         results = self.function(node, *wide, **attributes)

@@ -107,7 +107,7 @@ def _dynamic_matmul(
 ) -> Array:
     """A is quantized in its own type, since that decides which way its ties go."""
     steps, scale, zero = dynamic_quantize_linear(node, a)
-    return _integer_to_float(node, steps, b, scale.astype(np.float64), b_scale, zero, b_zero, bias)
+    return _integer_to_float(node, steps, b, scale, b_scale, zero, b_zero, bias)
 
 
 def _gemm(
@@ -134,7 +134,7 @@ def _gemm(
 
 
 OVERRIDES = contrib(
-    DynamicQuantizeMatMul=InFloat64(_dynamic_matmul, like=2, tables=(0,)),
+    DynamicQuantizeMatMul=InFloat64(_dynamic_matmul, widens=False),
     MatMulIntegerToFloat=InFloat64(_integer_to_float, like=2),
     QGemm=InFloat64(_gemm, like=1),
     QLinearConv=InFloat64(_conv, like=1),

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuonnx.providers.wgpu.primitives import gemm_tiling
 from tests.providers.wgpu.ops.contrib.witnesses import FLOATS, agree, few, maybe
 from tests.support.graphs import rand
 from tests.support.language_models import rotary_tables
@@ -68,6 +69,14 @@ def test_padded_chunks_after_a_past():
     new, rows = np.int32([4, 2]), (np.arange(12) < [[9], [7]])[:, None, :, None]
     specified = [(np.arange(4) < new[:, None])[..., None], rows, rows]
     agree("GroupQueryAttention", *grouped_inputs(), *[None] * 7, new, specified=specified, sanitize=True, **GROUPED)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_the_schedules_of_hardware_are_free_of_races(monkeypatch, tokens):
+    monkeypatch.setattr(gemm_tiling, "is_parallel", lambda ctx: True)
+    inputs = grouped_inputs(tokens, 70, [9, 5] if tokens > 1 else [70, 33], 9 if tokens > 1 else 70)[:7]
+    options = GROUPED | {"do_rotary": 0, "on_onnxruntime": False, "sanitize": True}
+    agree("GroupQueryAttention", *inputs, *[None] * 4, rand(5, 4), **options)
 
 
 def test_attention_in_both_directions():

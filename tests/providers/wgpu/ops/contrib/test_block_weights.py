@@ -112,6 +112,14 @@ def test_mixture_of_experts(data, dtype, options, rows, seed):
     agree("MoE", x, router, *up, *down, **options)
 
 
+@pytest.mark.parametrize("hidden", [64, 40])
+def test_experts_on_the_schedules_of_hardware(monkeypatch, hidden):
+    monkeypatch.setattr(gemm_tiling, "is_parallel", lambda ctx: True)
+    up = random_bytes(0, 3, 32, hidden // 2), rand(1, 3, 32, scale=0.1), None
+    down = random_bytes(2, 3, hidden, 16), rand(3, 3, hidden, scale=0.1)
+    agree("QMoE", rand(4, 5, hidden), rand(5, 5, 3), *up, *down, k=2, sanitize=True)
+
+
 def test_the_layouts_of_a_gate_are_alike():
     """onnxruntime's CPU kernel takes only the interleaved one."""
     x, router, gate, linear, down = (
