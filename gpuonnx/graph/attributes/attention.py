@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuonnx.errors import Unsupported
-from gpuonnx.graph.attributes.shapes import Shaped, require, require_one_of, share, sizes
+from gpuonnx.graph.attributes.shapes import Shaped, require, require_dtype, require_one_of, share, sizes
 from gpuonnx.graph.values import Array
 
 
@@ -121,6 +121,7 @@ def require_padding_mask(mask: Shaped | None, query: Heads, keys: int) -> None:
     batch, _, tokens, _ = query.shape
     if mask is not None and len(mask.shape) == 4:
         raise Unsupported("its mask has rank 4")
+    require_dtype("the mask", mask, np.int32)
     vectors = [batch], [2 * batch], [3 * batch + 2]
     require_one_of("the mask", mask, *vectors, (batch, keys), (batch, 1), (1, 1), (batch, tokens, keys))
 
@@ -190,6 +191,9 @@ def require_grouped_inputs(query: Heads, total: int, seqlens_k: Shaped, *others:
     require(
         batch == 1 or not is_chunk, f"it has {batch} sequences, but several tokens after a past need 1 or query_seqlens"
     )
+    require_dtype("seqlens_k", seqlens_k, np.int32)
+    require_dtype("query_seqlens", query_seqlens, np.int32)
+    require_dtype("position_ids", positions, np.int64)
     require_one_of("seqlens_k", seqlens_k, [batch], [batch, 1], *[[]] * (batch == 1))
     require_one_of("query_seqlens", query_seqlens, [batch])
     require_one_of("position_ids", positions, (batch, tokens))
@@ -214,7 +218,7 @@ def token_counts(seqlens_k: Array, tokens: int, query_seqlens: Array | None) -> 
     return after - (np.minimum(after, tokens) if query_seqlens is None else query_seqlens.reshape(-1)), after
 
 
-def rotary_heads(x: Shaped, cos: Shaped, sin: Shaped, heads: int, rotated: int) -> tuple[Heads, int]:
+def rotary_heads(x: Shaped, positions: Shaped, cos: Shaped, sin: Shaped, heads: int, rotated: int) -> tuple[Heads, int]:
     """For RotaryEmbedding: its input, and how many values of each head are rotated."""
     half = sizes("cos_cache", cos, 2)[1]
     if len(x.shape) == 4:
@@ -225,6 +229,8 @@ def rotary_heads(x: Shaped, cos: Shaped, sin: Shaped, heads: int, rotated: int) 
         require(heads or not rotated, "num_heads must be given with rotary_embedding_dim")
         heads = heads if rotated else share("input", width, "twice the width of cos_cache", 2 * half)
         part = _in_rows(0, x.shape, heads, share("input", width, "num_heads", heads))
+    require_dtype("position_ids", positions, np.int64)
+    require_one_of("position_ids", positions, (part.shape[0], part.shape[2]), [1], [])
     rotated = rotated or part.shape[3]
     require_rotary_tables(cos, sin, part.shape[3])
     require(2 * half in (rotated, part.shape[3]), f"cos_cache has {half} columns, but must have {rotated // 2}")

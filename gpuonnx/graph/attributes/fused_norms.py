@@ -2,7 +2,9 @@
 
 import math
 
-from gpuonnx.graph.attributes.shapes import Shaped, require, require_one_of, share, sizes
+import numpy as np
+
+from gpuonnx.graph.attributes.shapes import Shaped, require, require_dtype, require_one_of, share, sizes
 
 
 def require_skip_inputs(x: Shaped, skip: Shaped, **vectors: Shaped | None) -> None:
@@ -22,6 +24,13 @@ def require_embed_inputs(ids: Shaped, *others: Shaped | None) -> None:
         ("segment_embedding", places if segments is None else segments),
     ]:
         require_one_of(name, table, (sizes(name, table, 2)[0], hidden))
+    for name, given in [
+        ("input_ids", ids),
+        ("segment_ids", segment_ids),
+        ("mask", mask),
+        ("position_ids", position_ids),
+    ]:
+        require_dtype(name, given, np.int32)
     require_one_of("segment_ids", segment_ids, shape)
     require_one_of("mask", mask, shape)
     require_one_of("position_ids", position_ids, shape, (1, shape[1]))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuonnx.errors import Unsupported
-from gpuonnx.graph.attributes.shapes import Shaped, require, require_one_of
+from gpuonnx.graph.attributes.shapes import Shaped, require, require_dtype, require_one_of
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import FLOATS, Array, DType, Value
 from gpuonnx.text import shape_text
@@ -153,6 +153,7 @@ def checked_table(
         raise Unsupported("its packed table is not quantized along the last axis and gathered along another")
     shape = (*data.shape[:-1], data.shape[-1] * 8 // bits)
     blocks = [-(-size // block) if axis == quantize_axis else size for axis, size in enumerate(shape)]
+    require_dtype("zero_points", zeros, data.dtype)
     require_one_of("scales", scales, blocks)
     require_one_of("zero_points", zeros, (*blocks[:-1], -(-blocks[-1] * bits // 8)))
     return TableBlocks(shape, gather_axis, quantize_axis, bits, block, 1 << bits - 1 if is_bytes else 0)

@@ -1,10 +1,13 @@
-"""Checks for onnxruntime's own operators, of which ONNX has no schema. They take host arrays and device tensors."""
+"""Checks of a node's inputs that a kernel and a reference share. They take host arrays and device tensors."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from gpuonnx.errors import InvalidNode
-from gpuonnx.graph.values import DType
+from gpuonnx.graph.values import FLOATS, DType
 from gpuonnx.text import shape_text
 
 CONTRIB = "com.microsoft"
@@ -40,6 +43,19 @@ def require_one_of(name: str, tensor: Shaped | None, *shapes: Sequence[int]) -> 
     if tensor is not None and tensor.shape not in allowed:
         listed = " or ".join(map(shape_text, allowed))
         raise InvalidNode(f"{name} has shape {shape_text(tensor.shape)}, but must have {listed}")
+
+
+def require_dtype(name: str, tensor: Shaped | None, *dtypes: DTypeLike) -> None:
+    """An omitted input passes."""
+    if tensor is not None and tensor.dtype not in dtypes:
+        allowed = " or ".join(np.dtype(dtype).name for dtype in dtypes)
+        raise InvalidNode(f"{name} is {tensor.dtype.name}, but must be {allowed}")
+
+
+def require_one_float_type(first: Shaped, *others: Shaped | None) -> None:
+    require(first.dtype in FLOATS, f"an input is {first.dtype.name}, but must be of a float type")
+    for dtype in (other.dtype for other in others if other is not None):
+        require(dtype == first.dtype, f"it has inputs of {first.dtype.name} and {dtype.name}, which must have one type")
 
 
 def share(name: str, total: int, attribute: str, parts: int) -> int:

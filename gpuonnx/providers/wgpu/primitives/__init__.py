@@ -6,6 +6,7 @@ Kernels import the types, `kernel`, `require` and `elementwise` by name, and rea
 # ruff: noqa: F401
 # mypy: implicit-reexport
 from gpuonnx.errors import Unsupported
+from gpuonnx.graph.attributes.shapes import require, require_dtype
 from gpuonnx.providers.wgpu.context import Context, check_values
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.primitives.checks import (
@@ -15,9 +16,7 @@ from gpuonnx.providers.wgpu.primitives.checks import (
     checked_axis,
     decline_integers,
     integers,
-    require,
     require_broadcasts_to,
-    require_dtype,
     require_floats,
     require_indices,
     require_rank,

@@ -4,19 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gpuonnx.errors import InvalidNode, Unsupported
-from gpuonnx.graph.values import FLOATS, Array
+from gpuonnx.graph.attributes.shapes import require, require_one_float_type
+from gpuonnx.graph.values import Array
 from gpuonnx.providers.wgpu.context import Context, check_values
 from gpuonnx.providers.wgpu.device.tensor import Tensor
 from gpuonnx.providers.wgpu.primitives.dtypes import element
 from gpuonnx.text import shape_text
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise InvalidNode(message)
 
 
 def integers(ctx: Context, values: Tensor | Sequence[int] | None) -> list[int] | None:
@@ -62,17 +57,8 @@ def require_rank(name: str, tensor: Tensor, least: int) -> None:
 
 def require_floats(first: Tensor, *others: Tensor | None) -> None:
     """For an operator without a schema in ONNX, whose types nothing else checks."""
-    require(first.dtype in FLOATS, f"an input is {first.dtype.name}, but must be of a float type")
-    for other in filter(None, others):
-        require(other.dtype == first.dtype, f"it has inputs of {first.dtype.name} and of {other.dtype.name}")
+    require_one_float_type(first, *others)
     element(first.dtype)
-
-
-def require_dtype(name: str, tensor: Tensor | None, *dtypes: DTypeLike) -> None:
-    """An omitted input passes."""
-    if tensor and tensor.dtype not in dtypes:
-        allowed = " or ".join(np.dtype(dtype).name for dtype in dtypes)
-        raise InvalidNode(f"{name} is {tensor.dtype.name}, but must be {allowed}")
 
 
 def require_indices(ctx: Context, indices: Tensor, size: int, axis: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from gpuonnx.errors import Unsupported
 from gpuonnx.graph.attributes import attention as layout
 from gpuonnx.graph.attributes.attention import Heads
-from gpuonnx.graph.attributes.shapes import require, require_one_of
+from gpuonnx.graph.attributes.shapes import require, require_dtype
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array
 from gpuonnx.providers.cpu.ops.contrib.float64 import InFloat64, contrib
@@ -66,11 +66,9 @@ def _rotary_embedding(
 ) -> Array:
     if scale != 1:
         raise Unsupported("the specification does not say what scale multiplies")
-    part, width = layout.rotary_heads(x, cos, sin, num_heads, rotary_embedding_dim)
-    batch, _, tokens, _ = part.shape
-    require_one_of("position_ids", positions, (batch, tokens), [1], [])
+    part, width = layout.rotary_heads(x, positions, cos, sin, num_heads, rotary_embedding_dim)
     if positions.ndim < 2:
-        positions = positions.reshape(1, 1) + np.arange(tokens)
+        positions = positions.reshape(1, 1) + np.arange(part.shape[2])
     y = _rotated(_split([part], [x])[0], positions, cos, sin, width, interleaved)
     return y if x.ndim == 4 else _joined(y)
 
@@ -99,6 +97,7 @@ def _group_query_attention(
     how = layout.GroupedSettings.of(attributes)
     parts = layout.grouped_heads(query, key, value, how.num_heads, how.kv_num_heads)
     batch, heads, tokens, size = parts[0].shape
+    require_dtype("total_sequence_length", total_sequence_length, np.int32)
     total, given = int(total_sequence_length.item()), layout.past_length(parts, past_key, past_value)
     layout.require_grouped_inputs(parts[0], total, seqlens_k, positions, bias, sinks, q_norm, k_norm, query_seqlens)
     before, after = layout.token_counts(seqlens_k, tokens, query_seqlens)

@@ -116,5 +116,6 @@ CORRECTIONS = contrib(
 )
 # Given weights as inputs, onnxruntime dequantizes them whole. For some QMoE it rounds the activations to 8 bits.
 OVERRIDES = contrib(
-    MatMulNBits=InFloat64(_matmul_nbits, tables=(2, 3), widens=False), QMoE=InFloat64(_mixture, tables=(3, 6, 9))
+    MatMulNBits=InFloat64(_matmul_nbits, tables=(2, 3), widens=False),
+    QMoE=InFloat64(_mixture, tables=(3, 6, 9), mixes_types=True),
 )

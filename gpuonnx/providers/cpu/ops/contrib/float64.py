@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuonnx.errors import Unsupported
-from gpuonnx.graph.attributes.shapes import CONTRIB
+from gpuonnx.graph.attributes.shapes import CONTRIB, require_one_float_type
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, is_float
 
@@ -21,6 +21,7 @@ class InFloat64:
     like: int = 0  # the input whose type the results have
     tables: tuple[int, ...] = ()  # inputs that may be huge: the function widens only the part that it reads
     widens: bool = True  # otherwise the function chooses its arithmetic by the types that it is given
+    mixes_types: bool = False  # whether its float inputs may differ in type
 
     def __call__(self, node: Node, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
         try:
@@ -36,6 +37,11 @@ class InFloat64:
         if any(node.outputs[len(results) :]):
             raise Unsupported(f"only its first {len(results)} outputs are computed here")
         dtype = inputs[self.like].dtype
+        floats = [x for x in inputs if is_float(x)]
+        if floats and not self.mixes_types and all(x.dtype != np.float64 for x in floats):  # else some were widened
+            require_one_float_type(*floats)
+        if results[0].dtype == np.float64:
+            require_one_float_type(inputs[self.like])
         rounded = [x if x is None else np.asarray(x, dtype if x.dtype == np.float64 else None, "C") for x in results]
         return (*rounded, *[None] * len(node.outputs))
 

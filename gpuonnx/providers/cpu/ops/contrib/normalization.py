@@ -107,11 +107,11 @@ def _group_norm(
 
 
 CORRECTIONS = {
-    "SimplifiedLayerNormalization": InFloat64(_simplified, like=1),
+    "SimplifiedLayerNormalization": InFloat64(_simplified, like=1, mixes_types=True),
     **contrib(
         EmbedLayerNormalization=InFloat64(_embed, like=5, tables=(2, 3, 4)),
-        GroupNorm=_group_norm,
-        SkipGroupNorm=_group_norm,
+        GroupNorm=InFloat64(_group_norm, mixes_types=True),
+        SkipGroupNorm=InFloat64(_group_norm, mixes_types=True),
         SkipLayerNormalization=_skip,
         SkipSimplifiedLayerNormalization=_skip_simplified,
     ),

@@ -16,8 +16,6 @@ from gpuonnx.providers.wgpu.primitives import Context, Strided, Tensor, kernel, 
 
 def _spans(ctx: Context, seqlens_k: Tensor, query_seqlens: Tensor | None, tokens: int) -> Tensor:
     """[batch, 2]: each sequence's tokens before this step, and after it."""
-    prim.require_dtype("seqlens_k", seqlens_k, np.int32)
-    prim.require_dtype("query_seqlens", query_seqlens, np.int32)
     sources = {"last": Strided(seqlens_k, (1, 0))} | (
         {"fresh": Strided(query_seqlens, (1, 0))} if query_seqlens else {}
     )
@@ -58,6 +56,7 @@ def group_query_attention(
     prim.require_floats(query, key, value, past_key, past_value, cos, sin, bias, sinks, q_norm, k_norm)
     parts = layout.grouped_heads(query, key, value, how.num_heads, how.kv_num_heads)
     (batch, heads, tokens, size), cached = parts[0].shape, layout.past_length(parts, past_key, past_value)
+    prim.require_dtype("total_sequence_length", total_sequence_length, np.int32)
     total = int(ctx.read(prim.as_scalar(ctx, "total_sequence_length", total_sequence_length)))
     layout.require_grouped_inputs(parts[0], total, seqlens_k, position_ids, bias, sinks, q_norm, k_norm, query_seqlens)
     spans = _spans(ctx, seqlens_k, query_seqlens, tokens)

@@ -16,7 +16,6 @@ from gpuonnx.providers.wgpu.primitives import Context, Strided, Tensor, Unsuppor
 
 def _padding(ctx: Context, mask: Tensor, batch: int, keys: int, fill: float) -> Tensor:
     """What the mask adds to the scores."""
-    prim.require_dtype("the mask", mask, np.int32)
     params = {"fill": float(fill), "keys": keys}
     if mask.ndim > 1:
         mask = ctx.view(mask, (mask.shape[0], 1, *(1, *mask.shape[1:])[-2:]))

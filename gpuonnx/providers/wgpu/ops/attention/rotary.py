@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuonnx.graph.attributes.attention import rotary_heads
-from gpuonnx.graph.attributes.shapes import CONTRIB, require_one_of
+from gpuonnx.graph.attributes.shapes import CONTRIB
 from gpuonnx.providers.wgpu import primitives as prim
 from gpuonnx.providers.wgpu.ops.attention.core import joined, split
 from gpuonnx.providers.wgpu.primitives import Context, Strided, Tensor, Unsupported, kernel
@@ -23,7 +23,6 @@ def rotated(
 
 def given_positions(ctx: Context, ids: Tensor, shape: tuple[int, int], rows: int, is_start: bool) -> Tensor:
     """With `is_start`, only the first id counts, and each sequence goes on from it. The tables have `rows`."""
-    prim.require_dtype("position_ids", ids, np.int64)
     if not is_start:
         prim.require_within(ctx, "position_ids", ids, 0, rows - 1)
         return prim.convert(ctx, ids, np.int32)
@@ -49,9 +48,8 @@ def rotary_embedding(
     if scale != 1:
         raise Unsupported("the specification does not say what scale multiplies")
     prim.require_floats(x, cos, sin)
-    part, width = rotary_heads(x, cos, sin, num_heads, rotary_embedding_dim)
+    part, width = rotary_heads(x, position_ids, cos, sin, num_heads, rotary_embedding_dim)
     shape = part.shape[0], part.shape[2]
-    require_one_of("position_ids", position_ids, shape, [1], [])
     positions = given_positions(ctx, position_ids, shape, cos.shape[0], position_ids.ndim < 2)
     y = rotated(ctx, x if x.ndim == 4 else split(ctx, part, x), positions, cos, sin, width, interleaved)
     return prim.convert(ctx, y, x.dtype) if x.ndim == 4 else joined(ctx, y, x.dtype)

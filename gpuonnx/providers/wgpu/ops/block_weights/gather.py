@@ -26,7 +26,6 @@ def gather_block_quantized(
     table = checked_table(data, scales, zeros, gather_axis, quantize_axis, bits, block_size)
     prim.require_floats(scales)
     prim.require_dtype("indices", indices, np.int32, np.int64)
-    prim.require_dtype("zero_points", zeros, data.dtype)
     before, (size, *after) = table.shape[: table.gather_axis], table.shape[table.gather_axis :]
     y, info = ctx.empty((*before, *indices.shape, *after), scales.dtype), ml_dtypes.iinfo(data.dtype)
     reads = {"table": prim.as_bits(ctx, data), "scales": scales} | (

@@ -83,7 +83,6 @@ def skip_simplified_layer_normalization(
 
 
 def _rows(ctx: Context, name: str, table: Tensor, ids: Tensor) -> Tensor:
-    prim.require_dtype(name, ids, np.int32)
     prim.require_within(ctx, name, ids, 0, table.shape[0] - 1)
     return take(ctx, table, ids, 0)
 
@@ -105,7 +104,6 @@ def embed_layer_normalization(
     mask_index_type: int = 1,
 ) -> _Outputs:
     prim.require_floats(words, places, segments, gamma, beta)
-    prim.require_dtype("mask", mask, np.int32)
     layout.require_embed_inputs(ids, segment_ids, words, places, segments, gamma, beta, mask, position_ids)
     (batch, tokens), (most, hidden) = ids.shape, places.shape
     if position_ids:

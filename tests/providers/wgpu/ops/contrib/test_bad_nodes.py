@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuonnx
-from tests.providers.wgpu.ops.contrib.witnesses import node_model
+from tests.providers.wgpu.ops.contrib.witnesses import by_reference, node_model
 from tests.support.graphs import blamed, rand
 from tests.support.language_models import random_bytes, rotary_tables
 
@@ -18,6 +18,9 @@ PACKED = {"K": 48, "N": 2, "block_size": 16}
     [
         ("GroupQueryAttention", [*STEP, np.int32([7]), np.int32(3)], ONE_HEAD, "seqlens_k[0] is 7, but must be from 0"),
         ("GroupQueryAttention", [*STEP, np.int32([7]), np.int32(8)], ONE_HEAD, "needs 7 tokens in past_key"),
+        ("GroupQueryAttention", [*STEP, np.int64([2]), np.int32(3)], ONE_HEAD, "seqlens_k is int64, but must be int32"),
+        ("BiasGelu", [X, rand(0, 48, dtype=np.float16)], {}, "float32 and float16, which must have one type"),
+        ("Gelu", [np.int32([1])], {}, "an input is int32"),
         ("MultiHeadAttention", [X, X, X], {"num_heads": 5}, "num_heads is 5, but must divide"),
         ("RotaryEmbedding", [X, np.int64([[4]]), *rotary_tables(4, 16, np.float32)], {}, "must be in [0, 3]"),
         (
@@ -35,6 +38,35 @@ def test_an_invalid_node_is_explained(each_reference, kind, inputs, options, wor
     diff = gpuonnx.Session(model).diff(feeds)
     assert blamed(diff) == [(f"{kind}_y", "error")]
     assert words in diff.culprits[0].message and diff.culprits[0].cause == "invalid_model"
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "options"),
+    [
+        ("MatMulNBits", [X[:, :0], random_bytes(0, 2, 3, 8), rand(0, 2, 3)], PACKED),
+        ("SkipLayerNormalization", [X[:0], X[:0], X[0, 0]], {}),
+        ("MoE", [X[:, :0], rand(0, 0, 2), rand(1, 2, 4, 48), None, rand(2, 2, 48, 4)], {}),
+        (
+            "QMoE",
+            [
+                X[0, :0],
+                rand(0, 0, 2),
+                random_bytes(1, 2, 4, 24),
+                rand(1, 2, 4),
+                None,
+                random_bytes(2, 2, 48, 2),
+                rand(2, 2, 48),
+            ],
+            {},
+        ),
+        ("MultiHeadAttention", [X[:, :0], X, X], {"num_heads": 2}),
+        ("GroupQueryAttention", [X[:0], None, None, CACHE[:0], CACHE[:0], np.int32([]), np.int32(3)], ONE_HEAD),
+    ],
+)
+def test_no_tokens_give_an_empty_result(kind, inputs, options):
+    model, feeds = node_model(kind, *inputs, **options)
+    (y,) = gpuonnx.Session(model).run(["y"], feeds)
+    assert y.shape == by_reference(model, feeds)[0].shape and not y.size
 
 
 def test_a_feature_without_a_kernel_runs_on_the_cpu_and_says_why():
