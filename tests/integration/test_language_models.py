@@ -31,6 +31,7 @@ def assert_faults_are_found(session, feeds, healthy):
         assert sorted(blamed(diff)) == sorted((node, "mismatch") for node in sites)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_decoder_is_checked_whole(name):
     model, feeds = decoder(**MODELS[name])
@@ -128,6 +129,7 @@ def test_either_of_two_tied_experts_may_be_chosen_but_no_other():
         patch = {"y": lambda y, at=expert: np.maximum(x @ layers[0][at].T, 0) @ layers[2][at].T}
         culprits = patched("MoE", [x, np.float32([[0, -1, 0]]), *layers], patch, normalize_routing_weights=1)
         assert bool(culprits) == (expert == 1)
+    assert patched("MoE", [x, np.float32([[1, -1, 1]]), *layers], {"y": lambda y: y * 1.03})
 
 
 def test_a_quantized_mixture_may_take_its_softmax_over_all_experts_unless_it_normalizes():

@@ -238,14 +238,19 @@ def _summarized(name: str, got: Array, expected: Array, ratio: Array, bound: Arr
 def _alternative_results(bounds: Bounds, output: int, expected: Array) -> Iterator[tuple[Array, Array]]:
     """Other right results with their bounds: the float64 reference's, also on flushed or perturbed inputs."""
     inputs, flushed, dtype = bounds.inputs, list(map(_flushed, bounds.inputs)), expected.dtype
-    versions = [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]
-    for version in [*versions, *bounds.facts.equivalent_inputs(bounds.node, inputs)]:
+    for version in [inputs] if all(map(same, inputs, flushed)) else [inputs, flushed]:
         with suppress(InvalidNode, Unsupported):
             truth = bounds.reference.execute_fp64(bounds.node, version)[output]
             if is_numeric(truth) and truth.shape == expected.shape:
                 yield truth, bounds.basic(truth, dtype) + bounds.conditioning_term(output, truth, dtype)
                 yield from ((other, bounds.basic(other, dtype)) for other in bounds.perturbed(output, truth))
                 yield from bounds.sequential_sums(truth, dtype)
+    for equivalent in bounds.facts.equivalent_inputs(bounds.node, inputs):
+        # With bounds of its own, or its distance from the first result would count as conditioning.
+        own = Bounds(bounds.node, equivalent, bounds.reference)
+        with suppress(InvalidNode, Unsupported):
+            truth = bounds.reference.execute_fp64(bounds.node, equivalent)[output]
+            yield truth, own.basic(truth, dtype) + own.conditioning_term(output, truth, dtype)
 
 
 def _ratio(got: Array, want: Array, bound: Array) -> Array:

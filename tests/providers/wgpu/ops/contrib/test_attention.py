@@ -71,6 +71,7 @@ def test_padded_chunks_after_a_past():
     agree("GroupQueryAttention", *grouped_inputs(), *[None] * 7, new, specified=specified, sanitize=True, **GROUPED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_the_schedules_of_hardware_are_free_of_races(monkeypatch, tokens):
     monkeypatch.setattr(gemm_tiling, "is_parallel", lambda ctx: True)
