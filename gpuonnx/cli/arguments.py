@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from gpuonnx.cli import commands
+from gpuonnx.cli.decode import add_decode
 
 
 def _named_text(text: str) -> tuple[str, str]:
@@ -39,8 +40,8 @@ def build_parser() -> argparse.ArgumentParser:
     bounded.add_argument("--rtol", type=float, help="a relative bound in place of the automatic one")
     bounded.add_argument("--atol", type=float, help="an absolute bound in place of the automatic one")
 
-    on_model = argparse.ArgumentParser(add_help=False, parents=[on_gpu, output])
-    option = on_model.add_argument
+    on_provider = argparse.ArgumentParser(add_help=False, parents=[on_gpu, output])
+    option = on_provider.add_argument
     option("model", type=Path, help="an .onnx file")
     option(
         "--inputs",
@@ -66,28 +67,34 @@ def build_parser() -> argparse.ArgumentParser:
     option("--custom-op-library", action="append", default=[], metavar="FILE", help="for an ort provider")
     option("--timeout", type=float, default=300, help="seconds before an ort provider counts as hung")
     option("--on-cpu", action="append", default=[], metavar="NAME", help="keep a node or op type on the CPU")
+    on_model = argparse.ArgumentParser(add_help=False, parents=[on_provider])
+    option = on_model.add_argument
     option("--seed", type=int, default=0, help="of generated inputs")
     option("--dim", type=_named_size, action="append", default=[], help="a generated dimension, as batch=4")
     option("--shape", type=_named_shape, action="append", default=[], help="a generated input, as x=1x3x8x8")
 
+    judged = argparse.ArgumentParser(add_help=False, parents=[bounded])
+    option = judged.add_argument
+    option("--sanitize", action="store_true", help="also look for unwritten elements and stray writes")
+    option("--memory-budget", metavar="SIZE", help="for tensors, as 2GiB; the rest go to disk")
+    option("--spill-folder", type=Path, metavar="FOLDER", help="where they go, in place of the temporary folder")
+    option("--repro", type=Path, metavar="FOLDER", help="write each culprit's reproducer to FOLDER/culprit-N")
+    option("--shrink", action="store_true", help="cut a reproducer's tensors down while the fault stays")
+    option("--anonymize", action="store_true", help="replace a reproducer's names, weights and inputs")
+    option("--workaround", action="store_true", help="also find a change that makes the outputs right")
+    option("--save", type=Path, metavar="FILE", help="also save the result, for `show`, `compare` and `lab`")
+
     diff = subparsers.add_parser(
         "diff",
-        parents=[on_model, bounded],
+        parents=[on_model, judged],
         help="judge each node of a model against the CPU",
         epilog="Exits 0 when clean, 1 with culprits, and 2 when it could not judge.",
     )
     diff.set_defaults(command=commands.run_diff)
     option = diff.add_argument
-    option("--sanitize", action="store_true", help="also look for unwritten elements and stray writes")
-    option("--memory-budget", metavar="SIZE", help="for tensors, as 2GiB; the rest go to disk")
-    option("--spill-folder", type=Path, metavar="FOLDER", help="where they go, in place of the temporary folder")
     option("--capture", action="append", metavar="NAME", help="keep only the tensors of this op type or name")
-    option("--repro", type=Path, metavar="FOLDER", help="write each culprit's reproducer to FOLDER/culprit-N")
-    option("--shrink", action="store_true", help="cut a reproducer's tensors down while the fault stays")
-    option("--anonymize", action="store_true", help="replace a reproducer's names, weights and inputs")
-    option("--workaround", action="store_true", help="also find a change that makes the outputs right")
     option("--samples", type=int, metavar="N", help="generate N samples; for your own, repeat --inputs")
-    option("--save", type=Path, metavar="FILE", help="also save the result, for `show`, `compare` and `lab`")
+    add_decode(subparsers, [on_provider, judged])
 
     on_saved = argparse.ArgumentParser(add_help=False, parents=[output])
     on_saved.add_argument("--sample", metavar="NAME", help="one sample of a diff that has several")

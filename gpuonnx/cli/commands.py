@@ -95,19 +95,29 @@ def run_float16(options: argparse.Namespace) -> int:
     return CANNOT_JUDGE if report.keep is None else CLEAN if report.survives else CULPRITS
 
 
-def run_diff(options: argparse.Namespace) -> int:
+def diff_session(options: argparse.Namespace) -> tuple[Session, list[Path]]:
+    """The Session of a command that diffs, and the reproducers that an earlier command left in --repro."""
     if (options.shrink or options.anonymize) and not options.repro:
         raise InputError("--shrink and --anonymize are for the reproducers of --repro FOLDER.")
-    inputs = _samples(options)
     storage = {"memory_budget": options.memory_budget, "spill_folder": options.spill_folder}
     session, earlier = _session(options, [(options.save, SAVED_RUN)], **storage), []
     if options.repro:
         for path in filter(None, [options.save, options.html]):
             require_outside(options.repro, path)
         earlier = earlier_culprit_folders(options.repro, session._graph.files)
+    return session, earlier
+
+
+def run_diff(options: argparse.Namespace) -> int:
+    inputs = _samples(options)
+    session, earlier = diff_session(options)
     diff = session.diff(
         **inputs, rtol=options.rtol, atol=options.atol, sanitize=options.sanitize, capture=options.capture
     )
+    return finish_diff(diff, options, earlier)
+
+
+def finish_diff(diff: Diff, options: argparse.Namespace, earlier: list[Path]) -> int:
     _print(diff, options)
     if options.save:
         diff.save(options.save)

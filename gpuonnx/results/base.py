@@ -66,4 +66,4 @@ def _json_cell(cell: Any) -> Any:
         return None if math.isnan(cell) else "inf"
     if isinstance(cell, Enum):
         return cell.value
-    return list(cell) if isinstance(cell, tuple) else cell
+    return list(map(_json_cell, cell)) if isinstance(cell, tuple | list) else cell

@@ -3,6 +3,7 @@
 import os
 
 from gpuonnx.files_in_use import LOADED_RUN, MODEL
+from gpuonnx.results.decode_diff import DecodeDiff
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.file.read import read_samples
 from gpuonnx.results.file.sample import Sample
@@ -34,4 +35,4 @@ def _result(samples: list[Sample]) -> Diff | Trace:
         if sample.name is None:
             return diff
         diffs[sample.name] = diff
-    return SampledDiff(diffs)
+    return DecodeDiff(diffs, log) if (log := samples[0].decoding) else SampledDiff(diffs)

@@ -20,11 +20,11 @@ from gpuonnx.viz.views.view_model import ViewModel
 class SampledDiff(Diff):
     """The verdicts cover all samples. The tensors and plots are those of the first that fails."""
 
-    def __init__(self, diffs: Mapping[SampleName, Diff]) -> None:
+    def __init__(self, diffs: Mapping[SampleName, Diff], shown: Diff | None = None) -> None:
         for name, diff in diffs.items():
             diff.sample = name
         failing = [diff for diff in diffs.values() if diff.culprits] or [d for d in diffs.values() if not _is_clean(d)]
-        self._shown = shown = next(iter(failing or [d for d in diffs.values() if d.ok] or diffs.values()))
+        self._shown = shown = shown or next(iter(failing or [d for d in diffs.values() if d.ok] or diffs.values()))
         super().__init__(shown._record, shown._cpu_run, shown._judgements, shown._replaced, shown._measured_outputs)
         self._diffs, self.sample = dict(diffs), shown.sample
 

@@ -57,8 +57,8 @@ class Trace(RecordedRun, Mapping[str, Value]):
     """Maps tensor names to read-only arrays: the inputs, and each node's outputs in running order."""
 
     def __getitem__(self, name: str) -> Value:
-        if name in self._record.uncaptured:
-            raise UnknownTensorError(f"The tensor {name!r} was computed, but `capture` left it out.")
+        if name in self._record.uncaptured and name not in self._record.tensors:
+            raise UnknownTensorError(f"The tensor {name!r} was computed, but `capture` left it out, or `decode` did.")
         if name not in self._record.tensors:
             raise UnknownTensorError(f"The trace has no tensor {name!r}.{suggestion(name, self)}")
         value = self._record.tensors[name]

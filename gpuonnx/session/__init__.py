@@ -17,6 +17,7 @@ from gpuonnx.graph.inputs.validate import are_samples, checked_feeds, named_samp
 from gpuonnx.graph.io.load import ModelSource, loading
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.registry import find_provider, library_paths, open_provider, open_reference, require_accepted
+from gpuonnx.results.decode_diff import DecodeDiff
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.float16 import Float16Report
 from gpuonnx.results.memory import Growth
@@ -37,6 +38,7 @@ from gpuonnx.runtime.run_setup import RunSetup
 from gpuonnx.runtime.tensor_store.store import SpillConfig
 from gpuonnx.session.branch_samples import add_branch_samples
 from gpuonnx.session.generated_sizes import with_modest_sizes
+from gpuonnx.session.decode import DecodeLoop
 from gpuonnx.session.plain_runs import PlainRuns
 from gpuonnx.text import count, suggestion
 
@@ -250,6 +252,45 @@ class Session:
         """Start the same run as `diff`, with the same arguments, paused before its first node."""
         options = replace(self._diff_options(patch, rtol, atol, sanitize, capture), in_stretches=False)
         return self._step(options, self._feeds(feeds, seed, dims, shapes), seed if feeds is None else None, "")
+
+    def decode(
+        self,
+        input_ids: Any,
+        tokens: int = 32,
+        feeds: Any = None,
+        patch: Patch | None = None,
+        *,
+        tokenizer: Any = None,
+        cache: Mapping[str, str] | None = None,
+        quick: bool = False,
+        rtol: float | None = None,
+        atol: float | None = None,
+        sanitize: bool = False,
+    ) -> DecodeDiff:
+        """Generate tokens greedily with a language model, and diff each step. The CPU follows the provider's tokens.
+
+        Args:
+            input_ids: The prompt, as token ids or as text; or a batch of prompts, which may differ in length.
+            tokens: The number of steps. Step 0 runs the prompt. An end-of-text token does not stop them.
+            feeds: Other inputs by name, or the path of a file of them. An array stays the same, except that a mask,
+                positions or a cache are those of step 0. A function is called with each step and its input_ids.
+            patch: As for `diff`, at every step.
+            tokenizer: The path of a tokenizer.json, or a tokenizer of `tokenizers` or `transformers`. By default the
+                tokenizer.json beside the model.
+            cache: Maps cache inputs of unusual names to the outputs that update them.
+            quick: Compare only the logits and the cache at most steps, and diff those where they part.
+            rtol: As for `diff`.
+            atol: As for `diff`.
+            sanitize: As for `diff`.
+        """
+
+        def diff(options: DiffOptions, values: Feeds, label: str) -> Diff:
+            driver = DiffDriver(self._setup, self._prober, options, values, None, label)
+            return Stepper(driver, self._lock, iter)._finished()
+
+        options = self._diff_options(patch, rtol, atol, sanitize, None)
+        with self._lock:
+            return DecodeLoop(self._setup, diff, options, input_ids, tokens, feeds, cache, tokenizer, quick).run()
 
     def _diff_options(
         self, patch: Patch | None, rtol: float | None, atol: float | None, sanitize: bool, capture: Choice

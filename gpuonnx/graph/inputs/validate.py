@@ -31,7 +31,17 @@ def checked_feeds(graph: Graph, feeds: Any) -> dict[str, Value]:
             raise InputError(f"The model has no input {name!r}.{near} It needs {listing(required)}.")
     if missing := [name for name in required if name not in feeds]:
         raise InputError(f"The feeds lack {listing(missing)}, which the model needs.")
-    return {name: _checked(inputs[name], feeds[name]) for name in feeds}
+    return {name: checked_input(inputs[name], feeds[name]) for name in feeds}
+
+
+def feeds_by_name(graph: Graph, feeds: Any) -> Mapping[str, Any]:
+    """Some of the inputs, unchecked: None, a mapping, or the path of a file that names them."""
+    if isinstance(feeds, str | os.PathLike):
+        path, feeds = feeds, read_feeds(Path(feeds))
+        graph.files.add(path, INPUT)
+    if not (feeds is None or isinstance(feeds, Mapping)):
+        raise InputError("feeds must map input names to values, or be the path of a file that does, such as an .npz.")
+    return feeds or {}
 
 
 def _by_name(graph: Graph, feeds: Any) -> Mapping[str, Any]:
@@ -58,10 +68,10 @@ def _unwrapped(declared: Declared, feeds: Any) -> Any:
     return feeds[0] if is_listed and declared.dtype is not None and declared.allows(feeds[0].shape) else feeds
 
 
-def _checked(declared: Declared, value: Any) -> Value:
+def checked_input(declared: Declared, value: Any) -> Value:
     if declared.dtype is None:
         return _copied(declared.name, value)
-    array, dtype = _array(declared.name, value), declared.dtype
+    array, dtype = as_array(declared.name, value), declared.dtype
     is_plain = isinstance(value, int | float | str | list | tuple)  # no dtype, so no conversion warning
     if is_plain and not array.ndim and not declared.allows(()) and declared.allows((1,)):
         array = array.reshape(1)
@@ -77,7 +87,7 @@ def _checked(declared: Declared, value: Any) -> Value:
     return converted
 
 
-def _array(name: str, value: Any) -> Array:
+def as_array(name: str, value: Any) -> Array:
     if value is None or isinstance(value, Mapping | set):
         raise InputError(f"The input {name!r} is {'None' if value is None else type(value).__name__}, not an array.")
     try:
@@ -99,7 +109,7 @@ def _copied(name: str, value: Any) -> Value:
         return [_copied(name, item) for item in value]
     if value is None or isinstance(value, Mapping):
         return value if value is None else dict(value)
-    array = _array(name, value)
+    array = as_array(name, value)
     return _converted(name, array, np.dtype(object) if array.dtype.kind in "OSUT" else array.dtype.newbyteorder("="))
 
 
@@ -121,7 +131,7 @@ def _converted(name: str, array: Array, dtype: DType) -> Array:
     if dtype.kind == "O":
         return _strings(name, array)
     if array.dtype.kind == "O":  # as pandas gives; or a list that holds None, or an integer beyond 64 bits
-        array = _array(name, array.tolist()).reshape(array.shape) if all(map(np.isscalar, array.flat)) else array
+        array = as_array(name, array.tolist()).reshape(array.shape) if all(map(np.isscalar, array.flat)) else array
     is_numeric = array.dtype.kind in "biuf" or is_beyond_numpy(array.dtype) or array.dtype.kind == dtype.kind == "c"
     if not is_numeric:
         held = {"O": "values that are not 64-bit numbers", "U": "text", "S": "text"}.get(array.dtype.kind)

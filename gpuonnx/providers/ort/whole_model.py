@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,26 @@ from gpuonnx.providers.ort.session_cache import WHOLE_MODEL
 from gpuonnx.providers.ort.settings import OrtSettings
 from gpuonnx.runtime.provider.abilities import (
     OPTIMIZATION_LEVELS,
-    RunsWholeModels,
+    RunsAhead,
     Switch,
 )
 from gpuonnx.runtime.provider.base import ProviderOptions
+from gpuonnx.runtime.provider.history import PastRun
 from gpuonnx.runtime.provider.templating import checked_settings
 from gpuonnx.text import listing
 
 
-class OrtWholeModel(RunsWholeModels):
+@dataclass(frozen=True)
+class _EarlyRun:
+    """A run of the kept session whose result has not been asked for yet."""
+
+    past: PastRun
+    result: list[Value] | Failure
+    how: str
+    incidents: list[Failure]
+
+
+class OrtWholeModel(RunsAhead):
     def __init__(self, options: ProviderOptions) -> None:
         super().__init__(options)
         _check_options(options)
@@ -40,6 +52,7 @@ class OrtWholeModel(RunsWholeModels):
         self._captured: set[Hashable] = set()  # the input shapes that the kept session has run
         self.data_files: Sequence[DataFile] = ()  # the model's external data, which onnxruntime reads itself
         self._label = ""  # of the current run
+        self._early: _EarlyRun | None = None
 
     def attach(self, graph: Graph) -> None:
         self.data_files = graph.data_files
@@ -67,6 +80,39 @@ class OrtWholeModel(RunsWholeModels):
         """With a level, in a new session. Without one, in the session that is kept, as a user's program keeps it."""
         if optimization:
             return self.runtime.run(None, self.original_model, feeds, optimization, False, self._settings.uncached())[0]
+        if self._early and self._early.past.has(feeds):
+            if isinstance(result := self._settle(self._early), Failure):
+                raise ProviderError(result)
+            return result
+        outputs = self._run_kept(feeds)
+        self.history.add(self._label, feeds)
+        return outputs
+
+    @contextmanager
+    def running_ahead(self, feeds: Mapping[str, Value]) -> Iterator[list[Value] | None]:
+        how, known = self.describe_kept_run(feeds), len(self.incidents)
+        try:
+            result: list[Value] | Failure = self._run_kept(feeds)
+        except ProviderError as error:
+            result = error.failure
+        early = self._early = _EarlyRun(PastRun(self._label, feeds), result, how, self.incidents[known:])
+        del self.incidents[known:]
+        try:
+            # A failure that only a new process cured is for a diff to look into.
+            yield None if isinstance(result, Failure) or early.incidents else result
+        finally:
+            if self._early:
+                self._settle(early)
+
+    def _settle(self, early: _EarlyRun) -> list[Value] | Failure:
+        """Record the run as if it happened now."""
+        self._early = None
+        self.incidents.extend(early.incidents)
+        if not isinstance(early.result, Failure):
+            self.history.add(early.past.label, early.past.feeds)
+        return early.result
+
+    def _run_kept(self, feeds: Mapping[str, Value]) -> list[Value]:
         self._require_same_data()  # a kept session may have mapped it
         if not self.runtime.is_loaded(WHOLE_MODEL):
             self._captured.clear()
@@ -74,7 +120,6 @@ class OrtWholeModel(RunsWholeModels):
         outputs, on_cpu = self.runtime.run(WHOLE_MODEL, self.original_model, feeds, self.optimization, False, settings)
         self._captured.add(_shapes(feeds))
         self.on_cpu = on_cpu or self.on_cpu
-        self.history.add(self._label, feeds)
         return outputs
 
     def start_original(self, feeds: Mapping[str, Value], times: int) -> None:
@@ -88,6 +133,8 @@ class OrtWholeModel(RunsWholeModels):
         return self.runtime.run(None, self.original_model, feeds, self.optimization, False, settings, {}, earlier)[0]
 
     def describe_kept_run(self, feeds: Mapping[str, Value]) -> str:
+        if self._early and self._early.past.has(feeds):
+            return self._early.how
         if not self._settings.captures_graph:
             return "with IO binding" if self._settings.binding else ""
         if self.runtime.is_loaded(WHOLE_MODEL) and _shapes(feeds) in self._captured:

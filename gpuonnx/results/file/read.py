@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.errors import Failure
 from gpuonnx.results.file import format_1, schema
 from gpuonnx.results.file.archive import INDEX, Reader
+from gpuonnx.results.file.decoding import read_decoding
 from gpuonnx.results.file.model import pick, read_model
 from gpuonnx.results.file.sample import Sample
 from gpuonnx.results.file.values import SavedValues
@@ -32,7 +34,10 @@ def read_samples(path: str | os.PathLike[str]) -> list[Sample]:
     if reader.format == 1:
         format_1.migrate(index)
     loader = _Loader(reader, index)
-    return [loader.sample(entry) for entry in index.samples]
+    first, *others = (loader.sample(entry) for entry in index.samples)
+    if decoding := index.samples[0].decoding:
+        first = replace(first, decoding=read_decoding(reader, decoding, [entry.name for entry in index.samples]))
+    return [first, *others]
 
 
 class _Loader:
@@ -68,7 +73,7 @@ class _Loader:
         made = [name for step in steps for name in step.node.outputs if name]
         if len(set(made)) < len(made):
             raise self._reader.damaged("two of its nodes make the same tensor")
-        if not all(given.name in tensors for given in self._graph.required_inputs):
+        if not all(given.name in tensors or given.name in run.uncaptured for given in self._graph.required_inputs):
             raise self._reader.damaged("it lacks an input of the model")
         return RunRecord(
             self._graph,

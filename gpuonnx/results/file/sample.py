@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from gpuonnx.analysis.decoding.log import DecodeLog
 from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.runtime.record import RunRecord
@@ -19,3 +20,4 @@ class Sample:
     replaced: frozenset[str] = frozenset()
     name: SampleName | None = None
     outputs: Sequence[OutputError] = ()
+    decoding: DecodeLog | None = None  # in the first sample, if the samples are the steps of a decoding loop

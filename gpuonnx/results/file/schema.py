@@ -197,10 +197,37 @@ class CheckEntry(_Entry):
     outputs: list[OutputEntry] = []
 
 
+class TokenEntry(_Entry):
+    token: Count
+    reference_token: Count
+    margin: Measure = None
+    text: str = ""
+    reference_text: str = ""
+
+
+class DecodedStepEntry(_Entry):
+    choices: list[TokenEntry]  # one for each row of the batch
+    error: Measure = None
+    cache_error: Measure = None
+    step_error: Measure = None
+    step_shift: Measure = None
+
+
+class DecodingEntry(_Entry):
+    logits: str
+    steps: list[DecodedStepEntry]
+    prompts: list[str] = []
+    texts: list[str] = []
+    cache_dtype: str = ""
+    whole: bool = False
+    stop_reason: str = ""
+
+
 class SampleEntry(_Entry):
     run: RunEntry
     check: CheckEntry | None = None  # None in a trace
     name: int | str | None = None  # None unless the diff was given samples
+    decoding: DecodingEntry | None = None  # in the first sample, if the samples are the steps of a decoding loop
 
 
 class IndexEntry(_Entry):

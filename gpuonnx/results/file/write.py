@@ -15,6 +15,7 @@ from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.values import Value
 from gpuonnx.results.file import schema
 from gpuonnx.results.file.archive import INDEX, Writer, writing
+from gpuonnx.results.file.decoding import decoding_entry
 from gpuonnx.results.file.model import ModelWriter
 from gpuonnx.results.file.sample import Sample
 from gpuonnx.results.file.values import write_tensor, write_value
@@ -44,7 +45,7 @@ class _Saver:
         judgements = [self._judgement(judgement) for judgement in sample.judgements]
         reference, outputs = self._run(cpu_run, shared), list(map(_output, sample.outputs))
         check = schema.CheckEntry(reference, judgements, list(shared), sorted(sample.replaced), outputs)
-        return schema.SampleEntry(run, check, sample.name)
+        return schema.SampleEntry(run, check, sample.name, decoding_entry(sample.decoding) if sample.decoding else None)
 
     def _run(self, record: RunRecord, written: Mapping[str, schema.Value]) -> schema.RunEntry:
         return schema.RunEntry(

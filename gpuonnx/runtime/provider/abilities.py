@@ -190,3 +190,14 @@ class WritesScripts(Provider, ABC):
     def script_failure(cls, message: str) -> Failure:
         """Turn the error that a script reports into data."""
         return Failure(Cause.PROVIDER_ERROR, message)
+
+
+class RunsAhead(RunsWholeModels, ABC):
+    """Lets a decoding loop take its tokens from the kept session, and a diff judge that very run."""
+
+    @abstractmethod
+    def running_ahead(self, feeds: Feeds) -> AbstractContextManager[list[Value] | None]:
+        """Run the kept session now, and give its outputs, or None if it fails.
+
+        Within this, the first `run_original` of these feeds in the kept session gives that result, and runs nothing.
+        """

@@ -37,6 +37,7 @@ def overview(subject: ViewModel) -> Json:
         "shared": [at for at, node in enumerate(nodes) if node.name in subject.shared],
         "samples": [label for label, _ in subject.samples],
         "sample": subject.sample,
+        **({"timeline": subject.timeline} if subject.timeline else {}),
         "elsewhere": _culprits_elsewhere(subject),
         "opening": subject.opening,
         "reasons": list(reasons),

@@ -24,6 +24,7 @@ class ViewModel:
     outputs: str = ""  # a sentence on the error of the model's outputs
     shared: frozenset[str] = frozenset()  # of two runs, the nodes that are at fault in both
     first_tensors: Mapping[str, str] = field(default_factory=dict)  # for some nodes, the tensor to open on
+    timeline: Mapping[str, object] | None = None  # of a decoding loop, in the step that it opens on
 
     def of_sample(self, position: int) -> "ViewModel":
         return replace(self.samples[position][1], samples=self.samples, sample=position)

@@ -8,6 +8,7 @@ import { errorPlot } from "./error_plot.js";
 import { header } from "./header.js";
 import { nodePanel } from "./node_panel.js";
 import { tableView } from "./table.js";
+import { timeline } from "./timeline.js";
 
 /** `action` is the host's own button. The views stay empty until `store.load`. */
 export function explorer(store, action) {
@@ -34,7 +35,7 @@ export function explorer(store, action) {
     parts.map((view) => view.element),
     errorPlot(store),
   );
-  root.append(header(store, action), h("div.middle", {}, nodes, nodePanel(store)), inspector(store));
+  root.append(timeline(store), header(store, action), h("div.middle", {}, nodes, nodePanel(store)), inspector(store));
 
   bindKeys(root, store, {
     n: () => store.move(store.culprits, 1),

@@ -1,0 +1,1 @@
+"""Compares a decoding loop on a provider with one on the CPU."""

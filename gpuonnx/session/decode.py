@@ -1,0 +1,227 @@
+"""The decoding loop. The provider chooses the tokens, the CPU follows it with a cache of its own."""
+
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gpuonnx.analysis.decoding.cache import misshapen, written_error
+from gpuonnx.analysis.decoding.divergence import JumpDetector
+from gpuonnx.analysis.decoding.evidence import StepEvidence
+from gpuonnx.analysis.decoding.log import DecodeLog, StepLog, compare_logits, with_step_error
+from gpuonnx.analysis.diff.driver import DiffOptions
+from gpuonnx.analysis.diff.threads import start
+from gpuonnx.analysis.diff.verdict import CULPRITS
+from gpuonnx.analysis.numerics.output_error import FAR
+from gpuonnx.errors import InputError, SpillError
+from gpuonnx.graph.decoding.feeds import Cache, StepFeeds
+from gpuonnx.graph.decoding.prompt import find_tokenizer, prompt_rows
+from gpuonnx.graph.decoding.wiring import wire
+from gpuonnx.graph.inputs.validate import feeds_by_name
+from gpuonnx.graph.values import Value, describe, same
+from gpuonnx.results.decode_diff import DecodeDiff
+from gpuonnx.results.diff import Diff
+from gpuonnx.runtime.executor import Executor
+from gpuonnx.runtime.patch import Patch, apply_patch
+from gpuonnx.runtime.progress import with_progress
+from gpuonnx.runtime.provider.abilities import Feeds, RunsAhead
+from gpuonnx.runtime.provider.base import Provider
+from gpuonnx.runtime.record import RunRecord, require_visited
+from gpuonnx.runtime.run_setup import RunSetup
+
+Outputs = Mapping[str, Value]  # empty if any is missing
+
+
+class DecodeLoop:
+    """Checks its arguments when it is made. Hold the Session's lock for `run`."""
+
+    def __init__(
+        self,
+        setup: RunSetup,
+        diff: Callable[[DiffOptions, Feeds, str], Diff],
+        options: DiffOptions,
+        prompt: Any,
+        tokens: int,
+        feeds: Any,
+        cache: Mapping[str, str] | None,
+        tokenizer: Any,
+        quick: bool,
+    ) -> None:
+        if isinstance(tokens, bool) or not isinstance(tokens, int | np.integer) or tokens < 1:
+            raise InputError(f"tokens is {tokens!r}, but must be the number of steps, 1 or more.")
+        self._setup, self._diff, self._options, self._count = setup, diff, options, int(tokens)
+        graph, provider = setup.graph, setup.provider
+        given = feeds_by_name(graph, feeds)
+        wiring = wire(graph, setup.model_path, given, cache)
+        self._wiring = wiring
+        self._tokenizer = find_tokenizer(tokenizer, setup.model_path, graph.files)
+        self._prompts = prompt_rows(prompt, self._tokenizer, wiring.has_encoder)
+        self._feeds = StepFeeds(wiring, self._prompts, given, self._count)
+        self._cache: Cache = self._feeds.first_cache
+        self._cpu_cache: Cache = self._cache
+        self._rows: list[list[int]] = [row.tolist() for row in self._prompts]
+        # The whole model would ignore a patch, and on_cpu.
+        is_as_shipped = provider.placement == "gpu" and not options.patch and not setup.on_cpu
+        self._whole = provider if isinstance(provider, RunsAhead) and is_as_shipped else None
+        dtype = next((x.dtype.name for x in self._cache.values() if hasattr(x, "dtype")), "")
+        self._log = DecodeLog(wiring.logits, cache_dtype=dtype, is_whole=self._whole is not None)
+        self._jumps = JumpDetector() if quick else None
+        self._evidence = StepEvidence(wiring.cache, setup.spill.budget(is_diff=True))
+        self._diffs: dict[int | str, Diff] = {}
+        self._patched: set[str] = set()
+        self._is_damaged = False  # whether a culprit has left the cache far from the CPU's
+
+    def run(self) -> DecodeDiff:
+        setup, log = self._setup, self._log
+        steps = with_progress(range(self._count), self._count, "decode", setup.shows_progress, unit="step")
+        with ThreadPoolExecutor(1, "gpuonnx-decode") as pool:
+            try:
+                for step in steps:
+                    self._step(step, pool if setup.reference.is_thread_safe else None)
+                    if log.stop_reason:
+                        break
+            except SpillError as error:
+                error.samples = self._diffs
+                raise
+        self._evidence.share(self._cache)
+        require_visited([diff._record for diff in self._diffs.values()], self._options.patch.keys() - self._patched)
+        if tokenizer := self._tokenizer:
+            pairs = [
+                (row[: len(prompt)], row[len(prompt) :]) for row, prompt in zip(self._rows, self._prompts, strict=True)
+            ]
+            log.prompts = [tokenizer.decode(prompt) for prompt, _ in pairs]
+            log.texts = [tokenizer.decode(generated, after=prompt) for prompt, generated in pairs]
+        return DecodeDiff(self._diffs, log)
+
+    def _step(self, step: int, pool: ThreadPoolExecutor | None) -> None:
+        setup, shared, label = self._setup, self._feeds.feeds(), f"step {step}"
+        feeds, cpu_feeds = shared | self._cache, shared | self._cpu_cache
+        options = replace(self._options, patch=self._patch_once(), varies=not self._evidence.blamed)
+        # At first the diff's own reference run has the same cache.
+        cpu_run = start(pool, self._outputs, setup.reference, cpu_feeds, {}) if step and self._wiring.cache else None
+        with self._whole_outputs(feeds, label) as outputs:
+            if self._jumps and not self._jumps.needs_baseline:
+                outputs = outputs if self._whole else self._outputs(setup.provider, feeds, options.patch)
+                cpu_outputs = cpu_run.result() if cpu_run else self._outputs(setup.reference, cpu_feeds, {})
+                entry = self._compare(outputs, cpu_outputs)
+                if not (self._jumps.is_due(entry) or self._obstacle(outputs, cpu_outputs)):
+                    self._advance(entry, outputs, cpu_outputs, is_kept=False)
+                    return
+            diff = self._diffs[step] = self._diff(options, feeds, label)
+        self._excuse_damage(diff, cpu_feeds, label)
+        self._conclude(step, diff, feeds, outputs, cpu_run)
+
+    def _conclude(self, step: int, diff: Diff, feeds: Feeds, outputs: Outputs, cpu_run: Future[Outputs] | None) -> None:
+        """Choose the step's tokens, and decide what to keep of its diff."""
+        on_same_cache = self._recorded(diff._cpu_run)
+        cpu_outputs = (cpu_run and cpu_run.result()) or on_same_cache  # only a diff gets past a node with no reference
+        if self._obstacle(outputs, cpu_outputs):
+            outputs = self._recorded(diff._record)
+            if self._whole:
+                diff._record.notes.append("The whole model gave no usable outputs, so this step's are node by node.")
+        self._log.stop_reason = self._obstacle(outputs, cpu_outputs)
+        entry = with_step_error(self._compare(outputs, cpu_outputs), self._logits(outputs), self._logits(on_same_cache))
+        is_first_divergence = entry.differs and not any(earlier.differs for earlier in self._log.steps)
+        # The step that a clean result opens on.
+        is_last = step in (self._count - 1, *[1] * bool(self._jumps)) or bool(self._log.stop_reason)
+        is_kept = self._evidence.wants_in_full(diff._judgements) or is_first_divergence or is_last
+        if is_kept:
+            self._evidence.keep_in_full(diff._record, diff._cpu_run)
+        else:
+            self._evidence.keep_outline(diff._record, diff._cpu_run, diff._judgements, feeds, outputs)
+        if self._jumps:
+            self._jumps.add_diff(entry)
+        if self._log.stop_reason:
+            self._log.steps.append(entry)
+        else:
+            self._advance(entry, outputs, cpu_outputs, is_kept)
+
+    def _advance(self, entry: StepLog, outputs: Outputs, cpu_outputs: Outputs, is_kept: bool) -> None:
+        choices = list(entry.choices)
+        for at, (row, choice) in enumerate(zip(self._rows, entry.choices, strict=True)):
+            if self._tokenizer:
+                text, other = (self._tokenizer.decode([token], row) for token in (choice.token, choice.reference_token))
+                choices[at] = replace(choice, text=text, reference_text=other)
+            row.append(choice.token)
+        self._log.steps.append(replace(entry, choices=choices))
+        cache = self._feeds.next_cache(self._cache, outputs)
+        self._evidence.advance(self._cache, cache, is_kept)
+        self._cache, self._cpu_cache = cache, self._feeds.next_cache(self._cpu_cache, cpu_outputs)
+        self._is_damaged |= bool(self._evidence.blamed) and entry.cache_error > FAR
+        self._feeds.advance(np.array([choice.token for choice in choices]))
+
+    def _compare(self, outputs: Outputs, cpu_outputs: Outputs) -> StepLog:
+        entry = compare_logits(self._logits(outputs), self._logits(cpu_outputs))
+        if not entry.choices:
+            return entry
+        cache, cpu_cache = self._next_caches(outputs, cpu_outputs)
+        return replace(entry, cache_error=written_error((self._cache, cache), (self._cpu_cache, cpu_cache)))
+
+    def _obstacle(self, outputs: Outputs, cpu_outputs: Outputs) -> str:
+        """Why decoding cannot go on from these outputs; empty if it can."""
+        if not (outputs and cpu_outputs):
+            return "its outputs were not computed"
+        name = self._wiring.logits
+        if self._logits(cpu_outputs) is None:
+            raise InputError(f"The output {name!r}, {describe(cpu_outputs[name])}, holds no logits for the next token.")
+        cache, cpu_cache = self._next_caches(outputs, cpu_outputs)
+        got, want = {name: outputs[name]}, {name: cpu_outputs[name]}
+        for past, present in self._wiring.cache.items():
+            got[present], want[present] = cache[past], cpu_cache[past]
+        wrong = misshapen(got, want)
+        return f"{wrong!r} is {describe(got[wrong])}, and not {describe(want[wrong])}" if wrong else ""
+
+    def _next_caches(self, outputs: Outputs, cpu_outputs: Outputs) -> tuple[Cache, Cache]:
+        return self._feeds.next_cache(self._cache, outputs), self._feeds.next_cache(self._cpu_cache, cpu_outputs)
+
+    def _logits(self, outputs: Outputs) -> Value:
+        return self._feeds.last_logits(outputs.get(self._wiring.logits))
+
+    def _excuse_damage(self, diff: Diff, cpu_feeds: Feeds, label: str) -> None:
+        """A cache of garbage or NaN can make a healthy node fail. So a new culprit must fail on the CPU's cache too."""
+        culprits = (done for done in diff._judgements if done.verdict in CULPRITS and not done.step.patched)
+        new = [done for done in culprits if done.step.node.name not in self._evidence.blamed]
+        if new and self._is_damaged:
+            again = self._diff(replace(self._options, patch={}, varies=False), cpu_feeds, label)
+            confirmed = {name for finding in again.culprits for name in finding.nodes}
+            for done in (done for done in new if done.step.node.name not in confirmed):
+                done.excuse("it fails only on the cache that an earlier culprit has damaged")
+                done.group, done.together, done.wrong_together, done.impacts = (), {}, {}, {}
+
+    @contextmanager
+    def _whole_outputs(self, feeds: Feeds, label: str) -> Iterator[Outputs]:
+        self._setup.begin("decode", label)
+        with ExitStack() as stack:
+            results = stack.enter_context(self._whole.running_ahead(feeds)) if self._whole else None
+            yield {} if results is None else dict(zip(self._setup.graph.outputs, results, strict=True))
+
+    def _outputs(self, provider: Provider, feeds: Feeds, patch: Patch) -> Outputs:
+        """Run node by node, and judge nothing."""
+        setup, names = self._setup, self._wiring.outputs
+        executor = Executor(setup.graph, setup.plan, provider, setup.reference, feeds)
+        executor.kept.update(names)
+        for step in executor:
+            if step.failed:
+                return {}
+            apply_patch(executor, step, patch)
+        return {name: executor.value(name) for name in names}
+
+    def _recorded(self, record: RunRecord) -> Outputs:
+        names = self._wiring.outputs
+        return {name: record.value(name) for name in names} if all(map(record.has, names)) else {}
+
+    def _patch_once(self) -> Patch:
+        """A quick decoding may run a step twice. A patch that counts its calls must still count steps."""
+        results: dict[str, tuple[Value, Value]] = {}
+
+        def call(name: str, value: Value) -> Value:
+            self._patched.add(name)
+            if not (name in results and same(results[name][0], value)):
+                results[name] = value, self._options.patch[name](value.copy() if hasattr(value, "copy") else value)
+            return results[name][1]
+
+        return {name: partial(call, name) for name in self._options.patch}
