@@ -18,6 +18,7 @@ from gpuonnx.providers.wgpu.device.adapters import adapters
 from gpuonnx.providers.wgpu.device.device import default_adapter
 from gpuonnx.results.compare_runs import compare_runs
 from gpuonnx.results.diff import Diff
+from gpuonnx.results.finding import Finding
 from gpuonnx.results.load import load
 from gpuonnx.results.multi_sample import select_sample
 from gpuonnx.session import Session
@@ -130,7 +131,9 @@ def finish_diff(diff: Diff, options: argparse.Namespace, earlier: list[Path]) ->
 def _write_fixes(diff: Diff, options: argparse.Namespace, earlier: list[Path]) -> None:
     """`earlier` holds the reproducers of an earlier command, which must not be mistaken for this one's."""
     show = partial(print, file=sys.stderr if options.json else sys.stdout)
-    once_each = {finding.node: finding for finding in diff.culprits}  # several samples may blame one node
+    once_each: dict[str, Finding] = {}
+    for finding in diff.culprits:  # several samples may blame one node
+        once_each.setdefault(finding.node, finding)
     for number, finding in enumerate(once_each.values() if options.repro else (), 1):
         folder = culprit_folder(options.repro, number)
         written = finding.repro(folder, shrink=options.shrink, anonymize=options.anonymize)

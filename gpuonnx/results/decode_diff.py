@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _COLUMNS = "step token reference_token error culprits node margin step_error cache_error text reference_text checked"
-_NOT_KEPT = "Only this step's verdicts, inputs and logits were kept."
+_NOT_KEPT = "Of this step's tensors, only the inputs, the logits and, if there was room, the culprits' were kept."
 
 
 class DecodeDiff(SampledDiff):
@@ -77,13 +77,7 @@ class DecodeDiff(SampledDiff):
     @property
     def culprits(self) -> list[Finding]:
         """By step, and within a step in graph order. A node that fails at several steps has a finding for each."""
-        sources: dict[str, Any] = {}
-        found = []
-        for diff in (self._diffs[at] for at in self._failing):
-            for finding in diff.culprits:
-                first = sources.setdefault(finding.node, finding._source)
-                found.append(replace(finding, _source=first) if diff._record.uncaptured else finding)
-        return found
+        return [finding for at in self._failing for finding in self._diffs[at].culprits]
 
     @property
     def ok(self) -> bool:
@@ -155,7 +149,8 @@ class DecodeDiff(SampledDiff):
 
     def _overall(self) -> list[str]:
         log, verdict = self._log, headline(self._all_judgements, len(self._by_node()))
-        lines = [f"{verdict.removesuffix('.')}, over {count(len(self._diffs), 'step')}."]
+        share = f"{len(self._diffs):,} of " * (len(self._diffs) < len(log.steps))
+        lines = [f"{verdict.removesuffix('.')}, over {share}{count(len(log.steps), 'step')}."]
         if log.stop_reason:
             lines.append(f"Decoding stopped at step {len(log.steps) - 1}, since {log.stop_reason}.")
         if (at := self._unexplained) is not None:
@@ -169,8 +164,8 @@ class DecodeDiff(SampledDiff):
     def _view_model(self) -> ViewModel:
         samples = []
         for at, diff in self._diffs.items():
-            view = diff._view_model
-            notes = [*[_NOT_KEPT] * bool(diff._record.uncaptured), *self._context(diff)]
+            view = replace(diff._view_model, is_outline=bool(diff._record.uncaptured))
+            notes = [*[_NOT_KEPT] * view.is_outline, *self._context(diff)]
             view = replace(view, record=without_views(view.record), headline=f"Step {at}: {view.headline}", notes=notes)
             if diff is self._shown:  # the page keeps it when it loads another step
                 view = replace(view, timeline=timeline(self._log, self._found, self._overall()))

@@ -29,7 +29,7 @@ def finding_lines(log: DecodeLog, culprits: Culprits, divergence: Divergence | N
         others = f" and {count(len(found) - 1, 'other node')}" if len(found) > 1 else ""
         lines.append(f"The first culprit is at step {first}: the {node.op_type} node {node.name!r}{others}.")
         if first and first - 1 not in culprits:
-            lines[-1] += f" Step {first - 1} was no diff, so the fault may begin earlier, too small to show."
+            lines[-1] += f" Step {first - 1} was not checked node by node, so a smaller fault may begin earlier."
     if divergence:
         lines.append(f"{_choice_text(log, divergence)} {_reason_text(log, culprits, divergence)}")
     elif errors := [step.error for step in log.steps if step.choices]:
@@ -76,7 +76,7 @@ def _reason_text(log: DecodeLog, culprits: Culprits, found: Divergence) -> str:
 def _drift_cause(log: DecodeLog, culprits: Culprits, end: int) -> str:
     cause = f"small errors add up in the {log.cache_dtype} cache"
     is_all_checked = all(at in culprits for at in range(end + 1))
-    return cause if is_all_checked else f"{cause}, from rounding or from a small fault in a step that was no diff"
+    return cause if is_all_checked else f"{cause}, from rounding or from a small fault in a step that was not checked"
 
 
 def text_lines(log: DecodeLog) -> list[str]:

@@ -13,6 +13,7 @@ from tests.support.graphs import rand
 
 
 @pytest.mark.parametrize("quick", [False, True])
+@pytest.mark.slow
 def test_a_saved_decoding_says_the_same(tmp_path, quick):
     session = gpuonnx.Session(decoder_only(), kernels=[demo.flawed_softmax])
     diff = session.decode(["w3 w1 w4 w1", "w7"], 9, tokenizer=word_tokenizer(), quick=quick)

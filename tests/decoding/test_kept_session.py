@@ -10,6 +10,7 @@ from tests.support.graphs import rand
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.filterwarnings("ignore:.*fell back to the CPU")
 def test_a_4_bit_llama_is_clean(webgpu, tmp_path):
     with webgpu(write_llama(tmp_path, SIZES["tiny"])) as session:
         diff = session.decode([3, 1, 4], 4)
@@ -67,7 +68,7 @@ def test_the_tokens_show_state_that_an_earlier_step_left(webgpu, quick):
     model = parsed(text, {name: WEIGHTS[name] for name in ("places", "head")})
     with webgpu(model, provider_options={"enableGraphCapture": True}) as session:
         diff = session.decode([1], 3, quick=quick)
-    assert (diff.culprits[0].sample, diff.culprits[0].cause) == (1, "earlier_run")
+    assert [finding.cause for finding in diff.samples[1].culprits] == ["earlier_run"] and diff.sample == 1
     assert "It was set up by step 0" in diff.culprits[0].message
     assert list(diff.steps.token) == [(WEIGHTS["places"][0] @ WEIGHTS["head"]).argmax()] * 3
     assert list(diff.steps.reference_token) == list((WEIGHTS["places"][:3].cumsum(0) @ WEIGHTS["head"]).argmax(1))

@@ -119,12 +119,21 @@ def test_a_flawed_kernel_is_reproduced_and_worked_around(tmp_path):
     diff = gpuonnx.Session(decoder_only(), kernels=[demo.flawed_softmax]).decode(PROMPT[:4], 9)
     assert [step for step, _ in found(diff)] == [1, 2, 3, 5, 6, 7]
     assert "mismatch at steps 1 to 3, 5 to 7:" in str(diff)
-    assert "shares" in diff.samples[1].trace and "shares" not in diff.samples[7].trace
+    assert "raw" in diff.samples[1].trace and "raw" not in diff.samples[7].trace
     assert diff.culprits[-1].repro(tmp_path / "bug").reproduced
     workaround = diff.workaround()
     assert workaround.on_cpu == ["softmax"]
     fixed = gpuonnx.Session(decoder_only(), kernels=[demo.flawed_softmax], on_cpu=workaround.on_cpu)
     assert list(fixed.decode(PROMPT[:4], 10).steps.token) == greedy(PROMPT[:4], 10) != list(diff.steps.token)
+
+
+def test_a_fault_that_repeats_keeps_its_evidence_only_while_there_is_room(session, monkeypatch, tmp_path):
+    monkeypatch.setattr("gpuonnx.analysis.decoding.evidence._MAX_REPEATED_BYTES", 100)
+    diff = session.decode(PROMPT, 8, patch={"shares": np.negative})
+    assert list(diff.steps.culprits) == [1] * 8
+    assert [step for step, each in diff.samples.items() if "shares" in each.trace] == [0, 1, 2, 3, 4, 7]
+    with pytest.raises(gpuonnx.InputError, match="does not hold 'scores'"):
+        diff.culprits[5].repro(tmp_path / "bug")
 
 
 def test_any_step_can_be_run_again_from_its_feeds(session):

@@ -8,6 +8,9 @@ FILES = {
     "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "resnet-50-weights": ("microsoft/resnet-50", "model.safetensors"),
+    "distilgpt2-weights": ("distilbert/distilgpt2", "model.safetensors"),
+    "distilgpt2-config": ("distilbert/distilgpt2", "config.json"),
+    "distilgpt2-tokenizer": ("distilbert/distilgpt2", "tokenizer.json"),
 }
 
 

@@ -171,3 +171,14 @@ _CANVAS_TEXTS = """async canvas => {
 def canvas_texts(canvas):
     """Each text that a canvas draws, with its left and right edge."""
     return dict(canvas.evaluate(_CANVAS_TEXTS))
+
+
+def step_button(area, number):
+    return area.locator(f".gx-step[data-step='{number}']")
+
+
+def open_step(area, number, headline):
+    step_button(area, number).click()
+    expect(area.locator(".gx-headline")).to_contain_text(f"Step {number}: {headline}")
+    expect(area.locator(".gx-step[aria-pressed='true']")).to_have_attribute("data-step", str(number))
+    expect(area.locator(".gx-inspector")).to_have_attribute("aria-busy", "false")

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.viz.driving import click_in_graph, command, find
+from tests.viz.driving import click_in_graph, command, find, open_step
 from tests.viz.models import HOSTILE
 
 
@@ -170,6 +170,17 @@ def test_the_keys_work_after_any_click(page, run):
         expect(explorer.locator(".gx-node-name")).not_to_have_text(before)
         page.keyboard.press("n")
         expect(explorer.locator(".gx-node-name")).to_have_text("Abs_b")
+
+
+def test_a_decodings_timeline_stays_while_steps_are_opened(run):
+    source = """from tests.support.decoders import decoder_only
+gpuonnx.Session(decoder_only(), kernels=[demo.flawed_softmax]).decode([3, 1, 4, 1], 3)"""
+    explorer = run(source).locator(".gx-explorer")
+    expect(explorer.locator(".gx-headline")).to_contain_text("Step 1: Found 1 culprit")
+    expect(explorer.locator(".gx-tensor-name")).to_have_text("shares")
+    open_step(explorer, 0, "Found no culprit")
+    open_step(explorer, 2, "Found 1 culprit")
+    expect(explorer.locator(".gx-tensor-name")).to_have_text("shares")
 
 
 def test_the_arrow_keys_stay_in_a_menu_and_another_sample_keeps_the_node(page, run):

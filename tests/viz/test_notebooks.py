@@ -28,6 +28,8 @@ def test_every_notebook_runs_and_shows_a_widget(path, request, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     if "MiniLM" in path.read_text(encoding="utf-8"):
         downloaded("minilm")
+    if "DistilGPT2" in path.read_text(encoding="utf-8"):
+        downloaded("distilgpt2-weights")
     if "ort:webgpu" in path.read_text(encoding="utf-8"):
         request.getfixturevalue("webgpu")
     cells = executed(path)

@@ -86,6 +86,9 @@ class OutputCheck:
 
     def _report_whole_model(self, row: OutputError) -> NodeVerdict:
         """The whole model shows no inner tensors, so a CPU run that rounds in another way stands in for it."""
+        for done in self.judge.culprits:
+            if done.group and done.cause in (Cause.EARLIER_RUN, Cause.VALUES):
+                return done  # a finding on the whole model shows one wrong output, and stands for all
         reference, tolerance = self.judge.reference, self.judge.tolerance
         name, record, truth = row.output, self._whole_record, self._finder.truth.value(row.output)
         runs = PerturbedRuns(record, reference, []).records()

@@ -73,7 +73,11 @@ def overview(subject: ViewModel) -> Json:
 
 def _culprits_elsewhere(subject: ViewModel) -> list[tuple[str, int]]:
     """The name of each culprit in the other samples, with that sample's position."""
-    others = ((position, other) for position, (_, other) in enumerate(subject.samples) if position != subject.sample)
+    others = (
+        (position, other)
+        for position, (_, other) in enumerate(subject.samples)
+        if position != subject.sample and not other.is_outline
+    )
     return [(other.judgements[at].step.node.name, position) for position, other in others for at in other.culprits]
 
 

@@ -25,6 +25,7 @@ class ViewModel:
     shared: frozenset[str] = frozenset()  # of two runs, the nodes that are at fault in both
     first_tensors: Mapping[str, str] = field(default_factory=dict)  # for some nodes, the tensor to open on
     timeline: Mapping[str, object] | None = None  # of a decoding loop, in the step that it opens on
+    is_outline: bool = False  # whether it is a step of one that kept few tensors, which other steps do not link to
 
     def of_sample(self, position: int) -> "ViewModel":
         return replace(self.samples[position][1], samples=self.samples, sample=position)
