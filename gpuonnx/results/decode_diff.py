@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gpuonnx.analysis.decoding.divergence import first_divergence
 from gpuonnx.analysis.decoding.evidence import without_views
 from gpuonnx.analysis.decoding.log import DecodeLog, StepLog, TokenChoice
+from gpuonnx.analysis.diff.impact import FAIR_SHARE
 from gpuonnx.analysis.diff.verdict import CULPRITS, ranked
 from gpuonnx.analysis.numerics.output_error import FAR
 from gpuonnx.fixes.workaround.search import Workaround, find_workaround
@@ -109,12 +110,14 @@ class DecodeDiff(SampledDiff):
 
     @property
     def _unexplained(self) -> int | None:
-        """The first step whose logits are far from the CPU's on the same cache, with no culprit or excuse so far."""
+        """The first step where the whole model's logits are far off, and its diff neither shows nor excuses that."""
         for at in self._found:
             if self._found[at]:
                 return None
-            rows = self._diffs[at]._output_errors
-            if self._log.steps[at].step_error > FAR and not any(row.is_against_float64 for row in rows):
+            rows = [row for row in self._diffs[at]._output_errors if row.output == self._log.logits]
+            error = self._log.steps[at].step_error
+            is_shown = any(row.is_against_float64 or row.error >= FAIR_SHARE * error for row in rows)
+            if self._log.is_whole and error > FAR and not is_shown:
                 return at
         return None
 

@@ -31,7 +31,7 @@ from gpuonnx.text import listing
 
 
 @dataclass(frozen=True)
-class _EarlyRun:
+class _PendingRun:
     """A run of the kept session whose result has not been asked for yet."""
 
     past: PastRun
@@ -52,7 +52,7 @@ class OrtWholeModel(RunsAhead):
         self._captured: set[Hashable] = set()  # the input shapes that the kept session has run
         self.data_files: Sequence[DataFile] = ()  # the model's external data, which onnxruntime reads itself
         self._label = ""  # of the current run
-        self._early: _EarlyRun | None = None
+        self._pending: _PendingRun | None = None
 
     def attach(self, graph: Graph) -> None:
         self.data_files = graph.data_files
@@ -80,8 +80,8 @@ class OrtWholeModel(RunsAhead):
         """With a level, in a new session. Without one, in the session that is kept, as a user's program keeps it."""
         if optimization:
             return self.runtime.run(None, self.original_model, feeds, optimization, False, self._settings.uncached())[0]
-        if self._early and self._early.past.has(feeds):
-            if isinstance(result := self._settle(self._early), Failure):
+        if self._pending and self._pending.past.has(feeds):
+            if isinstance(result := self._settle(self._pending), Failure):
                 raise ProviderError(result)
             return result
         outputs = self._run_kept(feeds)
@@ -95,22 +95,22 @@ class OrtWholeModel(RunsAhead):
             result: list[Value] | Failure = self._run_kept(feeds)
         except ProviderError as error:
             result = error.failure
-        early = self._early = _EarlyRun(PastRun(self._label, feeds), result, how, self.incidents[known:])
+        pending = self._pending = _PendingRun(PastRun(self._label, feeds), result, how, self.incidents[known:])
         del self.incidents[known:]
         try:
             # A failure that only a new process cured is for a diff to look into.
-            yield None if isinstance(result, Failure) or early.incidents else result
+            yield None if isinstance(result, Failure) or pending.incidents else result
         finally:
-            if self._early:
-                self._settle(early)
+            if self._pending:
+                self._settle(pending)
 
-    def _settle(self, early: _EarlyRun) -> list[Value] | Failure:
+    def _settle(self, pending: _PendingRun) -> list[Value] | Failure:
         """Record the run as if it happened now."""
-        self._early = None
-        self.incidents.extend(early.incidents)
-        if not isinstance(early.result, Failure):
-            self.history.add(early.past.label, early.past.feeds)
-        return early.result
+        self._pending = None
+        self.incidents.extend(pending.incidents)
+        if not isinstance(pending.result, Failure):
+            self.history.add(pending.past.label, pending.past.feeds)
+        return pending.result
 
     def _run_kept(self, feeds: Mapping[str, Value]) -> list[Value]:
         self._require_same_data()  # a kept session may have mapped it
@@ -126,6 +126,7 @@ class OrtWholeModel(RunsAhead):
         if not self.runtime.is_loaded(WHOLE_MODEL):
             self._captured.clear()
         settings = self.runtime.settings.as_shipped()
+        times -= self._pending is not None
         self.runtime.start_runs(WHOLE_MODEL, self.original_model(), feeds, self.optimization, settings, times)
 
     def run_after(self, earlier: Sequence[Mapping[str, Value]], feeds: Mapping[str, Value]) -> list[Value]:
@@ -133,8 +134,8 @@ class OrtWholeModel(RunsAhead):
         return self.runtime.run(None, self.original_model, feeds, self.optimization, False, settings, {}, earlier)[0]
 
     def describe_kept_run(self, feeds: Mapping[str, Value]) -> str:
-        if self._early and self._early.past.has(feeds):
-            return self._early.how
+        if self._pending and self._pending.past.has(feeds):
+            return self._pending.how
         if not self._settings.captures_graph:
             return "with IO binding" if self._settings.binding else ""
         if self.runtime.is_loaded(WHOLE_MODEL) and _shapes(feeds) in self._captured:
