@@ -37,8 +37,8 @@ from gpuonnx.runtime.record import Choice, RunRecord, require_visited
 from gpuonnx.runtime.run_setup import RunSetup
 from gpuonnx.runtime.tensor_store.store import SpillConfig
 from gpuonnx.session.branch_samples import add_branch_samples
-from gpuonnx.session.generated_sizes import with_modest_sizes
 from gpuonnx.session.decode import DecodeLoop
+from gpuonnx.session.generated_sizes import with_modest_sizes
 from gpuonnx.session.plain_runs import PlainRuns
 from gpuonnx.text import count, suggestion
 
