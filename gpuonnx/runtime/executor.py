@@ -25,7 +25,7 @@ _ABSENT: Any = object()  # None is a value: the empty optional
 
 
 # Given a node's step and its place in a plan, returns its results if they are known, as from a stretch.
-RunAhead = Callable[["Executor", NodeRecord, Sequence[PlannedNode], int], Sequence[Value] | None]
+KnownResults = Callable[["Executor", NodeRecord, Sequence[PlannedNode], int], Sequence[Value] | None]
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Executor:
         self._node: Node | None = None  # the current node
         self.last_uses: Sequence[str] = ()  # the tensors to free after the current node
         self.place: tuple[Sequence[PlannedNode], int] | None = None  # the current node's, unless it is implicit
-        self.run_ahead: RunAhead | None = None
+        self.known_results: KnownResults | None = None
         self.holds_all = False  # whether to record, temporarily, the tensors that `capture` leaves out
         self.sanitize = False
         self.kept: set[str] = set()  # tensors to keep alive beyond their last use
@@ -186,7 +186,7 @@ class Executor:
         return not output_excess(node, lambda at: self._slot(names[at]).either, lambda at: self.value(names[at]))
 
     def _run_on_gpu(self, step: NodeRecord) -> bool:
-        results = self.run_ahead(self, step, *self.place) if self.run_ahead and self.place else None
+        results = self.known_results(self, step, *self.place) if self.known_results and self.place else None
         if results is None:
             return self._run_on_provider(step)
         for name, value in zip(step.node.outputs, results, strict=True):

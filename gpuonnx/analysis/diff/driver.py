@@ -69,7 +69,7 @@ class DiffDriver:
         if in_stretches and self._fusing and setup.stretches:
             when_idle = partial(start_whole_model, self._fusing, self.record)
             is_alone = partial(_is_alone, alone, options.patch)
-            self.executor.run_ahead = StretchRunner(setup.stretches, self.record.budget.limit, is_alone, when_idle)
+            self.executor.known_results = StretchRunner(setup.stretches, self.record.budget.limit, is_alone, when_idle)
             self.steps = _followed_by(self.steps, when_idle)
 
     def _run_to_end(self) -> None:
