@@ -32,12 +32,14 @@ from gpuonnx.results.finding import Finding
 from gpuonnx.results.float16 import Float16Report
 from gpuonnx.results.load import load
 from gpuonnx.results.memory import Growth, Memory
+from gpuonnx.results.model_comparison import ModelComparison
 from gpuonnx.results.profile import Profile
 from gpuonnx.results.stepper import Stepper
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.provider.base import Provider, ProviderOptions
 from gpuonnx.runtime.provider.kernel import Kernel, kernel
 from gpuonnx.session import Session
+from gpuonnx.session.two_models import compare_models
 
 __all__ = [
     "Adapter",
@@ -57,6 +59,7 @@ __all__ = [
     "Kernel",
     "KernelError",
     "Memory",
+    "ModelComparison",
     "ModelError",
     "NodeError",
     "Parting",
@@ -74,6 +77,7 @@ __all__ = [
     "Workaround",
     "adapters",
     "compare",
+    "compare_models",
     "cpu_kernel",
     "doctor",
     "elementwise_kernel",

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from gpuonnx.cli import commands
+from gpuonnx.cli.compare_models import add_compare_models
 
 
 def _named_text(text: str) -> tuple[str, str]:
@@ -105,6 +106,7 @@ def build_parser() -> argparse.ArgumentParser:
     compare.add_argument("a", type=Path, help="the run that works: a saved run, a folder of .npy or .pb, or an .npz")
     compare.add_argument("b", type=Path, help="the run that fails, in any of the same forms")
     compare.add_argument("--model", type=Path, metavar="FILE", help="the model, where neither is a saved run")
+    add_compare_models(subparsers, [on_gpu, output])
 
     profile = subparsers.add_parser("profile", parents=[on_model], help="show a run's partitions, memory and time")
     profile.set_defaults(command=commands.run_profile)

@@ -19,6 +19,7 @@ from gpuonnx.providers.wgpu.device.device import default_adapter
 from gpuonnx.results.compare_runs import compare_runs
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.load import load
+from gpuonnx.results.model_comparison import ModelComparison
 from gpuonnx.results.multi_sample import select_sample
 from gpuonnx.session import Session
 from gpuonnx.text import printable
@@ -139,13 +140,23 @@ def run_show(options: argparse.Namespace) -> int:
     if isinstance(result, Diff):
         result = result if options.sample is None else select_sample(result, options.sample)
         _print(result, options)
+    elif isinstance(result, ModelComparison):
+        if options.sample is not None:
+            raise InputError(f"{options.file} holds a comparison of two models, which keeps only its worst sample.")
+        _print(result, options)
     elif options.json:
         raise InputError(f"{options.file} holds a trace, which has no verdicts for --json.")
     else:
         print(result)
     if options.html:
         result.to_html(options.html)
+    if isinstance(result, ModelComparison):
+        return comparison_exit_code(result)
     return _exit_code(result) if isinstance(result, Diff) else CULPRITS if result.errors else CLEAN
+
+
+def comparison_exit_code(report: ModelComparison) -> int:
+    return CLEAN if report.ok else CULPRITS if report.culprits else CANNOT_JUDGE
 
 
 def run_compare(options: argparse.Namespace) -> int:

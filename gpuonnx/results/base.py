@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
 from gpuonnx.viz.views.view_model import ViewModel
 
@@ -23,7 +22,6 @@ class Explorable:
     """A result that the explorer can show."""
 
     _files: FilesInUse
-    _judgements: Sequence[NodeVerdict] = ()  # plotted in the static output that a saved notebook keeps
 
     @cached_property
     def _view_model(self) -> ViewModel:
@@ -46,7 +44,8 @@ class Explorable:
         from gpuonnx.viz.widgets.display import display_result
         from gpuonnx.viz.widgets.explorer import Explorer
 
-        display_result(repr(self), lambda: Explorer(self._view_model, weak_when_hidden=True), self._judgements)
+        plot = getattr(self, "plot", None)  # for the static output that a saved notebook keeps
+        display_result(repr(self), lambda: Explorer(self._view_model, weak_when_hidden=True), plot)
 
 
 def frame(rows: Iterable[Any], columns: str) -> pd.DataFrame:
@@ -63,7 +62,7 @@ def json_row(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def _json_cell(cell: Any) -> Any:
     if isinstance(cell, float) and not math.isfinite(cell):
-        return None if math.isnan(cell) else "inf"
+        return None if math.isnan(cell) else str(cell)
     if isinstance(cell, Enum):
         return cell.value
     return list(cell) if isinstance(cell, tuple) else cell

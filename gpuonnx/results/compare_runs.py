@@ -24,6 +24,7 @@ from gpuonnx.providers.registry import find_provider, open_reference
 from gpuonnx.results.comparison import Comparison
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.load import load
+from gpuonnx.results.model_comparison import ModelComparison
 from gpuonnx.results.multi_sample import select_sample
 from gpuonnx.results.trace import Trace
 from gpuonnx.runtime.executor import Executor
@@ -103,7 +104,10 @@ def _open(name: str, source: Source, sample: int | str | None) -> ComparedRun | 
             return label, dumps.folder_loaders(path)
         if path.suffix.lower() in (".npy", ".pb"):
             raise InputError(f"{label} is one tensor. Give the folder that holds it.")
-        source = read_feeds(path) if path.suffix.lower() in (".npz", ".safetensors") else load(source)
+        opened = read_feeds(path) if path.suffix.lower() in (".npz", ".safetensors") else load(source)
+        if isinstance(opened, ModelComparison):
+            raise InputError(f"{label} holds a comparison of two models, and not a run. Open it with `gpuonnx show`.")
+        source = opened
     if isinstance(source, Diff):
         (saved,) = select_sample(source, sample)._saved()
         judgements = {judgement.step.node.name: judgement for judgement in saved.judgements}

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from gpuonnx.runtime.record import NodeRecord
+T = TypeVar("T")
 
 _DELAY_SECONDS = 1.5
 
@@ -17,13 +17,11 @@ progress_target: ContextVar[Callable[[str], None] | None] = ContextVar("progress
 """Where the bar goes in place of a cell's output, which a widget's callback does not have."""
 
 
-def with_progress(steps: Iterable[NodeRecord], total: int, label: str, shown: bool | None) -> Iterator[NodeRecord]:
+def with_progress(steps: Iterable[T], total: int, label: str, shown: bool | None, unit: str = "node") -> Iterator[T]:
     """With `shown` as None, the bar is drawn in notebooks and terminals, and not in logs."""
     show = progress_target.get() or _cell_line()
     file, disable = _Line(show) if show else sys.stderr, None if shown is None else not shown
-    with tqdm(
-        total=total, desc=label, unit="node", file=file, delay=_DELAY_SECONDS, leave=False, disable=disable
-    ) as bar:
+    with tqdm(total=total, desc=label, unit=unit, file=file, delay=_DELAY_SECONDS, leave=False, disable=disable) as bar:
         for step in steps:
             yield step
             bar.update()

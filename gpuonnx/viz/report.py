@@ -20,6 +20,7 @@ from gpuonnx.viz.views.view_model import ViewModel
 _SLICE_BYTES = 2_800_000  # compressed; base64 adds a third
 _MAX_SLICES = 256  # of one tensor
 _MAX_TILES = 16  # of a wrong tensor's worst slice
+_MAX_LAYERS = 10  # of two models, whose tensors are kept
 _MAX_ANY_AXES = 20_000  # up to this many elements, the first tensor is stored sliced along every pair of axes
 
 
@@ -103,6 +104,9 @@ def _tensor_answers(answers: QueryHandler, budget: float) -> list[Answered]:
 def _tensor_questions(subject: ViewModel) -> list[Question]:
     """Most useful first: the culprits' outputs, their inputs, and the model's outputs."""
     positions = subject.culprits or [at for at in [subject.opening] if at is not None]
+    if subject.layers:  # the harm is spread over many layers, culprits or not
+        harmful = [at for at, judged in enumerate(subject.judgements) if judged.impact > 0]
+        positions = [*positions, *sorted(harmful, key=lambda at: -subject.judgements[at].impact)[:_MAX_LAYERS]]
     nodes = [subject.judgements[at].step.node for at in positions]
     made = [*subject.first_tensors.values(), *subject.together, *(name for node in nodes for name in node.outputs)]
     names = dict.fromkeys([*made, *(name for node in nodes for name in node.reads), *subject.record.graph.outputs])
@@ -110,6 +114,6 @@ def _tensor_questions(subject: ViewModel) -> list[Question]:
     for name, mismatch in subject.mismatches.items():
         bases = ["total", "reference"] if mismatch.wrong is None else ["total"]
         questions += [tensor_question(name, basis) for basis in bases]
-    questions += [tensor_question(name, "total") for name in subject.together]
+    questions += [tensor_question(name, "total") for name in (*subject.together, *(made if subject.layers else ()))]
     questions += [tensor_question(name, "replacement") for name in names if name in subject.replaced]
     return questions

@@ -76,6 +76,9 @@ class Reader:
     def damaged(self, cause: str) -> FileError:
         return FileError(f"{self._label} is damaged: {cause}.")
 
+    def has(self, name: str) -> bool:
+        return name in self._members
+
     def size(self, name: str) -> int:
         if name not in self._members:
             raise self.damaged(f"it lacks its part {name!r}")

@@ -55,12 +55,7 @@ class _Loader:
         references.share(tensors, check.shared)
         judgements = list(map(self._judgement, record.steps, check.judgements))
         cpu_run = self._record(check.reference, references)
-        outputs = [
-            OutputError(
-                row.output, _number(row.error), _number(row.cosine), row.nonfinite, row.against_float64, row.excuse
-            )
-            for row in check.outputs
-        ]
+        outputs = list(map(output_error, check.outputs))
         return Sample(record, cpu_run, judgements, frozenset(check.replaced), entry.name, outputs)
 
     def _record(self, run: schema.RunEntry, tensors: Any) -> RunRecord:
@@ -163,6 +158,11 @@ def _fit(shape: Sequence[int], index: Sequence[int], values: Sequence[schema.Val
     """Whether the index lies within the shape, and every value is a tensor of that shape."""
     is_within = len(index) == len(shape) and all(at < size for at, size in zip(index, shape, strict=True))
     return is_within and all(isinstance(value, schema.TensorEntry) and value.shape == shape for value in values)
+
+
+def output_error(row: schema.OutputEntry) -> OutputError:
+    error, cosine = _number(row.error), _number(row.cosine)
+    return OutputError(row.output, error, cosine, row.nonfinite, row.against_float64, row.excuse)
 
 
 def _failure(entry: schema.FailureEntry | None) -> Failure | None:

@@ -21,11 +21,15 @@ from gpuonnx.results.file.values import write_tensor, write_value
 from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 
-def write_samples(path: str | os.PathLike[str], samples: Sequence[Sample]) -> None:
-    """The samples are runs of one graph."""
+def write_samples(
+    path: str | os.PathLike[str], samples: Sequence[Sample], documents: Mapping[str, object] = {}
+) -> None:
+    """The samples are runs of one graph. `documents` are more members of the archive."""
     with writing(path) as writer:
         saver = _Saver(writer, samples[0].record.graph)
         entries = [saver.sample(sample) for sample in samples]
+        for name, content in documents.items():
+            writer.document(name, content)
         writer.document(INDEX, msgspec.to_builtins(schema.IndexEntry(saver.model.entry, entries, list(saver.shaders))))
 
 
@@ -42,7 +46,7 @@ class _Saver:
             return schema.SampleEntry(run)
         shared = {name: run.tensors[name] for name in cpu_run.tensors if _is_shared(name, record, cpu_run)}
         judgements = [self._judgement(judgement) for judgement in sample.judgements]
-        reference, outputs = self._run(cpu_run, shared), list(map(_output, sample.outputs))
+        reference, outputs = self._run(cpu_run, shared), list(map(output_entry, sample.outputs))
         check = schema.CheckEntry(reference, judgements, list(shared), sorted(sample.replaced), outputs)
         return schema.SampleEntry(run, check, sample.name)
 
@@ -134,7 +138,7 @@ def _is_shared(name: str, record: RunRecord, cpu_run: RunRecord) -> bool:
     return name in record.tensors and cpu_run.tensors[name] is record.tensors[name]
 
 
-def _output(row: OutputError) -> schema.OutputEntry:
+def output_entry(row: OutputError) -> schema.OutputEntry:
     cosine = None if math.isnan(row.cosine) else row.cosine
     return schema.OutputEntry(
         row.output, _measure(row.error), cosine, row.nonfinite, row.is_against_float64, row.excuse

@@ -1,6 +1,7 @@
 """One node in full, for the node panel."""
 
 import re
+from dataclasses import asdict
 
 from gpuonnx.analysis.numerics.output_error import error_of
 from gpuonnx.graph.values import is_float
@@ -34,6 +35,7 @@ def node_details(subject: ViewModel, position: int) -> Json:
         "attributes": [[name, attribute_text(value)] for name, value in node.attributes.items()],
         "inputs": inputs,
         "outputs": outputs,
+        **({"layer": asdict(subject.layers[position])} if subject.layers else {}),
         "shaders": list(kernel_log.shaders),
         "passes": _listed([_pass(number, each) for number, each in enumerate(kernel_log.passes, 1)]),
         "scratch": _listed([_scratch(each) for each in kernel_log.scratch]),

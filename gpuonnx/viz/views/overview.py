@@ -33,6 +33,7 @@ def overview(subject: ViewModel) -> Json:
         "likeCulprits": subject.like_culprits,
         "notes": [printable(note) for note in subject.notes],
         "compared": subject.cpu_run is not None,
+        "twoModels": subject.layers is not None,
         "twoRuns": subject.is_two_runs,
         "shared": [at for at, node in enumerate(nodes) if node.name in subject.shared],
         "samples": [label for label, _ in subject.samples],

@@ -32,6 +32,8 @@ def pairings(subject: ViewModel, name: str) -> dict[str, Pairing]:
     if not record.has(name):
         missing = "captured" if name in record.uncaptured else "computed"
         raise UnknownTensorError(f"The tensor {name!r} was not {missing}.")
+    if subject.layers is not None and cpu_run and cpu_run.has(name):
+        return _of_two_models(subject, name, cpu_run.value(name))
     alone = Pairing(record.value(name), *_origin(subject, name))
     found = _evidence(subject, name, alone)
     if name in subject.replaced:
@@ -53,6 +55,16 @@ def pairings(subject: ViewModel, name: str) -> dict[str, Pairing]:
     if found and not are_comparable(first.got, first.expected):
         found["reference"] = Pairing(first.expected, first.other, title=f"{first.other}'s result alone")
     return found or {"": alone}
+
+
+def _of_two_models(subject: ViewModel, name: str, expected: Value) -> dict[str, Pairing]:
+    """A layer's result on the reference's inputs, and in the candidate's own run."""
+    title = "the reference, in each model's own run"
+    total = Pairing(subject.record.value(name), "Candidate", "", title, expected, "Reference")
+    evidence = subject.judgements[subject.producers[name]].evidence if name in subject.producers else {}
+    if name not in evidence:
+        return {"total": total}
+    return {"own": replace(total, got=evidence[name], title="the reference, on the same inputs"), "total": total}
 
 
 def _evidence(subject: ViewModel, name: str, alone: Pairing) -> dict[str, Pairing]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from gpuonnx.analysis.diff.verdict import NodeVerdict, ranked
 from gpuonnx.analysis.numerics.compare import Mismatch
+from gpuonnx.analysis.two_models.findings import LayerFacts
 from gpuonnx.runtime.messages import failure_message
 from gpuonnx.runtime.record import RunRecord
 
@@ -21,6 +22,7 @@ class ViewModel:
     is_two_runs: bool = False  # whether this is run b of a comparison, and `cpu_run` is run a
     samples: Sequence[tuple[str, "ViewModel"]] = ()  # of a diff that has several, each with its label
     sample: int = 0  # which of them this is
+    layers: Sequence[LayerFacts] | None = None  # if the nodes are the layers of two models, and `cpu_run` the reference
     outputs: str = ""  # a sentence on the error of the model's outputs
     shared: frozenset[str] = frozenset()  # of two runs, the nodes that are at fault in both
     first_tensors: Mapping[str, str] = field(default_factory=dict)  # for some nodes, the tensor to open on
@@ -67,4 +69,6 @@ class ViewModel:
     def opening(self) -> int | None:
         """The node to select first: the culprit with the most impact, or else the last data node."""
         data = [at for at, judged in enumerate(self.judgements) if judged.step.placement != "host"]
+        if self.layers and (harmful := [at for at in data if self.judgements[at].impact > 0]):
+            data.append(max(harmful, key=lambda at: self.judgements[at].impact))
         return next(iter(self.culprits or data[::-1] or range(len(self.judgements))), None)

@@ -64,7 +64,7 @@ class Explorer(NodeWidget):
         answers = [answered for question in questions for answered in self._answers.with_follow_ups(question)]
         with self.hold_sync():
             own: dict[str, Any] = {"answers": answers, "tensor": tensor, "revision": uuid.uuid4().hex}
-            can_reproduce = bool(subject.record.settings) and not subject.is_two_runs
+            can_reproduce = bool(subject.record.settings) and not subject.is_two_runs and subject.layers is None
             self._contents = overview(subject) | own | {"canReproduce": can_reproduce}
             self.selected = "" if node is None else subject.judgements[node].step.node.name
 

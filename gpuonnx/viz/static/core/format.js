@@ -20,6 +20,14 @@ export function numberText(value, digits = 4) {
 /** NaN is an error that was not measured. */
 export const errorText = (value) => (Number.isNaN(value) ? "–" : numberText(value, 2));
 
+export const decibels = (error) => -20 * Math.log10(error);
+
+/** A relative error as a signal-to-noise ratio. */
+export function sqnrText(error) {
+  if (Number.isNaN(error)) return "–";
+  return error === 0 ? "exact" : error === Infinity ? "-Inf dB" : `${decibels(error).toFixed(1)} dB`;
+}
+
 /** The fewest digits that round-trip this float32; other numbers in full. */
 export function exactText(value, dtype) {
   if (dtype === "bool") return String(Boolean(value));

@@ -7,6 +7,7 @@ import { inspector } from "../inspector/inspector.js";
 import { errorPlot } from "./error_plot.js";
 import { header } from "./header.js";
 import { nodePanel } from "./node_panel.js";
+import { sqnrPlot } from "./sqnr_plot.js";
 import { tableView } from "./table.js";
 
 /** `action` is the host's own button. The views stay empty until `store.load`. */
@@ -33,6 +34,7 @@ export function explorer(store, action) {
     toolbar,
     parts.map((view) => view.element),
     errorPlot(store),
+    sqnrPlot(store),
   );
   root.append(header(store, action), h("div.middle", {}, nodes, nodePanel(store)), inspector(store));
 

@@ -101,7 +101,7 @@ export function errorPlot(store) {
   canvas.onclick = (event) => store.select(nearest(event));
   store.on("load", () => {
     nodes = store.dataNodes;
-    element.hidden = !store.run.compared || !nodes.length;
+    element.hidden = !store.run.compared || store.run.twoModels || !nodes.length;
     const errors = nodes.flatMap(({ own, total }) => [own, total]).filter(Number.isFinite);
     highest = clamp(Math.ceil(Math.log10(errors.reduce((a, b) => Math.max(a, b), 0))), 0, 12);
     ceiling = highest + (nodes.some((node) => ownOf(node) === Infinity || node.total === Infinity) ? 2.5 : 0);

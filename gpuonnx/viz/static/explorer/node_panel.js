@@ -1,6 +1,6 @@
 // The selected node: what is wrong with it, where it ran, its tensors, attributes, passes and WGSL.
 import { button, fill, h, tabs, unbreakableNumbers } from "../core/dom.js";
-import { errorText } from "../core/format.js";
+import { errorText, sqnrText } from "../core/format.js";
 import { latestAnswer } from "../core/waiting.js";
 import { badge } from "./header.js";
 import { reproducer } from "./reproducer.js";
@@ -13,6 +13,11 @@ const MEANINGS = {
 const BETWEEN_RUNS = {
   ok: "The two runs agree here, at least to rounding.",
   inherited: "The two runs differ here because they parted upstream.",
+};
+
+const BETWEEN_MODELS = {
+  ok: "Not a culprit.",
+  inherited: "Most of its total error comes from upstream, where there is a culprit.",
 };
 
 /** Where the node came from in a PyTorch model. */
@@ -54,15 +59,21 @@ export function nodePanel(store) {
   function details(node) {
     const section = (heading, rows) => rows.length > 0 && [h("h4", {}, heading), rows];
     const noted = ([text, note]) => h("div.code", {}, text, h("div.muted", {}, `   ${note}`));
-    const measures = [
-      ["own error", node.own],
-      ["total error", node.total],
-      ["error ÷ bound", node.ratio],
-    ];
+    const { layer } = facts;
+    const measures = Object.entries(
+      layer
+        ? { "own SQNR": sqnrText(node.own), "total SQNR": sqnrText(node.total), impact: errorText(node.impact) }
+        : {
+            "own error": errorText(node.own),
+            "total error": errorText(node.total),
+            "error ÷ bound": errorText(node.ratio),
+          },
+    );
+    const named = (names = []) => names.map((name) => h("div.code", {}, name));
     const elsewhere = store.run.elsewhere.filter(([name]) => name === node.name).map(([, position]) => position);
     const sampleButton = (position) =>
       button(store.run.samples[position], "Show this sample", () => store.showSample(position));
-    const meaning = (store.run.twoRuns ? BETWEEN_RUNS : MEANINGS)[node.verdict];
+    const meaning = (layer ? BETWEEN_MODELS : store.run.twoRuns ? BETWEEN_RUNS : MEANINGS)[node.verdict];
     const verb = node.verdict === "error" ? "Tried" : "Ran";
     const precision = node.computedIn && `, in lower precision (${node.computedIn})`;
     const place = PLACES[node.placement] ? `${verb} on ${PLACES[node.placement]}${precision}.` : "Did not run.";
@@ -72,7 +83,7 @@ export function nodePanel(store) {
         h(
           "div.measures",
           {},
-          measures.map(([name, value]) => h("div", {}, h("b", {}, errorText(value)), h("span.muted", {}, name))),
+          measures.map(([name, value]) => h("div", {}, h("b", {}, value), h("span.muted", {}, name))),
         ),
       origin(node),
       reproducerFor(node),
@@ -94,13 +105,15 @@ export function nodePanel(store) {
       ),
       section("Inputs", facts.inputs.map(tensorRow)),
       section("Outputs", facts.outputs.map(tensorRow)),
+      section("In the reference", named(layer?.nodes)),
+      section("In the candidate", named(layer?.candidate_nodes)),
       section(
         "Attributes",
         facts.attributes.map(([name, value]) => h("div.code", {}, unbreakableNumbers(`${name} = ${value}`))),
       ),
       section("Passes", facts.passes.map(noted)),
       section("Scratch", facts.scratch.map(noted)),
-      h("p.muted", {}, `${facts.operator}, opset ${facts.opset}`),
+      !layer && h("p.muted", {}, `${facts.operator}, opset ${facts.opset}`),
     ];
   }
 
@@ -133,6 +146,7 @@ export function nodePanel(store) {
     const { node } = store;
     const verdict = node && (store.run.compared || node.verdict === "error") && badge(node.verdict);
     fill(title, node && [h("b", {}, node.op), verdict]);
+    pages.hidden = Boolean(store.run.twoModels);
     name.textContent = node?.name ?? "";
     facts = undefined;
     const answer = await ask(node && ["node", node.at]);

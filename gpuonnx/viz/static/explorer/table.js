@@ -1,6 +1,6 @@
 // The node table. Only the visible rows exist as elements.
 import { button, dropdown, fill, h } from "../core/dom.js";
-import { count, errorText } from "../core/format.js";
+import { count, errorText, sqnrText } from "../core/format.js";
 import { matcher } from "../core/search.js";
 import { VERDICTS, isCulprit } from "../core/theme.js";
 import { badge } from "./header.js";
@@ -35,6 +35,12 @@ const COLUMNS = [
   { title: "total", ...measured("total") },
   { title: "÷ bound", ...measured("ratio") },
   { title: "source", ...origin("sourceLine", 360) },
+];
+const LAYER_COLUMNS = [
+  ...COLUMNS.filter(({ title }) => ["#", "node", "op type", "verdict"].includes(title)),
+  { title: "own", ...measured("own"), cell: (node) => sqnrText(node.own) },
+  { title: "total", ...measured("total"), cell: (node) => sqnrText(node.total) },
+  { title: "impact", ...measured("impact") },
 ];
 const SUBSETS = {
   "data nodes": (node) => node.isData,
@@ -73,7 +79,7 @@ export function tableView(store) {
     const { key } = sorted;
     rows = store.nodes.filter((node) => SUBSETS[subset](node) && matches(node));
     rows.sort((a, b) => direction * (key(a) > key(b) ? 1 : key(a) < key(b) ? -1 : 0));
-    columns = COLUMNS.filter(({ compared, isUsed }) =>
+    columns = (store.run.twoModels ? LAYER_COLUMNS : COLUMNS).filter(({ compared, isUsed }) =>
       isUsed ? store.nodes.some(isUsed) : store.run.compared || !compared,
     );
     element.style.setProperty("--gx-columns", columns.map((column) => column.width).join(" "));

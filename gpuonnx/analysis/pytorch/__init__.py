@@ -1,0 +1,1 @@
+"""A PyTorch model as the reference. Importing any module here imports torch."""

@@ -1,0 +1,1 @@
+"""Compares two different graphs of one model, layer by layer."""

@@ -1,0 +1,130 @@
+"""Finds pairs of tensors by their values, and by the nodes that make them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+
+import numpy as np
+
+from gpuonnx.analysis.numerics.metrics import widened
+from gpuonnx.analysis.two_models.counterparts import Counterparts, are_alike
+from gpuonnx.analysis.two_models.model_run import ModelRun, data_reads
+from gpuonnx.analysis.two_models.noise import MASK
+from gpuonnx.analysis.two_models.sample import BothRuns
+from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.graph.values import Array, Value, is_float
+
+UNRELATED = 0.75  # a relative distance; that of independent tensors is above 1
+_SKETCH = 2048  # elements
+_CLOSER = 4
+_EQUAL = 1e-7
+
+Sketches = dict[int, list[tuple[str, Array]]]  # by the tensors' size
+
+
+def sketches_of(tensors: Iterable[tuple[str, Value]]) -> Sketches:
+    """A few elements of each float tensor, from the same places in all of one size. Uniform tensors say nothing."""
+    found: Sketches = {}
+    for name, value in tensors:
+        if is_float(value) and value.size:
+            sketch = widened(value.flat[_places(value.size)])
+            sketch = np.where((sketch > MASK) & (sketch < 1e150), sketch, 0)
+            if sketch.any() and (value.size == 1 or np.ptp(sketch)):
+                found.setdefault(value.size, []).append((name, sketch))
+    return found
+
+
+@lru_cache(maxsize=64)
+def _places(size: int) -> Array:
+    return np.arange(size) if size <= _SKETCH else np.sort(np.random.default_rng(0).choice(size, _SKETCH, False))
+
+
+def realigned_run(runs: BothRuns) -> Iterator[tuple[str, Value]]:
+    """The candidate's tensors when it goes on from the reference's value at every pair, so that no error spreads."""
+    candidate, known = runs.candidate, runs.known
+    values = candidate.record.new_store("realigned")
+    steps = {candidate.positions[name]: candidate.producers[name] for name in candidate.data}
+    last_reads = {name: at for at, step in steps.items() for name in step.node.reads}
+    for at, step in steps.items():
+        with suppress(InvalidNode, Unsupported):
+            candidate.advance([step], values, runs.compute)
+        for name in filter(None, step.node.outputs):
+            if name not in known.copies:
+                value = values[name] if name in values else candidate.value(name)
+                yield name, value
+                for copy in [runs.first_copies[name]] if name in runs.first_copies else []:
+                    yield copy, candidate.results(known.copies[copy].steps, {name: value}, [copy], runs.compute)[copy]
+            if other := known.pairs.get(known.original(name)):
+                values[name] = runs.as_candidates(name, runs.reference.value(other))
+        for name in step.node.reads:
+            if last_reads[name] == at:
+                values.pop(name, None)
+
+
+class Distances:
+    """The relative distance between each tensor of the candidate and each of the reference's of its size."""
+
+    def __init__(self, ours: Sketches, theirs: Sketches, known: Counterparts) -> None:
+        self._known = known
+        self._rows: dict[str, tuple[dict[str, int], Array]] = {}
+        self._best: dict[str, float] = {}  # for each of the reference's
+        for size in sorted(ours.keys() & theirs.keys()):
+            columns = {name: at for at, (name, _) in enumerate(theirs[size])}
+            a, b = (np.stack([sketch for _, sketch in side[size]]) for side in (ours, theirs))
+            own, other = np.square(a).sum(1)[:, None], np.square(b).sum(1)
+            table = np.sqrt(np.maximum((own + other - 2 * a @ b.T) / np.maximum(own, other), _EQUAL**2))
+            table = np.exp2(np.round(np.log2(table) * 256) / 256)  # so that equal tensors tie
+            self._best |= dict(zip(columns, table.min(0), strict=True))
+            for (name, _), row in zip(ours[size], table, strict=True):
+                name = known.original(name)
+                self._rows[name] = columns, np.minimum(row, self._rows[name][1]) if name in self._rows else row
+
+    def between(self, name: str, other: str) -> float:
+        columns, row = self._rows.get(name, ({}, np.zeros(0)))
+        return float(row[columns[other]]) if other in columns else np.nan
+
+    def is_contradicted(self, name: str) -> bool:
+        """Whether a paired tensor is far closer to one of the reference's that has no good partner."""
+        if np.isnan(distance := self.between(name, self._known.pairs[name])) or distance <= _CLOSER * _EQUAL:
+            return False
+        columns, row = self._rows[name]
+        names = list(columns)
+        closer = [names[at] for at in np.flatnonzero(row * _CLOSER < min(distance, UNRELATED))]
+        partners = {other: ours for ours, other in self._known.pairs.items()} if closer else {}
+        return any(other not in partners or self.between(partners[other], other) > UNRELATED for other in closer)
+
+    def nearest(self, reference: ModelRun, candidate: ModelRun) -> list[tuple[str, str]]:
+        """The pairs in which each is about the nearest to the other, best first. Equal tensors pair up in order."""
+        found = []
+        for name, (columns, row) in self._rows.items():
+            names = list(columns) if name not in self._known.pairs else []
+            for at in np.flatnonzero(row <= min(2 * row.min(), UNRELATED)) if names else ():
+                if row[at] <= 2 * self._best[other := names[at]]:
+                    is_reshaped = candidate.value(name).shape != reference.value(other).shape
+                    rank = row[at], is_reshaped, -candidate.positions[name], -reference.positions[other]
+                    found.append((rank, name, other))
+        return [(name, other) for _, name, other in sorted(found)]
+
+
+def same_nodes(reference: ModelRun, candidate: ModelRun, known: Counterparts) -> Iterator[tuple[str, str]]:
+    """Unpaired results of the one node in each model that applies the same operator to the same tensors."""
+    taken = set(known.pairs.values())
+
+    def by_recipe(run: ModelRun, names: Iterable[str], rename: dict[str, str]) -> dict[object, list[str]]:
+        found: dict[object, list[str]] = {}
+        data = {*run.data, *run.record.feeds}
+        for name in names:
+            node = run.producers[name].node
+            reads = tuple(rename.get(read) for read in data_reads(node) if read in data)
+            if reads and None not in reads:
+                found.setdefault((node.operator, node.outputs.index(name), reads), []).append(name)
+        return found
+
+    readable = {name: known.pairs[known.original(name)] for name in known.copies if known.original(name) in known.pairs}
+    unpaired = (name for name in candidate.data if name not in known.pairs and name not in known.copies)
+    ours = by_recipe(candidate, unpaired, known.pairs | readable)
+    theirs = by_recipe(reference, (name for name in reference.data if name not in taken), {n: n for n in taken})
+    for recipe, (name, *more) in ours.items():
+        others = theirs.get(recipe, [])
+        if not more and len(others) == 1 and are_alike(candidate.value(name), reference.value(others[0])):
+            yield name, others[0]

@@ -1,0 +1,180 @@
+"""Turns the measurements into verdicts on a graph of layers, which the explorer shows and a file holds."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from gpuonnx.analysis.diff.impact import FAIR_SHARE
+from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
+from gpuonnx.analysis.numerics.output_error import OutputError
+from gpuonnx.analysis.two_models.measure import LayerTally, Measurements, SampleName, root_mean_square
+from gpuonnx.analysis.two_models.noise import sqnr
+from gpuonnx.errors import Cause
+from gpuonnx.graph.graph import Graph
+from gpuonnx.graph.io.from_ir import unused_name
+from gpuonnx.graph.node import Imports, Node, Origin
+from gpuonnx.graph.values import Declared, Value, Weights
+from gpuonnx.runtime.record import NodeRecord, Placement, RunRecord
+from gpuonnx.text import listing
+
+_PROBLEMS = {
+    "model": "differs from the reference by more than rounding",
+    "provider": "is computed wrongly by the provider, which a diff of the candidate should show",
+}
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    nodes: list[str]  # the reference's
+    candidate_nodes: list[str]
+    aligned_by: str
+    is_lossy: bool
+
+
+@dataclass(frozen=True, eq=False)
+class LayerReport:
+    """The records hold the worst sample's tensors by the reference's names. Errors are norms over all samples."""
+
+    candidate: RunRecord  # a step for each layer
+    reference: RunRecord
+    verdicts: Sequence[NodeVerdict]  # `evidence` holds a layer's results on the reference's inputs
+    facts: Sequence[LayerFacts]
+    outputs: Mapping[SampleName, Sequence[OutputError]]
+    sample: SampleName
+    tolerance: float
+    unaligned: list[str]  # the reference's nodes
+    missing_outputs: list[str]  # the reference's
+    extra_outputs: list[str]  # the candidate's
+    is_onnx: bool  # the reference
+    impact_samples: int
+
+    @property
+    def error(self) -> float:
+        return max(row.error for rows in self.outputs.values() for row in rows)
+
+
+def layer_report(measured: Measurements, tolerance: float, impact_samples: int | None) -> LayerReport:
+    """The caller fills in the records' providers and devices."""
+    models, kept, tallies = measured.models, measured.worst, list(measured.tallies.values())
+    assert kept is not None
+    errors = [max(row.error for row in rows) for rows in measured.outputs.values()]
+    harm = _least_harm(tallies, root_mean_square(errors)) if max(errors) > tolerance else math.nan
+    verdicts = []
+    tainted: set[str] = set()
+    for tally, node in zip(tallies, _nodes(tallies), strict=True):
+        done = _verdict(tally, node, harm)
+        done.evidence = _Subset(kept.own, [name for name in node.outputs if name in kept.own])
+        if done.verdict == "ok" and not tainted.isdisjoint(node.inputs) and done.total_error > 2 * done.own_error:
+            done.verdict = "inherited"
+        if done.verdict in CULPRITS or not tainted.isdisjoint(node.inputs):
+            tainted.update(node.outputs)
+        verdicts.append(done)
+    steps = [done.step for done in verdicts]
+    inputs, outputs = (
+        [Declared(name, None, None) for name in ends.values()] for ends in (models.inputs, models.outputs)
+    )
+    graph = Graph("layers", [step.node for step in steps], inputs, outputs, Weights({}), {})
+    bases = {its: each.known.bases[n] for each in models.alignments.values() for n, its in each.known.pairs.items()}
+    return LayerReport(
+        RunRecord(graph, "", "", steps=steps, tensors=kept.total),
+        RunRecord(graph, "", "", steps=steps, tensors=kept.reference),
+        verdicts,
+        [LayerFacts(*_node_names(tally), bases[tally.layer.key], tally.layer.is_lossy) for tally in tallies],
+        measured.outputs,
+        kept.sample,
+        tolerance,
+        list(measured.unaligned),
+        *measured.unpaired,
+        models.reference.is_onnx,
+        len(errors) if impact_samples is None else min(impact_samples, len(errors)),
+    )
+
+
+class _Subset(Mapping[str, Value]):
+    """Some of a store's tensors, which may be on disk."""
+
+    def __init__(self, store: Mapping[str, Value], names: Sequence[str]) -> None:
+        self._store, self._names = store, names
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._store[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _least_harm(tallies: Sequence[LayerTally], error: float) -> float:
+    """The impact from which a lossy layer is a culprit. Where many share the harm, those near the worst are."""
+    impacts = [tally.impact for tally in tallies if (tally.layer.is_lossy or tally.fault) and tally.impact > 0]
+    if math.hypot(*impacts) < FAIR_SHARE * min(error, 1):
+        return math.nan  # they do not explain it
+    return min(FAIR_SHARE * min(error, 1), max(impacts) / 2)
+
+
+def _nodes(tallies: Sequence[LayerTally]) -> list[Node]:
+    """A node for each layer, with a name and results that no other has."""
+    nodes: dict[str, Node] = {}
+    made: set[str] = set()
+    for tally in tallies:
+        layer = tally.layer
+        own, other = layer.node.origin, layer.steps[-1].node.origin
+        origin = Origin(other.module if own.module is None else own.module, own.source or other.source)
+        name = unused_name(layer.node.name, nodes)
+        inputs, outputs = (
+            tuple(dict.fromkeys(layer.sources.values())),
+            tuple(n for n in layer.results.values() if n not in made),
+        )
+        made.update(outputs)
+        attributes = {} if layer.node.bodies or layer.node.exit else layer.node.source
+        imports = Imports(layer.node.imports.opsets, {})
+        nodes[name] = Node(
+            name, layer.node.op_type, layer.node.domain, inputs, outputs, attributes, imports, origin=origin
+        )
+    return list(nodes.values())
+
+
+def _node_names(tally: LayerTally) -> tuple[list[str], list[str]]:
+    return [step.node.name for step in tally.layer.reference_steps], [step.node.name for step in tally.layer.steps]
+
+
+def _verdict(tally: LayerTally, node: Node, least_harm: float) -> NodeVerdict:
+    layer = tally.layer
+    placement: Placement = "gpu" if any(step.placement == "gpu" for step in layer.steps) else "cpu"
+    done = NodeVerdict(NodeRecord(node, placement), total_error=tally.total.error)
+    done.impacts = {"": tally.impact} if tally.impacts else {}
+    if tally.own.signal or tally.own.noise or not tally.problem:
+        done.own_error = tally.own.error
+    if tally.shapes:
+        done.verdict, done.cause = "mismatch", Cause.SHAPE
+        problem = "gives {}, where the reference gives {}".format(*tally.shapes)
+    elif tally.fault:
+        done.verdict, done.cause = "mismatch", Cause.VALUES
+        problem = _PROBLEMS[tally.fault]
+    elif layer.is_lossy and tally.impact >= least_harm:
+        is_lost = math.isinf(done.own_error)
+        done.verdict, done.cause = ("overflow", Cause.OVERFLOW) if is_lost else ("mismatch", Cause.ROUNDING)
+        problem = "gives NaN or Inf in lower precision" if is_lost else "is too far off in lower precision"
+    else:
+        done.verdict, done.reason = ("unchecked", tally.problem) if tally.problem else ("ok", "")
+        return done
+    nodes, candidates = _node_names(tally)
+    kind = f"{node.op_type} layer {node.name!r}"
+    lines = [f"The {kind} {problem}."]
+    if math.isfinite(done.own_error):
+        lines[0] += f" On the reference's inputs its SQNR is {sqnr(done.own_error):.1f} dB."
+    if tally.impact == math.inf:
+        lines.append("Alone, it ruins an output.")
+    elif tally.impacts:
+        lines.append(
+            f"Alone, it puts the outputs off by {tally.impact:.2g}." if tally.impact else "It changes no output."
+        )
+    if len(nodes) > 1:
+        lines.append(f"It spans {len(nodes):,} of the reference's, with no aligned tensor between: {listing(nodes)}.")
+    lines.append(f"In the candidate it is {listing(candidates, most=2)}.")
+    done.message = "\n".join(lines)
+    return done

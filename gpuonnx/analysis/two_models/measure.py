@@ -1,0 +1,156 @@
+"""Measures each layer's own error, total error and impact, one sample at a time."""
+
+import math
+from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from gpuonnx.analysis.numerics.output_error import OutputError, error_of, measure
+from gpuonnx.analysis.two_models.align import Alignment, false_pairs
+from gpuonnx.analysis.two_models.judge import Fault, LayerJudge
+from gpuonnx.analysis.two_models.layers import Layer
+from gpuonnx.analysis.two_models.noise import Noise
+from gpuonnx.analysis.two_models.pair_of_models import TwoModels
+from gpuonnx.analysis.two_models.sample import BothRuns
+from gpuonnx.errors import InvalidNode, Unsupported
+from gpuonnx.graph.values import Value, describe
+from gpuonnx.runtime.tensor_store.store import Budget, SpillConfig, Store
+
+SampleName = int | str
+
+_FEEDS_IN_MEMORY = 32 << 20  # bytes
+_CLOSER = 16  # more than on the first sample, since among many samples a small tensor comes close by chance
+
+
+@dataclass(eq=False)
+class LayerTally:
+    layer: Layer
+    own: Noise = field(default_factory=Noise)
+    total: Noise = field(default_factory=Noise)
+    impacts: list[float] = field(default_factory=list)  # the worst output's error, in each sample that has one
+    fault: Fault | None = None
+    problem: str = ""  # why its own error is unknown
+    shapes: tuple[str, str] | None = None  # the candidate's and the reference's, if they differ
+
+    @property
+    def impact(self) -> float:
+        return root_mean_square(self.impacts)
+
+
+def root_mean_square(errors: list[float]) -> float:
+    return math.hypot(*errors) / math.sqrt(len(errors)) if errors else math.nan
+
+
+@dataclass(eq=False)
+class KeptTensors:
+    """The aligned tensors of one sample, by the reference's names."""
+
+    sample: SampleName
+    error: float
+    reference: Store
+    own: Store
+    total: Store
+
+
+class Measurements:
+    """It keeps each sample's feeds, on disk beyond a few megabytes, and the tensors of the worst sample alone."""
+
+    def __init__(self, models: TwoModels, impact_samples: int | None) -> None:
+        self.models, self._impact_samples = models, impact_samples
+        self.feeds: dict[SampleName, MutableMapping[str, Value]] = {}
+        self._feeds_budget = Budget(_FEEDS_IN_MEMORY)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.tallies: dict[str, LayerTally] = {}
+        self.outputs: dict[SampleName, list[OutputError]] = {}
+        self.worst: KeptTensors | None = None
+        self.unaligned: dict[str, None] = {}  # the reference's nodes
+        self.unpaired: tuple[list[str], list[str]] = [], []  # the reference's outputs, and the candidate's
+
+    def add(self, name: SampleName, feeds: Mapping[str, Value]) -> None:
+        self.feeds[name] = Store(self._feeds_budget)
+        self.feeds[name].update(feeds)
+        due = [name]
+        while due:
+            if not self._measure(due.pop(0)):
+                # Earlier samples could not tell two tensors apart. Align on this one, and start again.
+                self.models.alignments.clear()
+                self.models.run(feeds)
+                self._reset()
+                due = list(self.feeds)
+
+    def _measure(self, sample: SampleName) -> bool:
+        """False if the sample shows that a pair is false."""
+        models, is_aligned = self.models, len(self.models.alignments)
+        runs, alignment = models.run(self.feeds[sample])
+        budget = SpillConfig(None, None).budget(is_diff=True)
+        kept = KeptTensors(sample, 0, Store(budget), Store(budget), Store(budget))
+        for layer in alignment.layers:
+            tally = self.tallies.setdefault(layer.key, LayerTally(layer))
+            try:
+                kept.own.update(runs.own(layer))
+            except (InvalidNode, Unsupported) as error:
+                tally.problem = str(error)
+        if is_aligned == len(models.alignments) and self._refute_guesses(runs, alignment, kept.own):
+            return False
+        with_impact = self._impact_samples is None or len(self.outputs) < self._impact_samples
+        for layer in alignment.layers:
+            self._tally(layer, runs, kept, with_impact)
+        self.outputs[sample] = [
+            measure(its, runs.candidate.value(name), runs.reference.value(its)) for name, its in models.outputs.items()
+        ]
+        kept.error = max(row.error for row in self.outputs[sample])
+        if self.worst is None or kept.error > self.worst.error:
+            kept.reference.update({name: runs.reference.value(name) for name in alignment.known.pairs.values()})
+            kept.total.update(
+                {its: runs.as_references(name, runs.candidate.value(name)) for name, its in models.inputs.items()}
+            )
+            self.worst = kept
+        self._note_unaligned(runs, alignment)
+        return True
+
+    def _refute_guesses(self, runs: BothRuns, alignment: Alignment, own: Mapping[str, Value]) -> bool:
+        known = alignment.known
+        guessed = {name for name, basis in known.bases.items() if basis in ("metadata", "value")}
+        readers = [layer for layer in alignment.layers if not guessed.isdisjoint(map(known.original, layer.sources))]
+        false = guessed.intersection(false_pairs(runs, readers, own, _CLOSER)) if readers else set()
+        self.models.refuted.update((name, known.pairs[name]) for name in false)
+        return bool(false)
+
+    def _tally(self, layer: Layer, runs: BothRuns, kept: KeptTensors, with_impact: bool) -> None:
+        tally, total = self.tallies[layer.key], runs.total(layer)
+        kept.total.update(total)
+        tally.total += runs.noise(total)
+        if layer.key not in kept.own:
+            return
+        own = {name: kept.own[name] for name in layer.results.values()}
+        noise = runs.noise(own)
+        tally.own += noise
+        is_new_fault = False
+        if not layer.is_lossy and not tally.fault:
+            tally.fault = LayerJudge(self.models.reference, runs, self.models.cpu).fault(layer, own)
+            is_new_fault = bool(tally.fault)
+        for name, value in own.items():
+            if getattr(value, "shape", None) != getattr(right := runs.reference.value(name), "shape", None):
+                tally.shapes = describe(value), describe(right)
+        if is_new_fault or (with_impact and (layer.is_lossy or tally.fault or not noise.noise)):
+            with suppress(InvalidNode, Unsupported):
+                tally.impacts.append(self._impact(layer, runs, own) if noise.noise else 0.0)
+
+    def _impact(self, layer: Layer, runs: BothRuns, own: Mapping[str, Value]) -> float:
+        """The worst output's error if this layer alone is the candidate's. Every reader sees the pairs before it."""
+        right = runs.reference.value
+        before = {its: runs.rounded(name, right(its)) for name, its in layer.sources.items() if its in layer.charged}
+        changed = self.models.reference.outputs_with(runs.reference, before | dict(own))
+        errors = (error_of(changed[name], right(name)) for name in self.models.outputs.values() if name in changed)
+        return max(errors, default=0.0)
+
+    def _note_unaligned(self, runs: BothRuns, alignment: Alignment) -> None:
+        reference, paired = runs.reference, set(alignment.known.pairs.values())
+        nodes = (reference.producers[name].node for name in reference.data)
+        self.unaligned |= {node.name: None for node in nodes if paired.isdisjoint(node.outputs)}
+        self.unpaired = (
+            [name for name in reference.record.graph.outputs if name not in self.models.outputs.values()],
+            [name for name in runs.candidate.record.graph.outputs if name not in self.models.outputs],
+        )
