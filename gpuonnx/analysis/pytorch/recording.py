@@ -1,14 +1,13 @@
 """Records the tensors that pass between the modules of a PyTorch model, as a run with a step for each."""
 
-import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from gpuonnx.analysis.pytorch.tensors import is_dense, tensors_in, to_numpy, to_torch, torch
+from gpuonnx.analysis.pytorch.tensors import WeakTensorKeys, is_dense, tensors_in, to_numpy, to_torch, torch
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.from_ir import unused_name
 from gpuonnx.graph.node import Imports, Node, Origin
@@ -20,6 +19,21 @@ TOP = "(top)"
 _IMPORTS = Imports({}, {})
 
 
+class _DataFlow(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Follows which recorded tensors each tensor was computed from."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources = WeakTensorKeys()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if read := {name: None for tensor in tensors_in((args, kwargs)) for name in self.sources.get(tensor, ())}:
+            for tensor in tensors_in(args[0] if function is torch.Tensor.__setitem__ else result):
+                self.sources[tensor] = read
+        return result
+
+
 class Recording:
     """Each tensor is named after the module that made it. One whose name is in `replaced` is overwritten."""
 
@@ -27,25 +41,26 @@ class Recording:
         self._replaced, self._inputs = replaced, list(inputs)
         self._steps: list[NodeRecord] = []
         self._tensors = Store(SpillConfig(None, None).budget(is_diff=True))
-        self._seen: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self._names = WeakTensorKeys()  # of the recorded tensors
+        self.flow = _DataFlow()
         for name, tensor in inputs.items():
             self._keep(name, tensor)
 
-    def add(self, tensor: Any, name: str, module: str, kind: str, reads: Iterable[str]) -> str:
+    def add(self, tensor: Any, name: str, module: str, kind: str) -> str:
         """Returns the tensor's name, which is an earlier one if nothing has changed it since."""
-        held, earlier = self._seen.get(id(tensor), (None, ""))
-        if held and held() is tensor and same(to_numpy(tensor), self._tensors[earlier]):
-            return earlier
-        name = unused_name(name, self._tensors)
+        if (earlier := self._names.get(tensor)) and same(to_numpy(tensor), self._tensors[earlier]):
+            return str(earlier)
+        name, reads = unused_name(name, self._tensors), tuple(self.flow.sources.get(tensor, ()))
         if name in self._replaced:
             tensor.copy_(to_torch(self._replaced[name]))  # in place, for the code that holds it under another name
-        node = Node(name, kind, "torch", tuple(dict.fromkeys(reads)), (name,), {}, _IMPORTS, origin=Origin(module))
+        node = Node(name, kind, "torch", reads, (name,), {}, _IMPORTS, origin=Origin(module))
         self._steps.append(NodeRecord(node, "cpu"))
         self._keep(name, tensor)
         return name
 
     def _keep(self, name: str, tensor: Any) -> None:
-        self._tensors[name], self._seen[id(tensor)] = to_numpy(tensor), (weakref.ref(tensor), name)
+        self._tensors[name], self._names[tensor] = to_numpy(tensor), name
+        self.flow.sources[tensor] = {name: None}
 
     def record(self, outputs: Sequence[str]) -> RunRecord:
         ends = ([Declared(name, None, None) for name in dict.fromkeys(names)] for names in (self._inputs, outputs))
@@ -58,7 +73,6 @@ class _Call:
     path: str
     label: str
     kind: str
-    seen: list[str] = field(default_factory=list)  # all that the module's own code may have read so far
 
 
 class ModuleRun:
@@ -85,23 +99,19 @@ class ModuleRun:
         call = _Call(path, label, type(module).__name__)
         caller = self._calls[-1] if self._calls else call
         child = label.removeprefix(f"{caller.path}.")
-        call.seen = self._add((args, kwargs), caller, f"{caller.label} (before {child})")
+        self._add((args, kwargs), caller, f"{caller.label} (before {child})")
         self._calls.append(call)
 
     def _leave(self, module: Any, args: Any, result: Any) -> None:
         call = self._calls.pop()
         self._results = self._add(result, call, call.label)
-        if self._calls:
-            self._calls[-1].seen += self._results
 
     def _add(self, values: Any, maker: _Call, name: str) -> list[str]:
         tensors = [each for each in tensors_in(values) if is_dense(each) and not isinstance(each, torch.nn.Parameter)]
-        names = [
-            self._recording.add(tensor, f"{name}[{at}]".removesuffix("[0]"), maker.path, maker.kind, maker.seen)
+        return [
+            self._recording.add(tensor, f"{name}[{at}]".removesuffix("[0]"), maker.path, maker.kind)
             for at, tensor in enumerate(tensors)
         ]
-        maker.seen += names
-        return names
 
 
 class ProgramRun(torch.fx.Interpreter):  # type: ignore[misc]
@@ -110,7 +120,6 @@ class ProgramRun(torch.fx.Interpreter):  # type: ignore[misc]
     def __init__(self, module: Any, recording: Recording) -> None:
         super().__init__(module)
         self._recording = recording
-        self._names: dict[Any, list[str]] = {}  # the recorded tensors that each node is, or was computed from
         calls = {node: _call_of(node) for node in module.graph.nodes}
         leaving = [node for node, call in calls.items() if any(calls[user] != call for user in node.users)]
         last = {calls[node]: node for node in leaving}
@@ -122,16 +131,13 @@ class ProgramRun(torch.fx.Interpreter):  # type: ignore[misc]
         self._labels = {n: labels[calls[n]] + ("" if last[calls[n]] is n else f" ({n.name})") for n in leaving}
 
     def outputs(self, args: Sequence[Any]) -> list[str]:
-        self.run(*args, enable_io_processing=False)
-        return next(names for node, names in self._names.items() if node.op == "output")
+        results = tensors_in(self.run(*args, enable_io_processing=False))
+        return [self._recording.add(tensor, TOP, "", "Module") for tensor in results]
 
     def run_node(self, node: Any) -> Any:
         value = super().run_node(node)
-        names = [name for source in node.all_input_nodes for name in self._names[source]]
-        if node in self._labels and node.op != "get_attr" and isinstance(value, torch.Tensor) and is_dense(value):
-            _, path, kind = _call_of(node)
-            names = [self._recording.add(value, self._labels[node], path, kind, names)]
-        self._names[node] = list(dict.fromkeys(names))
+        if node in self._labels and node.op == "call_function" and isinstance(value, torch.Tensor) and is_dense(value):
+            self._recording.add(value, self._labels[node], *_call_of(node)[1:])
         return value
 
 

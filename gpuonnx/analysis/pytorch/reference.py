@@ -5,7 +5,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -82,7 +82,7 @@ class TorchReference:
     def _record(self, feeds: Mapping[str, Value], replaced: Mapping[str, Value], is_wide: bool = False) -> RunRecord:
         inputs = {name: self._tensor(name, feeds[name], is_wide) for name in self._inputs}
         recording, is_named = Recording(inputs, replaced), set(inputs) <= set(self.arguments)
-        with self._inference(), InFloat64() if is_wide else nullcontext():
+        with self._inference(), InFloat64() if is_wide else recording.flow:
             if self._program:
                 outputs = ProgramRun(self._model, recording).outputs(self._flat_arguments(inputs, is_named))
             else:

@@ -10,6 +10,7 @@ import numpy as np
 from gpuonnx.graph.values import Array
 
 torch: Any = importlib.import_module("torch")  # untyped, since its types take mypy minutes
+WeakTensorKeys: Any = importlib.import_module("torch.utils.weak").WeakIdKeyDictionary
 
 
 def tensors_in(value: Any) -> Iterator[Any]:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpuonnx.analysis.numerics.output_error import OutputError, error_of, measure
-from gpuonnx.analysis.two_models.align import Alignment, false_pairs
+from gpuonnx.analysis.two_models.alignment.aligner import Alignment
+from gpuonnx.analysis.two_models.alignment.by_trial import Trials
 from gpuonnx.analysis.two_models.judge import Fault, LayerJudge
 from gpuonnx.analysis.two_models.layers import Layer
 from gpuonnx.analysis.two_models.noise import Noise
@@ -113,8 +114,7 @@ class Measurements:
     def _refute_guesses(self, runs: BothRuns, alignment: Alignment, own: Mapping[str, Value]) -> bool:
         known = alignment.known
         guessed = {name for name, basis in known.bases.items() if basis in ("metadata", "value")}
-        readers = [layer for layer in alignment.layers if not guessed.isdisjoint(map(known.original, layer.sources))]
-        false = guessed.intersection(false_pairs(runs, readers, own, _CLOSER)) if readers else set()
+        false = Trials(runs, alignment.layers, own).false_pairs(_CLOSER, guessed) if guessed else []
         self.models.refuted.update((name, known.pairs[name]) for name in false)
         return bool(false)
 

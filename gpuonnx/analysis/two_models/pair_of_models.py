@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuonnx.analysis.numerics.replay import Compute
-from gpuonnx.analysis.two_models.align import Aligner, Alignment
-from gpuonnx.analysis.two_models.by_label import Proposal
+from gpuonnx.analysis.two_models.alignment.aligner import Aligner, Alignment
+from gpuonnx.analysis.two_models.alignment.by_label import Proposal
 from gpuonnx.analysis.two_models.model_run import ModelRun, ReferenceModel
 from gpuonnx.analysis.two_models.noise import noise_of
 from gpuonnx.analysis.two_models.sample import BothRuns
@@ -58,7 +58,5 @@ def _paired_outputs(reference: ModelRun, candidate: ModelRun) -> dict[str, str]:
             others.remove(pairs[name])
     if not pairs:
         ours, its = ([describe(run.value(name)) for name in run.record.graph.outputs] for run in (candidate, reference))
-        raise InputError(
-            f"No outputs match: the reference gives {listing(its)}, and the candidate {listing(ours)}."
-        )
+        raise InputError(f"No outputs match: the reference gives {listing(its)}, and the candidate {listing(ours)}.")
     return dict(sorted(pairs.items(), key=lambda pair: theirs.index(pair[1])))

@@ -1,4 +1,4 @@
-"""Finds pairs of tensors by their values, and by the nodes that make them."""
+"""Finds pairs of tensors by their values."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 
 from gpuonnx.analysis.numerics.metrics import widened
-from gpuonnx.analysis.two_models.counterparts import Counterparts, are_alike
-from gpuonnx.analysis.two_models.model_run import ModelRun, data_reads
+from gpuonnx.analysis.two_models.counterparts import Counterparts
+from gpuonnx.analysis.two_models.model_run import ModelRun
 from gpuonnx.analysis.two_models.noise import MASK
 from gpuonnx.analysis.two_models.sample import BothRuns
 from gpuonnx.errors import InvalidNode, Unsupported
@@ -16,8 +16,7 @@ from gpuonnx.graph.values import Array, Value, is_float
 
 UNRELATED = 0.75  # a relative distance; that of independent tensors is above 1
 _SKETCH = 2048  # elements
-_CLOSER = 4
-_EQUAL = 1e-7
+_EQUAL, _SAME = 1e-7, 1e-5  # below the first, distances tie
 
 Sketches = dict[int, list[tuple[str, Array]]]  # by the tensors' size
 
@@ -84,14 +83,14 @@ class Distances:
         return float(row[columns[other]]) if other in columns else np.nan
 
     def is_contradicted(self, name: str) -> bool:
-        """Whether a paired tensor is far closer to one of the reference's that has no good partner."""
-        if np.isnan(distance := self.between(name, self._known.pairs[name])) or distance <= _CLOSER * _EQUAL:
+        """Whether a paired tensor equals another of the reference's, which has no good partner."""
+        if not self.between(name, self._known.pairs[name]) > 100 * _SAME:
             return False
         columns, row = self._rows[name]
         names = list(columns)
-        closer = [names[at] for at in np.flatnonzero(row * _CLOSER < min(distance, UNRELATED))]
+        closer = [names[at] for at in np.flatnonzero(row < _SAME)]
         partners = {other: ours for ours, other in self._known.pairs.items()} if closer else {}
-        return any(other not in partners or self.between(partners[other], other) > UNRELATED for other in closer)
+        return any(other not in partners or not self.between(partners[other], other) < 100 * _SAME for other in closer)
 
     def nearest(self, reference: ModelRun, candidate: ModelRun) -> list[tuple[str, str]]:
         """The pairs in which each is about the nearest to the other, best first. Equal tensors pair up in order."""
@@ -104,27 +103,3 @@ class Distances:
                     rank = row[at], is_reshaped, -candidate.positions[name], -reference.positions[other]
                     found.append((rank, name, other))
         return [(name, other) for _, name, other in sorted(found)]
-
-
-def same_nodes(reference: ModelRun, candidate: ModelRun, known: Counterparts) -> Iterator[tuple[str, str]]:
-    """Unpaired results of the one node in each model that applies the same operator to the same tensors."""
-    taken = set(known.pairs.values())
-
-    def by_recipe(run: ModelRun, names: Iterable[str], rename: dict[str, str]) -> dict[object, list[str]]:
-        found: dict[object, list[str]] = {}
-        data = {*run.data, *run.record.feeds}
-        for name in names:
-            node = run.producers[name].node
-            reads = tuple(rename.get(read) for read in data_reads(node) if read in data)
-            if reads and None not in reads:
-                found.setdefault((node.operator, node.outputs.index(name), reads), []).append(name)
-        return found
-
-    readable = {name: known.pairs[known.original(name)] for name in known.copies if known.original(name) in known.pairs}
-    unpaired = (name for name in candidate.data if name not in known.pairs and name not in known.copies)
-    ours = by_recipe(candidate, unpaired, known.pairs | readable)
-    theirs = by_recipe(reference, (name for name in reference.data if name not in taken), {n: n for n in taken})
-    for recipe, (name, *more) in ours.items():
-        others = theirs.get(recipe, [])
-        if not more and len(others) == 1 and are_alike(candidate.value(name), reference.value(others[0])):
-            yield name, others[0]

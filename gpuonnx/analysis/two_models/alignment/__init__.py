@@ -1,0 +1,1 @@
+"""Finds the tensors that two models have in common."""
