@@ -64,8 +64,8 @@ class ModelComparison(Explorable):
     def culprits(self) -> list[Finding]:
         """A Finding for each layer at fault, the most harmful first. `node` is the layer's name.
 
-        A quantized or half-precision layer is at fault if the outputs are beyond the tolerance and it causes a good
-        part of that. Any other is if it differs by more than rounding.
+        A quantized or half-precision layer is at fault if the outputs are beyond the tolerance, and it is among the
+        few that take them there. Any other is if it differs by more than rounding.
         """
         return [
             replace(_LayerFinding(**vars(found)), nodes=list(facts.nodes), _evidence=None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpuonnx.analysis.diff.impact import FAIR_SHARE
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.numerics.output_error import OutputError
-from gpuonnx.analysis.two_models.measure import LayerTally, Measurements, SampleName, root_mean_square
+from gpuonnx.analysis.two_models.measure import LayerTally, Measurements, SampleName
 from gpuonnx.analysis.two_models.noise import sqnr
 from gpuonnx.errors import Cause
 from gpuonnx.graph.graph import Graph
@@ -15,7 +15,7 @@ from gpuonnx.graph.io.from_ir import unused_name
 from gpuonnx.graph.node import Imports, Node, Origin
 from gpuonnx.graph.values import Declared, Value, Weights
 from gpuonnx.runtime.record import NodeRecord, Placement, RunRecord
-from gpuonnx.text import listing
+from gpuonnx.text import count, listing
 
 _PROBLEMS = {
     "model": "differs from the reference by more than rounding",
@@ -57,14 +57,18 @@ def layer_report(measured: Measurements, tolerance: float, impact_samples: int |
     """The caller fills in the records' providers and devices."""
     models, kept, tallies = measured.models, measured.worst, list(measured.tallies.values())
     assert kept is not None
-    errors = [max(row.error for row in rows) for rows in measured.outputs.values()]
-    harm = _least_harm(tallies, root_mean_square(errors)) if max(errors) > tolerance else math.nan
+    harm, samples = _least_harm(tallies, kept.error, tolerance), len(measured.outputs)
     verdicts = []
     tainted: set[str] = set()
+    overflowed: set[str] = set()
     for tally, node in zip(tallies, _nodes(tallies), strict=True):
-        done = _verdict(tally, node, harm)
+        # The reference's input is beyond the layer's type too, but it is the earlier layer that must change.
+        is_excused = not overflowed.isdisjoint(node.inputs)
+        done = _verdict(tally, node, math.nan if is_excused else harm)
+        overflowed.update(node.outputs if math.isinf(done.own_error) and tally.layer.is_lossy else ())
         done.evidence = _Subset(kept.own, [name for name in node.outputs if name in kept.own])
-        if done.verdict == "ok" and not tainted.isdisjoint(node.inputs) and done.total_error > 2 * done.own_error:
+        is_mostly_inherited = is_excused or done.total_error > 2 * done.own_error
+        if done.verdict == "ok" and not tainted.isdisjoint(node.inputs) and is_mostly_inherited:
             done.verdict = "inherited"
         if done.verdict in CULPRITS or not tainted.isdisjoint(node.inputs):
             tainted.update(node.outputs)
@@ -86,7 +90,7 @@ def layer_report(measured: Measurements, tolerance: float, impact_samples: int |
         list(measured.unaligned),
         *measured.unpaired,
         models.reference.is_onnx,
-        len(errors) if impact_samples is None else min(impact_samples, len(errors)),
+        min(impact_samples or samples, samples),
     )
 
 
@@ -108,12 +112,17 @@ class _Subset(Mapping[str, Value]):
         return len(self._names)
 
 
-def _least_harm(tallies: Sequence[LayerTally], error: float) -> float:
-    """The impact from which a lossy layer is a culprit. Where many share the harm, those near the worst are."""
-    impacts = [tally.impact for tally in tallies if (tally.layer.is_lossy or tally.fault) and tally.impact > 0]
-    if math.hypot(*impacts) < FAIR_SHARE * min(error, 1):
-        return math.nan  # they do not explain it
-    return min(FAIR_SHARE * min(error, 1), max(impacts) / 2)
+def _least_harm(tallies: Sequence[LayerTally], error: float, tolerance: float) -> float:
+    """The impact from which a lossy layer is a culprit; NaN if none is. `error` is the worst output's.
+
+    The worst layers are blamed until the others together would be within the tolerance, or are each of little account.
+    """
+    impacts = sorted((tally.impact for tally in tallies if tally.impact > 0), reverse=True)
+    if error <= tolerance or not impacts or (together := math.hypot(*impacts)) < FAIR_SHARE * min(error, 1):
+        return math.nan
+    scale = error / together if math.isfinite(error + together) else 1
+    enough = next(at for at in range(len(impacts)) if math.hypot(*impacts[at + 1 :]) * scale <= tolerance)
+    return max(impacts[enough], min(FAIR_SHARE * min(together, 1), impacts[0] / 2))
 
 
 def _nodes(tallies: Sequence[LayerTally]) -> list[Node]:
@@ -163,7 +172,7 @@ def _verdict(tally: LayerTally, node: Node, least_harm: float) -> NodeVerdict:
         done.verdict, done.reason = ("unchecked", tally.problem) if tally.problem else ("ok", "")
         return done
     nodes, candidates = _node_names(tally)
-    kind = f"{node.op_type} layer {node.name!r}"
+    kind = f"layer {node.name!r} ({node.op_type})"
     lines = [f"The {kind} {problem}."]
     if math.isfinite(done.own_error):
         lines[0] += f" On the reference's inputs its SQNR is {sqnr(done.own_error):.1f} dB."
@@ -174,7 +183,8 @@ def _verdict(tally: LayerTally, node: Node, least_harm: float) -> NodeVerdict:
             f"Alone, it puts the outputs off by {tally.impact:.2g}." if tally.impact else "It changes no output."
         )
     if len(nodes) > 1:
-        lines.append(f"It spans {len(nodes):,} of the reference's, with no aligned tensor between: {listing(nodes)}.")
-    lines.append(f"In the candidate it is {listing(candidates, most=2)}.")
+        lines.append(f"No tensor within it could be aligned, so the cause lies among {listing(nodes)}.")
+    last = f"{count(len(candidates), 'node')}, ending at " * (len(candidates) > 1)
+    lines.append(f"In the candidate it is {last}{candidates[-1]!r}.")
     done.message = "\n".join(lines)
     return done

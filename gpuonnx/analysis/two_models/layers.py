@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpuonnx.analysis.numerics.operators.table import copies_values, has_products
-from gpuonnx.analysis.two_models.counterparts import Counterparts
+from gpuonnx.analysis.two_models.counterparts import Counterparts, converted
 from gpuonnx.analysis.two_models.model_run import ModelRun, data_reads
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import parameter_positions
@@ -47,13 +47,23 @@ def cut(reference: ModelRun, candidate: ModelRun, known: Counterparts, is_onnx: 
         if not reference_steps:
             continue
         steps, sources = candidate.steps_to(results, readable)
-        nodes = [each.node for each in reference_steps]
-        named = next((node for node in nodes[::-1] if is_onnx and has_products(node)), nodes[-1])
+        named = _main_node([each.node for each in reference_steps], reference, is_onnx)
         is_lossy = _is_lossy(candidate, steps) or _is_lossy(reference, reference_steps)
         read = {name: readable[name] for name in sources}
         layers.append(Layer(named, results, read, steps, reference_steps, reference_sources, is_lossy))
     _assign_pairs(layers, candidate, known)
     return layers
+
+
+def _main_node(nodes: Sequence[Node], run: ModelRun, is_onnx: bool) -> Node:
+    """The last matrix product or convolution, or else the last node that does more than reshape."""
+
+    def only_reshapes(node: Node) -> bool:
+        result = run.value(node.outputs[0])
+        return any(same(converted(run.value(name), result), result) for name in data_reads(node))
+
+    products = (node for node in nodes[::-1] if is_onnx and has_products(node))
+    return next(products, None) or next((node for node in nodes[:0:-1] if not only_reshapes(node)), nodes[0])
 
 
 def _is_lossy(run: ModelRun, steps: Sequence[NodeRecord]) -> bool:

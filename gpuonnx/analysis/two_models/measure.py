@@ -35,11 +35,8 @@ class LayerTally:
 
     @property
     def impact(self) -> float:
-        return root_mean_square(self.impacts)
-
-
-def root_mean_square(errors: list[float]) -> float:
-    return math.hypot(*errors) / math.sqrt(len(errors)) if errors else math.nan
+        """The root mean square over the samples."""
+        return math.hypot(*self.impacts) / math.sqrt(len(self.impacts)) if self.impacts else math.nan
 
 
 @dataclass(eq=False)
@@ -131,9 +128,13 @@ class Measurements:
         if not layer.is_lossy and not tally.fault:
             tally.fault = LayerJudge(self.models.reference, runs, self.models.cpu).fault(layer, own)
             is_new_fault = bool(tally.fault)
-        for name, value in own.items():
-            if getattr(value, "shape", None) != getattr(right := runs.reference.value(name), "shape", None):
+        for name, its in layer.results.items():
+            # Within the model, another shape of the same values is no fault.
+            value = runs.candidate.value(name) if runs.known.bases[name] == "output" else own[its]
+            if getattr(value, "shape", None) != getattr(right := runs.reference.value(its), "shape", None):
                 tally.shapes = describe(value), describe(right)
+                tally.impacts.append(math.inf)
+                return
         if is_new_fault or (with_impact and (layer.is_lossy or tally.fault or not noise.noise)):
             with suppress(InvalidNode, Unsupported):
                 tally.impacts.append(self._impact(layer, runs, own) if noise.noise else 0.0)

@@ -43,6 +43,6 @@ def sqnr_figure(layers: Sequence[NodeVerdict]) -> ShownFigure:
         )
     ticks = np.arange(low, high + 1, _STEP)
     axes.set_ylim(low - (high - low) / 7, high + (high - low) / 20)
-    axes.set_yticks(ticks, [f"{'≥' * (tick == high)}{tick:g}" for tick in ticks.tolist()])
+    axes.set_yticks(ticks, [f"{'≥' if tick == high else ''}{tick:g}" for tick in ticks.tolist()])
     figure.legend(loc="upper center", ncols=3, frameon=False)
     return figure

@@ -134,10 +134,10 @@ class Trials:
         return [name for name in found if self._like(layer, name)][: _MAX_TENSORS[0]]
 
     def _like(self, layer: Layer, other: str) -> list[str]:
-        """The candidate's tensors that may be the reference's `other`, the last first. A guessed source may be too."""
+        """The candidate's tensors that may be the reference's `other`, the last first. A wrong source may be too."""
         known, candidate, value = self._known, self._runs.candidate, self._runs.reference.value(other)
-        guessed = (name for name in self._sources(layer) if known.bases[name] in ("metadata", "value"))
-        names = [name for name in guessed if self._errors[known.pairs[name]] > EXACT]
+        inner = (name for name in self._sources(layer) if known.bases[name] != "output")
+        names = [name for name in inner if self._errors[known.pairs[name]] > EXACT]
         made = (name for step in layer.steps for name in step.node.outputs if name and name not in candidate.constants)
         names += [name for name in made if name not in known.pairs and name not in known.copies]
         alike = [name for name in names if are_alike(known.dequantized(name, candidate.value(name)), value)]
