@@ -83,8 +83,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
-    floats, samples = downloaded("minilm"), [padded_sentence(options.tokens, options.tokens)]
-    graph = onnx.load(floats).graph
+    original = onnx.version_converter.convert_version(onnx.load(downloaded("minilm")), 21)  # for 16-bit activations
+    original.ir_version, graph, samples = 10, original.graph, [padded_sentence(options.tokens, options.tokens)]
     weights = {tensor.name for tensor in graph.initializer}
     nodes = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]
     # The shift gives each kind of layer both damages, since a block has six.
@@ -98,8 +98,9 @@ def main() -> None:
     seconds: dict[str, list[float]] = {"compare_models": [], "qdq_loss_debug": []}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        onnx.save(original, floats := str(folder / "float.onnx"))
         # With 8-bit activations, this model's own outliers would outweigh most damage.
-        settings = {"activation_type": quantization.QuantType.QUInt16, "extra_options": {"UseQDQContribOps": True}}
+        settings = {"activation_type": quantization.QuantType.QUInt16}
         names = [node.name for node in nodes]
         quantization.quantize_static(floats, folder / "qdq.onnx", Reader(samples), nodes_to_quantize=names, **settings)
         model, path = onnx.load(folder / "qdq.onnx"), folder / "damaged.onnx"
