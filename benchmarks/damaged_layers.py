@@ -22,9 +22,9 @@ import gpuonnx
 from tests.support.hub import downloaded
 from tests.support.minilm import padded_sentence
 
-# The initializer that each changes, and how.
+# The initializer that each changes, and how. An int16 weight reaches 7 steps of 4681.
 DAMAGES = {
-    "4-bit weights": (lambda node: f"{node.input[1]}_quantized", lambda w: np.clip(np.rint(w / 16) * 16, -112, 112)),
+    "4-bit weights": (lambda node: f"{node.input[1]}_quantized", lambda w: np.rint(w / 4681) * 4681),
     "clipped result": (lambda node: f"{node.output[0]}_scale", lambda scale: scale / 16),
 }
 
@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=16)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
-    original = onnx.version_converter.convert_version(onnx.load(downloaded("minilm")), 21)  # for 16-bit activations
+    original = onnx.version_converter.convert_version(onnx.load(downloaded("minilm")), 21)  # for 16-bit QDQ
     original.ir_version, graph, samples = 10, original.graph, [padded_sentence(options.tokens, options.tokens)]
     weights = {tensor.name for tensor in graph.initializer}
     nodes = [node for node in graph.node if node.op_type == "MatMul" and node.input[1] in weights]
@@ -99,8 +99,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         onnx.save(original, floats := str(folder / "float.onnx"))
-        # With 8-bit activations, this model's own outliers would outweigh most damage.
-        settings = {"activation_type": quantization.QuantType.QUInt16}
+        # The undamaged model must be healthy. In 8 bits, its own outliers do more harm than most of the damage.
+        settings = {"activation_type": quantization.QuantType.QUInt16, "weight_type": quantization.QuantType.QInt16}
         names = [node.name for node in nodes]
         quantization.quantize_static(floats, folder / "qdq.onnx", Reader(samples), nodes_to_quantize=names, **settings)
         model, path = onnx.load(folder / "qdq.onnx"), folder / "damaged.onnx"
