@@ -1,6 +1,6 @@
 """Damages one layer of a quantized MiniLM at a time, and asks compare_models and qdq_loss_debug for the worst layer.
 
-python -m benchmarks.damaged_layers [--every-damage] [--tokens N]. Each layer gets one damage, unless every one is asked.
+python -m benchmarks.damaged_layers [--every-damage] [--tokens N]. By default each layer gets one kind of damage.
 """
 
 import argparse

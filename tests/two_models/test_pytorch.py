@@ -105,16 +105,16 @@ class Awkward(nn.Module):
         y = self.drop(self.act(self.linear(x)))
         y += shift * self.scale
         y = self.layer(self.norm(y))
-        return {"scores": y, "best": y.argmax(-1)}
+        return {"scores": y, "best": y.argmax(-1), "again": y}
 
 
 def test_an_awkward_module_is_left_as_it_was():
     torch.manual_seed(0)
     model, x, shift = Awkward(), torch.randn(2, 4, 8), torch.randn(8)
-    candidate, state = export(model, (x, shift)), copy.deepcopy(model.state_dict())
+    candidate, state = export(model, (x, shift), output_names=["a", "b", "c"]), copy.deepcopy(model.state_dict())
     with pytest.warns(UserWarning, match="training mode"):
         report = gpuonnx.compare_models(model, candidate, [{"shift": shift, "x": x}])
-    assert report.ok and len(report.outputs) == 2, report
+    assert report.ok and len(report.outputs) == 3, report
     assert model.drop.training and all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
     assert torch.backends.mha.get_fastpath_enabled()
     model.scale = 3.0

@@ -88,6 +88,13 @@ def test_the_quantizer_meets_the_goal_without_the_excluded_nodes(how, model, sam
     assert lowest_cosine(model, quantized(model, how, tmp_path, samples, nodes_to_exclude=names), samples) >= 0.999
 
 
+def test_the_candidate_on_an_onnxruntime_provider(webgpu, tmp_path):
+    model = mlp(outlier=1)
+    assert gpuonnx.compare_models(model, model, SAMPLES[0], "ort:webgpu").ok
+    report = gpuonnx.compare_models(model, quantized(model, "dynamic", tmp_path), SAMPLES[0], "ort:webgpu")
+    assert blamed(report) == report.exclude(cosine=0.999) == ["MatMul_h1"]
+
+
 def test_other_goals(tmp_path):
     model = mlp(outlier=1)
     report = gpuonnx.compare_models(model, quantized(model, "dynamic", tmp_path), SAMPLES)

@@ -63,7 +63,13 @@ class Recording:
         self.flow.sources[tensor] = {name: None}
 
     def record(self, outputs: Sequence[str]) -> RunRecord:
-        ends = ([Declared(name, None, None) for name in dict.fromkeys(names)] for names in (self._inputs, outputs))
+        distinct: list[str] = []
+        for name in outputs:  # an export has an output for each time that a tensor is returned
+            distinct.append(unused_name(name, self._tensors) if name in distinct else name)
+            if (again := distinct[-1]) != name:
+                self._steps.append(NodeRecord(Node(again, "Identity", "torch", (name,), (again,), {}, _IMPORTS), "cpu"))
+                self._tensors[again] = self._tensors[name]
+        ends = ([Declared(name, None, None) for name in names] for names in (self._inputs, distinct))
         graph = Graph("", [step.node for step in self._steps], next(ends), next(ends), Weights({}), {})
         return RunRecord(graph, "torch", "", steps=self._steps, tensors=self._tensors, budget=self._tensors.budget)
 

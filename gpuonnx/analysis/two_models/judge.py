@@ -34,7 +34,7 @@ class LayerJudge:
     cpu: Reference
 
     def fault(self, layer: Layer, own: Mapping[str, Value]) -> Fault | None:
-        """`own` holds the layer's results on the reference's inputs."""
+        """`own` holds the layer's results on the reference's inputs. Raises if the CPU cannot compute the layer."""
         runs = self.runs
         if (error := runs.noise(own).error) <= ROUNDING:
             return None
@@ -101,4 +101,4 @@ class LayerJudge:
         record = run.record.with_values({**inputs, **results})
         is_alone = len(steps) == 1 and made - {""} == results.keys()
         checks = (check_tensor(record, subgraph, name, is_alone, self.cpu, Tolerance()) for name in results)
-        return any(check.state in ("wrong", "unknown") for check in checks)
+        return any(check.state == "wrong" for check in checks)

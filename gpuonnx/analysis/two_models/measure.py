@@ -126,7 +126,10 @@ class Measurements:
         tally.own += noise
         is_new_fault = False
         if not layer.is_lossy and not tally.fault:
-            tally.fault = LayerJudge(self.models.reference, runs, self.models.cpu).fault(layer, own)
+            try:
+                tally.fault = LayerJudge(self.models.reference, runs, self.models.cpu).fault(layer, own)
+            except (InvalidNode, Unsupported) as error:
+                tally.problem = str(error)
             is_new_fault = bool(tally.fault)
         for name, its in layer.results.items():
             # Within the model, another shape of the same values is no fault.

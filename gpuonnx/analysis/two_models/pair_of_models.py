@@ -50,7 +50,7 @@ def _paired_outputs(reference: ModelRun, candidate: ModelRun) -> dict[str, str]:
     theirs = reference.record.graph.outputs
     pairs, rest, others = paired_names(candidate.record.graph.outputs, theirs)
     if len(rest) == len(others):
-        pairs |= dict(zip(rest, others, strict=True))
+        pairs |= dict(zip(rest[::-1], others[::-1], strict=True))  # an output that is listed twice gets the first
     for name in rest if len(rest) != len(others) else ():
         shape = getattr(candidate.value(name), "shape", None)
         if alike := [other for other in others if getattr(reference.value(other), "shape", None) == shape]:
