@@ -7,6 +7,7 @@ import { inspector } from "../inspector/inspector.js";
 import { errorPlot } from "./error_plot.js";
 import { header } from "./header.js";
 import { nodePanel } from "./node_panel.js";
+import { sqnrPlot } from "./sqnr_plot.js";
 import { tableView } from "./table.js";
 import { timeline } from "./timeline.js";
 
@@ -34,6 +35,7 @@ export function explorer(store, action) {
     toolbar,
     parts.map((view) => view.element),
     errorPlot(store),
+    sqnrPlot(store),
   );
   root.append(timeline(store), header(store, action), h("div.middle", {}, nodes, nodePanel(store)), inspector(store));
 
