@@ -1,6 +1,8 @@
 """A diff on DirectML, beside onnxruntime's own load and run of the model, unoptimized, with every tensor an output.
 
 python benchmarks/directml_speed.py MINILM.onnx
+
+Both are timed after their imports.
 """
 
 import argparse
@@ -10,7 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-import gpuonnx
+from gpuonnx import Session
 
 LENGTH = 32
 
@@ -38,7 +40,7 @@ def main() -> None:
     plain = plain_seconds(path, feeds)
     print(f"plain load and run: {plain:.1f} s", flush=True)
     start = time.perf_counter()
-    with gpuonnx.Session(path, "ort:dml", adapter=0) as session:
+    with Session(path, "ort:dml", adapter=0) as session:
         for label in ("Session and diff", "second diff"):
             diff = session.diff(feeds)
             seconds, start = time.perf_counter() - start, time.perf_counter()

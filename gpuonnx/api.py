@@ -27,7 +27,7 @@ from gpuonnx.providers.wgpu.kernel_helpers import cpu_kernel, elementwise_kernel
 from gpuonnx.providers.wgpu.op_support import operators
 from gpuonnx.results.compare_runs import compare
 from gpuonnx.results.comparison import Comparison
-from gpuonnx.results.decode_diff import DecodeDiff
+from gpuonnx.results.decoding.diff import DecodeDiff
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.finding import Finding
 from gpuonnx.results.float16 import Float16Report

@@ -3,7 +3,7 @@
 import os
 
 from gpuonnx.files_in_use import LOADED_RUN, MODEL, FilesInUse
-from gpuonnx.results.decode_diff import DecodeDiff
+from gpuonnx.results.decoding.diff import DecodeDiff
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.file.layers import read_layers
 from gpuonnx.results.file.read import read_samples

@@ -17,7 +17,7 @@ from gpuonnx.graph.inputs.validate import are_samples, checked_feeds, named_samp
 from gpuonnx.graph.io.load import ModelSource, loading
 from gpuonnx.graph.values import Value
 from gpuonnx.providers.registry import find_provider, library_paths, open_provider, open_reference, require_accepted
-from gpuonnx.results.decode_diff import DecodeDiff
+from gpuonnx.results.decoding.diff import DecodeDiff
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.float16 import Float16Report
 from gpuonnx.results.memory import Growth

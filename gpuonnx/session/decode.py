@@ -23,7 +23,7 @@ from gpuonnx.graph.decoding.prompt import find_tokenizer, prompt_rows
 from gpuonnx.graph.decoding.wiring import wire
 from gpuonnx.graph.inputs.validate import feeds_by_name
 from gpuonnx.graph.values import Value, describe, same
-from gpuonnx.results.decode_diff import DecodeDiff
+from gpuonnx.results.decoding.diff import DecodeDiff
 from gpuonnx.results.diff import Diff
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.patch import Patch, apply_patch

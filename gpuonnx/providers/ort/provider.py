@@ -64,7 +64,6 @@ class OrtProvider(OrtWholeModel, RunsStretches, Profiles, OffersSecondOpinion, O
         self.placement = "cpu" if runtime.selection.provider == CPU else "gpu"
         self.full_precision_switch = full_precision_switch(self.name)
         self._node_settings = runtime.settings.for_sub_models()
-        self._stretch_settings = self._node_settings
         self._types = TypeChecker()
         self._declined: dict[Hashable, str] = {}
         self._openers: dict[Hashable, tuple[str, str]] = {}
@@ -163,7 +162,7 @@ class OrtProvider(OrtWholeModel, RunsStretches, Profiles, OffersSecondOpinion, O
             stretch = LoadedStretch(dict(stretch.inputs))
         if stretch.open_shapes(model.feeds) or not self.runtime.is_loaded(stretch.key):
             serialized = model.serialized(stretch.inputs)
-            placed = self.runtime.load_stretch(stretch.key, serialized, model.weights, self._stretch_settings)
+            placed = self.runtime.load_stretch(stretch.key, serialized, model.weights, self._node_settings)
             stretch.names, stretch.label, stretch.on_device = names, self._label, on_device(names, placed)
         elif (stretch.label, stretch.names) != (self._label, names):
             self.first_users |= {name: (stretch.label, first) for name, first in zip(names, stretch.names, strict=True)}

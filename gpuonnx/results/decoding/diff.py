@@ -15,8 +15,8 @@ from gpuonnx.analysis.diff.impact import FAIR_SHARE
 from gpuonnx.analysis.diff.verdict import CULPRITS, ranked
 from gpuonnx.analysis.numerics.output_error import FAR
 from gpuonnx.fixes.workaround.search import Workaround, find_workaround
-from gpuonnx.results import decode_summary as summary
 from gpuonnx.results.base import frame, json_row
+from gpuonnx.results.decoding import summary
 from gpuonnx.results.diff import Diff
 from gpuonnx.results.file.sample import Sample, SampleName
 from gpuonnx.results.finding import Finding
