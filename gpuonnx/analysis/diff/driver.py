@@ -11,13 +11,14 @@ from gpuonnx.analysis.diff.cross_check import add_second_opinions
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.analysis.diff.precision_note import precision_note
 from gpuonnx.analysis.fusion.findings import adopt_group_findings
-from gpuonnx.analysis.fusion.lone_nodes import unconfirmed
+from gpuonnx.analysis.fusion.lone_nodes import stretch_notes, unconfirmed
 from gpuonnx.analysis.fusion.whole_model import check_whole_model, start_whole_model
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.analysis.numerics.precision.probing import Prober, is_weight
 from gpuonnx.analysis.outputs.check import OutputCheck
 from gpuonnx.analysis.variation.search import add_variations
+from gpuonnx.errors import Failure
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.executor import Executor
@@ -27,7 +28,6 @@ from gpuonnx.runtime.provider.base import compute_on
 from gpuonnx.runtime.record import Choice, NodeRecord, RunRecord
 from gpuonnx.runtime.run_setup import RunSetup
 from gpuonnx.runtime.stretches.runner import StretchRunner
-from gpuonnx.text import count, listing
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class DiffDriver:
         provider = setup.provider
         self._fusing = provider if isinstance(provider, RunsWholeModels) and provider.placement == "gpu" else None
         self._alone: set[str] = set()  # the nodes that were wrong in a stretch, and not in the same way alone
+        self._stretch_failures: Sequence[Failure] = ()
         self.outputs: Sequence[OutputError] = ()
         setup.begin("diff", label)
         self._start(feeds, seed, options.in_stretches)
@@ -69,7 +70,8 @@ class DiffDriver:
         if in_stretches and self._fusing and setup.stretches:
             when_idle = partial(start_whole_model, self._fusing, self.record)
             is_alone = partial(_is_alone, alone, options.patch)
-            self.executor.known_results = StretchRunner(setup.stretches, self.record.budget.limit, is_alone, when_idle)
+            runner = StretchRunner(setup.stretches, self.record.budget.limit, is_alone, when_idle)
+            self.executor.known_results, self._stretch_failures = runner, runner.failures
             self.steps = _followed_by(self.steps, when_idle)
 
     def _run_to_end(self) -> None:
@@ -105,7 +107,7 @@ class DiffDriver:
             self.record.environment = self._setup.environment()
             self.record.notes += self._setup.unused_arguments(self.record)
             self._review()
-            self._note_unconfirmed()
+            self.record.notes += stretch_notes(self.judge, self._alone, self._stretch_failures)
             self._forget_unwanted()
 
     def _review(self) -> None:
@@ -128,14 +130,6 @@ class DiffDriver:
             record.notes[:0] = precision_note(judge.judgements, record, right | judge.with_faults, switch)
         if provider.may_lower_float32 and judge.culprits:
             self._probe()  # a reproducer or a workaround judges other runs by the probes in the record
-
-    def _note_unconfirmed(self) -> None:
-        blamed = {name for done in self.judge.culprits for name in (done.step.node.name, *done.group)}
-        if names := [name for name in self.judge.by_name if name in self._alone - blamed]:
-            self.record.notes.append(
-                f"{count(len(names), 'node')} gave another result alone than among other unoptimized nodes, "
-                f"and the verdict is on the one alone: {listing(names, most=3)}."
-            )
 
     def _check_unaltered_run(self) -> bool:
         """Check the fusions that a patch or a replacement has cut. Returns whether there was one."""

@@ -1,6 +1,6 @@
 """Checks again the nodes that are wrong or fail alone, since how they were run may be the cause."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from gpuonnx.analysis.diff.judge import Judge
@@ -8,11 +8,12 @@ from gpuonnx.analysis.diff.verdict import NodeVerdict
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.precision.probing import allowed
 from gpuonnx.analysis.numerics.recompute import check_node
-from gpuonnx.errors import Cause, Error, ProviderError
+from gpuonnx.errors import Cause, Error, Failure, ProviderError
 from gpuonnx.graph.values import same
 from gpuonnx.runtime.provider.abilities import Feeds, RunsStretches, RunsWholeModels
 from gpuonnx.runtime.provider.base import compute_on
 from gpuonnx.runtime.record import NodeRecord, RunRecord
+from gpuonnx.text import count, listing
 
 
 def excuse_lone_failures(provider: RunsWholeModels, judgements: Sequence[NodeVerdict], feeds: Feeds) -> None:
@@ -27,7 +28,7 @@ def excuse_lone_failures(provider: RunsWholeModels, judgements: Sequence[NodeVer
 
 
 def unconfirmed(provider: RunsStretches, judge: Judge) -> list[NodeVerdict]:
-    """The nodes that were wrong in a stretch, and give another result alone: the provider may have fused them."""
+    """The nodes that are wrong whenever their stretch runs, but give another result alone: they may be fused."""
     found = []
     for done in (done for done in judge.judgements if done.mismatches and done.step.stretch):
         node, record = done.step.node, judge.record.with_values(done.evidence)
@@ -35,8 +36,8 @@ def unconfirmed(provider: RunsStretches, judge: Judge) -> list[NodeVerdict]:
             alone = compute_on(provider, record.is_constant, node, [record.value(name) for name in node.reads])
             if all(map(same, alone, map(record.value, node.outputs))):
                 continue
-            if node.name in provider.first_users and _changes_in_new_session(provider, done.step, record):
-                done.step.stretch = ()  # left by an earlier run, which `repeat_in_new_session` reports
+            if _changes_in_new_session(provider, done.step, record):
+                done.step.stretch = ()  # a race or a fault left by an earlier run, which `repeat_in_new_session` reports
                 continue
         found.append(done)
     return found
@@ -51,6 +52,23 @@ def _changes_in_new_session(provider: RunsStretches, step: NodeRecord, record: R
     again = provider.run_stretch(step.stretch, given, set(filter(record.is_constant, given)), 0)[0]
     has_same_inputs = all(same(again[name], record.value(name)) for name in step.node.reads if name in again)
     return has_same_inputs and not all(same(again[name], record.value(name)) for name in step.node.outputs if name)
+
+
+def stretch_notes(judge: Judge, alone: Collection[str], failures: Sequence[Failure]) -> list[str]:
+    """What went wrong in stretches, and no finding accounts for. `alone` holds the `unconfirmed` nodes."""
+    notes, blamed = [], {name for done in judge.culprits for name in (done.step.node.name, *done.group)}
+    if names := [name for name in judge.by_name if name in alone and name not in blamed]:
+        notes.append(
+            f"{count(len(names), 'node')} gave another result alone than among other unoptimized nodes, "
+            f"and the verdict is on the one alone: {listing(names, most=3)}."
+        )
+    explained = {failure.cause for done in judge.judgements for failure in (done.failure, done.step.failure) if failure}
+    grave = (
+        failure for failure in failures if failure.cause in {Cause.CRASH, Cause.HANG, Cause.DEVICE_LOST} - explained
+    )
+    if failure := next(grave, None):
+        notes.append(f"A stretch of unoptimized nodes failed, but none of them does alone: {failure}")
+    return notes
 
 
 def repeat_in_new_session(provider: RunsWholeModels, judgement: NodeVerdict, judge: Judge) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from gpuonnx.errors import ProviderError
+from gpuonnx.errors import Failure, ProviderError
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.executor import Executor
@@ -24,6 +24,7 @@ class StretchRunner:
         """`when_idle` is called once the provider has run the model's last node."""
         self._planner, self._is_alone, self._when_idle = planner, is_alone, when_idle
         self._limit = min(max(budget * _BUDGET_SHARE, _MIN_BYTES), _MAX_BYTES)
+        self.failures: list[Failure] = []
         self._nodes: tuple[Node, ...] = ()
         self._waiting: dict[Node, Types] = {}  # those that the executor has not reached
         self._on_device: set[Node] = set()
@@ -66,6 +67,7 @@ class StretchRunner:
                 self._run(stretch)
             except ProviderError as error:
                 self._planner.split(stretch, error.failure)
+                self.failures.append(error.failure)
             else:
                 if stretch.following is None and plan[-1].node is executor.graph.nodes[-1]:
                     self._when_idle()

@@ -110,8 +110,24 @@ def test_a_hang_is_waited_for_in_one_stretch_only(webgpu, monkeypatch):
 
     monkeypatch.setattr(OrtProvider, "run_stretch", hang)
     model, feeds = chain(16)
-    assert webgpu(model).diff(feeds).ok
-    assert tries == [16]
+    diff = webgpu(model).diff(feeds)
+    assert diff.ok and tries == [16]
+    assert "A stretch of unoptimized nodes failed, but none of them does alone: it hung" in repr(diff)
+
+
+def test_a_node_that_is_wrong_only_once_is_blamed(webgpu, monkeypatch):
+    """A race must not pass for a fusion."""
+    run, factors = OrtProvider.run_stretch, iter([2])
+
+    def racing(*arguments):
+        tensors, on_device = run(*arguments)
+        return tensors | {"h8": tensors["h8"] * next(factors, 1)}, on_device
+
+    monkeypatch.setattr(OrtProvider, "run_stretch", racing)
+    model, feeds = chain(8)
+    diff = webgpu(model).diff(feeds)
+    assert blamed(diff) == [("Exp_h8", "mismatch")]
+    assert "A repeat on the same inputs disagrees" in diff.culprits[0].message
 
 
 @pytest.mark.parametrize("spreads", [False, True])
