@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from gpuonnx.analysis.diff.threads import Threads, start
+from gpuonnx.analysis.diff.threads import MIN_FOR_A_THREAD, Threads, start
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.numerics.messages import impact_line
 from gpuonnx.analysis.numerics.output_error import error_of
@@ -89,10 +89,9 @@ def measure_impacts(
             done.impacts = impacts_of(dict.fromkeys(outputs_reached(record, [done.step.node])), cpu_run)
     due = _by_priority([done for done in due if done.verdict == "mismatch"])
     due = due[: max(_MIN_REPLAYS, _MAX_REPLAYED_NODES // max(len(cpu_run.steps), 1))]
-    if len(due) > _MAX_REPLAYS:
-        reads = (name for step in cpu_run.steps for name in step.node.reads if cpu_run.has(name))
-        work = sum(getattr(cpu_run.value(name), "nbytes", 0) for name in reads)
-        due = due[: max(_MAX_REPLAYS, _MAX_REPLAYED_BYTES // max(work, 1))]
+    reads = (name for step in cpu_run.steps for name in step.node.reads if cpu_run.has(name))
+    work = sum(getattr(cpu_run.value(name), "nbytes", 0) for name in reads) if len(due) > 1 else 0
+    due = due[: max(_MAX_REPLAYS, _MAX_REPLAYED_BYTES // max(work, 1))]
 
     def alone(done: NodeVerdict) -> dict[str, float]:
         if done.mismatches and sum(bool(other.mismatches) for other in judgements) == 1:
@@ -101,7 +100,7 @@ def measure_impacts(
 
     threads = Threads()
     try:
-        pool = threads.unordered if reference.is_thread_safe and len(due) > 1 else None
+        pool = threads.unordered if reference.is_thread_safe and work > MIN_FOR_A_THREAD * len(cpu_run.steps) else None
         for done, impacts in [(done, start(pool, alone, done)) for done in due]:
             done.impacts = impacts.result()
             if done.mismatches or done.together:  # a sanitizer's finding may do harm on any other run

@@ -13,7 +13,7 @@ import numpy as np
 from gpuonnx.analysis.diff import reference_run
 from gpuonnx.analysis.diff.impact import measure_impacts, planted_faults, replay_faults
 from gpuonnx.analysis.diff.nonfinite import is_caused_by_nonfinite_inputs
-from gpuonnx.analysis.diff.threads import Threads, cores, start
+from gpuonnx.analysis.diff.threads import MIN_FOR_A_THREAD, Threads, cores, start
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict, mismatch_cause
 from gpuonnx.analysis.numerics.compare import Mismatch, Tolerance
 from gpuonnx.analysis.numerics.messages import overflow_message, sanitizer_message
@@ -32,7 +32,6 @@ from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 Evidence = TypeVar("Evidence", Mismatch, Overflow)
 
-_MIN_FOR_A_THREAD = 128 << 10  # bytes that a node reads and writes
 _MAX_AHEAD = 192 << 20  # bytes of results that await their verdict; the work on them takes several times that
 
 
@@ -125,7 +124,7 @@ class Judge:
         has_run = step.reached and all(map(record.has, node.reads + node.outputs))
         inputs = self._values(node.reads) if has_run else []
         check, recheck = self._checks(step, inputs) if has_run else (LocalCheck, None)
-        is_large = has_run and _nbytes(inputs) + _nbytes(outputs) >= _MIN_FOR_A_THREAD
+        is_large = has_run and _nbytes(inputs) + _nbytes(outputs) >= MIN_FOR_A_THREAD
         threads = self._threads if is_large else None
         in_order = self._threads if is_large or self._pending else None  # a CPU run's steps must not overtake
         own = start(threads.unordered if threads else None, check)

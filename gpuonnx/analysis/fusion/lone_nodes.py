@@ -37,7 +37,7 @@ def unconfirmed(provider: RunsStretches, judge: Judge) -> list[NodeVerdict]:
             if all(map(same, alone, map(record.value, node.outputs))):
                 continue
             if _changes_in_new_session(provider, done.step, record):
-                done.step.stretch = ()  # a race or a fault left by an earlier run, which `repeat_in_new_session` reports
+                done.step.stretch = ()  # a race or an earlier run's fault, which `repeat_in_new_session` reports
                 continue
         found.append(done)
     return found
