@@ -143,3 +143,54 @@ def test_models_that_do_not_fit():
         gpuonnx.compare_models(candidate, nn.Linear(32, 4))
     with pytest.raises(gpuonnx.InputError, match="TorchScript"):
         gpuonnx.compare_models(torch.jit.script(nn.Linear(32, 4)), candidate)
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(16, 8))
+
+    def forward(self, x):
+        return self.table[: x.shape[0]]
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.positions, self.head = nn.Embedding(10, 8), Positions(), nn.Linear(8, 8)
+        self.register_buffer("memory", torch.ones(8))
+        self.gain, self.calls = torch.ones(8), []
+
+    def forward(self, ids):
+        y = (self.memory + self.head(self.words(ids) + self.positions(ids))) * self.gain
+        if not torch.jit.is_tracing():  # the exporter would store the changed state
+            self.calls.append(1)
+            self.gain *= 2
+            self.memory = y
+        return y
+
+
+@pytest.mark.parametrize("culprit", [None, "positions", "words"])
+def test_weights_and_state_are_left_as_they_were(culprit):
+    torch.manual_seed(0)
+    model, ids = Stateful().eval(), torch.arange(4)
+    candidate = export(model, (ids,), input_names=["ids"], dynamic_axes={"ids": {0: "n"}})
+    if culprit == "positions":  # its result is a view of its weights
+        model.positions.table.data += 0.05
+    model.words.max_norm = 1.0 if culprit == "words" else None
+    state = copy.deepcopy(model.state_dict())
+    report = gpuonnx.compare_models(model, candidate, [ids, ids + 1])
+    assert modules(report) == [culprit] if culprit else report.ok, report
+    assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
+    assert model.calls == [] and (model.gain == 1).all()
+
+
+def test_a_model_without_weights_and_a_training_program_are_refused():
+    x, model = torch.ones(4, 8), nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8))
+    candidate = export(model, (x,))
+    for empty in (nn.Linear(8, 8, device="meta"), nn.LazyLinear(8)):
+        with pytest.raises(gpuonnx.InputError, match="no weights yet"):
+            gpuonnx.compare_models(empty, candidate, [x])
+    with pytest.raises(gpuonnx.InputError, match="made in training mode"):
+        gpuonnx.compare_models(torch.export.export(model, (x,)), candidate, [x])
+    assert gpuonnx.compare_models(torch.export.export(model.eval(), (x,)), candidate, [x]).ok

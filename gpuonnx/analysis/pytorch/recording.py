@@ -42,6 +42,7 @@ class Recording:
         self._steps: list[NodeRecord] = []
         self._tensors = Store(SpillConfig(None, None).budget(is_diff=True))
         self._names = WeakTensorKeys()  # of the recorded tensors
+        self._overwritten: list[tuple[Any, Any]] = []
         self.flow = _DataFlow()
         for name, tensor in inputs.items():
             self._keep(name, tensor)
@@ -52,11 +53,19 @@ class Recording:
             return str(earlier)
         name, reads = unused_name(name, self._tensors), tuple(self.flow.sources.get(tensor, ()))
         if name in self._replaced:
+            before = tensor.clone()
             tensor.copy_(to_torch(self._replaced[name]))  # in place, for the code that holds it under another name
+            self._overwritten.append((tensor, before))
         node = Node(name, kind, "torch", reads, (name,), {}, _IMPORTS, origin=Origin(module))
         self._steps.append(NodeRecord(node, "cpu"))
         self._keep(name, tensor)
         return name
+
+    def undo(self) -> None:
+        """Restore the overwritten tensors. One may be a view of the model's weights, as a slice of a table is."""
+        with torch.no_grad():
+            for tensor, before in reversed(self._overwritten):
+                tensor.detach().copy_(before)
 
     def _keep(self, name: str, tensor: Any) -> None:
         self._tensors[name], self._names[tensor] = to_numpy(tensor), name

@@ -5,11 +5,12 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from gpuonnx.analysis.pytorch.recording import ModuleRun, ProgramRun, Recording
+from gpuonnx.analysis.pytorch.state import state_restored
 from gpuonnx.analysis.pytorch.tensors import InFloat64, to_torch, torch
 from gpuonnx.analysis.two_models.model_run import ModelRun
 from gpuonnx.errors import Error, InputError, Unsupported
@@ -31,6 +32,13 @@ class TorchReference:
         self._model, self._inputs = model.module() if self._program else model, list(inputs)
         self.label = f"{'an ExportedProgram' if self._program else type(model).__name__} on torch {torch.__version__}"
         state = list(itertools.chain(self._model.parameters(), self._model.buffers()))
+        if any(torch.nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in state):
+            raise InputError("The PyTorch model has no weights yet: some are lazy, or on the meta device. Load them.")
+        if self._program and any(map(_drops_at_random, self._program.graph.nodes)):
+            raise InputError(
+                "The ExportedProgram was made in training mode, so its dropout is random. "
+                "Call eval() before torch.export.export, or give the module itself."
+            )
         if any(tensor.device.type != "cpu" for tensor in state):  # a GPU may compute in TF32
             self._model = copy.deepcopy(self._model).cpu()
         self._float = next((tensor.dtype for tensor in state if tensor.is_floating_point()), None)
@@ -82,7 +90,7 @@ class TorchReference:
     def _record(self, feeds: Mapping[str, Value], replaced: Mapping[str, Value], is_wide: bool = False) -> RunRecord:
         inputs = {name: self._tensor(name, feeds[name], is_wide) for name in self._inputs}
         recording, is_named = Recording(inputs, replaced), set(inputs) <= set(self.arguments)
-        with self._inference(), InFloat64() if is_wide else recording.flow:
+        with self._inference(recording), InFloat64() if is_wide else recording.flow:
             if self._program:
                 outputs = ProgramRun(self._model, recording).outputs(self._flat_arguments(inputs, is_named))
             else:
@@ -110,21 +118,23 @@ class TorchReference:
         return [spec.value if hasattr(spec, "value") else given[spec.name] for spec in specs]
 
     @contextmanager
-    def _inference(self) -> Iterator[None]:
+    def _inference(self, recording: Recording) -> Iterator[None]:
         """Run as the exporters do, and leave the model and the random generator as they were."""
         training = [module for module in self._model.modules() if module.training]
-        buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
         has_fast_path = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)  # it skips submodules, and zeroes padded positions
         for module in training:
             module.training = False
         try:
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            with torch.no_grad(), torch.random.fork_rng(devices=[]), state_restored(self._model), ExitStack() as stack:
+                stack.callback(recording.undo)
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(has_fast_path)
             for module in training:
                 module.training = True
-            for buffer, before in buffers:
-                if not torch.equal(buffer, before):
-                    buffer.detach().copy_(before)
+
+
+def _drops_at_random(node: Any) -> bool:
+    """Every form of dropout takes a tensor, a probability and whether it is training."""
+    return node.op == "call_function" and "dropout" in str(node.target) and len(node.args) == 3 and all(node.args[1:])
