@@ -66,7 +66,7 @@ class Float16Report:
 
     @property
     def keep(self) -> list[str] | None:
-        """The nodes that must stay in float32; None if the model is random, or wrong on this provider even in float32.
+        """The nodes that must stay in float32; None if the model is random, or NaN or wrong even in float32.
 
         None of them can be dropped alone, unless the summary says that the search reached its limit. A node in a
         body goes by its path; one in a loop by that of iteration 0, and it stands for all iterations.

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _COLUMNS = "layer own_sqnr total_sqnr impact verdict op_type module source lossy aligned_by nodes candidate_nodes"
 _OUTPUT_COLUMNS = "output error cosine nonfinite sample"
-_MAX_RANKED = 5
+_MAX_RANKED, _MAX_BRANCHES = 5, 3
 
 
 class _LayerFinding(Finding):
@@ -192,6 +192,8 @@ class ModelComparison(Explorable):
             return "the models compute nothing to compare"
         if lost := report.missing_outputs if report.is_onnx else report.extra_outputs:
             return f"only the {'reference' if report.is_onnx else 'candidate'} has the output {listing(lost)}"
+        if report.blank_outputs:
+            return f"the reference's output {listing(report.blank_outputs)} is NaN or empty in every sample"
         if unchecked := sum(done.verdict == "unchecked" for done in report.verdicts):
             return f"{count(unchecked, 'layer')} could not be measured"
         if not report.error <= report.tolerance:
@@ -226,6 +228,9 @@ class ModelComparison(Explorable):
             lines.append(f"Not aligned, and counted with the next layer, {what}: {listing(report.unaligned, most=3)}.")
         for role, names in (("reference", report.missing_outputs), ("candidate", report.extra_outputs)):
             lines += [f"Not compared, since only the {role} has it: the output {listing(names)}."] * bool(names)
+        if branches := report.unvisited:
+            more = f" and {len(branches) - _MAX_BRANCHES:,} more" * (len(branches) > _MAX_BRANCHES)
+            lines.append(f"Not compared, since no sample ran it: {', '.join(branches[:_MAX_BRANCHES])}{more}.")
         lines += reason_lines("Not measured", (done.reason for done in report.verdicts), noun="layer")
         if report.impact_samples < len(report.outputs):
             lines.append(f"Impacts are from the first {count(report.impact_samples, 'sample')}.")

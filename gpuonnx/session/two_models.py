@@ -119,13 +119,16 @@ class OpenModels:
             raise InputError("nodes_to_exclude names ONNX nodes. Give the float ONNX model as the reference.")
         with self._candidate, np.errstate(all="ignore"):
             names = ExclusionSearch(measured, goal).run()
-        given = {node.name for node in self._fed.model.graph} if self._fed.model else set()
-        if unnamed := [name for name in names if name in self._fed.nodes_by_name and name not in given]:
+        graph = self._fed
+        given = {node.name for node in graph.model.graph.all_nodes()} if graph.model else set()
+        # The quantizer knows a node in a body by its own name, without the path to it.
+        own = {path: node.name for path in names if (node := graph.nodes_by_path.get(graph.model_path(path)))}
+        if unnamed := [path for path, name in own.items() if name not in given]:
             raise InputError(
                 f"nodes_to_exclude needs names, and {listing(unnamed)} have none of their own in the reference. "
                 "Give each node a unique name, quantize again, and compare those two models."
             )
-        return names
+        return list(dict.fromkeys(name + names[path].removeprefix(path) for path, name in own.items()))
 
     def _named(self, samples: Any) -> Iterator[tuple[SampleName, Any]]:
         if _is_count(samples):

@@ -107,3 +107,13 @@ def test_the_command_line_takes_several_inputs_and_a_metric(tmp_path, capsys):
     result = json.loads(capsys.readouterr().out)
     assert (result["metric"], result["score"], len(result["samples"])) == ("top1", 17 / 18, 3)
     assert cli.main([*command, "--cosine", "0.99"]) == 1
+
+
+@pytest.mark.parametrize("x", [np.full((2, 4), np.nan, np.float32), np.zeros((0, 4), np.float32)])
+def test_outputs_that_hold_no_value_confirm_nothing(x):
+    session = gpuonnx.Session(model_of([op("Exp", "x", "y")], {"x": x}, dims={"x": ["n", 4]}), "cpu")
+    report = session.float16({"x": x})
+    assert not report.survives and report.keep is None and "'y' is NaN or empty in every sample" in repr(report)
+    assert session.float16(samples=[{"x": x}, {"x": np.ones((2, 4), np.float32)}]).survives
+    with pytest.raises(gpuonnx.InputError, match="tolerance is True"):
+        session.float16({"x": x}, tolerance=True)

@@ -166,3 +166,21 @@ def test_a_model_that_does_not_run_is_named():
 def test_two_onnx_models_never_import_torch():
     code = "import sys, gpuonnx, gpuonnx.demo as d; assert gpuonnx.compare_models(d.MODEL, d.MODEL).ok"
     subprocess.run([sys.executable, "-c", f"{code} and 'torch' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize("x", [np.full((8, 32), np.nan, np.float32), np.zeros((0, 32), np.float32)])
+def test_outputs_that_hold_no_value_are_not_a_pass(x, tmp_path):
+    right, wrong = (model_of([op(kind, "x", "y")], {"x": x}, dims={"x": ["n", 32]}) for kind in ("Neg", "Abs"))
+    report = gpuonnx.compare_models(right, wrong, [x])
+    assert not report.ok and "'y' is NaN or empty in every sample" in repr(report)
+    report.save(tmp_path / "saved.gpuonnx")
+    assert not gpuonnx.load(tmp_path / "saved.gpuonnx").ok
+    assert gpuonnx.compare_models(right, right, [x, SAMPLES[0]]).ok
+
+
+def test_a_branch_that_no_sample_takes_is_named():
+    yes, no = ({"flag": np.array(flag), **SAMPLES[0]} for flag in (True, False))
+    assert "no sample ran it: the else_branch of 'If_z'" in repr(
+        gpuonnx.compare_models(branching(3), branching(4), yes)
+    )
+    assert "no sample ran" not in repr(gpuonnx.compare_models(branching(3), branching(3), [yes, no]))

@@ -4,7 +4,7 @@ import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import gpuonnx
-from tests.support.graphs import model_of, op
+from tests.support.graphs import model_of, op, rand
 from tests.support.hub import downloaded
 from tests.support.minilm import padded_sentence
 from tests.two_models.models import (
@@ -154,3 +154,25 @@ def test_minilm_in_int8(tmp_path):
     squares = (report.layers.impact**2).groupby(report.layers.op_type).sum()
     assert set(squares[squares > 0].index) == {"MatMul", "Gather"} and squares["MatMul"] > 5 * squares["Gather"]
     assert len(report.exclude(cosine=0.99)) <= 8
+
+
+def test_the_layer_that_harms_one_sample_of_many_is_blamed(tmp_path):
+    model = typed(model_of([op("MatMul", "x w", "y")], SAMPLES[0], {"w": rand(1, 32, 32)}, opset=17))
+    samples = [SAMPLES[0]] * 200 + [{"x": SAMPLES[0]["x"] * 3}]  # beyond what was calibrated
+    (finding,) = gpuonnx.compare_models(model, quantized(model, "QDQ", tmp_path), samples).culprits
+    assert finding.node == "MatMul_y" and "in the samples that are beyond the tolerance" in finding.message
+
+
+def test_a_node_in_a_branch_is_excluded_by_its_own_name(tmp_path):
+    inner, feeds = mlp(outlier=1).graph, {"flag": np.array(True), **SAMPLES[0]}
+    weights = {each.name: onnx.numpy_helper.to_array(each) for each in inner.initializer}
+    del inner.input[:], inner.initializer[:]
+    other = onnx.helper.make_graph([op("Neg", "x", "n")], "other", [], [onnx.helper.make_empty_tensor_value_info("n")])
+    nodes = [op("If", "flag", "z", then_branch=inner, else_branch=other)]
+    model = typed(model_of(nodes, feeds, weights, outputs="z", opset=17))
+    options = {"extra_options": {"EnableSubgraph": True}}
+    names = gpuonnx.compare_models(model, quantized(model, "dynamic", tmp_path, **options), feeds).exclude(cosine=0.999)
+    assert names == ["MatMul_h1"]
+    assert (
+        lowest_cosine(model, quantized(model, "dynamic", tmp_path, nodes_to_exclude=names, **options), [feeds]) > 0.999
+    )

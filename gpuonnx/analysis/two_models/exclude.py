@@ -34,13 +34,13 @@ class ExclusionSearch:
         self._reference_constants = Store(self._constants.budget)
         self._samples = [self._lean(feeds) for feeds in measured.feeds.values()]
 
-    def run(self) -> list[str]:
-        """The names of the nodes, the most harmful first."""
+    def run(self) -> dict[str, str]:
+        """For each node's name in the run, the name that the quantizer knows. The most harmful come first."""
         tallies = self._measured.tallies
         lossy = [key for key, layer in self._layers.items() if layer.is_lossy]
         ranked = sorted(lossy, key=lambda key: (-_known(tallies[key].impact), -tallies[key].own.error))
         if self._suffices([]):
-            return []
+            return {}
         if not self._suffices(ranked):
             faults = [tally.layer.node.name for tally in tallies.values() if tally.fault]
             cause = f" The models also differ at {listing(faults)}, where nothing is quantized." if faults else ""
@@ -48,7 +48,7 @@ class ExclusionSearch:
             raise InputError(f"With no layer quantized at all, the {score}.{cause}")
         enough = bisect.bisect_left(range(len(ranked)), True, 1, key=lambda number: self._suffices(ranked[:number]))
         chosen = self._with_neighbours(minimize(ranked[:enough], self._suffices, _MAX_TRIALS)[0])
-        return list(dict.fromkeys(name for key in ranked if key in chosen for name in _names(self._layers[key])))
+        return dict(names for key in ranked if key in chosen for names in _names(self._layers[key]))
 
     def _suffices(self, excluded: Sequence[str]) -> bool:
         return self._goal.is_met(self._score(excluded))
@@ -122,6 +122,7 @@ def _known(impact: float) -> float:
     return 0.0 if math.isnan(impact) else impact
 
 
-def _names(layer: Layer) -> Iterator[str]:
+def _names(layer: Layer) -> Iterator[tuple[str, str]]:
     replacements = [step.node for step in layer.steps]
-    return (name_to_exclude(step.node, replacements) for step in layer.reference_steps if not step.node.exit)
+    nodes = (step.node for step in layer.reference_steps if not step.node.exit)
+    return ((node.name, name_to_exclude(node, replacements)) for node in nodes)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from gpuonnx.analysis.diff.branches import unvisited
 from gpuonnx.analysis.diff.impact import FAIR_SHARE
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict
 from gpuonnx.analysis.numerics.output_error import OutputError
@@ -47,6 +48,8 @@ class LayerReport:
     extra_outputs: list[str]  # the candidate's
     is_onnx: bool  # the reference
     impact_samples: int
+    blank_outputs: list[str]  # the reference's that were NaN or empty in every sample
+    unvisited: list[str]  # the candidate's branches that no sample ran
 
     @property
     def error(self) -> float:
@@ -57,14 +60,15 @@ def layer_report(measured: Measurements, tolerance: float, impact_samples: int |
     """The caller fills in the records' providers and devices."""
     models, kept, tallies = measured.models, measured.worst, list(measured.tallies.values())
     assert kept is not None
-    harm, samples = _least_harm(tallies, kept.error, tolerance), len(measured.outputs)
+    harms, samples = _harms(measured, tolerance), len(measured.outputs)
+    least = _least_harm(harms, kept.error, tolerance)
     verdicts = []
     tainted: set[str] = set()
     overflowed: set[str] = set()
-    for tally, node in zip(tallies, _nodes(tallies), strict=True):
+    for tally, node, harm in zip(tallies, _nodes(tallies), harms, strict=True):
         # The reference's input is beyond the layer's type too, but it is the earlier layer that must change.
         is_excused = not overflowed.isdisjoint(node.inputs)
-        done = _verdict(tally, node, math.nan if is_excused else harm)
+        done = _verdict(tally, node, harm, math.nan if is_excused else least)
         overflowed.update(node.outputs if math.isinf(done.own_error) and tally.layer.is_lossy else ())
         done.evidence = _Subset(kept.own, [name for name in node.outputs if name in kept.own])
         is_mostly_inherited = is_excused or done.total_error > 2 * done.own_error
@@ -91,6 +95,8 @@ def layer_report(measured: Measurements, tolerance: float, impact_samples: int |
         *measured.unpaired,
         models.reference.is_onnx,
         min(impact_samples or samples, samples),
+        measured.blank.names,
+        list(map(str, unvisited(measured.paths.values()))),
     )
 
 
@@ -112,12 +118,19 @@ class _Subset(Mapping[str, Value]):
         return len(self._names)
 
 
-def _least_harm(tallies: Sequence[LayerTally], error: float, tolerance: float) -> float:
+def _harms(measured: Measurements, tolerance: float) -> list[float]:
+    """Each layer's impact in the samples beyond the tolerance. Many good samples would hide what harms a rare one."""
+    failing = [name for name, rows in measured.outputs.items() if any(row.error > tolerance for row in rows)]
+    tallies = measured.tallies.values()
+    return [tally.impact if math.isnan(harm := tally.impact_in(failing)) else harm for tally in tallies]
+
+
+def _least_harm(harms: Sequence[float], error: float, tolerance: float) -> float:
     """The impact from which a lossy layer is a culprit; NaN if none is. `error` is the worst output's.
 
     The worst layers are blamed until the others together would be within the tolerance, or are each of little account.
     """
-    impacts = sorted((tally.impact for tally in tallies if tally.impact > 0), reverse=True)
+    impacts = sorted((harm for harm in harms if harm > 0), reverse=True)
     if error <= tolerance or not impacts or (together := math.hypot(*impacts)) < FAIR_SHARE * min(error, 1):
         return math.nan
     scale = error / together if math.isfinite(error + together) else 1
@@ -151,7 +164,7 @@ def _node_names(tally: LayerTally) -> tuple[list[str], list[str]]:
     return [step.node.name for step in tally.layer.reference_steps], [step.node.name for step in tally.layer.steps]
 
 
-def _verdict(tally: LayerTally, node: Node, least_harm: float) -> NodeVerdict:
+def _verdict(tally: LayerTally, node: Node, harm: float, least_harm: float) -> NodeVerdict:
     layer = tally.layer
     placement: Placement = "gpu" if any(step.placement == "gpu" for step in layer.steps) else "cpu"
     done = NodeVerdict(NodeRecord(node, placement), total_error=tally.total.error)
@@ -164,7 +177,7 @@ def _verdict(tally: LayerTally, node: Node, least_harm: float) -> NodeVerdict:
     elif tally.fault:
         done.verdict, done.cause = "mismatch", Cause.VALUES
         problem = _PROBLEMS[tally.fault]
-    elif layer.is_lossy and tally.impact >= least_harm:
+    elif layer.is_lossy and harm >= least_harm:
         is_lost = math.isinf(done.own_error)
         done.verdict, done.cause = ("overflow", Cause.OVERFLOW) if is_lost else ("mismatch", Cause.ROUNDING)
         problem = "gives NaN or Inf in lower precision" if is_lost else "is too far off in lower precision"
@@ -178,6 +191,8 @@ def _verdict(tally: LayerTally, node: Node, least_harm: float) -> NodeVerdict:
         lines[0] += f" On the reference's inputs its SQNR is {sqnr(done.own_error):.1f} dB."
     if tally.impact == math.inf:
         lines.append("Alone, it ruins an output.")
+    elif harm > 2 * tally.impact:
+        lines.append(f"Alone, it puts the outputs off by {harm:.2g} in the samples that are beyond the tolerance.")
     elif tally.impacts:
         lines.append(
             f"Alone, it puts the outputs off by {tally.impact:.2g}." if tally.impact else "It changes no output."

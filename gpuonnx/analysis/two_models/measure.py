@@ -1,11 +1,12 @@
 """Measures each layer's own error, total error and impact, one sample at a time."""
 
 import math
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpuonnx.analysis.numerics.output_error import OutputError, error_of, measure
+from gpuonnx.analysis.outputs.blank import BlankOutputs
 from gpuonnx.analysis.two_models.alignment.aligner import Alignment
 from gpuonnx.analysis.two_models.alignment.by_trial import Trials
 from gpuonnx.analysis.two_models.judge import Fault, LayerJudge
@@ -15,6 +16,7 @@ from gpuonnx.analysis.two_models.pair_of_models import TwoModels
 from gpuonnx.analysis.two_models.sample import BothRuns
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.values import Value, describe
+from gpuonnx.runtime.record import RunRecord
 from gpuonnx.runtime.tensor_store.store import Budget, SpillConfig, Store
 
 SampleName = int | str
@@ -28,7 +30,7 @@ class LayerTally:
     layer: Layer
     own: Noise = field(default_factory=Noise)
     total: Noise = field(default_factory=Noise)
-    impacts: list[float] = field(default_factory=list)  # the worst output's error, in each sample that has one
+    impacts: dict[SampleName, float] = field(default_factory=dict)  # the worst output's error, where measured
     fault: Fault | None = None
     problem: str = ""  # why its own error is unknown
     shapes: tuple[str, str] | None = None  # the candidate's and the reference's, if they differ
@@ -36,7 +38,11 @@ class LayerTally:
     @property
     def impact(self) -> float:
         """The root mean square over the samples."""
-        return math.hypot(*self.impacts) / math.sqrt(len(self.impacts)) if self.impacts else math.nan
+        return self.impact_in(self.impacts)
+
+    def impact_in(self, samples: Collection[SampleName]) -> float:
+        impacts = [self.impacts[sample] for sample in samples if sample in self.impacts]
+        return math.hypot(*impacts) / math.sqrt(len(impacts)) if impacts else math.nan
 
 
 @dataclass(eq=False)
@@ -65,6 +71,8 @@ class Measurements:
         self.worst: KeptTensors | None = None
         self.unaligned: dict[str, None] = {}  # the reference's nodes
         self.unpaired: tuple[list[str], list[str]] = [], []  # the reference's outputs, and the candidate's
+        self.blank = BlankOutputs()
+        self.paths: dict[object, RunRecord] = {}  # the candidate's steps, for each way through its branches
 
     def add(self, name: SampleName, feeds: Mapping[str, Value]) -> None:
         self.feeds[name] = Store(self._feeds_budget)
@@ -106,6 +114,9 @@ class Measurements:
             )
             self.worst = kept
         self._note_unaligned(runs, alignment)
+        self.blank.add({name: runs.reference.value(name) for name in models.outputs.values()})
+        record = runs.candidate.record
+        self.paths.setdefault(runs.candidate.path, RunRecord(record.graph, "", "", steps=record.steps))
         return True
 
     def _refute_guesses(self, runs: BothRuns, alignment: Alignment, own: Mapping[str, Value]) -> bool:
@@ -136,11 +147,11 @@ class Measurements:
             value = runs.candidate.value(name) if runs.known.bases[name] == "output" else own[its]
             if getattr(value, "shape", None) != getattr(right := runs.reference.value(its), "shape", None):
                 tally.shapes = describe(value), describe(right)
-                tally.impacts.append(math.inf)
+                tally.impacts[kept.sample] = math.inf
                 return
         if is_new_fault or (with_impact and (layer.is_lossy or tally.fault or not noise.noise)):
             with suppress(InvalidNode, Unsupported):
-                tally.impacts.append(self._impact(layer, runs, own) if noise.noise else 0.0)
+                tally.impacts[kept.sample] = self._impact(layer, runs, own) if noise.noise else 0.0
 
     def _impact(self, layer: Layer, runs: BothRuns, own: Mapping[str, Value]) -> float:
         """The worst output's error if this layer alone is the candidate's. Every reader sees the pairs before it."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from gpuonnx.analysis.diff.branches import Branch, branch_input, unvisited
+from gpuonnx.analysis.outputs.blank import BlankOutputs
 from gpuonnx.fixes.float16.ranges import Range, merged, ranges
 from gpuonnx.fixes.rerun import Rerunner, unrepeatable
 from gpuonnx.graph.graph import Graph
@@ -13,6 +14,7 @@ from gpuonnx.graph.values import Value
 from gpuonnx.runtime.messages import node_error
 from gpuonnx.runtime.provider.abilities import Feeds
 from gpuonnx.runtime.record import RunRecord
+from gpuonnx.text import listing
 
 SampleKey = int | str
 _MAX_BRANCH_SAMPLES = 8
@@ -31,6 +33,7 @@ class Baseline:
         self.ranges: list[Range] = []
         self.incomparable = ""  # why no other run's outputs can be compared with these
         self._reached: set[str] = set()
+        self._blank = BlankOutputs()
         for name, feeds in samples.items():
             record = rerunner.record(graph, feeds)
             if failed := next((step for step in record.steps if step.failed), None):
@@ -38,6 +41,8 @@ class Baseline:
             self._add(name, feeds, record)
         if are_generated:
             self._add_branch_samples()
+        if (blank := self._blank.names) and not self.incomparable:
+            self.incomparable = f"even in float32, the output {listing(blank)} is NaN or empty in every sample"
 
     @property
     def unvisited(self) -> list[Branch]:
@@ -46,6 +51,7 @@ class Baseline:
     def _add(self, name: SampleKey, feeds: Feeds, record: RunRecord) -> None:
         graph = self._graph
         self.feeds[name], self.outputs[name] = feeds, {output: record.value(output) for output in graph.outputs}
+        self._blank.add(self.outputs[name])
         self.ranges = merged([*self.ranges, *ranges(record)])
         self.incomparable = self.incomparable or unrepeatable(record)
         reached = {graph.model_path(step.node.name) for step in record.steps}

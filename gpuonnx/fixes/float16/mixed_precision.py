@@ -38,7 +38,8 @@ class Criteria:
 
 def criteria(tolerance: float | None, metric: Metric | None, at_least: float | None) -> Criteria:
     """The criteria for a caller's arguments. Raises InputError."""
-    if tolerance is not None and not (isinstance(tolerance, int | float | np.number) and 0 < tolerance < math.inf):
+    is_number = isinstance(tolerance, int | float | np.number) and not isinstance(tolerance, bool)
+    if tolerance is not None and not (is_number and 0 < tolerance < math.inf):
         raise InputError(f"tolerance is {tolerance!r}, but must be a number above 0.")
     if metric is not None:
         return Criteria(None if tolerance is None else float(tolerance), accuracy_goal(metric, at_least))

@@ -27,6 +27,8 @@ class LayersEntry(msgspec.Struct):
     extra_outputs: list[str]
     is_onnx: bool
     impact_samples: schema.Count
+    blank_outputs: list[str] = []
+    unvisited: list[str] = []
 
 
 _COPIED = LayersEntry.__struct_fields__[2:]
