@@ -9,14 +9,14 @@ from gpuonnx.analysis.decoding.log import DecodeLog, StepLog, TokenChoice
 from gpuonnx.analysis.diff.impact import FAIR_SHARE
 from gpuonnx.analysis.diff.verdict import NodeVerdict
 
-Reason = Literal["fault", "near tie", "drift", "rounding"]
+Reason = Literal["fault", "near tie", "unexplained", "random", "drift", "rounding"]
 Culprits = Mapping[int, Sequence[NodeVerdict]]  # for each step that was a diff
 
 _MAX_TIE = 0.5  # in logits: beyond this, the CPU finds its own token over 1.6 times as likely
 _MIN_DRIFT = 3  # times the error of a single step
 _MIN_NOTED_DRIFT = 1e-3
-_JUMP = 3  # times the largest error that a diff has accounted for
-_MIN_JUMP = 1e-5
+JUMP = 3  # times the largest error that a diff has accounted for
+MIN_JUMP = 1e-5
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ def first_divergence(log: DecodeLog, culprits: Culprits) -> Divergence | None:
     differing = [(row, choice) for row, choice in enumerate(step.choices) if choice.token != choice.reference_token]
     row, choice = max(differing, key=lambda pair: pair[1].margin)
     healthy = [log.steps[n] for n, found in so_far.items() if all(done.impacts.get(log.logits) == 0 for done in found)]
+    healthy = [each for each in healthy if not each.doubt]
     rounding, usual = _largest(each.step_shift for each in healthy), _largest(each.step_error for each in healthy)
     harmless = min(usual, FAIR_SHARE * step.error)
     fault = next((n for n, found in so_far.items() if any(not done.impact <= harmless for done in found)), None)
@@ -47,16 +48,22 @@ def first_divergence(log: DecodeLog, culprits: Culprits) -> Divergence | None:
         reason = "near tie"
     elif fault is not None:
         reason = "fault"
+    elif not math.isfinite(step.error) or any(each.doubt for each in log.steps[: at + 1]):
+        reason = "unexplained"
+    elif log.is_random:
+        reason = "random"
     else:
         reason = "drift" if choice.margin > rounding or step.error > _MIN_DRIFT * usual else "rounding"
     return Divergence(at, row, choice, reason, rounding, fault)
 
 
 def drift(log: DecodeLog, culprits: Culprits) -> tuple[int, float] | None:
-    """Before any culprit: the worst step, if it is well beyond the error of a single step; and that error."""
-    end = min((at for at, found in culprits.items() if found), default=len(log.steps))
+    """Before any culprit or doubt: the worst step, if it is well beyond the error of a single step; and that error."""
+    if log.is_random:
+        return None
+    end = min((at for at, found in culprits.items() if found or log.steps[at].doubt), default=len(log.steps))
     usual = _largest(step.step_error for step in log.steps[:end])
-    far = [at for at in range(end) if log.steps[at].error > max(_MIN_DRIFT * usual, _MIN_NOTED_DRIFT)]
+    far = [at for at in range(end) if max(_MIN_DRIFT * usual, _MIN_NOTED_DRIFT) < log.steps[at].error < math.inf]
     return (max(far, key=lambda at: log.steps[at].error), usual) if far else None
 
 
@@ -73,12 +80,13 @@ class JumpDetector:
 
     def is_due(self, step: StepLog) -> bool:
         pairs = (step.error, self._error), (step.cache_error, self._cache_error)
-        has_jumped = any(error > max(_JUMP * known, _MIN_JUMP) for error, known in pairs)
+        has_jumped = any(error > max(JUMP * known, MIN_JUMP) for error, known in pairs)
         return has_jumped or not step.choices or (step.differs and not self._has_diverged)
 
     def add_diff(self, step: StepLog) -> None:
         self._diffs += 1
-        self._error, self._cache_error = max(self._error, step.error), max(self._cache_error, step.cache_error)
+        if not step.doubt:
+            self._error, self._cache_error = max(self._error, step.error), max(self._cache_error, step.cache_error)
         self._has_diverged |= step.differs
 
 

@@ -29,6 +29,7 @@ class StepLog:
     # These two are against the CPU on the provider's cache, so only a step that was a diff has them.
     step_error: float = math.nan
     step_shift: float = math.nan  # the most that the difference of any two logits has changed
+    doubt: str = ""  # what went wrong that no culprit explains, as a clause
 
     @property
     def differs(self) -> bool:
@@ -44,6 +45,11 @@ class DecodeLog:
     cache_dtype: str = ""  # empty for a model without a cache
     is_whole: bool = False  # whether the tokens and the cache are those of the kept session of the whole model
     stop_reason: str = ""  # why it ended early, as a clause
+    is_random: bool = False  # whether the logits or the cache depend on a random node
+
+    @property
+    def first_doubt(self) -> int | None:
+        return next((at for at, step in enumerate(self.steps) if step.doubt), None)
 
 
 def compare_logits(got: Array | None, want: Array | None) -> StepLog:

@@ -25,7 +25,13 @@ class Tokenizer:
         self._inner = inner
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        encoded = self._inner.encode(text, add_special_tokens=add_special_tokens)
+        try:
+            text.encode()
+            encoded = self._inner.encode(text, add_special_tokens=add_special_tokens)
+        except UnicodeEncodeError as error:
+            raise InputError(f"The prompt is not valid text: character {error.start + 1} is not UTF-8.") from None
+        except Exception as error:  # tokenizers raises the bare class
+            raise InputError(f"The tokenizer cannot encode the prompt: {error}") from error
         return list(getattr(encoded, "ids", encoded))
 
     def decode(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:

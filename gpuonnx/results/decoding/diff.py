@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any
 from gpuonnx.analysis.decoding.divergence import first_divergence
 from gpuonnx.analysis.decoding.evidence import without_views
 from gpuonnx.analysis.decoding.log import DecodeLog, StepLog, TokenChoice
-from gpuonnx.analysis.diff.impact import FAIR_SHARE
 from gpuonnx.analysis.diff.verdict import CULPRITS, ranked
-from gpuonnx.analysis.numerics.output_error import FAR
 from gpuonnx.fixes.workaround.search import Workaround, find_workaround
 from gpuonnx.results.base import frame, json_row
 from gpuonnx.results.decoding import summary
@@ -37,16 +35,21 @@ _NOT_KEPT = "Of this step's tensors, only the inputs, the logits and, if there w
 class DecodeDiff(SampledDiff):
     """What `Session.decode` returns: a Diff whose samples are the steps, named 0, 1, 2, ...
 
-    The tensors and the plot are those of `sample`: the first step with a culprit, or else the first where the CPU would
-    have chosen another token, or else the last that was checked.
+    The tensors and the plot are those of `sample`: the first step with a culprit, or else the first that went wrong
+    without one, or else the first where the CPU would have chosen another token, or else the last that was checked.
     """
 
     def __init__(self, diffs: Mapping[SampleName, Diff], log: DecodeLog) -> None:
         self._log = log
         self._found = {int(at): [j for j in diff._judgements if j.verdict in CULPRITS] for at, diff in diffs.items()}
         self._divergence = first_divergence(log, self._found)
-        notable = [*self._failing, *([self._divergence.step] if self._divergence else []), max(self._found)]
-        super().__init__(diffs, diffs[next(at for at in notable if at in diffs)])
+        notable = [
+            *self._failing,
+            log.first_doubt,
+            self._divergence.step if self._divergence else None,
+            max(self._found),
+        ]
+        super().__init__(diffs, diffs[next(at for at in notable if at is not None and at in diffs)])
 
     @cached_property
     def steps(self) -> pd.DataFrame:
@@ -69,7 +72,7 @@ class DecodeDiff(SampledDiff):
         """The first token that the CPU would have chosen otherwise, or None if there is none.
 
         Keys: `step`, `row` (of the batch), `token`, `reference_token`, `margin`, `text`, `reference_text`, and
-        `reason`, which is "fault", "near tie", "drift" or "rounding".
+        `reason`, which is "fault", "near tie", "unexplained", "random", "drift" or "rounding".
         """
         if (found := self._divergence) is None:
             return None
@@ -83,7 +86,7 @@ class DecodeDiff(SampledDiff):
     @property
     def ok(self) -> bool:
         """Whether every step ran and is ok. A near tie or drift may change a token, and is no fault."""
-        return super().ok and not self._log.stop_reason and self._unexplained is None
+        return super().ok and not self._log.stop_reason and self._log.first_doubt is None
 
     def workaround(self, path: str | os.PathLike[str] | None = None) -> Workaround:
         """As for any diff. It is confirmed on the failing steps that were kept, each on its recorded cache."""
@@ -107,19 +110,6 @@ class DecodeDiff(SampledDiff):
     @property
     def _failing(self) -> list[int]:
         return [at for at, found in self._found.items() if found]
-
-    @property
-    def _unexplained(self) -> int | None:
-        """The first step where the whole model's logits are far off, and its diff neither shows nor excuses that."""
-        for at in self._found:
-            if self._found[at]:
-                return None
-            rows = [row for row in self._diffs[at]._output_errors if row.output == self._log.logits]
-            error = self._log.steps[at].step_error
-            is_shown = any(row.is_against_float64 or row.error >= FAIR_SHARE * error for row in rows)
-            if self._log.is_whole and error > FAR and not is_shown:
-                return at
-        return None
 
     def _step_rows(self) -> list[dict[str, Any]]:
         return [self._step_row(at, step) for at, step in enumerate(self._log.steps)]
@@ -156,11 +146,9 @@ class DecodeDiff(SampledDiff):
         lines = [f"{verdict.removesuffix('.')}, over {share}{count(len(log.steps), 'step')}."]
         if log.stop_reason:
             lines.append(f"Decoding stopped at step {len(log.steps) - 1}, since {log.stop_reason}.")
-        if (at := self._unexplained) is not None:
-            error = log.steps[at].step_error
-            lines.append(
-                f"This is not a pass: at step {at} the logits are off by {error:.2g}, and no node explains it."
-            )
+        if (at := log.first_doubt) is not None:
+            lines.append(f"This is not a pass: at step {at}, {log.steps[at].doubt}. No culprit explains that.")
+        lines += summary.declined_lines({int(at): diff._record for at, diff in self._diffs.items()})
         return lines + summary.finding_lines(log, self._found, self._divergence)
 
     @cached_property
@@ -172,7 +160,8 @@ class DecodeDiff(SampledDiff):
             view = replace(view, record=without_views(view.record), headline=f"Step {at}: {view.headline}", notes=notes)
             if diff is self._shown:  # the page keeps it when it loads another step
                 view = replace(view, timeline=timeline(self._log, self._found, self._overall()))
-            samples.append((f"{'✓' if diff.ok else '✕' if self._found[int(at)] else '?'} step {at}", view))
+            is_ok = diff.ok and not self._log.steps[int(at)].doubt
+            samples.append((f"{'✓' if is_ok else '✕' if self._found[int(at)] else '?'} step {at}", view))
         return replace(samples[0][1], samples=samples).of_sample(list(self._diffs.values()).index(self._shown))
 
     def __repr__(self) -> str:

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuonnx.analysis.decoding.divergence import Culprits, Divergence, drift
 from gpuonnx.analysis.decoding.log import DecodeLog
 from gpuonnx.analysis.diff.verdict import ranked
-from gpuonnx.text import count
+from gpuonnx.runtime.record import RunRecord
+from gpuonnx.text import count, listing
 
 _MAX_RANGES, _MAX_ROWS, _MAX_PROMPT, _MAX_TEXT = 6, 4, 80, 400
 
@@ -68,6 +69,8 @@ def _reason_text(log: DecodeLog, culprits: Culprits, found: Divergence) -> str:
     return {
         "near tie": f"That is a near tie, and no fault: rounding alone {rounding}.",
         "fault": f"That comes from the fault at step {found.fault_step}: {off}.",
+        "unexplained": f"No culprit explains that: {off}.",
+        "random": f"The model draws random numbers, and the CPU draws others: {off}.",
         "drift": f"That is drift: {off}, since {_drift_cause(log, culprits, found.step)}.",
         "rounding": f"No culprit explains that: this model is so sensitive that legal rounding {rounding}.",
     }[found.reason]
@@ -77,6 +80,24 @@ def _drift_cause(log: DecodeLog, culprits: Culprits, end: int) -> str:
     cause = f"small errors add up in the {log.cache_dtype} cache"
     is_all_checked = all(at in culprits for at in range(end + 1))
     return cause if is_all_checked else f"{cause}, from rounding or from a small fault in a step that was not checked"
+
+
+def declined_lines(records: Mapping[int, RunRecord]) -> list[str]:
+    """The nodes that the provider ran at first, and gave up on later."""
+    taken: set[str] = set()
+    firsts: dict[str, int] = {}
+    for at, record in records.items():
+        for step in record.steps:
+            if step.placement == "gpu":
+                taken.add(step.node.name)
+            elif step.declined and step.node.name in taken:
+                firsts.setdefault(step.node.name, at)
+    if not firsts:
+        return []
+    return [
+        f"The provider left {count(len(firsts), 'node')} to the CPU that it had run before, first at step "
+        f"{min(firsts.values())}: {listing(list(firsts), most=3)}."
+    ]
 
 
 def text_lines(log: DecodeLog) -> list[str]:
@@ -97,6 +118,8 @@ def text_lines(log: DecodeLog) -> list[str]:
 
 def method_lines(log: DecodeLog, culprits: Culprits) -> list[str]:
     lines = ["The tokens and the cache are those of the whole model, in one kept session."] * log.is_whole
+    if log.is_random:
+        lines.append("What depends on a random node is checked only node by node, since no two runs agree on it.")
     if skipped := len(log.steps) - len(culprits):
         lines.append(
             f"Checked node by node: {steps_text(list(culprits))}. In {count(skipped, 'other step')}, only the logits "

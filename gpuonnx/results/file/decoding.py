@@ -19,12 +19,13 @@ def decoding_entry(log: DecodeLog) -> schema.DecodingEntry:
                 )
                 for each in step.choices
             ],
-            *(_measure(getattr(step, name)) for name in _MEASURES),
+            **{name: _measure(getattr(step, name)) for name in _MEASURES},
+            doubt=step.doubt,
         )
         for step in log.steps
     ]
     return schema.DecodingEntry(
-        log.logits, steps, log.prompts, log.texts, log.cache_dtype, log.is_whole, log.stop_reason
+        log.logits, steps, log.prompts, log.texts, log.cache_dtype, log.is_whole, log.stop_reason, log.is_random
     )
 
 
@@ -41,11 +42,14 @@ def read_decoding(reader: Reader, entry: schema.DecodingEntry, samples: Collecti
                 TokenChoice(each.token, each.reference_token, _number(each.margin), each.text, each.reference_text)
                 for each in step.choices
             ],
-            *(_number(getattr(step, name)) for name in _MEASURES),
+            **{name: _number(getattr(step, name)) for name in _MEASURES},
+            doubt=step.doubt,
         )
         for step in entry.steps
     ]
-    return DecodeLog(entry.logits, steps, entry.prompts, entry.texts, entry.cache_dtype, entry.whole, entry.stop_reason)
+    return DecodeLog(
+        entry.logits, steps, entry.prompts, entry.texts, entry.cache_dtype, entry.whole, entry.stop_reason, entry.random
+    )
 
 
 def _measure(value: float) -> schema.Measure:

@@ -211,6 +211,7 @@ class DecodedStepEntry(_Entry):
     cache_error: Measure = None
     step_error: Measure = None
     step_shift: Measure = None
+    doubt: str = ""
 
 
 class DecodingEntry(_Entry):
@@ -221,6 +222,7 @@ class DecodingEntry(_Entry):
     cache_dtype: str = ""
     whole: bool = False
     stop_reason: str = ""
+    random: bool = False
 
 
 class SampleEntry(_Entry):
