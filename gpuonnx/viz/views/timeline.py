@@ -29,6 +29,7 @@ def timeline(log: DecodeLog, culprits: Culprits, summary: Sequence[str]) -> dict
         culprit = worst and {"verdict": worst.verdict, "node": worst.step.node.name, "count": len(culprits[at])}
         steps.append(
             {"sample": positions.get(at), "error": number(step.error, 4), "tokens": tokens, "culprit": culprit}
+            | {"doubt": printable(step.doubt)}
         )
     return {"summary": list(map(printable, summary)), "prompts": list(map(_visible, log.prompts)), "steps": steps}
 

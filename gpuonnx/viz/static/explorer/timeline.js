@@ -15,6 +15,7 @@ function description(step, at) {
   for (const { text, cpu, margin } of tokens)
     if (cpu !== null) lines.push(`The CPU would choose “${cpu}” over “${text}”, by ${errorText(measure(margin))}.`);
   if (culprit) lines.push(`${count(culprit.count, "culprit")}: ${culprit.node}${culprit.count > 1 ? ", …" : ""}`);
+  if (step.doubt) lines.push(`Not a pass: ${step.doubt}.`);
   if (sample === null) lines.push("Not checked node by node.");
   return lines.join("\n");
 }
@@ -36,10 +37,10 @@ function stepButton(store, step, at) {
       disabled: sample === null,
       onclick: open,
       "data-step": at,
-      "data-verdict": culprit?.verdict ?? (sample === null ? "unchecked" : "ok"),
+      "data-verdict": culprit?.verdict ?? (sample === null || step.doubt ? "unchecked" : "ok"),
     },
     h("span.meter", {}, h("span", { style: `height: ${100 * height}%` })),
-    h("span.count", {}, culprit ? `${VERDICTS[culprit.verdict].symbol} ${at}` : `${at}`),
+    h("span.count", {}, culprit ? `${VERDICTS[culprit.verdict].symbol} ${at}` : `${step.doubt ? "? " : ""}${at}`),
     tokens.slice(0, MAX_ROWS).map(token),
   );
 }
