@@ -156,11 +156,13 @@ class DecodeDiff(SampledDiff):
         samples = []
         for at, diff in self._diffs.items():
             view = replace(diff._view_model, is_outline=bool(diff._record.uncaptured))
+            doubt = self._log.steps[int(at)].doubt
             notes = [*[_NOT_KEPT] * view.is_outline, *self._context(diff)]
+            notes[:0] = [printable(f"Not a pass: {doubt}. The nodes below do not show that.")] * bool(doubt)
             view = replace(view, record=without_views(view.record), headline=f"Step {at}: {view.headline}", notes=notes)
             if diff is self._shown:  # the page keeps it when it loads another step
                 view = replace(view, timeline=timeline(self._log, self._found, self._overall()))
-            is_ok = diff.ok and not self._log.steps[int(at)].doubt
+            is_ok = diff.ok and not doubt
             samples.append((f"{'✓' if is_ok else '✕' if self._found[int(at)] else '?'} step {at}", view))
         return replace(samples[0][1], samples=samples).of_sample(list(self._diffs.values()).index(self._shown))
 
