@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from gpuonnx.analysis.profile.allocator_sim import Usage, side_by_side
+from gpuonnx.analysis.profile.allocator_sim import side_by_side
+from gpuonnx.analysis.profile.usage import Usage
 from gpuonnx.errors import InputError
 from gpuonnx.results.base import frame
 from gpuonnx.runtime.profiling.data import Allocation, Measurement

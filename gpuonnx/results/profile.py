@@ -17,7 +17,7 @@ from gpuonnx.errors import InputError
 from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
 from gpuonnx.results.base import frame
 from gpuonnx.results.memory import Memory, require_lifetimes
-from gpuonnx.runtime.profiling.data import Measurement
+from gpuonnx.runtime.profiling.data import ArenaPeak, Measurement
 from gpuonnx.text import count, printable, size_text, time_text
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ class Profile:
         self._parts = Breakdown(run)
         self.notes = tuple(run.notes)
         """Caveats on the figures."""
+        self.arena = run.arena
+        """The measured peak of ONNX Runtime's arena, in bytes: `in_use` and `reserved`. None if it reports none."""
 
     @cached_property
     def nodes(self) -> pd.DataFrame:
@@ -114,8 +116,9 @@ class Profile:
         round_weights: bool | None = None,
         round_activations: bool | None = None,
     ) -> Memory:
-        """The run's buffers as measured, or simulated under the allocator "ort:dml", "ort:webgpu", "wgpu" or "exact".
+        """The run's buffers as measured, or simulated under a policy.
 
+        The policies are "ort:cuda", "ort:dml", "ort:webgpu", "wgpu" and "exact".
         Each switch overrides one of its rules: whether buffers are reused, and which sizes are rounded to buckets.
         """
         require_lifetimes([self._run])
@@ -176,7 +179,13 @@ class Profile:
         tables = {name: getattr(parts, name) for name in _TABLES}
         policies = [] if run.is_compiled else [usage.totals() for (usage,) in side_by_side([run])]
         memory = None if run.is_compiled else self.memory().to_dict()
-        facts = {"provider": run.provider, "device": run.device, "inputs": run.inputs, "notes": run.notes}
+        facts: dict[str, Any] = {
+            "provider": run.provider,
+            "device": run.device,
+            "inputs": run.inputs,
+            "notes": run.notes,
+        }
+        facts["arena"] = run.arena and run.arena._asdict()
         whole = facts | {"total": parts.total, "memory": memory, "policies": policies} | tables
         return dict(json.loads(json.dumps(whole), parse_constant=lambda _: None))
 
@@ -193,6 +202,7 @@ class Profile:
             *([f"`fallbacks` lists {more:,} more."] if more > 0 else []),
             *([f"Time: {'; '.join(times)}."] if times else []),
             *([repr(self.memory())] if run.allocations else []),
+            *([_arena_sentence(run.arena, self.memory().peak_reserved)] if run.arena else []),
             f"Ran on {run.provider}: {run.device}."
             + f" {count(placed['host'], 'node')} {off_gpu}." * ("host" in placed),
             *run.notes,
@@ -221,3 +231,12 @@ class Profile:
 
     def __repr__(self) -> str:
         return "\n".join(self._lines())
+
+
+def _arena_sentence(arena: ArenaPeak, simulated: int) -> str:
+    gap = simulated / arena.reserved - 1
+    closeness = "within 1% of that" if abs(gap) < 0.01 else f"{abs(gap):.0%} {'more' if gap > 0 else 'less'}"
+    return (
+        f"Memory, measured: the arena reserved {size_text(arena.reserved)}, with at most {size_text(arena.in_use)} "
+        f"in use. The simulation reserves {closeness}."
+    )

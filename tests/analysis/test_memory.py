@@ -99,9 +99,12 @@ def test_each_policy_reserves_what_its_rules_say(profile, policy, switches, rese
 
 def test_policies_stand_side_by_side(profile):
     table = profile.policies()
-    assert list(table.policy) == ["measured", "ort:dml (simulated)", "ort:webgpu (simulated)", "exact (simulated)"]
-    assert (list(table.created), set(table.peak_live)) == ([5, 4, 5, 6], {W + 2 * Y})
-    assert list(profile.policies(pooling=False).created) == [5, 6, 6, 6, 6]
+    assert list(table.policy) == [
+        "measured",
+        *(f"{name} (simulated)" for name in ("ort:dml", "ort:webgpu", "ort:cuda", "exact")),
+    ]
+    assert (list(table.created), set(table.peak_live)) == ([5, 4, 5, 0, 6], {W + 2 * Y})  # the weight opens the arena
+    assert list(profile.policies(pooling=False).created) == [5, 6, 6, 6, 6, 6]
 
 
 def test_bucket_edges():
@@ -149,7 +152,10 @@ def test_a_model_without_elements_has_a_profile():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda profile: profile.memory("dml"), "The policies are 'wgpu', 'ort:dml', 'ort:webgpu', 'exact'"),
+        (
+            lambda profile: profile.memory("dml"),
+            "The policies are 'wgpu', 'ort:dml', 'ort:webgpu', 'ort:cuda', 'exact'",
+        ),
         (lambda profile: profile.memory(pooling="off"), "pooling is 'off', but must be True or False"),
         (lambda profile: profile.policies(rounding=False), "There is no switch 'rounding'"),
         (lambda profile: profile.totals("layer"), "must be 'op_type' or 'scope'"),

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpuonnx.runtime.provider.kernel_log import Pass, Scratch
 
@@ -28,11 +28,18 @@ class Allocation:
 
 @dataclass(frozen=True)
 class Eviction:
-    """An idle buffer that the pool releases."""
+    """Idle bytes that the pool releases. They are negative where an arena grows."""
 
     tick: int  # counted as `Allocation.taken` is
     position: int
     nbytes: int
+
+
+class ArenaPeak(NamedTuple):
+    """What a provider's arena has counted since its session began, in bytes, with weights and scratch memory."""
+
+    in_use: int
+    reserved: int
 
 
 @dataclass(frozen=True)
@@ -97,6 +104,8 @@ class Measurement:
     compiled: list[CompiledCall] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     allocator: str = "exact"  # the simulated policy that is nearest to the provider's own
+    allocator_switches: dict[str, bool] = field(default_factory=dict)  # the rules that the user's options change
+    arena: ArenaPeak | None = None
     is_cpu_only: bool = False  # so that no node counts as a fallback
     is_optimized: bool = False  # whether nodes may have been fused or removed
     is_compiled: bool = False  # so that no copy or buffer is known
@@ -104,3 +113,9 @@ class Measurement:
     has_pool_log: bool = False  # otherwise lifetimes are derived from the graph, and no buffer was seen
     idle_before: int = 0  # the bytes in the pool when the run began
     idle_limit: int = 1 << 30
+
+    def buffer_events(self) -> list[tuple[int, int]]:
+        """Each taking and returning of a buffer, in order: its tick, and the index of its allocation."""
+        events = [(block.taken, at) for at, block in enumerate(self.allocations)]
+        events += [(block.returned, at) for at, block in enumerate(self.allocations) if block.returned is not None]
+        return sorted(events)

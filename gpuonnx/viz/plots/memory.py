@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.collections import PolyCollection
 from matplotlib.ticker import MaxNLocator
 
-from gpuonnx.analysis.profile.allocator_sim import Usage
+from gpuonnx.analysis.profile.usage import Usage
 from gpuonnx.runtime.profiling.data import Allocation
 from gpuonnx.text import count, size_text
 from gpuonnx.viz.plots.style import (
@@ -123,7 +123,7 @@ def growth_figure(policies: Sequence[Sequence[Usage]]) -> ShownFigure:
     figure, axes = canvas("Peak GPU memory reserved in each run")
     unit, unit_name = unit_for(max(usage.peak_reserved for series in policies for usage in series))
     rounding = [series for series in policies if not series[0].label.startswith("exact")]  # that is the floor itself
-    for series, colour in zip(rounding, [BLUE, ORANGE, GREEN], strict=True):
+    for series, colour in zip(rounding, [BLUE, ORANGE, GREEN, PURPLE], strict=True):
         style = ".--" if series[0].simulated else ".-"
         axes.plot([usage.peak_reserved / unit for usage in series], style, color=colour, label=series[0].label)
     axes.plot([usage.peak_live / unit for usage in policies[0]], ".-", color=GREY, label="live")

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Sequence
 
-from gpuonnx.analysis.profile.allocator_sim import Usage, side_by_side
+from gpuonnx.analysis.profile.allocator_sim import side_by_side
 from gpuonnx.analysis.profile.partitions import OUTPUTS, TIMES, Breakdown
 from gpuonnx.analysis.profile.timeline import lanes
+from gpuonnx.analysis.profile.usage import Usage
 from gpuonnx.errors import InputError
 from gpuonnx.graph.io.from_ir import unused_name
 from gpuonnx.runtime.profiling.data import NodeRun

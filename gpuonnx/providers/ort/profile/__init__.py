@@ -12,16 +12,17 @@ from gpuonnx.providers.ort.profile.events import fallback_reasons, model_runs
 from gpuonnx.providers.ort.profile.names import with_unique_names
 from gpuonnx.providers.ort.profile.optimized_run import fill_measurement
 from gpuonnx.providers.ort.profile.unrolled_run import UnrolledRun
+from gpuonnx.providers.ort.settings import OrtSettings
 from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.profiling.data import Measurement
 from gpuonnx.runtime.provider.abilities import RunsWholeModels
 
-_NOTES = [
+_NO_GPU_TIME = (
     "onnxruntime gives no true GPU time: its profile charges the GPU's work to whichever copy waits for it. "
-    "Only nodes on the CPU are timed.",
-    "onnxruntime does not report GPU memory. Lifetimes follow from the nodes that it ran, without its kernels' "
-    "scratch or its reuse of a tensor in place, and every figure of memory is simulated.",
-]
+    "Only nodes on the CPU are timed."
+)
+_NO_MEMORY = "onnxruntime does not report this provider's GPU memory, so every figure of memory is simulated."
+_LIFETIMES = "Lifetimes follow from the nodes that ran, without their kernels' scratch or reuse of a tensor in place."
 _BODIES = (
     "onnxruntime does not record the copies into and out of a branch or loop body: they follow from where each tensor "
     "is made and read. Weights that only a branch not taken reads are not counted."
@@ -68,13 +69,23 @@ def measure(
             fed = {name: getattr(value, "nbytes", 0) for name, value in feeds.items()}
             unrolled = UnrolledRun(graph, model.graph, run, fed, reasons)
             fill_measurement(result, unrolled.taken, unrolled.executed, unrolled.given)
-            notes, closed = [*_NOTES, *[_BODIES] * (unrolled.has_entered and run.uses_gpu)], unrolled.closed
+            result.arena, result.allocator_switches = run.arena, _arena_switches(runtime.settings)
+            notes, closed = [_NO_GPU_TIME, *[_NO_MEMORY] * (not run.arena), _LIFETIMES], unrolled.closed
+            notes += [_BODIES] * (unrolled.has_entered and run.uses_gpu)
         if not is_cpu_only:
             result.notes += notes + [_DIRECTML] * (provider.name == "ort:dml")
         result.notes += [_UNBOUND] * bool(runtime.settings.binding)
         result.notes += map(_closed_note, sorted(closed))
         results.append(result)
     return results
+
+
+def _arena_switches(settings: OrtSettings) -> dict[str, bool]:
+    is_off = {
+        "round_activations": settings.provider_options.get("arena_extend_strategy") == "kSameAsRequested",
+        "round_weights": settings.session_config.get("session.use_device_allocator_for_initializers") == "1",
+    }
+    return {switch: False for switch, off in is_off.items() if off}
 
 
 def _closed_note(op_type: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from gpuonnx.providers.ort.device_selection import CPU
+from gpuonnx.runtime.profiling.data import ArenaPeak
 from gpuonnx.text import shape_text
 
 BY_DESIGN = "constant or shape arithmetic, on the host by design"
@@ -38,6 +39,7 @@ class KernelEvent:
     start: float  # in seconds, since the profile began
     seconds: float
     bodies: Sequence["GraphEvent"]  # each execution of one of its subgraphs
+    arena: ArenaPeak  # of its provider, once it has run; zeros if that has none
 
     @property
     def on_gpu(self) -> bool:
@@ -67,6 +69,13 @@ class GraphEvent:
     def uses_gpu(self) -> bool:
         return any(node.on_gpu or any(body.uses_gpu for body in node.bodies) for node in self.nodes)
 
+    @property
+    def arena(self) -> ArenaPeak | None:
+        """The GPU's, if onnxruntime counts it."""
+        peaks = [node.arena for node in self.nodes if node.on_gpu and node.arena.reserved]
+        peaks += filter(None, (body.arena for node in self.nodes for body in node.bodies))
+        return max(peaks, key=lambda peak: (peak.reserved, peak.in_use), default=None)
+
 
 def model_runs(events: Sequence[Mapping[str, Any]]) -> list[GraphEvent]:
     """An event is written when it ends, so it follows all those that lie within it."""
@@ -90,9 +99,9 @@ def model_runs(events: Sequence[Mapping[str, Any]]) -> list[GraphEvent]:
             facts, name = event["args"], name.removesuffix("_kernel_time")
             inputs, outputs = (_tensors(facts.get(f"{side}_type_shape", [])) for side in ("input", "output"))
             size, bodies = int(facts.get("output_size", 0)), within(start, GraphEvent)
-            finished.append(
-                KernelEvent(name, facts["op_name"], facts["provider"], inputs, outputs, size, start, seconds, bodies)
-            )
+            arena = ArenaPeak(int(facts.get("mem_in_use_peak", 0)), int(facts.get("mem_arena_held", 0)))
+            op_type, provider = facts["op_name"], facts["provider"]
+            finished.append(KernelEvent(name, op_type, provider, inputs, outputs, size, start, seconds, bodies, arena))
     return runs
 
 
