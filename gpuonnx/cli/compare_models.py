@@ -50,9 +50,13 @@ def _run(options: argparse.Namespace) -> int:
         report.save(options.save)
     if options.html:
         report.to_html(options.html)
-    excluded = {"nodes_to_exclude": report.exclude(**goal)} if goal else {}
-    if options.json:
-        print(json.dumps(report.to_dict() | excluded, indent=2))
-    elif goal:
+    excluded = {}
+    try:
+        if goal:
+            excluded["nodes_to_exclude"] = report.exclude(**goal)
+    finally:  # a goal that cannot be met is an error, but the report stands
+        if options.json:
+            print(json.dumps(report.to_dict() | excluded, indent=2))
+    if goal and not options.json:
         print(f"\nnodes_to_exclude={excluded['nodes_to_exclude']!r}")
     return commands.comparison_exit_code(report)

@@ -146,6 +146,16 @@ def test_a_fault_that_an_earlier_run_left_is_reported_with_its_sample(webgpu, st
     assert "open a new session for each run" in workaround.message
 
 
+def test_a_random_output_does_not_hide_a_small_fault_in_another(webgpu, stateful_bug):
+    stateful_bug("return [y * 1.02 for y in run(self, names, feeds, *more)]")
+    nodes = [op("Neg", "x", "y"), op("RandomNormalLike", "y", "noise"), op("Add", "y noise", "drawn")]
+    first, second = {"x": rand(0, 1, 3)}, {"x": rand(0, 2, 3)}
+    session = webgpu(model_of(nodes, first, outputs="y drawn", dims={"x": ["n", 3]}))
+    diff = session.diff([first, second])
+    assert [(each.node, each.sample, each.cause) for each in diff.culprits] == [("Neg_y", 1, "earlier_run")]
+    assert "agrees with this run exactly. It cannot be compared at 'drawn'." in repr(diff.samples[0])
+
+
 def test_a_small_culprit_does_not_hide_it(webgpu, stateful_bug, monkeypatch):
     stateful_bug("return [y * 2 for y in run(self, names, feeds, *more)]")
     lower(monkeypatch, outputs=lambda y: y * F32(1.001), op_types=["Relu"])

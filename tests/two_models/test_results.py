@@ -8,7 +8,7 @@ import pytest
 
 import gpuonnx
 from gpuonnx import cli
-from tests.two_models.models import SAMPLES, mlp, quantized
+from tests.two_models.models import SAMPLES, changed, mlp, quantized
 
 
 @pytest.fixture
@@ -51,6 +51,16 @@ def test_a_damaged_file_is_refused(folder, change):
             new.writestr(name, json.dumps(json.loads(content) | change) if name == "layers.json" else content)
     with pytest.raises(gpuonnx.FileError, match="is damaged: its layers"):
         gpuonnx.load("bad.gpuonnx")
+
+
+def test_a_goal_that_cannot_be_met_leaves_the_json_report(folder, capsys):
+    onnx.save(changed(mlp(outlier=1), b2=lambda b: b + 10), "other.onnx")
+    assert (
+        cli.main(["compare-models", "other.onnx", "int8.onnx", "--inputs", "0.npz", "--cosine", "0.999", "--json"]) == 2
+    )
+    printed = capsys.readouterr()
+    assert "With no layer quantized at all" in printed.err
+    assert json.loads(printed.out)["ok"] is False
 
 
 def test_the_command(folder, capsys):

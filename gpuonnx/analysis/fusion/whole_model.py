@@ -49,7 +49,7 @@ def start_whole_model(provider: RunsWholeModels, record: RunRecord) -> None:
 def check_whole_model(
     provider: RunsWholeModels, judge: Judge, is_altered: bool, probe: Callable[[], None]
 ) -> Mapping[str, Value]:
-    """Repeat the wrong nodes and run the whole model. Returns its outputs, if they are comparable with this run's."""
+    """Repeat the wrong nodes and run the whole model. Returns the outputs that are comparable with this run's."""
     record, own = judge.record, [done for done in judge.judgements if not done.step.patched]  # a patch is no fault
     whole_outputs: Mapping[str, Value] = {}
     with np.errstate(all="ignore"):
@@ -69,6 +69,20 @@ def check_whole_model(
     return whole_outputs
 
 
+def _comparable_part(judge: Judge) -> tuple[list[Node], list[str]]:
+    """The nodes and outputs that depend on no node that is random, was not reached, or that the CPU cannot compute."""
+    graph, by_name = judge.record.graph, judge.by_name
+    steps = owned_steps(judge.record)
+    unknown = {owner for owner, step in steps if not step.reached or by_name[step.node.name].is_adopted}
+    nodes, excluded = [], set[str]()
+    for node in graph.nodes:
+        if node in unknown or not excluded.isdisjoint(node.reads):
+            excluded.update(filter(None, node.outputs))
+        else:
+            nodes.append(node)
+    return nodes, [name for name in graph.outputs if name not in excluded]
+
+
 class _WholeModelCheck:
     """Compares the provider's run of the whole model with a finished node-by-node run."""
 
@@ -77,13 +91,13 @@ class _WholeModelCheck:
         self._judge, self._runner, self._is_altered, self._probe = judge, runner, is_altered, probe
         self._record, self._feeds, self._judgements = judge.record, judge.record.feeds, judge.by_name
         self._culprits = judge.culprits  # those found node by node
-        self._by_node = Group(judge.record.graph.nodes, judge.record, judge.reference, judge.tolerance)
+        nodes, self._comparable = _comparable_part(judge) if not is_altered else ([], [])
+        self._by_node = Group(nodes, judge.record, judge.reference, judge.tolerance)
         self._on_cpu = replace(self._by_node, record=judge.cpu_run)
         self._how = runner.describe_kept_run(self._feeds)
-        self._is_comparable = not is_altered and all(j.step.reached and not j.is_adopted for j in judge.judgements)
 
     def run(self) -> Mapping[str, Value]:
-        """Adds findings and notes. Returns the whole model's outputs, if they are comparable with this run's."""
+        """Adds findings and notes. Returns those outputs of the whole model that are comparable with this run's."""
         record, graph = self._record, self._record.graph
         rest = replace(self._by_node, nodes=self._repeatable_nodes())
         if not can_pass(record, [*(given.name for given in graph.inputs), *graph.outputs]):
@@ -104,7 +118,7 @@ class _WholeModelCheck:
         else:
             self._explain(symptom, results, rest)
         is_pinned = any(step.is_pinned for step in record.steps)
-        return {} if isinstance(results, Symptom) or is_pinned or not self._is_comparable else results
+        return {} if isinstance(results, Symptom) or is_pinned else {name: results[name] for name in self._comparable}
 
     def _report_kept_session(self, kept: Symptom | None, again: Results, history: Sequence[PastRun]) -> bool:
         """Report a fault that a new session lacks. `kept` is None for a failure that a new process did not repeat."""
@@ -178,9 +192,7 @@ class _WholeModelCheck:
     def _deviation(self, results: Results) -> Symptom | None:
         if isinstance(results, Symptom):
             return results
-        if not self._is_comparable:
-            return None
-        doubtful = {name: got for name, got in results.items() if not self._is_clearly_right(name, got)}
+        doubtful = {name: results[name] for name in self._comparable if not self._is_clearly_right(name, results[name])}
         if doubtful:
             self._probe()
         # Fused, nodes may keep a precision that they lose alone. To agree with the CPU is no fault.
@@ -202,7 +214,7 @@ class _WholeModelCheck:
         if isinstance(first, Symptom) or isinstance(second, Symptom):
             how = "one fails" if type(first) is not type(second) else ""
         else:
-            gap = max(relative_error(second[name], first[name]) for name in first) if self._is_comparable else 0
+            gap = max(relative_error(second[name], first[name]) for name in self._comparable) if self._comparable else 0
             how = f"they differ by up to {gap:.2g}" if gap else ""
         if how:
             self._record.notes.append(f"Two runs of the whole model on the same inputs disagree: {how}.")
@@ -221,12 +233,15 @@ class _WholeModelCheck:
         subject = (
             f"The whole model, at optimization {self._runner.optimization!r}{self._how and f' and run {self._how}'},"
         )
-        if isinstance(results, Symptom) or not self._is_comparable:
+        if isinstance(results, Symptom) or not self._comparable:
             return f"{subject} runs, but its outputs cannot be compared."
-        gap = max(relative_error(value, self._record.value(name)) for name, value in results.items())
+        gap = max(relative_error(results[name], self._record.value(name)) for name in self._comparable)
+        others = [name for name in results if name not in self._comparable]
+        rest = f" It cannot be compared at {listing(others, most=3)}." if others else ""
         if gap > FAR:
-            return f"{subject} is off by {gap:.2g} from this run. Legal rounding can move this model that far."
-        return f"{subject} agrees with this run{f' to {gap:.2g}, which is within its bound' if gap else ' exactly'}."
+            return f"{subject} is off by {gap:.2g} from this run. Legal rounding can move this model that far.{rest}"
+        closeness = f"to {gap:.2g}, which is within its bound" if gap else "exactly"
+        return f"{subject} agrees with this run {closeness}.{rest}"
 
     def _whether_shown(self, judgement: NodeVerdict, results: Results) -> str:
         if isinstance(results, Symptom):
@@ -235,9 +250,9 @@ class _WholeModelCheck:
             if judgement.failure or judgement.cause == Cause.SHAPE:
                 return f"The whole model fails with a different error: {results.failure}"
             return f"Whether the whole model shows this is unknown, since it fails: {results.failure}"
-        if not self._is_comparable:
-            return "The whole model runs, but its outputs cannot be compared."
         reached = outputs_reached(self._record, [judgement.step.node])
+        if not self._comparable or not set(reached).issubset(self._comparable):
+            return "The whole model runs, but its outputs cannot be compared."
         if judgement.verdict == "overflow":  # the CPU reference run overflows as well
             wrong = self._on_cpu.wrong({name: results[name] for name in reached})
             return f"The whole model {'gives other outputs, and may not show' if wrong else 'shows'} this."
