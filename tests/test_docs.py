@@ -5,6 +5,7 @@ import runpy
 import shlex
 import shutil
 from functools import cached_property
+from importlib.metadata import distribution
 
 import numpy as np
 import pytest
@@ -38,6 +39,16 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
     if re.search(r"^[^#\n]*ort:webgpu", source, re.MULTILINE):
         request.getfixturevalue("webgpu")
     exec(compile(source, page, "exec"), {})
+
+
+def test_the_readme_shows_what_its_command_prints(webgpu, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx"), ".")
+    buzz = sum(np.sin(2 * np.pi * 120 * k * np.arange(576) / 16000) / (5 * k) for k in range(1, 30))
+    np.savez("buzz.npz", input=buzz[None].astype(np.float32), state=np.zeros((2, 1, 128), np.float32), sr=16000)
+    assert cli.main(shlex.split(blocks("README.md", "")[0])[1:]) == 1
+    printed = capsys.readouterr().out
+    assert [line for line in blocks("README.md", "text")[0].splitlines() if line not in printed] == []
 
 
 def test_the_commands_are_understood():
