@@ -228,6 +228,9 @@ class ModelComparison(Explorable):
             lines.append(f"Not aligned, and counted with the next layer, {what}: {listing(report.unaligned, most=3)}.")
         for role, names in (("reference", report.missing_outputs), ("candidate", report.extra_outputs)):
             lines += [f"Not compared, since only the {role} has it: the output {listing(names)}."] * bool(names)
+        if with_nan := [repr(name) for name, rows in report.outputs.items() if any(row.excuse for row in rows)]:
+            where = f"{count(len(with_nan), 'sample')}, starting with {with_nan[0]}"
+            lines.append(f"Not compared: elements that are NaN in the reference's outputs alone, in {where}.")
         if branches := report.unvisited:
             more = f" and {len(branches) - _MAX_BRANCHES:,} more" * (len(branches) > _MAX_BRANCHES)
             lines.append(f"Not compared, since no sample ran it: {', '.join(branches[:_MAX_BRANCHES])}{more}.")

@@ -176,3 +176,38 @@ def test_a_node_in_a_branch_is_excluded_by_its_own_name(tmp_path):
     assert (
         lowest_cosine(model, quantized(model, "dynamic", tmp_path, nodes_to_exclude=names, **options), [feeds]) > 0.999
     )
+
+
+def with_element(value):
+    x = SAMPLES[0]["x"].copy()
+    x[2, 3] = value
+    return [*SAMPLES, {"x": x}]
+
+
+@pytest.mark.parametrize("how", FORMS)
+def test_a_sample_with_nan_blames_no_healthy_layer(how, tmp_path):
+    healthy = gpuonnx.compare_models(mlp(), quantized(mlp(), how, tmp_path), with_element(np.nan))
+    assert healthy.ok, healthy
+    healthy.save(tmp_path / "saved.gpuonnx")
+    assert "NaN in the reference's outputs alone, in 1 sample, starting with 3" in repr(
+        gpuonnx.load(tmp_path / "saved.gpuonnx")
+    )
+
+    model = mlp(outlier=1)
+    candidate = quantized(model, how, tmp_path)
+    report, clean = (gpuonnx.compare_models(model, candidate, each) for each in (with_element(np.nan), SAMPLES))
+    assert blamed(report) == ["MatMul_h1"], report
+    assert np.isfinite(report.layers[report.layers.lossy].own_sqnr).all()
+    assert report.exclude(cosine=0.999) == clean.exclude(cosine=0.999)
+
+
+def test_a_layer_that_saturates_an_infinity_is_not_said_to_give_one(tmp_path):
+    report = gpuonnx.compare_models(mlp(), quantized(mlp(), "QDQ", tmp_path), with_element(np.inf))
+    assert blamed(report)[0] == "MatMul_h0" and "NaN or Inf" not in repr(report), report
+
+
+def test_a_nan_that_a_float_layer_loses_is_a_fault():
+    x = with_element(np.nan)[-1]
+    keeps = model_of([op("Relu", "x", "y")], x)
+    loses = model_of([op("Greater", "x zero", "g"), op("Where", "g x zero", "y")], x, {"zero": np.float32(0)})
+    assert gpuonnx.compare_models(keeps, loses, SAMPLES).ok and not gpuonnx.compare_models(keeps, loses, [x]).ok

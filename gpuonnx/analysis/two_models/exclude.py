@@ -13,6 +13,7 @@ from gpuonnx.analysis.outputs.metrics import AccuracyGoal, Outputs
 from gpuonnx.analysis.two_models.layers import Layer
 from gpuonnx.analysis.two_models.measure import Measurements
 from gpuonnx.analysis.two_models.model_run import ModelRun, data_reads
+from gpuonnx.analysis.two_models.noise import with_nans_of
 from gpuonnx.analysis.two_models.sample import BothRuns
 from gpuonnx.errors import InputError, InvalidNode, Unsupported
 from gpuonnx.graph.quantization import is_quantized_on_load, name_to_exclude
@@ -93,7 +94,8 @@ class ExclusionSearch:
         expected = {its: runs.reference.value(its) for its in outputs.values()}
         got = {its: values.get(its, expected[its]) for its in expected}
         copied = {its: name for name, its in outputs.items() if name in runs.known.copies and its in rounded}
-        return got | {its: runs.rounded(name, got[its]) for its, name in copied.items()}, expected
+        got |= {its: runs.rounded(name, got[its]) for its, name in copied.items()}
+        return {its: with_nans_of(expected[its], value) for its, value in got.items()}, expected
 
     def _lean(self, feeds: Mapping[str, Value]) -> tuple[BothRuns, Sequence[Layer]]:
         """A sample's runs without their data: a mix needs only constants, shapes and the reference's outputs."""

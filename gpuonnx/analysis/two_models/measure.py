@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpuonnx.analysis.numerics.output_error import OutputError, error_of, measure
 from gpuonnx.analysis.outputs.blank import BlankOutputs
@@ -11,7 +11,7 @@ from gpuonnx.analysis.two_models.alignment.aligner import Alignment
 from gpuonnx.analysis.two_models.alignment.by_trial import Trials
 from gpuonnx.analysis.two_models.judge import Fault, LayerJudge
 from gpuonnx.analysis.two_models.layers import Layer
-from gpuonnx.analysis.two_models.noise import Noise
+from gpuonnx.analysis.two_models.noise import Noise, with_nans_of
 from gpuonnx.analysis.two_models.pair_of_models import TwoModels
 from gpuonnx.analysis.two_models.sample import BothRuns
 from gpuonnx.errors import InvalidNode, Unsupported
@@ -72,6 +72,7 @@ class Measurements:
         self.unaligned: dict[str, None] = {}  # the reference's nodes
         self.unpaired: tuple[list[str], list[str]] = [], []  # the reference's outputs, and the candidate's
         self.blank = BlankOutputs()
+        self._is_lossy = False  # whether any layer of the current sample is
         self.paths: dict[object, RunRecord] = {}  # the candidate's steps, for each way through its branches
 
     def add(self, name: SampleName, feeds: Mapping[str, Value]) -> None:
@@ -100,12 +101,11 @@ class Measurements:
                 tally.problem = str(error)
         if is_aligned == len(models.alignments) and self._refute_guesses(runs, alignment, kept.own):
             return False
+        self._is_lossy = any(layer.is_lossy for layer in alignment.layers)
         with_impact = self._impact_samples is None or len(self.outputs) < self._impact_samples
         for layer in alignment.layers:
             self._tally(layer, runs, kept, with_impact)
-        self.outputs[sample] = [
-            measure(its, runs.candidate.value(name), runs.reference.value(its)) for name, its in models.outputs.items()
-        ]
+        self.outputs[sample] = [self._output_error(runs, *names) for names in models.outputs.items()]
         kept.error = max(row.error for row in self.outputs[sample])
         if self.worst is None or kept.error > self.worst.error:
             kept.reference.update({name: runs.reference.value(name) for name in alignment.known.pairs.values()})
@@ -119,6 +119,11 @@ class Measurements:
         self.paths.setdefault(runs.candidate.path, RunRecord(record.graph, "", "", steps=record.steps))
         return True
 
+    def _output_error(self, runs: BothRuns, name: str, its: str) -> OutputError:
+        got, want = runs.candidate.value(name), runs.reference.value(its)
+        compared = with_nans_of(want, got) if self._is_lossy else got
+        return replace(measure(its, compared, want), excuse="" if compared is got else "the reference has NaN there")
+
     def _refute_guesses(self, runs: BothRuns, alignment: Alignment, own: Mapping[str, Value]) -> bool:
         known = alignment.known
         guessed = {name for name, basis in known.bases.items() if basis in ("metadata", "value")}
@@ -129,12 +134,12 @@ class Measurements:
     def _tally(self, layer: Layer, runs: BothRuns, kept: KeptTensors, with_impact: bool) -> None:
         tally, total = self.tallies[layer.key], runs.total(layer)
         kept.total.update(total)
-        tally.total += runs.noise(total)
+        tally.total += runs.noise(total, self._is_lossy)
         if layer.key not in kept.own:
             return
         own = {name: kept.own[name] for name in layer.results.values()}
         noise = runs.noise(own)
-        tally.own += noise
+        tally.own += runs.noise(own, layer.is_lossy) if math.isinf(noise.noise) else noise
         is_new_fault = False
         if not layer.is_lossy and not tally.fault:
             try:
@@ -155,10 +160,12 @@ class Measurements:
 
     def _impact(self, layer: Layer, runs: BothRuns, own: Mapping[str, Value]) -> float:
         """The worst output's error if this layer alone is the candidate's. Every reader sees the pairs before it."""
-        right = runs.reference.value
+        right, outputs = runs.reference.value, self.models.outputs.values()
         before = {its: runs.rounded(name, right(its)) for name, its in layer.sources.items() if its in layer.charged}
         changed = self.models.reference.outputs_with(runs.reference, before | dict(own))
-        errors = (error_of(changed[name], right(name)) for name in self.models.outputs.values() if name in changed)
+        if layer.is_lossy:
+            changed = {name: with_nans_of(right(name), changed[name]) for name in changed.keys() & outputs}
+        errors = (error_of(changed[name], right(name)) for name in outputs if name in changed)
         return max(errors, default=0.0)
 
     def _note_unaligned(self, runs: BothRuns, alignment: Alignment) -> None:

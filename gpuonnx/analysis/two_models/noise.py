@@ -47,6 +47,24 @@ def noise_of(got: Value, want: Value) -> Noise:
     return sum(map(_of_floats, chunk_values(got), chunk_values(want)), Noise())
 
 
+def finite_noise_of(got: Value, want: Value) -> Noise:
+    """Only where the right value is finite. Integers hold no NaN or Inf, which says nothing of their precision."""
+    if not _are_alike_floats(got, want) or (is_finite := np.isfinite(want)).all():
+        return noise_of(got, want)
+    return noise_of(got[is_finite], want[is_finite])
+
+
+def with_nans_of(want: Value, got: Value) -> Value:
+    """`got` with NaN wherever the reference has it, since there is no right value to lose. Else `got` itself."""
+    if not _are_alike_floats(got, want) or not (is_lost := np.isnan(want) & ~np.isnan(got)).any():
+        return got
+    return np.where(is_lost, want, got)
+
+
+def _are_alike_floats(got: Value, want: Value) -> bool:
+    return is_float(got) and is_float(want) and got.shape == want.shape
+
+
 def _of_floats(got: Array, want: Array) -> Noise:
     have, right = widened(got), widened(want)
     if not (right.min(initial=0) > MASK and right.max(initial=0) < np.inf):

@@ -8,7 +8,7 @@ from gpuonnx.analysis.numerics.replay import Compute
 from gpuonnx.analysis.two_models.counterparts import Counterparts, converted
 from gpuonnx.analysis.two_models.layers import Layer
 from gpuonnx.analysis.two_models.model_run import ModelRun
-from gpuonnx.analysis.two_models.noise import Noise, noise_of
+from gpuonnx.analysis.two_models.noise import Noise, finite_noise_of, noise_of
 from gpuonnx.graph.values import Value
 
 
@@ -63,5 +63,6 @@ class BothRuns:
         names = {self.first_copies[name] if its in layer.needs else name: its for name, its in layer.results.items()}
         return {its: self.as_references(name, self.candidate.value(name)) for name, its in names.items()}
 
-    def noise(self, results: Mapping[str, Value]) -> Noise:
-        return sum((noise_of(value, self.reference.value(name)) for name, value in results.items()), Noise())
+    def noise(self, results: Mapping[str, Value], is_lossy: bool = False) -> Noise:
+        measure = finite_noise_of if is_lossy else noise_of
+        return sum((measure(value, self.reference.value(name)) for name, value in results.items()), Noise())
