@@ -146,8 +146,8 @@ def _difference(symptom: Symptom, group: Group) -> str:
         return f"{symptom.tensor!r}, {describe(got)}, is not the {describe(want)} that it is node by node."
     at = furthest(got, want, symptom.wrong)
     return (
-        f"{symptom.tensor!r}, {describe(got)}, is off by {symptom.error:.2g}, {symptom.bound_ratio:.3g} times its "
-        f"bound.\nWorst at {shape_text(at)}: {number(got[at])}, not {number(want[at])}."
+        f"{symptom.tensor!r}, {describe(got)}, is off by up to {symptom.error:.2g}, {symptom.bound_ratio:.3g} times "
+        f"its bound.\nWorst at {shape_text(at)}: {number(got[at])}, not {number(want[at])}."
     )
 
 

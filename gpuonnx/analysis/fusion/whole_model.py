@@ -166,7 +166,7 @@ class _WholeModelCheck:
         if not whole:
             self._record.notes += [] if self._is_altered else [self._agreement(results)]
         elif any(judgement.step.is_pinned for judgement in self._judgements.values()):
-            what = f"fails: {whole.failure}" if whole.failure else f"is off by {whole.error:.2g}."
+            what = f"fails: {whole.failure}" if whole.failure else f"is off by up to {whole.error:.2g}."
             self._record.notes.append(f"The whole model, where on_cpu has no effect, {what}")
         else:
             clean = self._clean_settings(lambda level: self._deviation(self._run_whole(level)), is_sub_model=False)
@@ -239,7 +239,8 @@ class _WholeModelCheck:
         others = [name for name in results if name not in self._comparable]
         rest = f" It cannot be compared at {listing(others, most=3)}." if others else ""
         if gap > FAR:
-            return f"{subject} is off by {gap:.2g} from this run. Legal rounding can move this model that far.{rest}"
+            off = f"is off by up to {gap:.2g} from this run"
+            return f"{subject} {off}. Legal rounding can move this model that far.{rest}"
         closeness = f"to {gap:.2g}, which is within its bound" if gap else "exactly"
         return f"{subject} agrees with this run {closeness}.{rest}"
 
@@ -262,7 +263,7 @@ class _WholeModelCheck:
         if not (wrong := self._on_cpu.wrong({name: results[name] for name in changed})):
             return "The whole model does not show this: it runs, and the outputs that this node changes are right."
         if self._causes_error(judgement, wrong):
-            return f"The whole model is wrong too: its output {wrong.tensor!r} is off by {wrong.error:.2g}."
+            return f"The whole model is wrong too: its output {wrong.tensor!r} is off by up to {wrong.error:.2g}."
         return f"Whether the whole model shows this is unknown: other faults do more to {wrong.tensor!r}."
 
     def _causes_error(self, judgement: NodeVerdict, wrong: Symptom) -> bool:

@@ -130,4 +130,4 @@ def gap_text(got: Value, want: Value, other: str) -> str:
     at = furthest(got, want)
     place = f" at {shape_text(at)}" if at else ""
     error = relative_error(got, want)
-    return f"it is off by {error:.2g}. Worst{place}: {number(got[at])}, where {other} has {number(want[at])}."
+    return f"it is off by up to {error:.2g}. Worst{place}: {number(got[at])}, where {other} has {number(want[at])}."

@@ -24,7 +24,7 @@ class Attempt:
     def __str__(self) -> str:
         if self.failure or math.isnan(self.error):
             return f"it fails: {self.failure}" if self.failure else "it runs"
-        return f"the outputs are off by {self.error:.2g}{', which rounding explains' if self.is_right else ''}"
+        return f"the outputs are off by up to {self.error:.2g}{', which rounding explains' if self.is_right else ''}"
 
 
 class RightOutputs:
