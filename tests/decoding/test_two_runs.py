@@ -1,6 +1,7 @@
 """The tokens may come from another run than the verdicts: a quick run, or the whole model."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -122,24 +123,44 @@ def test_both_runs_of_a_4_bit_llama_agree(monkeypatch, webgpu, tmp_path):
         assert session.decode(PROMPT, 4, patch={"logits": lambda x: x}, quick=True).ok
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*fell back to the CPU")
-@pytest.mark.parametrize("into", [None, "logits", "k"])
-def test_a_random_node_does_not_hide_a_wrong_cache_of_the_whole_model(monkeypatch, webgpu, into):
+def decode_with_scaled_cache(monkeypatch, webgpu, model, factor):
+    """At step 2 the kept session returns wrong values for the cache, although its logits are right."""
     run = OrtWholeModel._run_kept
 
     def faulty(self, feeds):
         outputs = list(run(self, feeds))
         if feeds["past_key_values.0.key"].shape[2] == 4:
-            outputs[2] = outputs[2] * -3
+            outputs[2] = outputs[2] * factor
         return outputs
 
-    with webgpu(with_noise(into)) as session:
+    with webgpu(model) as session:
         assert session.decode(PROMPT, 4).ok
         monkeypatch.setattr(OrtWholeModel, "_run_kept", faulty)
-        diff = session.decode(PROMPT, 4)
-    assert not diff.ok and not diff.culprits and "drift" not in str(diff)
-    assert "at step 2, the whole model disagrees with the run node by node: 'present.0.value' is off by 4" in str(diff)
+        return session.decode(PROMPT, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fell back to the CPU")
+@pytest.mark.parametrize("into", [None, "logits", "k"])
+def test_a_random_node_does_not_hide_a_wrong_cache_of_the_whole_model(monkeypatch, webgpu, into):
+    diff = decode_with_scaled_cache(monkeypatch, webgpu, with_noise(into), -3)
+    (finding,) = diff.culprits
+    assert not diff.ok and (finding.sample, finding.cause) == (2, "earlier_run") and "drift" not in str(diff)
+    assert "Impact: alone, it puts the output 'present.0.value' off by 4." in finding.message
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fell back to the CPU")
+def test_nan_in_a_random_cache_of_the_whole_model_is_no_pass(monkeypatch, webgpu):
+    diff = decode_with_scaled_cache(monkeypatch, webgpu, with_noise("v"), np.nan)
+    assert not diff.ok and not diff.culprits
+    assert "at step 2, the whole model disagrees with the run node by node: 'present.0.value' has NaN" in str(diff)
+
+
+@pytest.mark.parametrize(("is_random", "reason"), [(False, "near tie"), (True, "random")])
+def test_random_draws_are_not_called_rounding(is_random, reason):
+    log = DecodeLog("logits", [StepLog([TokenChoice(0, 1, 0.2)], 0.5, step_error=0.5, step_shift=14)])
+    assert first_divergence(replace(log, is_random=is_random), {0: []}).reason == reason
 
 
 def test_a_prompt_that_cannot_be_encoded_is_refused():

@@ -44,7 +44,7 @@ def first_divergence(log: DecodeLog, culprits: Culprits) -> Divergence | None:
     harmless = min(usual, FAIR_SHARE * step.error)
     fault = next((n for n, found in so_far.items() if any(not done.impact <= harmless for done in found)), None)
     reason: Reason
-    if choice.margin <= min(rounding, _MAX_TIE) and math.isfinite(step.error):
+    if choice.margin <= min(rounding, _MAX_TIE) and math.isfinite(step.error) and not log.is_random:
         reason = "near tie"
     elif fault is not None:
         reason = "fault"

@@ -94,6 +94,8 @@ def measure_impacts(
     due = due[: max(_MAX_REPLAYS, _MAX_REPLAYED_BYTES // max(work, 1))]
 
     def alone(done: NodeVerdict) -> dict[str, float]:
+        if done.seen_impacts:  # a wrong output of the whole model need not be what its other nodes read
+            return dict(done.seen_impacts)
         if done.mismatches and sum(bool(other.mismatches) for other in judgements) == 1:
             return impacts_of(with_faults, cpu_run)
         return impacts_of(replay_faults(cpu_run, reference, planted_faults([done], record))[1], cpu_run)

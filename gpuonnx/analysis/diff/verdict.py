@@ -31,6 +31,7 @@ class NodeVerdict:
     mismatches: Sequence[Mismatch] = ()
     fallout: Sequence[Mismatch] = ()  # mismatches of later nodes, excused because it fed them NaN or Inf
     impacts: Mapping[str, float] = field(default_factory=dict)  # each output's error from this culprit alone
+    seen_impacts: Mapping[str, float] = field(default_factory=dict)  # the same, where the whole model's run showed them
     path: tuple[str, ...] = ()  # of an unstable node: the nodes from the one that rounded to itself
     earlier_feeds: Sequence[Mapping[str, Value]] = ()  # of the earlier runs that set up its fault
     cpu_rejects: bool = False  # an error that the CPU shares, so that the provider cannot be judged on it

@@ -33,6 +33,7 @@ class Symptom:
     error: float = 0.0
     bound_ratio: float = 0.0
     wrong: Array | None = None  # the elements beyond their bound, where that is known
+    output_errors: Mapping[str, float] = field(default_factory=dict)  # of the whole model; 0 where it is right
 
 
 @dataclass(frozen=True, eq=False)

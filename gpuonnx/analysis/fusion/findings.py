@@ -114,6 +114,7 @@ def _blame(group: Group, symptom: Symptom, judgements: Verdicts, cause: Cause, l
         judgement.together = {each.tensor: each.got for each in symptoms}
         judgement.wrong_together = {each.tensor: each.wrong for each in symptoms if each.wrong is not None}
         judgement.own_error, judgement.bound_ratio = symptom.error, symptom.bound_ratio
+        judgement.seen_impacts = symptom.output_errors
     return judgement
 
 

@@ -197,7 +197,9 @@ class _WholeModelCheck:
             self._probe()
         # Fused, nodes may keep a precision that they lose alone. To agree with the CPU is no fault.
         symptoms = (self._by_node.wrong({name: got}) for name, got in doubtful.items())
-        return next((found for found in symptoms if found and self._on_cpu.wrong({found.tensor: found.got})), None)
+        wrong = [found for found in symptoms if found and self._on_cpu.wrong({found.tensor: found.got})]
+        errors = {found.tensor: error_of(found.got, self._record.value(found.tensor)) for found in wrong}
+        return replace(wrong[0], output_errors=dict.fromkeys(self._comparable, 0.0) | errors) if wrong else None
 
     def _is_clearly_right(self, name: str, got: Value) -> bool:
         """Whether it is as close as the reference run is, so that no perturbed runs are needed."""
