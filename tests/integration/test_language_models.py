@@ -116,6 +116,25 @@ def test_only_padding_and_empty_rows_of_a_cache_may_hold_anything():
         assert patched("GroupQueryAttention", inputs, fault, **options) == [("GroupQueryAttention_y", "mismatch")]
 
 
+@pytest.mark.parametrize(
+    ("tensor", "padding", "value", "is_ok"),
+    [
+        ("present_key", np.s_[1, :, 3:], 0, True),
+        ("present_value", np.s_[1, :, 3:], np.nan, True),
+        ("attended", np.s_[1, 3:], 0, True),
+        ("attended", np.s_[1, 3:], np.nan, False),
+    ],
+)
+def test_results_for_padding_make_no_output_unstable_unless_nan_spreads(tensor, padding, value, is_ok):
+    model, feeds = decoder(**MODELS["padded prompt"])
+    diff = gpuonnx.Session(model).diff(feeds, patch={tensor: with_values(padding, value)})
+    assert diff.ok == is_ok, diff
+    if is_ok:
+        assert diff.outputs.error.max() < 1e-5 and "GroupQueryAttention leaves results for padding open" in str(diff)
+    else:
+        assert "gives NaN or Inf for padding" in diff.culprits[0].message
+
+
 def test_a_query_that_sees_no_key_may_give_any_finite_result():
     inputs, options = [*rand(0, 3, 1, 4, 8), None, np.int32([[0, 1, 1, 1]])], {"num_heads": 2, "unidirectional": 1}
     assert not patched("MultiHeadAttention", inputs, {"y": with_values(np.s_[0, 0], 0)}, **options)

@@ -250,7 +250,7 @@ SAVED_FIELDS = {
     Scratch: "name op_type dtype shape nbytes",
     NodeVerdict: "step verdict reason message own_error total_error bound_ratio mismatches cpu_rejects group together "
     "is_adopted has_nonfinite_cause cause failure computed_in lowerings impacts path earlier_feeds is_vacuous "
-    "fallout wrong_together evidence",
+    "fallout wrong_together evidence seen_impacts",
     Mismatch: "tensor got expected wrong worst bound",
 }
 

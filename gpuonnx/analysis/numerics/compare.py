@@ -131,7 +131,7 @@ def _outputs(
 
 def _where_specified(bounds: Bounds, got: Sequence[Value], expected: Sequence[Value]) -> Sequence[Value]:
     """The provider's results, with the expected values wherever any value is right."""
-    if any(
+    if bounds.facts.unspecified is None or any(
         describe(have) != describe(want)
         for name, have, want in zip(bounds.node.outputs, got, expected, strict=True)
         if name

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.metrics import widened
 from gpuonnx.analysis.numerics.operators.table import facts_of
+from gpuonnx.analysis.numerics.unspecified import with_providers_choices
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.op_traits import is_random
@@ -119,7 +120,8 @@ def _compute(step: NodeRecord, record: RunRecord, tensors: MutableMapping[str, V
         inputs = record.inputs_of(step, tensors)
         with suppress(InvalidNode, Unsupported):
             if not is_random(node, inputs):
-                tensors.update(by_output(node, [_as_cast(node, value) for value in compute(node, inputs)]))
+                results = by_output(node, [_as_cast(node, value) for value in compute(node, inputs)])
+                tensors.update(with_providers_choices(node, results, record))
 
 
 def _as_cast(node: Node, value: Value) -> Value:

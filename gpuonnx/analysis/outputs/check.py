@@ -1,7 +1,7 @@
 """Checks the model's outputs. One that is far off, with no culprit to explain it, is a finding."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,11 +12,14 @@ from gpuonnx.analysis.fusion.bisect import Group, Symptom
 from gpuonnx.analysis.fusion.findings import report_unexplained
 from gpuonnx.analysis.numerics.output_error import FAR, OutputError, error_of, measure, output_errors
 from gpuonnx.analysis.numerics.perturbation import PerturbedRuns
+from gpuonnx.analysis.numerics.replay import downstream
+from gpuonnx.analysis.numerics.unspecified import open_elements
 from gpuonnx.analysis.outputs.instability import Instability, InstabilityFinder, unstable_message
 from gpuonnx.errors import Cause
 from gpuonnx.graph.graph import leading_to
 from gpuonnx.graph.values import Value
 from gpuonnx.runtime.record import RunRecord
+from gpuonnx.text import listing
 
 
 @dataclass(eq=False)
@@ -30,7 +33,23 @@ class OutputCheck:
     def run(self) -> list[OutputError]:
         """Adds the findings, and returns a row for each output."""
         rows = output_errors(self.judge.record, self.judge.cpu_run)
-        return [row if math.isnan(row.error) else self._checked(row) for row in rows]
+        checked = [row if math.isnan(row.error) else self._checked(row) for row in rows]
+        pairs = zip(rows, checked, strict=True)
+        self._note_open_results([row.output for row, final in pairs if row.is_far and not final.is_far])
+        return checked
+
+    def _note_open_results(self, outputs: Sequence[str]) -> None:
+        """For outputs that are far from the CPU's and close to the float64 run's, which takes such results over."""
+        if not outputs:
+            return
+        record, right = self._whole_record, self._finder.truth.tensors
+        nodes = [step.node for step in record.leading_to(outputs) if open_elements(step.node, record, right)]
+        reached = downstream(record.steps, nodes)
+        if names := [name for name in outputs if name in reached]:
+            self.judge.record.notes.append(
+                f"Far from the CPU's result: {listing(names, most=3)}. The specification of {nodes[0].operator} leaves "
+                "results for padding open, so the float64 run takes those from the provider."
+            )
 
     def _checked(self, row: OutputError) -> OutputError:
         name, by_node = row.output, self.judge.record.value(row.output)

@@ -17,6 +17,7 @@ from gpuonnx.analysis.numerics.precision.formats import STORED_IN
 from gpuonnx.analysis.numerics.precision.probing import allowed
 from gpuonnx.analysis.numerics.recompute import compare_node
 from gpuonnx.analysis.numerics.replay import changes, dithered, downstream, float64_run, is_quantizer
+from gpuonnx.analysis.numerics.unspecified import open_elements
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, describe, is_float, same
@@ -246,7 +247,12 @@ def _are_equal(own: Value, truth: Value) -> bool:
 
 def unstable_message(found: Instability, row: OutputError, record: RunRecord, truth: RunRecord) -> str:
     node, rounder = found.magnifier, found.rounder
-    if rounder is node:
+    remedy = "Compute this part in a wider type, or reformulate it."
+    padding = open_elements(node, record, truth.tensors).get(found.tensor)
+    if padding is not None and not found.source and (padding & ~np.isfinite(record.value(found.tensor))).any():
+        headline = f"{node_title(node)} gives NaN or Inf for padding, as its specification allows"
+        remedy = "Replace the results for padding before they are used."
+    elif rounder is node:
         headline = f"{node_title(node)} rounds away its own result"
     else:
         others = "" if found.is_main_source else " and of other nodes before it"
@@ -258,7 +264,6 @@ def unstable_message(found: Instability, row: OutputError, record: RunRecord, tr
     errors = [f"{name!r} is off by {error_of(record.value(name), truth.value(name)):.2g}" for name in names]
     lines.append(f"{', and then '.join(errors)}.{_worst(found.tensor, record, truth)}")
     lines += node_details(node, [describe(record.value(name)) if record.has(name) else "" for name in node.inputs])
-    remedy = "Compute this part in a wider type, or reformulate it."
     return "\n".join([*lines, f"Each node is within its bound, so the model is at fault, not a kernel. {remedy}"])
 
 

@@ -76,7 +76,7 @@ class Recording:
         for name in outputs:  # an export has an output for each time that a tensor is returned
             distinct.append(unused_name(name, self._tensors) if name in distinct else name)
             if (again := distinct[-1]) != name:
-                self._steps.append(NodeRecord(Node(again, "Identity", "torch", (name,), (again,), {}, _IMPORTS), "cpu"))
+                self._steps.append(NodeRecord(Node(again, "alias", "torch", (name,), (again,), {}, _IMPORTS), "cpu"))
                 self._tensors[again] = self._tensors[name]
         ends = ([Declared(name, None, None) for name in names] for names in (self._inputs, distinct))
         graph = Graph("", [step.node for step in self._steps], next(ends), next(ends), Weights({}), {})

@@ -56,7 +56,7 @@ class OperatorFacts:
     unperturbed: Callable[[Inputs, int, Array], Array | bool] = lambda *_: False  # input elements that must not move
     tables: tuple[int, ...] = ()  # inputs of which it reads a few rows, so that their size says nothing
     # For each output, the elements of the provider's results that the specification leaves open.
-    unspecified: Callable[[Node, Inputs, Inputs], Mapping[int, Array]] = lambda *_: {}
+    unspecified: Callable[[Node, Inputs, Inputs], Mapping[int, Array]] | None = None
     equivalent_inputs: Callable[[Node, Inputs], list[Inputs]] = lambda *_: []  # their results are as right
     reordered: Callable[[Node, Inputs, Inputs], Inputs] | None = None  # the CPU's results in the provider's order
     hint: Callable[[Node, Inputs, Mapping[str, tuple[Array, Array]]], str] | None = None  # on its wrong outputs
