@@ -72,7 +72,6 @@ class Measurements:
         self.unaligned: dict[str, None] = {}  # the reference's nodes
         self.unpaired: tuple[list[str], list[str]] = [], []  # the reference's outputs, and the candidate's
         self.blank = BlankOutputs()
-        self._is_lossy = False  # whether any layer of the current sample is
         self.paths: dict[object, RunRecord] = {}  # the candidate's steps, for each way through its branches
 
     def add(self, name: SampleName, feeds: Mapping[str, Value]) -> None:
@@ -101,11 +100,11 @@ class Measurements:
                 tally.problem = str(error)
         if is_aligned == len(models.alignments) and self._refute_guesses(runs, alignment, kept.own):
             return False
-        self._is_lossy = any(layer.is_lossy for layer in alignment.layers)
+        has_lossy_layer = any(layer.is_lossy for layer in alignment.layers)
         with_impact = self._impact_samples is None or len(self.outputs) < self._impact_samples
         for layer in alignment.layers:
-            self._tally(layer, runs, kept, with_impact)
-        self.outputs[sample] = [self._output_error(runs, *names) for names in models.outputs.items()]
+            self._tally(layer, runs, kept, with_impact, has_lossy_layer)
+        self.outputs[sample] = [_output_error(runs, *names, has_lossy_layer) for names in models.outputs.items()]
         kept.error = max(row.error for row in self.outputs[sample])
         if self.worst is None or kept.error > self.worst.error:
             kept.reference.update({name: runs.reference.value(name) for name in alignment.known.pairs.values()})
@@ -119,11 +118,6 @@ class Measurements:
         self.paths.setdefault(runs.candidate.path, RunRecord(record.graph, "", "", steps=record.steps))
         return True
 
-    def _output_error(self, runs: BothRuns, name: str, its: str) -> OutputError:
-        got, want = runs.candidate.value(name), runs.reference.value(its)
-        compared = with_nans_of(want, got) if self._is_lossy else got
-        return replace(measure(its, compared, want), excuse="" if compared is got else "the reference has NaN there")
-
     def _refute_guesses(self, runs: BothRuns, alignment: Alignment, own: Mapping[str, Value]) -> bool:
         known = alignment.known
         guessed = {name for name, basis in known.bases.items() if basis in ("metadata", "value")}
@@ -131,15 +125,15 @@ class Measurements:
         self.models.refuted.update((name, known.pairs[name]) for name in false)
         return bool(false)
 
-    def _tally(self, layer: Layer, runs: BothRuns, kept: KeptTensors, with_impact: bool) -> None:
+    def _tally(self, layer: Layer, runs: BothRuns, kept: KeptTensors, with_impact: bool, has_lossy_layer: bool) -> None:
         tally, total = self.tallies[layer.key], runs.total(layer)
         kept.total.update(total)
-        tally.total += runs.noise(total, self._is_lossy)
+        tally.total += runs.noise(total, has_lossy_layer)
         if layer.key not in kept.own:
             return
         own = {name: kept.own[name] for name in layer.results.values()}
         noise = runs.noise(own)
-        tally.own += runs.noise(own, layer.is_lossy) if math.isinf(noise.noise) else noise
+        tally.own += runs.noise(own, is_lossy=True) if layer.is_lossy and math.isinf(noise.noise) else noise
         is_new_fault = False
         if not layer.is_lossy and not tally.fault:
             try:
@@ -176,3 +170,9 @@ class Measurements:
             [name for name in reference.record.graph.outputs if name not in self.models.outputs.values()],
             [name for name in runs.candidate.record.graph.outputs if name not in self.models.outputs],
         )
+
+
+def _output_error(runs: BothRuns, name: str, its: str, has_lossy_layer: bool) -> OutputError:
+    got, want = runs.candidate.value(name), runs.reference.value(its)
+    compared = with_nans_of(want, got) if has_lossy_layer else got
+    return replace(measure(its, compared, want), excuse="" if compared is got else "the reference has NaN there")
