@@ -36,7 +36,7 @@ _MAX_COMPILED = 3
 class Profile:
     """One run's partitions, memory and time.
 
-    The times are `gpu_ms` (a node's passes, from timestamp queries), `cpu_ms` (the host's work, without waiting),
+    The times are `gpu_ms` (a node's passes or kernels), `cpu_ms` (the host's work, without waiting),
     `transfer_ms` (its copies) and `compile_ms` (its shaders, in the warm-up run). One that is not known is NaN.
     """
 
@@ -86,8 +86,11 @@ class Profile:
 
     @cached_property
     def passes(self) -> pd.DataFrame:
-        """A row for each dispatch: `node`, `pass`, `op_type`, `workgroups`, `gpu_ms`, `reads` and `writes`."""
-        return frame(self._parts.passes, "node pass op_type workgroups gpu_ms reads writes")
+        """A row for each dispatch: `node`, `pass`, `op_type`, `workgroups`, `gpu_ms`, `reads` and `writes`.
+
+        On CUDA, `kernel` is the kernel's name and `workgroups` its grid.
+        """
+        return frame(self._parts.passes, "node pass op_type workgroups gpu_ms reads writes kernel")
 
     @cached_property
     def scratch(self) -> pd.DataFrame:

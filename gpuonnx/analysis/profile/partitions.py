@@ -169,6 +169,7 @@ class Breakdown:
                 "gpu_ms": 1e3 * timed.seconds,
                 "reads": tuple(timed.work.reads.values()),
                 "writes": tuple(timed.work.writes.values()),
+                "kernel": timed.kernel,
             }
             for node in self.run.nodes
             for number, timed in enumerate(node.passes)

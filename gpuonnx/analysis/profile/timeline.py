@@ -23,12 +23,15 @@ def lanes(run: Measurement) -> tuple[str, list[Bar]]:
         for copy in run.transfers:
             bars.append(Bar(copy.direction, copy.position, copy.position - 0.3 * (copy.direction == "download"), 0.3))
         return "nodes in running order (no GPU time is known)", bars
-    kinds = ["driving" if node.placement == "gpu" else node.placement for node in run.nodes]
-    bars = [Bar(kinds[at], at, 1e3 * node.start, 1e3 * (node.end - node.start)) for at, node in enumerate(run.nodes)]
+    bars, end = [], 0.0
+    for at, node in enumerate(run.nodes):
+        start, end = (end, end) if math.isnan(node.start) else (node.start, node.end)  # fused or optimized away
+        bars.append(Bar("driving" if node.placement == "gpu" else node.placement, at, 1e3 * start, 1e3 * (end - start)))
     for at, node in enumerate(run.nodes):
         bars += [Bar("gpu", at, 1e3 * timed.start, 1e3 * timed.seconds) for timed in node.passes]
     bars += [Bar(copy.direction, copy.position, 1e3 * copy.start, 1e3 * copy.seconds) for copy in run.transfers]
-    return "ms, waiting for the GPU after each node", [bar for bar in bars if not math.isnan(bar.width)]
+    label = "ms" if run.is_optimized else "ms, waiting for the GPU after each node"
+    return label, [bar for bar in bars if not math.isnan(bar.start + bar.width)]
 
 
 def chrome_trace(run: Measurement) -> dict[str, Any]:
@@ -44,10 +47,11 @@ def chrome_trace(run: Measurement) -> dict[str, Any]:
             events.append({"ph": "X", "name": name, "cat": category, **where, "args": facts})
 
     for node in run.nodes:
-        facts = {"placement": node.placement, "reason": node.reason}
+        facts: dict[str, Any] = {"placement": node.placement, "reason": node.reason}
         add("CPU", node.name, node.op_type, node.start, node.end - node.start, **facts)
         for timed in node.passes:
-            add("GPU", node.name, timed.work.op_type, timed.start, timed.seconds, workgroups=timed.work.workgroups)
+            facts = {"workgroups": timed.work.workgroups} | ({"kernel": timed.kernel} if timed.kernel else {})
+            add("GPU", node.name, timed.work.op_type, timed.start, timed.seconds, **facts)
     for transfer in run.transfers:
         add("transfers", transfer.tensor, transfer.direction, transfer.start, transfer.seconds, bytes=transfer.nbytes)
     return {"traceEvents": events, "otherData": {"provider": run.provider, "device": run.device, "notes": run.notes}}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx
@@ -26,6 +26,14 @@ from gpuonnx.runtime.provider.base import ProviderOptions
 T = TypeVar("T")
 
 _PROBE = '<ir_version: 8, opset_import: ["": 13]> probe (float[4] x) => (float[4] y) { [probe] y = Relu(x) }'
+
+
+class ProfiledRuns(NamedTuple):
+    optimized: onnx.ModelProto | None  # None if it holds compiled nodes
+    partitions: list[tuple[str, list[str]]]  # in that case, each one's provider and nodes
+    events: list[dict[str, Any]]
+    log: list[str]
+    gpu_work: list[tuple[Any, ...]] | str  # or why CUPTI could not record it; empty on other providers
 
 
 class OrtRuntime:
@@ -150,20 +158,17 @@ class OrtRuntime:
 
     def profile(
         self, model: bytes | str, folder: str, level: str, series: Sequence[Mapping[str, Value]]
-    ) -> tuple[onnx.ModelProto | None, list[tuple[str, list[str]]], list[dict[str, Any]], list[str]]:
-        """The optimized model or else the partitions, the events of a run on each of the feeds, and the verbose log.
-
-        `folder` holds the external data of a model that is given as bytes.
-        """
+    ) -> ProfiledRuns:
+        """A run on each of the feeds. `folder` holds the external data of a model that is given as bytes."""
         settings = replace(self.settings.uncached(), io_binding=False)
         for switch in settings.switches():
             if not switch.is_for_sub_models:  # a replay leaves no events, and a ban on fallback no placements
                 settings = settings.switched(switch)
         arguments = model, folder, level, [dict(feeds) for feeds in series], settings.for_worker()
-        optimized, partitions, events = self._with_retry(lambda worker: worker.call("profile", *arguments))
+        optimized, partitions, events, work = self._with_retry(lambda worker: worker.call("profile", *arguments))
         try:
             saved = None if optimized is None else onnx.load_model_from_string(optimized)
-            return saved, partitions, json.loads(events, strict=False), self._worker.log()
+            return ProfiledRuns(saved, partitions, json.loads(events, strict=False), self._worker.log(), work)
         except ValueError as error:
             raise ProviderError(f"onnxruntime wrote a profile that is not valid JSON: {error}") from error
 

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Hashable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ class Runtime:
         self._setup: Setup = {}  # of sessions that are given none
         self._libraries: list[str] = []
         self._probe: Any = None
+        self._cupti: Any = None
 
     def survey(self) -> dict[str, Any]:
         """Load onnxruntime and the installed plugin packages, and report what they offer."""
@@ -80,7 +82,7 @@ class Runtime:
         """Returns the providers that came up. `device` picks one of the survey's, for a plugin."""
         self._setup, self._libraries = setup, libraries
         self._plugin_devices = [] if device is None else [self._devices[device]]
-        if any(name == "CUDAExecutionProvider" for name, _ in setup["providers"]):
+        if _uses_cuda(setup):
             self._ort.preload_dlls()  # the user's own process may have them from importing torch
         # It stays open, because providers drop their device and compiled shaders with their last session.
         self._probe = self._session(probe, self._options("none"))
@@ -158,8 +160,10 @@ class Runtime:
 
     def profile(
         self, model: bytes | str, data: str, level: str, series: list[dict[str, Any]], setup: Setup
-    ) -> tuple[bytes | None, list[tuple[str, list[str]]], str]:
+    ) -> tuple[bytes | None, list[tuple[str, list[str]]], str, list[tuple[Any, ...]] | str]:
         """Runs each of the feeds. Returns the optimized model without its large weights, and the profile's JSON.
+
+        Last comes the GPU's work on CUDA, or why CUPTI cannot record it.
 
         A model with compiled nodes cannot be saved. In its place come each partition's provider and node names.
         """
@@ -184,9 +188,22 @@ class Runtime:
                 session = load("session.record_ep_graph_assignment_info", "1")
                 optimized, parts = None, session.get_provider_graph_assignment_info()
             partitions = [(part.ep_name, [node.name for node in part.get_nodes()]) for part in parts]
+            work = self._run_recorded(session, series, _uses_cuda(setup))
+            events = Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
+            return optimized, partitions, events, work
+
+    def _run_recorded(self, session: Any, series: list[dict[str, Any]], on_cuda: bool) -> list[tuple[Any, ...]] | str:
+        obstacle = ""
+        with ExitStack() as stack:
+            if on_cuda:
+                try:
+                    self._cupti = self._cupti or runpy.run_path(str(Path(__file__).with_name("cupti.py")))["Cupti"]()
+                    stack.enter_context(self._cupti.recording())
+                except OSError as error:
+                    obstacle = str(error)
             for feeds in series:
                 session.run(None, feeds)
-            return optimized, partitions, Path(session.end_profiling()).read_text(encoding="utf-8", errors="replace")
+        return self._cupti.work(session.get_profiling_start_time_ns()) if on_cuda and not obstacle else obstacle
 
     def _options(self, level: str, setup: Setup | None = None, is_one_of_many: bool = False) -> Any:
         options, setup = self._ort.SessionOptions(), setup or self._setup
@@ -215,6 +232,10 @@ class Runtime:
         return runpy.run_path(str(Path(__file__).with_name("io_binding.py")))["BoundSession"](
             session, *setup["binding"]
         )
+
+
+def _uses_cuda(setup: Setup) -> bool:
+    return any(name == "CUDAExecutionProvider" for name, _ in setup["providers"])
 
 
 def _facts(listed: Any) -> dict[str, Any]:

@@ -58,6 +58,7 @@ class TimedPass:
     work: Pass
     start: float
     seconds: float
+    kernel: str = ""  # its name, on CUDA
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,12 @@ def _contents(parts: Breakdown, lines: Sequence[str]) -> Json:
                 "ranAs": node.ran_as,
                 "times": [row["gpu_ms"], row["cpu_ms"], row["transfer_ms"], row["compile_ms"]],
                 "passes": [
-                    [p.work.op_type, shape_text(p.work.workgroups), ", ".join(p.work.writes.values()), 1e3 * p.seconds]
+                    [
+                        p.kernel or p.work.op_type,
+                        shape_text(p.work.workgroups),
+                        ", ".join(p.work.writes.values()),
+                        1e3 * p.seconds,
+                    ]
                     for p in node.passes
                 ],
                 "scratch": [[s.name, f"{s.dtype}{shape_text(s.shape)}", s.nbytes] for s in node.scratch],

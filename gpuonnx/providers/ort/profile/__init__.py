@@ -9,6 +9,7 @@ from gpuonnx.graph.values import Value, describe
 from gpuonnx.providers.ort.client import OrtRuntime
 from gpuonnx.providers.ort.profile.compiled_run import CompiledRun
 from gpuonnx.providers.ort.profile.events import fallback_reasons, model_runs
+from gpuonnx.providers.ort.profile.gpu_work import GpuWork, timed_transfers
 from gpuonnx.providers.ort.profile.names import with_unique_names
 from gpuonnx.providers.ort.profile.optimized_run import fill_measurement
 from gpuonnx.providers.ort.profile.unrolled_run import UnrolledRun
@@ -21,6 +22,8 @@ _NO_GPU_TIME = (
     "onnxruntime gives no true GPU time: its profile charges the GPU's work to whichever copy waits for it. "
     "Only nodes on the CPU are timed."
 )
+_NO_CUPTI = "Only nodes on the CPU are timed. GPU time needs NVIDIA's CUPTI library, but {}."
+_CUPTI = "GPU times are those of each node's CUDA kernels, from CUPTI. The gaps between kernels count for no node."
 _NO_MEMORY = "onnxruntime does not report this provider's GPU memory, so every figure of memory is simulated."
 _LIFETIMES = "Lifetimes follow from the nodes that ran, without their kernels' scratch or reuse of a tensor in place."
 _BODIES = (
@@ -51,8 +54,14 @@ def measure(
     folder = str(Path(source).absolute().parent) if isinstance(source, str) else ""
     settings = [*runtime.settings.session_config.values(), *runtime.settings.provider_options.values()]
     named, by_name = with_unique_names(source, graph, settings)
-    model, assignment, events, log = runtime.profile(named, folder, provider.optimization, [series[0], *series])
-    runs, is_cpu_only = model_runs(events)[1:], provider.placement == "cpu"
+    model, assignment, events, log, recorded = runtime.profile(
+        named, folder, provider.optimization, [series[0], *series]
+    )
+    if isinstance(recorded, str):
+        work, on_time = None, _NO_CUPTI.format(recorded) if recorded else _NO_GPU_TIME
+    else:
+        work, on_time = [GpuWork(*fields) for fields in recorded], _CUPTI
+    runs, is_cpu_only = model_runs(events, work or [])[1:], provider.placement == "cpu"
     if len(runs) != len(series):
         raise ProviderError("onnxruntime's profile is incomplete: it holds at most a million events.")
     reasons = {"": "the provider is the CPU"} if is_cpu_only else fallback_reasons(log)
@@ -68,9 +77,12 @@ def measure(
         else:
             fed = {name: getattr(value, "nbytes", 0) for name, value in feeds.items()}
             unrolled = UnrolledRun(graph, model.graph, run, fed, reasons)
+            result.has_gpu_time = work is not None
             fill_measurement(result, unrolled.taken, unrolled.executed, unrolled.given)
+            if result.has_gpu_time:
+                result.transfers = timed_transfers(result.transfers, run.copies, run.origin)
             result.arena, result.allocator_switches = run.arena, _arena_switches(runtime.settings)
-            notes, closed = [_NO_GPU_TIME, *[_NO_MEMORY] * (not run.arena), _LIFETIMES], unrolled.closed
+            notes, closed = [on_time, *[_NO_MEMORY] * (not run.arena), _LIFETIMES], unrolled.closed
             notes += [_BODIES] * (unrolled.has_entered and run.uses_gpu)
         if not is_cpu_only:
             result.notes += notes + [_DIRECTML] * (provider.name == "ort:dml")

@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from gpuonnx.providers.ort.device_selection import CPU
+from gpuonnx.providers.ort.profile.gpu_work import GpuWork, Launches
 from gpuonnx.runtime.profiling.data import ArenaPeak
 from gpuonnx.text import shape_text
 
@@ -40,6 +41,7 @@ class KernelEvent:
     seconds: float
     bodies: Sequence["GraphEvent"]  # each execution of one of its subgraphs
     arena: ArenaPeak  # of its provider, once it has run; zeros if that has none
+    work: Sequence[GpuWork]  # what it launched, without its bodies
 
     @property
     def on_gpu(self) -> bool:
@@ -64,6 +66,12 @@ class GraphEvent:
     start: float
     seconds: float
     nodes: Sequence[KernelEvent]
+    copies: Sequence[GpuWork] = ()  # of a whole run: all between host and GPU
+
+    @property
+    def origin(self) -> float:
+        """Where the timeline starts. Feeds are uploaded before the graph runs."""
+        return min([self.start, *(copy.launched for copy in self.copies)])
 
     @property
     def uses_gpu(self) -> bool:
@@ -77,9 +85,11 @@ class GraphEvent:
         return max(peaks, key=lambda peak: (peak.reserved, peak.in_use), default=None)
 
 
-def model_runs(events: Sequence[Mapping[str, Any]]) -> list[GraphEvent]:
+def model_runs(events: Sequence[Mapping[str, Any]], gpu_work: Sequence[GpuWork]) -> list[GraphEvent]:
     """An event is written when it ends, so it follows all those that lie within it."""
     finished: list[Any] = []
+    kernels = Launches(work for work in gpu_work if not work.is_transfer)
+    copies = Launches(work for work in gpu_work if work.is_transfer)
 
     def within(start: float, kind: type) -> list[Any]:
         first = len(finished)
@@ -92,7 +102,7 @@ def model_runs(events: Sequence[Mapping[str, Any]]) -> list[GraphEvent]:
     for event in events:
         name, start, seconds = event["name"], event["ts"] * 1e-6, event["dur"] * 1e-6
         if name == "model_run":
-            runs += within(start, GraphEvent)[-1:]
+            runs += [replace(run, copies=copies.take(start, seconds)) for run in within(start, GraphEvent)[-1:]]
         elif name == "SequentialExecutor::Execute":
             finished.append(GraphEvent(start, seconds, within(start, KernelEvent)))
         elif name.endswith("_kernel_time"):
@@ -100,8 +110,8 @@ def model_runs(events: Sequence[Mapping[str, Any]]) -> list[GraphEvent]:
             inputs, outputs = (_tensors(facts.get(f"{side}_type_shape", [])) for side in ("input", "output"))
             size, bodies = int(facts.get("output_size", 0)), within(start, GraphEvent)
             arena = ArenaPeak(int(facts.get("mem_in_use_peak", 0)), int(facts.get("mem_arena_held", 0)))
-            op_type, provider = facts["op_name"], facts["provider"]
-            finished.append(KernelEvent(name, op_type, provider, inputs, outputs, size, start, seconds, bodies, arena))
+            node, work = (name, facts["op_name"], facts["provider"]), kernels.take(start, seconds)
+            finished.append(KernelEvent(*node, inputs, outputs, size, start, seconds, bodies, arena, work))
     return runs
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gpuonnx.graph.node import BaseGraph, Node
 from gpuonnx.providers.ort.profile.names import named_after
+from gpuonnx.runtime.profiling.data import TimedPass
 
 COPIES = ("MemcpyFromHost", "MemcpyToHost")
 VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
@@ -33,6 +34,7 @@ class Executed:
     body_path: str = ""  # if the nodes of its bodies come before it, the path that theirs begin with
     passes_on: int = 0  # this many of its inputs are its bodies' results, and become its first outputs
     fallback: str = ""  # for a copy into or out of the body of a node on the CPU, that node's `body_path`
+    passes: tuple[TimedPass, ...] = ()
 
     @property
     def path(self) -> str:

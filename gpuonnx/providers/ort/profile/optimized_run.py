@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from numpy import fmax, fmin
+
 from gpuonnx.graph.node import Node
 from gpuonnx.providers.ort.profile.events import BY_DESIGN, ENTERED, with_facts
 from gpuonnx.providers.ort.profile.node_mapping import COPIES, INLINED, VIEWS, Executed, Origins
@@ -33,6 +35,19 @@ def fill_measurement(
     for at in reversed(range(len(executed))):  # an inserted node counts towards the next of the model's nodes
         positions[at] = position_of.get(at, positions[at + 1])
     _Lifetimes(result, origins, given).follow(executed, positions)
+    if result.has_gpu_time:
+        _add_gpu_times(result.nodes, executed, positions)
+
+
+def _add_gpu_times(rows: Sequence[NodeRun], executed: Sequence[Executed], positions: Sequence[int]) -> None:
+    """The host's time in a GPU node stays unknown, since it may include waiting for earlier nodes."""
+    for node, position in zip(executed, positions, strict=False):
+        row = rows[position]
+        row.passes += node.passes
+        if node.on_gpu and row.placement == "gpu" and node.op_type not in COPIES:
+            row.start, row.end = fmin(row.start, node.start), fmax(row.end, node.start + node.seconds)
+    for row in rows:
+        row.gpu = sum((timed.seconds for timed in row.passes), 0.0)
 
 
 def _removed_rows(taken: TakenPath, origins: Origins) -> Mapping[int, list[NodeRun]]:

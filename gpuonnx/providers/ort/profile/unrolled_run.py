@@ -54,7 +54,7 @@ class UnrolledRun:
         self.given = dict(fed)  # the bytes of feeds and weights
         self.has_entered = False
         self.closed: set[str] = set()  # the op types of nodes whose bodies ran, but cannot be shown
-        self._origin, self._reasons, self._sizes = run.start, reasons, dict(fed)
+        self._origin, self._reasons, self._sizes = run.origin, reasons, dict(fed)
         uploaded = _read_on_gpu(optimized, run)
         self._on_gpu = {name: name in uploaded for name in fed}  # weights are left out: each is where it is read
         main = Inlined.main(graph)
@@ -97,6 +97,7 @@ class UnrolledRun:
             seconds=event.own_seconds,
             reason=reason_for(event.name, event.op_type, self._reasons),
             scope=frame.own.path,
+            passes=tuple(work.timed_pass(node.op_type, self._origin) for work in event.work),
         )
 
     def _append(self, node: Executed) -> None:
