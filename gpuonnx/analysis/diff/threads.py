@@ -10,7 +10,7 @@ import numpy as np
 T = TypeVar("T")
 
 MIN_FOR_A_THREAD = 128 << 10  # bytes for each node; on less, threads only contend for the GIL
-_MAX_THREADS = 6  # more would only wait for the reference run, which is one chain, and each costs memory
+_MAX_THREADS = 10  # more would only contend for the GIL, and each costs memory
 
 
 class Threads:

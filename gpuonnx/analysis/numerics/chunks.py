@@ -1,6 +1,8 @@
 """Splits large tensors into chunks, so that temporaries stay small and in the processor's cache."""
 
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ from gpuonnx.graph.values import Array
 
 # With much smaller chunks, threads would spend their time handing over the GIL.
 _MAX_ELEMENTS = 1 << 17
+_WHOLE_LOCK, _LARGE = threading.RLock(), 1 << 20
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ def chunks(shape: Sequence[int]) -> Iterator[Chunk]:
     for outer in np.ndindex(shape[: axis - 1]):
         for start in range(0, shape[axis - 1], step):
             yield Chunk(shape, (*outer, slice(start, start + step)))
+
+
+def unchunked(array: Array) -> AbstractContextManager[object]:
+    """Hold this for work that takes many times the tensor's memory. One thread at a time does that to a large one."""
+    return _WHOLE_LOCK if array.size > _LARGE else nullcontext()
 
 
 def chunk_values(array: Array) -> Iterator[Array]:

@@ -1,18 +1,17 @@
 """Compares a node's outputs with the reference's results on the same inputs."""
 
 import math
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import Bounds
-from gpuonnx.analysis.numerics.chunks import chunk_values, chunks
+from gpuonnx.analysis.numerics.chunks import chunk_values, chunks, unchunked
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, relative_error, typical_size, widened
 from gpuonnx.analysis.numerics.operators.table import Kind, copies_values, facts_of
-from gpuonnx.analysis.numerics.precision.detect import find_fit
+from gpuonnx.analysis.numerics.precision.detect import exact_fit, find_fit
 from gpuonnx.analysis.numerics.precision.formats import STORED_IN, Lowering
 from gpuonnx.errors import InputError, InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
@@ -22,8 +21,6 @@ from gpuonnx.runtime.provider.reference import Reference
 
 # The share of a float16 tensor's norm that flushing its subnormals may cost.
 _FLUSHABLE_SHARE = 0.05
-# A detailed comparison takes many times its tensor's memory, so only one thread at a time does a large one.
-_DETAIL_LOCK, _LARGE = threading.Lock(), 1 << 20
 
 Allowed = Collection[Lowering]  # the lower precisions that a node may have been computed in
 
@@ -123,8 +120,10 @@ def _outputs(
             yield _summarized(name, have, want, _over(distance(have, want), bound), bound)
         elif (ratio := _basic_ratio(have, want, bounds)) <= 1:
             yield NodeComparison(relative_error(have, want), ratio, ())
+        elif fit := exact_fit(bounds, output, have, want, allowed):
+            yield NodeComparison(relative_error(have, want), fit[1], (), fit[0].lowerings)
         else:
-            with _DETAIL_LOCK if have.size > _LARGE else nullcontext():
+            with unchunked(have):
                 found = _compare_in_detail(bounds, output, have, want, allowed if is_float(want) else ())
             yield found
 

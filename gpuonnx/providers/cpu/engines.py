@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -21,10 +22,12 @@ from gpuonnx.providers.ort_import import import_onnxruntime
 Runner = Callable[[dict[str, Value]], Sequence[Value]]
 
 _FATAL_ONLY = 4  # failures are reported in our own words, not logged to the terminal
+_LARGE_BYTES, _THREADS = 2 << 20, 4  # a diff waits for the reference run, which is one chain of nodes
 
 
 class Engine:
-    def __init__(self, label: str, prepare: Callable[[Node, Sequence[Any]], Runner]) -> None:
+    def __init__(self, label: str, prepare: Callable[[Node, Sequence[Any], bool], Runner]) -> None:
+        """`prepare` takes a node, its inputs' types, and whether those inputs are large."""
         self.label = label
         self._prepare = prepare
         self._prepared: dict[Hashable, tuple[Runner, list[str]] | str] = {}
@@ -32,10 +35,11 @@ class Engine:
     def run(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
         """Raises Unsupported if the engine does not implement the node, and the engine's own error if it rejects it."""
         types = tuple(map(type_key, inputs))
-        key = node.signature, types
+        is_large = sum(getattr(value, "nbytes", 0) for value in inputs) >= _LARGE_BYTES
+        key = node.signature, types, is_large
         if key not in self._prepared:
             try:
-                self._prepared[key] = self._prepare(node, types), input_names(node)
+                self._prepared[key] = self._prepare(node, types, is_large), input_names(node)
             except MemoryError:
                 raise
             except Exception as error:  # neither engine has one type for "not implemented"
@@ -54,15 +58,16 @@ def onnxruntime_engine(libraries: Sequence[str] = ()) -> Engine | None:
         ort = import_onnxruntime()
     except ImportError:
         return None
-    return Engine(f"onnxruntime {ort.__version__}", lambda node, types: _ort_runner(ort, libraries, node, types))
+    return Engine(f"onnxruntime {ort.__version__}", partial(_ort_runner, ort, libraries))
 
 
-def _ort_runner(ort: ModuleType, libraries: Sequence[str], node: Node, types: Sequence[Any]) -> Runner:
+def _ort_runner(ort: ModuleType, libraries: Sequence[str], node: Node, types: Sequence[Any], is_large: bool) -> Runner:
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _FATAL_ONLY
     # A model needs a hundred of these sessions, and each would keep its own threads and arena.
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = _THREADS if is_large else 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_cpu_mem_arena = False
     for library in libraries:
         options.register_custom_ops_library(library)
@@ -94,7 +99,7 @@ def numpy_engine() -> Engine:
     return Engine(f"onnx.reference {onnx.__version__}", _numpy_runner)
 
 
-def _numpy_runner(node: Node, types: Sequence[Any]) -> Runner:
+def _numpy_runner(node: Node, types: Sequence[Any], is_large: bool) -> Runner:
     from onnx.reference import ReferenceEvaluator  # slow to import, and often never needed
 
     evaluator = ReferenceEvaluator(one_node_model(node, types))

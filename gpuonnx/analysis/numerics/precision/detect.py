@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuonnx.analysis.numerics.bounds import Bounds
-from gpuonnx.analysis.numerics.metrics import distance, sizes_of, typical_size
+from gpuonnx.analysis.numerics.chunks import chunks
+from gpuonnx.analysis.numerics.metrics import distance, sizes_of, typical_size, widened
 from gpuonnx.analysis.numerics.operators.table import Kind, is_convolution, longest_sum
 from gpuonnx.analysis.numerics.precision.error_statistics import ErrorSample
 from gpuonnx.analysis.numerics.precision.formats import FACTOR_BITS, Lowering, as_int8, factor_roundings, int8_steps
@@ -32,6 +33,26 @@ class Fit:
     lowerings: tuple[Lowering, ...]
     expected: Array
     slack: Array | float = 0.0  # what each element gets beyond its basic bound
+
+
+def exact_fit(
+    bounds: Bounds, output: int, got: Array, want: Array, allowed: Collection[Lowering]
+) -> tuple[Fit, float] | None:
+    """The emulation that explains a float32 sum alone, and its bound ratio. Unlike `find_fit`, in chunks."""
+    if bounds.kind != Kind.SUM or output or want.dtype != np.float32:
+        return None
+    for fit in emulations(bounds.sum, want, allowed):
+        largest, gain = 0.0, 0.0
+        for chunk in chunks(want.shape):
+            have = widened(chunk.of(got))
+            gap, bound = np.abs(have - chunk.of(fit.expected)), bounds.basic(want, want.dtype, chunk)
+            largest = float((gap / (bound + chunk.of(np.asarray(fit.slack)))).max(initial=largest))
+            if not largest <= 1:
+                break
+            gain += float(np.abs(have - chunk.of(want)).sum() - gap.sum())
+        if largest <= 1 and gain >= 0:
+            return fit, largest
+    return None
 
 
 def find_fit(bounds: Bounds, output: int, got: Array, want: Array, allowed: Collection[Lowering]) -> Fit:

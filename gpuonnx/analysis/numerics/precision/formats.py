@@ -7,6 +7,7 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 
+from gpuonnx.analysis.numerics.chunks import chunks
 from gpuonnx.graph.values import FLOATS, Array, Value, limits
 
 
@@ -47,12 +48,17 @@ def factor_roundings(bits: int) -> Iterator[Callable[[Array], Array]]:
 
 
 def _shortened(bits: int, mode: str, values: Array) -> Array:
-    dropped = _SINGLE_BITS - bits
-    raw = np.asarray(values, np.float32).view(np.uint32)
-    carry = np.uint32(0 if mode == "truncate" else 1 << (dropped - 1))
-    moved = raw + carry - (~raw >> np.uint32(dropped) & np.uint32(1)) if mode == "even" else raw + carry
-    short = np.asarray(moved >> np.uint32(dropped) << np.uint32(dropped)).view(np.float32)
-    return np.where(np.isfinite(values) & np.isfinite(short), short, values)
+    dropped, short = _SINGLE_BITS - bits, np.array(values, np.float32)
+    carry = 0 if mode == "truncate" else (1 << (dropped - 1)) - (mode == "even")
+    for chunk in chunks(short.shape):
+        part = chunk.of(short)
+        raw = part.view(np.uint32)
+        moved = np.asarray(raw + np.uint32(carry))
+        if mode == "even":
+            moved += raw >> np.uint32(dropped) & np.uint32(1)
+        moved &= ~np.uint32((1 << dropped) - 1)
+        np.copyto(raw, moved, where=np.isfinite(part) & np.isfinite(moved.view(np.float32)))
+    return short
 
 
 def int8_steps(x: Array, block: int) -> Array:
