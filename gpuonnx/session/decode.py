@@ -16,7 +16,7 @@ from gpuonnx.analysis.decoding.evidence import StepEvidence
 from gpuonnx.analysis.decoding.log import DecodeLog, StepLog, compare_logits, with_step_error
 from gpuonnx.analysis.decoding.repeat import RepeatCheck, random_tensors
 from gpuonnx.analysis.diff.driver import DiffOptions
-from gpuonnx.analysis.diff.threads import start
+from gpuonnx.analysis.diff.threads import one_blas_thread, start
 from gpuonnx.analysis.diff.verdict import CULPRITS
 from gpuonnx.analysis.numerics.output_error import FAR
 from gpuonnx.errors import InputError, SpillError
@@ -90,7 +90,7 @@ class DecodeLoop:
     def run(self) -> DecodeDiff:
         setup, log = self._setup, self._log
         steps = with_progress(range(self._count), self._count, "decode", setup.shows_progress, unit="step")
-        with ThreadPoolExecutor(1, "gpuonnx-decode") as pool:
+        with one_blas_thread, ThreadPoolExecutor(1, "gpuonnx-decode") as pool:
             try:
                 for step in steps:
                     self._step(step, pool if setup.reference.is_thread_safe else None)

@@ -174,7 +174,9 @@ class DiffDriver:
 def new_prober(setup: RunSetup) -> Prober | None:
     provider = setup.provider
     compute = partial(compute_on, provider, is_weight if provider.probes_with_constants else lambda name: False)
-    return Prober(compute, setup.reference, provider.may_lower_float32) if provider.placement == "gpu" else None
+    if provider.placement != "gpu":
+        return None
+    return Prober(compute, setup.reference, provider.may_lower_float32, bool(provider.full_precision_switch))
 
 
 def _is_alone(names: Collection[str], patch: Patch, node: Node) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from gpuonnx.analysis.diff import reference_run
 from gpuonnx.analysis.diff.impact import measure_impacts, planted_faults, replay_faults
 from gpuonnx.analysis.diff.nonfinite import is_caused_by_nonfinite_inputs
-from gpuonnx.analysis.diff.threads import MIN_FOR_A_THREAD, Threads, cores, start
+from gpuonnx.analysis.diff.threads import MIN_FOR_A_THREAD, Threads, cores, one_blas_thread, start
 from gpuonnx.analysis.diff.verdict import CULPRITS, NodeVerdict, mismatch_cause
 from gpuonnx.analysis.numerics.compare import Mismatch, Tolerance
 from gpuonnx.analysis.numerics.messages import overflow_message, sanitizer_message
@@ -101,8 +101,9 @@ class Judge:
         """Within this, nodes are judged on other threads, and a judgement is complete only after `settle`."""
         self._threads = Threads() if self.reference.is_thread_safe and cores() > 1 else None
         try:
-            yield
-            self.settle()
+            with one_blas_thread:
+                yield
+                self.settle()
         finally:
             threads, self._threads = self._threads, None
             self._pending.clear()  # after an exception, these stay unchecked
@@ -138,13 +139,15 @@ class Judge:
         return judgement
 
     def _checks(self, step: NodeRecord, inputs: list[Value]) -> tuple[Callable[[], LocalCheck], Recheck | None]:
-        """The check, and what to do if it fails. Probing waits for that, since most providers never need it."""
+        """The check, and what to do if it fails. Most probing waits for that, since it is seldom needed."""
         node, got, is_cpus = step.node, self._values(step.node.outputs), not (_is_providers(step) or step.patched)
         if not is_cpus:
             declared = [getattr(self.record.graph.declared.get(name), "dtype", None) for name in node.outputs]
             actual = [getattr(value, "dtype", None) for value in got]
             self.reference.expect(node, [b if a is None else a for a, b in zip(declared, actual, strict=True)])
         check, prober = partial(check_node, node, inputs, got, self.reference, self.tolerance, is_cpus), self._prober
+        if prober and not self.tolerance and step.placement == "gpu":
+            prober.cover_if_likely(node, inputs)
         if prober is None or self.tolerance or prober.covers(node, inputs):
             return partial(check, allowed(node, inputs, self.record.probed)), None
 

@@ -1,11 +1,14 @@
 """The threads on which nodes are judged while the provider runs the next ones."""
 
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 
@@ -25,6 +28,36 @@ class Threads:
         """Drop what has not started, and wait for the rest."""
         for pool in (self.ordered, self.float32, self.unordered):  # in this order: the first gives work to the last
             pool.shutdown(cancel_futures=True)
+
+
+class _OneBlasThread:
+    """numpy's BLAS has one pool of threads, and is many times slower if several threads use it at once.
+
+    The limit is the whole process's, so it is lifted when the last of its users leaves.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = _blas().limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+one_blas_thread = _OneBlasThread()
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def cores() -> int:

@@ -1,7 +1,6 @@
 """Weights as MatMulNBits and QMoE hold them: packed integers, with a scale and a zero point for each block."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from gpuonnx.text import shape_text
 MATMUL_NBITS = "com.microsoft::MatMulNBits"
 BIAS = 5  # its position among the inputs
 
-_CHUNK = 1 << 17  # weights that are dequantized at a time
+_CHUNK = 1 << 18  # bytes that are dequantized at a time
 
 
 class Packing(NamedTuple):
@@ -95,36 +94,45 @@ def times_packed(
     groups: Array | None = None,
     change: Callable[[Array], Array] | None = None,
 ) -> Array:
-    """A few columns are dequantized at a time, so the matrix never exists in floats. Only uint8 `zeros` are packed."""
-    (depth, columns, bits, block), blocks = packing, packing.blocks
-    rows, y = x.reshape(-1, depth), np.zeros((*x.shape[:-1], columns), x.dtype)
-    packed, scales = packed.reshape(columns, -1), scales.reshape(columns, blocks)
-    step = max(_CHUNK // depth, 1)
+    """A few columns are dequantized at a time, so the matrix never exists in floats. Only uint8 `zeros` are packed.
 
-    def spread(by_block: Array) -> Array:
+    The numbers at each place in a byte form a matrix of their own, since interleaving them takes as long as the rest.
+    """
+    (depth, columns, bits, block), blocks, places = packing, packing.blocks, 8 // packing.bits
+    rows = np.zeros((x.size // depth, blocks * block), x.dtype)
+    rows[:, :depth] = x.reshape(-1, depth)
+    by_place = np.ascontiguousarray(rows.reshape(len(rows), packing.line_bytes, places).transpose(2, 0, 1))
+    packed, scales = packed.reshape(columns, -1), scales.reshape(columns, blocks)
+    y, step = np.zeros((len(rows), columns), x.dtype), max(_CHUNK // packing.line_bytes, 1)
+
+    def spread(by_block: Array) -> list[Array]:
         wide = by_block.astype(x.dtype, copy=False)
-        return wide.repeat(block, 1) if groups is None else wide[:, np.resize(groups, blocks * block)]
+        if groups is None:
+            return [wide.repeat(block // places, 1)] * places
+        return [wide[:, np.resize(groups, blocks * block)[place::places]] for place in range(places)]
 
     for part in (slice(start, start + step) for start in range(0, columns, step)):
-        weights = unpacked(packed[part], bits, x.dtype, 1 << bits - 1 if zeros is None else 0)
+        factors, offsets = spread(scales[part]), None
         if zeros is not None:
             zero = zeros.reshape(columns, -1)[part]
-            weights -= spread(unpacked(zero, bits, x.dtype)[:, :blocks] if zero.dtype == np.uint8 else zero)
-        weights *= spread(scales[part])
-        weights = weights[:, :depth]
-        y.reshape(-1, columns)[:, part] = rows @ (change(weights) if change else weights).T
-    return y
+            offsets = spread(unpacked(zero, bits, x.dtype)[:, :blocks] if zero.dtype == np.uint8 else zero)
+        for place in range(places):
+            numbers = _numbers_at(place, packed[part], bits)
+            weights = numbers - offsets[place] if offsets else (numbers - (1 << bits - 1)).view(np.int8).astype(x.dtype)
+            weights *= factors[place]
+            y[:, part] += by_place[place] @ (change(weights) if change else weights).T
+    return y.reshape(*x.shape[:-1], columns)
 
 
-def unpacked(packed: Array, bits: int, dtype: DType, zero: int = 0) -> Array:
-    """The numbers in the bytes along the last axis, less `zero`."""
-    numbers = _byte_table(bits, dtype, zero).take(packed, axis=0, mode="clip")
-    return np.asarray(numbers.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits))
+def unpacked(packed: Array, bits: int, dtype: DType) -> Array:
+    """The numbers in the bytes along the last axis."""
+    numbers = np.stack([_numbers_at(place, packed, bits) for place in range(8 // bits)], -1, dtype=dtype)
+    return numbers.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
 
 
-@cache
-def _byte_table(bits: int, dtype: DType, zero: int) -> Array:
-    return np.asarray(((np.arange(256)[:, None] >> np.arange(0, 8, bits)) & ((1 << bits) - 1)) - zero, dtype)
+def _numbers_at(place: int, packed: Array, bits: int) -> Array:
+    shifted = packed >> place * bits if place else packed
+    return np.asarray(shifted & (1 << bits) - 1 if (place + 1) * bits < 8 else shifted)
 
 
 class TableBlocks(NamedTuple):

@@ -65,10 +65,15 @@ def is_weight(name: str) -> bool:
 class Prober:
     """Runs each probe once, when a node first needs it. `results` is plain data, which a run's record keeps."""
 
-    def __init__(self, compute: Compute, reference: Reference, may_lower_float32: bool) -> None:
-        """`compute` runs a node on the provider, and takes the inputs for which `is_weight` holds as constants."""
+    def __init__(
+        self, compute: Compute, reference: Reference, may_lower_float32: bool, is_known_to: bool = False
+    ) -> None:
+        """`compute` runs a node on the provider, and takes the inputs for which `is_weight` holds as constants.
+
+        `is_known_to` says that the provider is one of those that often lower float32.
+        """
         self._compute, self._reference = compute, reference
-        self._may_lower_float32 = may_lower_float32
+        self._may_lower_float32, self._is_known_to = may_lower_float32, is_known_to
         self._tried: set[str] = set()
         self.results: dict[str, list[str]] = {}  # the lowerings shown by each probe, named like "MatMul float32"
 
@@ -85,6 +90,11 @@ class Prober:
                 if ran := [found for found in shown if found is not None]:
                     self.results[name] = sorted(str(each) for each in set().union(*ran))
                 self._tried.add(name)
+
+    def cover_if_likely(self, node: Node, inputs: Sequence[Value]) -> None:
+        """Probe before a product is checked, where that check would probably fail, which takes far longer."""
+        if has_products(node) and self._may_lower_float32 and (self._is_known_to or _float_type(inputs) in HALF_FLOATS):
+            self.cover(node, inputs)
 
     def cover_run(self, record: RunRecord) -> None:
         """Run the probes that any node of a finished run needs."""
