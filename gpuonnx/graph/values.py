@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -92,6 +93,13 @@ def is_beyond_numpy(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.isbuiltin == 2
 
 
+@cache
+def dtype_name(dtype: DType) -> str:
+    """`dtype.name`, which numpy works out anew at each use, in Python."""
+    return dtype.name
+
+
+@cache
 def limits(dtype: DType) -> tuple[float, float, float]:
     """A float type's epsilon, smallest normal value and largest value."""
     info = ml_dtypes.finfo(dtype)
@@ -132,7 +140,7 @@ def type_proto(key: Any, shape: Sequence[int | str | None] | None = None) -> onn
 def describe(value: Value) -> str:
     """As in "float32[2, 3]". Takes device tensors too."""
     if hasattr(value, "shape"):
-        return f"{'string' if value.dtype.kind in 'OSU' else value.dtype.name}{shape_text(value.shape)}"
+        return f"{'string' if value.dtype.kind in 'OSU' else dtype_name(value.dtype)}{shape_text(value.shape)}"
     if isinstance(value, list):
         return f"sequence of {len(value)}"
     return "empty optional" if value is None else type(value).__name__

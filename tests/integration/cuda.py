@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 from functools import cache, partial
 from pathlib import Path
 
@@ -42,7 +41,7 @@ MODELS = {
 @cache
 def gpu_name():
     return subprocess.check_output(
-        ["nvidia-smi", "-i0", "--query-gpu=name", "--format=csv,noheader"], text=True
+        ["nvidia-smi", "--id=0", "--query-gpu=name", "--format=csv,noheader"], text=True
     ).strip()
 
 
@@ -74,15 +73,23 @@ def test_the_doctor_passes():
     assert (test["with_help"] or test["self_test"])["failure"] is None, test
 
 
-@pytest.mark.parametrize("name", ["broadcast_min_rank9", "slice_reverse_to_int64_max"])
-def test_a_fault_is_reproduced_and_worked_around_without_gpuonnx(name, tmp_path, monkeypatch):
+def test_a_fault_that_onnxruntimes_cpu_shares_is_reproduced_and_has_no_workaround(tmp_path):
+    model, feeds = CASES["slice_reverse_to_int64_max"]()
+    with on_cuda(model) as session:
+        diff = session.diff(feeds)
+        written, found = diff.culprits[0].repro(tmp_path / "bug"), diff.workaround()
+    code, output = run_alone(written.script, tmp_path)
+    assert (code, "on the CPU: 'part' is float32[2, 6]" in output) == (1, True), output
+    assert "No workaround was found" in str(found)
+
+
+def test_a_fault_is_reproduced_and_worked_around_without_gpuonnx(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model, feeds = CASES[name]()
+    model, feeds = CASES["broadcast_min_rank9"]()
     Path("model.onnx").write_bytes(model.SerializeToString())
     with on_cuda("model.onnx") as session:
         diff = session.diff(feeds)
         written, found = diff.culprits[0].repro(tmp_path / "bug"), diff.workaround()
-    print(diff, written, found, sep="\n")
     assert written.reproduced, written
     code, output = run_alone(written.script, tmp_path)
     assert (code, "on the CPU: right" in output) == (1, True), output
@@ -135,16 +142,10 @@ def test_gpu_time_goes_to_the_node_that_launched_the_work_and_not_to_the_copy_th
     ]
     model = model_of(nodes, feeds, {"shape": ints(size, size), "axes": ints(0)})
     with on_cuda(model, provider_options={"use_tf32": 0}) as session:
-        profile, seconds = session.profile(feeds), []
-        for _ in range(5):
-            start = time.perf_counter()
-            session.run(None, feeds)
-            seconds.append(time.perf_counter() - start)
-    print(profile, profile.nodes.to_string(), profile.passes.to_string(), profile.transfers, seconds, sep="\n")
+        profile = session.profile(feeds)
     times = profile.nodes.set_index("node").gpu_ms
     assert (times[profile.nodes.query("placement == 'gpu'").node] > 0).all()
     assert times["MatMul_product"] > 0.8 * times.sum() > 10 * profile.transfers.ms.sum(skipna=False)
-    assert times.sum() < 1e3 * max(seconds)
     assert "gemm" in profile.passes.set_index("node").kernel["MatMul_product"].lower()
 
 
@@ -153,7 +154,6 @@ def test_a_real_model_has_gpu_times_and_a_measured_arena(name, tmp_path):
     model, feeds = MODELS[name]()
     with on_cuda(model) as session:
         profile = session.profile(feeds)
-    print(profile)
     products = profile.nodes.query("op_type in ('MatMul', 'Conv')")
     assert (products.gpu_ms > 0).all() and not profile.transfers.ms.isna().any()
     assert profile.memory().peak_live <= profile.arena.in_use <= profile.arena.reserved

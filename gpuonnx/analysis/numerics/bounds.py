@@ -131,7 +131,7 @@ class Bounds:
         for up, down in zip(perturbed[::2], perturbed[1::2], strict=True):
             # At a step, such as a rounding inside the operator, only one of the two moves.
             spread = np.maximum(spread, np.minimum(_spread(truth, [up]), _spread(truth, [down])))
-        if self.kind not in (Kind.SMOOTH, Kind.NEAR_ONE, Kind.GATED) and truth.ndim:
+        if self.kind not in (Kind.SMOOTH, Kind.NEAR_ONE, Kind.GATED) and truth.ndim and truth.size:
             # Among a million elements, some stay still in every draw by chance. Their whole row does not.
             spread = np.maximum(spread, np.median(spread, axis=-1, keepdims=True))
         return np.asarray(2 * spread + self._bias(truth, dtype))

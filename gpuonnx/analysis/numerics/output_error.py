@@ -9,11 +9,13 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.chunks import chunk_values
 from gpuonnx.analysis.numerics.metrics import is_numeric, mask_values, widened
-from gpuonnx.graph.values import FLOATS, Array, Value, limits, same
+from gpuonnx.graph.values import FLOATS, Array, Value, dtype_name, limits, same
 from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count
 
 FAR = 0.1  # an error that no user would take for rounding
+_SMALL = 1 << 16
+_LEAST_NORM, _MOST_NORM = 1e-50, 9e3  # no square of an error underflows, and no value is a mask
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def measure(name: str, got: Value, right: Value) -> OutputError:
     numeric = [(have, want) for have, want in pairs if is_numeric(have) and is_numeric(want)]
     with np.errstate(all="ignore"):
         error, cosine, nonfinite = _by_norm(numeric)
-    if len(numeric) < len(pairs) or not any("float" in have.dtype.name for have, _ in pairs):
+    if len(numeric) < len(pairs) or not any("float" in dtype_name(have.dtype) for have, _ in pairs):
         error = sum(int(np.sum(have != want)) for have, want in pairs) / max(sum(have.size for have, _ in pairs), 1)
     return OutputError(name, error, cosine, nonfinite)
 
@@ -85,6 +87,9 @@ def _by_norm(pairs: Sequence[tuple[Array, Array]]) -> tuple[float, float, int]:
     """The error, the cosine and the number of stray NaNs and infinities."""
     compared, nonfinite, is_comparable = [], 0, True
     for got, right in pairs:
+        if plain := _plain_norms(got, right):
+            compared.append(plain)
+            continue
         masks = mask_values(right)
         for have, want, is_mask in zip(chunk_values(got), chunk_values(right), chunk_values(masks), strict=True):
             have, want = _without_agreed_extremes(have, want, is_mask)
@@ -99,6 +104,18 @@ def _by_norm(pairs: Sequence[tuple[Array, Array]]) -> tuple[float, float, int]:
     error = np.nan_to_num(np.divide(gap, scale), nan=np.inf, posinf=np.inf)
     cosine = sum(each.cosine * np.divide(each.own, own) * np.divide(each.right, scale) for each in compared)
     return float(error), float(np.clip(cosine, -1, 1)), 0
+
+
+def _plain_norms(got: Array, right: Array) -> "_Norms | None":
+    """A shortcut for a small float tensor whose values are all moderate, such as each part of a cache."""
+    if got.dtype not in FLOATS or not 0 < got.size <= _SMALL:
+        return None
+    have, want = widened(got).ravel(), widened(right).ravel()
+    own, scale = math.sqrt(have @ have), math.sqrt(want @ want)
+    if not (_LEAST_NORM < own < _MOST_NORM and _LEAST_NORM < scale < _MOST_NORM):
+        return None
+    gap = have - want
+    return _Norms(own, scale, math.sqrt(gap @ gap), float(have @ want) / own / scale)
 
 
 def _without_agreed_extremes(got: Array, right: Array, is_mask: Array) -> tuple[Array, Array]:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuonnx.errors import Unsupported
+from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.attributes.shapes import Shaped, require, require_dtype, require_one_of
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import FLOATS, Array, DType, Value
+from gpuonnx.graph.values import FLOATS, Array, DType, Value, dtype_name
 from gpuonnx.text import shape_text
 
 MATMUL_NBITS = "com.microsoft::MatMulNBits"
@@ -57,9 +57,9 @@ def checked_packing(attributes: Mapping[str, Any], inputs: Sequence[Shaped | Non
     a, b, scales, zeros, groups, bias = (*inputs, None, None, None, None, None)[:6]
     assert a is not None and b is not None
     require(a.shape[-1:] == (depth,), f"A has shape {shape_text(a.shape)}, but must end in K, {depth}")
-    require(b.dtype == np.uint8, f"B is {b.dtype.name}, but must be uint8")
+    require(b.dtype == np.uint8, f"B is {dtype_name(b.dtype)}, but must be uint8")
     require(scales is not None and scales.dtype in FLOATS, "scales must be given, and be of a float type")
-    require(a.dtype in FLOATS, f"A is {a.dtype.name}, but must be of a float type")
+    require(a.dtype in FLOATS, f"A is {dtype_name(a.dtype)}, but must be of a float type")
     is_packed = zeros is not None and zeros.dtype == np.uint8
     needed = [
         ("B", b, columns * packing.line_bytes),
@@ -67,8 +67,8 @@ def checked_packing(attributes: Mapping[str, Any], inputs: Sequence[Shaped | Non
         ("zero_points", zeros, columns * (packing.bytes_for(packing.blocks) if is_packed else packing.blocks)),
     ]
     for name, given, size in [*(needed if b.size else []), ("bias", bias, columns)]:
-        if given is not None:
-            require(given.size == size, f"{name} has shape {shape_text(given.shape)}, but must hold {size:,} values")
+        if given is not None and given.size != size:
+            raise InvalidNode(f"{name} has shape {shape_text(given.shape)}, but must hold {size:,} values")
     require(groups is None or not b.size or groups.size >= depth, f"g_idx must hold at least K values, {depth}")
     return packing
 

@@ -53,9 +53,10 @@ def require_dtype(name: str, tensor: Shaped | None, *dtypes: DTypeLike) -> None:
 
 
 def require_one_float_type(first: Shaped, *others: Shaped | None) -> None:
-    require(first.dtype in FLOATS, f"an input is {first.dtype.name}, but must be of a float type")
-    for dtype in (other.dtype for other in others if other is not None):
-        require(dtype == first.dtype, f"it has inputs of {first.dtype.name} and {dtype.name}, which must have one type")
+    if first.dtype not in FLOATS:
+        raise InvalidNode(f"an input is {first.dtype.name}, but must be of a float type")
+    for dtype in (other.dtype for other in others if other is not None and other.dtype != first.dtype):
+        raise InvalidNode(f"it has inputs of {first.dtype.name} and {dtype.name}, which must have one type")
 
 
 def share(name: str, total: int, attribute: str, parts: int) -> int:

@@ -41,6 +41,7 @@ class CpuProvider(Reference):
         self._custom, self._libraries = options.kernels, options.custom_op_libraries
         self._types = TypeChecker()
         self._expected: WeakKeyDictionary[Node, Sequence[DType | None]] = WeakKeyDictionary()
+        self._in_full_precision: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
         self._ort = onnxruntime_engine(self._libraries)
         self._numpy = numpy_engine()
         self.device = (self._ort or self._numpy).label
@@ -127,7 +128,9 @@ class CpuProvider(Reference):
     def _fully_specified(self, node: Node, inputs: Sequence[Value]) -> tuple[Node, Sequence[Value]]:
         """Make explicit whatever an engine would otherwise choose itself, or infer from a widened input type."""
         if node.operator == MATMUL_NBITS and node.attributes.get("accuracy_level") and not self._custom_kernel(node):
-            return node.with_attributes(accuracy_level=0), inputs
+            if node not in self._in_full_precision:
+                self._in_full_precision[node] = node.with_attributes(accuracy_level=0)
+            return self._in_full_precision[node], inputs
         if node.operator == "Clip" and inputs and is_float(inputs[0]) and not self._custom_kernel(node):
             return with_limits(node, inputs)
         return node, inputs

@@ -49,6 +49,8 @@ class OrtRuntime:
             self.selection = choose(name, options.adapter, options.provider_options, self.survey)
             self.settings = _settings(options, self.selection)
             self._start()
+            if (device_id := self.selection.unnamed_cuda_device) is not None:
+                self.selection = self.selection.named(self._worker.call("cuda_device_name", device_id))
             if self.settings.binding:
                 self._require_binding()
         except BaseException:

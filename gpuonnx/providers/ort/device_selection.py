@@ -1,9 +1,9 @@
 """What is known of each execution provider by name, and the selection of a provider and one of its devices."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import Any, Self
 
 from gpuonnx.errors import AdapterError, ProviderError
 from gpuonnx.providers.wgpu.device.adapters import Adapter, adapters, native_adapters
@@ -40,10 +40,17 @@ class DeviceSelection:
     device: str  # a description
     wgpu_adapter: Adapter | None  # the same GPU as wgpu sees it, where that is known
     plugin: tuple[str, int] | None = None  # its module, and the device's index among the plugin's
+    unnamed_cuda_device: int | None = None  # its device_id, where onnxruntime does not say which GPU that is
 
     @property
     def provider(self) -> str:
         return self.providers[0][0]
+
+    def named(self, name: str) -> Self:
+        """With the name that the driver gives. Among several GPUs of one name, wgpu's cannot be told."""
+        alike = [adapter for adapter in adapters() if adapter.name == name]
+        is_one_gpu = len({adapter.backend for adapter in alike}) == len(alike) > 0
+        return replace(self, device=f"{name} (GPU)", wgpu_adapter=alike[0] if is_one_gpu else None) if name else self
 
 
 def short_name(name: str) -> str:
@@ -90,14 +97,17 @@ def choose(name: str, adapter: object, options: Mapping[str, Any], survey: Mappi
         texts["device_id"] = str(adapter)
     elif adapter is not None:
         texts = _pick(adapter, listed, provider)[1]["options"] | texts
-    if device_id := texts.get("device_id", "0" if short_name(provider) in ("cuda", "tensorrt") else ""):
-        same = (facts for _, facts in listed if facts["options"].get("device_id") == device_id)
-        device, wgpu_adapter = next(map(_identify, same), (f"its device {device_id}", None))
+    is_cuda, unnamed = short_name(provider) in ("cuda", "tensorrt"), None
+    if device_id := texts.get("device_id", "0" if is_cuda else ""):
+        same = [facts for _, facts in listed if facts["options"].get("device_id") == device_id]
+        device, wgpu_adapter = _identify(same[0]) if same else (f"its device {device_id}", None)
+        unnamed = int(device_id) if is_cuda and not wgpu_adapter and device_id.isdecimal() else None
     providers = [(provider, texts)]
     if short_name(provider) == "tensorrt" and "CUDAExecutionProvider" in survey["available"]:
         # As onnxruntime's documentation advises, CUDA takes the nodes that TensorRT does not.
         providers.append(("CUDAExecutionProvider", {"device_id": texts.get("device_id", "0")}))
-    return DeviceSelection(providers, None, _processor(provider, texts, survey) or device, wgpu_adapter)
+    device = _processor(provider, texts, survey) or device
+    return DeviceSelection(providers, None, device, wgpu_adapter, unnamed_cuda_device=unnamed)
 
 
 def _processor(provider: str, options: Mapping[str, str], survey: Mapping[str, Any]) -> str:

@@ -89,6 +89,13 @@ class Runtime:
         self._probe.run(None, {"x": np.zeros(4, np.float32)})
         return list(self._probe.get_providers())
 
+    def cuda_device_name(self, device_id: int) -> str:
+        """From the driver, since onnxruntime discovers no GPU in a container. Empty if that fails."""
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+        failed = driver.cuDeviceGet(ctypes.byref(device), device_id) or driver.cuDeviceGetName(name, len(name), device)
+        return "" if failed else name.value.decode()
+
     def load(
         self,
         key: Hashable,

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from gpuonnx.analysis.numerics.chunks import chunks
-from gpuonnx.graph.values import FLOATS, Array, Value, limits
+from gpuonnx.graph.values import FLOATS, Array, Value, dtype_name, limits
 
 
 class Lowering(StrEnum):
@@ -38,7 +38,7 @@ _SINGLE_BITS = 23
 def number_format(lowerings: Sequence[Lowering], values: Sequence[Value]) -> str:
     """What a node was judged in, given its outputs and then its inputs."""
     dtypes = [value.dtype for value in values if isinstance(value, np.ndarray)]
-    own = [dtype.name for dtype in sorted(dtypes, key=lambda dtype: dtype not in FLOATS)]
+    own = [dtype_name(dtype) for dtype in sorted(dtypes, key=lambda dtype: dtype not in FLOATS)]
     return next(filter(None, [*(lowering.number_format for lowering in lowerings), *own]), "")
 
 

@@ -19,7 +19,7 @@ from gpuonnx.analysis.numerics.replay import Compute
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.attributes.matmul_nbits import MATMUL_NBITS
 from gpuonnx.graph.node import Imports, Node
-from gpuonnx.graph.values import HALF_FLOATS, Array, DType, Value, describe, is_float, limits
+from gpuonnx.graph.values import HALF_FLOATS, Array, DType, Value, describe, dtype_name, is_float, limits
 from gpuonnx.runtime.provider.reference import Reference
 from gpuonnx.runtime.record import RunRecord
 
@@ -38,7 +38,7 @@ def _probe_names(node: Node, inputs: Sequence[Value]) -> list[str]:
     """The probes that show which precision the provider may use for this node."""
     dtype, operators = _float_type(inputs), probe_operators(node)
     if dtype is not None and dtype in HALF_FLOATS:
-        return [f"{operator} {dtype.name}" for operator in operators]
+        return [f"{operator} {dtype_name(dtype)}" for operator in operators]
     if dtype is None or dtype == np.float32:  # any float32 result may be stored in half precision, even from integers
         return [f"{operator} float32" for operator in [*operators, STORAGE_PROBE]]
     return []

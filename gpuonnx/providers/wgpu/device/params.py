@@ -36,6 +36,8 @@ def pack_params(params: Mapping[str, Any]) -> Params:
 
 
 def _scalar(name: str, value: Any) -> tuple[str, bytes]:
+    if type(value) is int and -(2**31) <= value < 2**31:  # nearly all, so first
+        return "i32", struct.pack("i", value)
     if isinstance(value, float | np.floating):
         with np.errstate(over="ignore"):
             return "f32", np.float32(value).tobytes()
@@ -48,7 +50,7 @@ def _scalar(name: str, value: Any) -> tuple[str, bytes]:
 
 def _flattened(params: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in params.items():
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             yield from ((f"{name}_{at}", item) for at, item in enumerate(value))
         else:
             yield name, value

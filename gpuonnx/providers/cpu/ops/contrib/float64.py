@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class InFloat64:
 
     def __call__(self, node: Node, *inputs: Value, **attributes: Any) -> tuple[Value, ...]:
         try:
-            inspect.signature(self.function).bind(node, *inputs, **attributes)
+            _require_parameters(self.function, len(inputs), tuple(attributes))
         except TypeError as error:  # each release of onnxruntime adds inputs and attributes
             raise Unsupported(str(error)) from error
         wide = [
@@ -44,6 +45,11 @@ class InFloat64:
             require_one_float_type(inputs[self.like])
         rounded = [x if x is None else np.asarray(x, dtype if x.dtype == np.float64 else None, "C") for x in results]
         return (*rounded, *[None] * len(node.outputs))
+
+
+@cache
+def _require_parameters(function: Callable[..., Any], inputs: int, attributes: tuple[str, ...]) -> None:
+    inspect.signature(function).bind(*range(1 + inputs), **dict.fromkeys(attributes))
 
 
 def contrib(**functions: Callable[..., Any]) -> dict[str, InFloat64]:

@@ -64,13 +64,15 @@ def _by_words(
     height = 1 if rows == 1 or constants["chooses"] else 4
     column_tiles, sums = -(-columns // (_LANES // parts)), ctx.empty((rows, columns, parts), np.float32)
     words = ctx.view(weights, [weights.size // 4], np.uint32)
+    # Widening is worth a pass of its own only where the product takes longer than a dispatch.
+    x = prim.convert(ctx, reads["x"], np.float32) if rows > 1 else reads["x"]
     sizes = {"rows": rows, "columns": columns, "column_tiles": column_tiles, "steps": steps}
     sizes |= {"block_steps": packing.block // step, "line_words": packing.line_bytes // 4}
     prim.launch(
         ctx,
         "packed_rows.wgsl",
         -(-rows // height) * column_tiles,
-        reads | {"x": prim.convert(ctx, reads["x"], np.float32), "weights": words},
+        reads | {"x": x, "weights": words},
         {"sums": sums},
         params | sizes,
         _LANES,
