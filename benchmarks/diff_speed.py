@@ -12,16 +12,15 @@ import re
 import sys
 import tempfile
 import textwrap
-import time
 from collections import defaultdict
-from itertools import groupby
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 from processes import Usage, measure
 
 HERE = Path(__file__).absolute().parent
-DEMO = HERE.parent / "assets" / "attention.onnx"
 PROVIDERS = ["wgpu", "ort:webgpu", "ort:cuda"]
 TWO_DIFFS = """
 import sys, time, gpuonnx
@@ -105,48 +104,35 @@ def main() -> None:
     parser.add_argument("--providers", nargs="+", default=PROVIDERS)
     parser.add_argument("--limit", type=float, default=600, help="seconds for one gpuonnx diff")
     parser.add_argument("--peer-limit", type=float, default=600, help="for Polygraphy; its ratio is then a lower bound")
-    parser.add_argument("--enough", type=float, default=float("inf"), help="stop Polygraphy once its ratios are this")
-    parser.add_argument("--deadline", type=float, default=float("inf"), help="seconds for everything")
+    parser.add_argument("--jobs", type=int, default=1, help="warm-ups, and runs of Polygraphy, side by side")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
-    end = time.monotonic() + options.deadline
-
-    def left(limit: float) -> float:
-        return min(limit, end - time.monotonic())
-
-    rows, speedups = [], defaultdict(list)
-    with tempfile.TemporaryDirectory() as scratch:
-        inputs = Path(scratch, "inputs.npz")
-        # Once on a tiny model, so that both tools find their bytecode and libraries cached.
-        measure([sys.executable, HERE / "timed_cli.py", "diff", DEMO], left(options.limit))
-        measure([sys.executable, HERE / "polygraphy_compare.py", "--help"], left(options.limit))
-        for case in options.cases:
-            if left(1) < 1:
-                break
-            model, feeds = options.folder / CASES[case][0], CASES[case][1]
-            np.savez(inputs, **feeds)
-            first, own = {}, {}
-            for provider in options.providers:  # twice: the first fills the driver's shader cache, for Polygraphy too
-                for runs in (first, own):
-                    runs[provider] = ours(model, inputs, provider, left(options.limit))
-                    show(f"{case} {provider}", runs[provider], essence(runs[provider].output))
-            for on_cuda, same_peer in groupby(options.providers, lambda provider: provider == "ort:cuda"):
-                providers = list(same_peer)
-                enough = options.enough * max(own[provider].seconds for provider in providers)
-                peer = polygraphy(model, inputs, on_cuda, left(min(options.peer_limit, enough)))
-                show(f"{case} Polygraphy", peer, progress(peer))
-                for provider in providers:
-                    cells = [
-                        f"{usage.seconds:.1f} s, {usage.peak_bytes / 1e9:.1f} GB" for usage in (peer, own[provider])
-                    ]
-                    cells += [f"{ratio(peer, own[provider])} ({ratio(peer, first[provider])})"]
-                    cells += [second_diff(model, inputs, provider, left(options.limit))]
-                    rows.append(f"| {case} | {provider} | {' | '.join(cells)} |")
-                    speedups[provider].append(
-                        peer.seconds / own[provider].seconds if "none" not in cells[2] else math.nan
-                    )
-    print("\n| case | provider | Polygraphy | gpuonnx | speed-up (first run) | second diff |", *rows, sep="\n")
+    pairs, own, again = list(product(options.cases, options.providers)), {}, {}
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
+        files = {case: (options.folder / CASES[case][0], Path(scratch, f"{case}.npz")) for case in options.cases}
+        for case, (_, inputs) in files.items():
+            np.savez(inputs, **CASES[case][1])
+        # These fill the caches of bytecode and of the driver's shaders, for Polygraphy too.
+        measure([sys.executable, HERE / "polygraphy_compare.py", "--help"], options.limit)
+        list(pool.map(lambda pair: ours(*files[pair[0]], pair[1], options.limit), pairs))
+        for case, provider in pairs:
+            usage = own[case, provider] = ours(*files[case], provider, options.limit)
+            again[case, provider] = second_diff(*files[case], provider, options.limit)
+            show(f"{case} {provider}", usage, f"{essence(usage.output)}\nsecond diff: {again[case, provider]}")
+        print("Polygraphy starts.", flush=True)
+        kinds = dict.fromkeys((case, provider == "ort:cuda") for case, provider in pairs)
+        runs = pool.map(lambda kind: polygraphy(*files[kind[0]], kind[1], options.peer_limit), kinds)
+        peers = dict(zip(kinds, runs, strict=True))
+    for (case, on_cuda), peer in peers.items():
+        show(f"{case} Polygraphy on {'CUDA' if on_cuda else 'WebGPU'}", peer, progress(peer))
+    print("\n| case | provider | Polygraphy | gpuonnx | speed-up | second diff |")
+    speedups = defaultdict(list)
+    for (case, provider), usage in own.items():
+        peer = peers[case, provider == "ort:cuda"]
+        cells = [f"{each.seconds:.1f} s, {each.peak_bytes / 1e9:.1f} GB" for each in (peer, usage)]
+        print(f"| {case} | {provider} | {' | '.join(cells)} | {ratio(peer, usage)} | {again[case, provider]} |")
+        speedups[provider].append(math.nan if ratio(peer, usage) == "none" else peer.seconds / usage.seconds)
     for provider, values in speedups.items():
         print(f"geometric mean on {provider}: {math.prod(values) ** (1 / len(values)):.1f}")
 

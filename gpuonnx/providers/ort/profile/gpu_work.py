@@ -63,10 +63,14 @@ def timed_transfers(transfers: Sequence[Transfer], copies: Sequence[GpuWork], or
 
 def kernel_name(symbol: str) -> str:
     """A C++ kernel's name without its namespaces and template arguments."""
-    name, rest = symbol, re.sub(r"^_ZN?", "", symbol)
-    while rest != symbol and (length := re.match(r"L?(\d+)", rest)):
+    name, rest, before = symbol, symbol, r"_ZN?L?"
+    while length := re.match(rf"{before}(\d+)", rest):
         end = length.end() + int(length[1])
         name, rest = rest[length.end() : end], rest[end:]
-        if not symbol.startswith("_ZN"):
+        if re.fullmatch(r"Kernel\d?", name):  # CUTLASS has one template, whose argument names the kernel
+            before = "I"
+        elif symbol.startswith("_ZN") and before != "I":
+            before = "L?"
+        else:
             break
     return name

@@ -143,7 +143,7 @@ export function factsPanel(store) {
       ),
       part(
         "Passes",
-        ["op type", "workgroups", "writes", "GPU"],
+        ["kernel", "workgroups", "writes", "GPU"],
         node.passes.map(([op, grid, writes, ms]) => [op, grid, name(writes), timeText(ms)]),
       ),
       part(
