@@ -125,7 +125,8 @@ class Judge:
         has_run = step.reached and all(map(record.has, node.reads + node.outputs))
         inputs = self._values(node.reads) if has_run else []
         check, recheck = self._checks(step, inputs) if has_run else (LocalCheck, None)
-        is_large = has_run and _nbytes(inputs) + _nbytes(outputs) >= MIN_FOR_A_THREAD
+        # Large inputs with a small result are mostly weights, which are read once and never compared.
+        is_large = has_run and 2 * _nbytes(outputs) + _nbytes(inputs) / 16 >= MIN_FOR_A_THREAD
         threads = self._threads if is_large else None
         in_order = self._threads if is_large or self._pending else None  # a CPU run's steps must not overtake
         own = start(threads.unordered if threads else None, check)

@@ -192,6 +192,7 @@ def _basic_ratio(got: Array, expected: Array, bounds: Bounds) -> float:
     """The largest error over its basic bound, chunk by chunk. Above 1, a detailed comparison must decide."""
     if not is_float(got):
         return float("inf")
+    got, expected, bounds = _differing_columns(got, expected, bounds)
     largest = 0.0
     for chunk in chunks(got.shape):
         have, want, bound = chunk.of(got), chunk.of(expected), bounds.basic(expected, got.dtype, chunk)
@@ -204,6 +205,16 @@ def _basic_ratio(got: Array, expected: Array, bounds: Bounds) -> float:
         if (largest := max(largest, ratio)) > 1:
             break
     return largest
+
+
+def _differing_columns(got: Array, expected: Array, bounds: Bounds) -> tuple[Array, Array, Bounds]:
+    """With packed weights a bound costs far more than the product, and often only a few columns need one."""
+    if (packed := bounds.facts.packed) and bounds.kind == Kind.SUM and bounds.inputs[1].size:
+        columns = np.flatnonzero((got != expected).reshape(-1, got.shape[-1]).any(0))
+        if len(columns) < got.shape[-1] * 0.75:
+            fewer = Bounds(*packed.with_columns(bounds.node, bounds.inputs, columns), bounds.reference)
+            return got[..., columns], expected[..., columns], fewer
+    return got, expected, bounds
 
 
 def _compare_in_detail(bounds: Bounds, output: int, got: Array, want: Array, allowed: Allowed) -> NodeComparison:

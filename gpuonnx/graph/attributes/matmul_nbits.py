@@ -12,9 +12,9 @@ from gpuonnx.graph.values import FLOATS, Array, DType, Value, dtype_name
 from gpuonnx.text import shape_text
 
 MATMUL_NBITS = "com.microsoft::MatMulNBits"
-BIAS = 5  # its position among the inputs
+_GROUPS, BIAS = 4, 5  # their positions among the inputs
 
-_CHUNK = 1 << 18  # bytes that are dequantized at a time
+_CHUNK = 1 << 20  # bytes that are dequantized at a time; with fewer, threads wait for the GIL
 
 
 class Packing(NamedTuple):
@@ -83,6 +83,15 @@ def multiply(node: Node, inputs: Sequence[Value], x: Array, change: Callable[[Ar
     return times_packed(
         x, Packing(depth, columns, node.attributes.get("bits", 4), block), packed, scales, zeros, groups, change
     )
+
+
+def with_columns(node: Node, inputs: Sequence[Value], columns: Array) -> tuple[Node, list[Value]]:
+    """The MatMulNBits that gives only these columns of the result, and its inputs."""
+    total, kept = node.attributes["N"], list(inputs)
+    for at, value in enumerate(inputs):
+        if value is not None and at not in (0, _GROUPS):
+            kept[at] = value.reshape(-1)[columns] if at == BIAS else value.reshape(total, -1)[columns]
+    return node.with_attributes(N=len(columns)), kept
 
 
 def times_packed(

@@ -1,7 +1,7 @@
 """Runs one-node models on onnxruntime or onnx.reference, preparing each kind of node once."""
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
@@ -62,20 +62,37 @@ def onnxruntime_engine(libraries: Sequence[str] = ()) -> Engine | None:
 
 
 def _ort_runner(ort: ModuleType, libraries: Sequence[str], node: Node, types: Sequence[Any], is_large: bool) -> Runner:
+    model = one_node_model(node, types, oldest_equal_opset(node))
+    return cpu_session(ort, model, libraries, _THREADS if is_large else 1)
+
+
+def cpu_session(
+    ort: ModuleType,
+    model: onnx.ModelProto,
+    libraries: Sequence[str] = (),
+    threads: int = 1,
+    weights: Mapping[str, Value] = {},
+) -> Runner:
+    """`weights` holds the data of the model's external initializers."""
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _FATAL_ONLY
     # A model needs a hundred of these sessions, and each would keep its own threads and arena.
-    options.intra_op_num_threads = _THREADS if is_large else 1
+    options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_cpu_mem_arena = False
     for library in libraries:
         options.register_custom_ops_library(library)
     run_options = ort.RunOptions()
     run_options.log_severity_level = _FATAL_ONLY
-    model = one_node_model(node, types, oldest_equal_opset(node)).SerializeToString()
+    values = list(map(ort.OrtValue.ortvalue_from_numpy, weights.values()))
+    if values:
+        options.add_external_initializers(list(weights), values)
     with _memory_errors():
-        session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+        session = ort.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+    session.gpuonnx_weights = values  # some versions keep using their memory
 
     def run(feeds: dict[str, Value]) -> list[Value]:
         with _memory_errors():

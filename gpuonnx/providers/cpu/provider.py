@@ -19,8 +19,10 @@ from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is
 from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine
 from gpuonnx.providers.cpu.ops import from_table, table_inputs
 from gpuonnx.providers.cpu.ops.activations import with_limits
+from gpuonnx.providers.cpu.packed_products import PackedProducts
 from gpuonnx.providers.cpu.user_reference import BrokenReference, call_reference, retyped
 from gpuonnx.providers.ort_errors import ort_failure
+from gpuonnx.providers.ort_import import import_onnxruntime
 from gpuonnx.runtime.provider.base import ProviderOptions
 from gpuonnx.runtime.provider.kernel import Kernel
 from gpuonnx.runtime.provider.kernel_log import KernelLog
@@ -43,6 +45,7 @@ class CpuProvider(Reference):
         self._expected: WeakKeyDictionary[Node, Sequence[DType | None]] = WeakKeyDictionary()
         self._in_full_precision: WeakKeyDictionary[Node, Node] = WeakKeyDictionary()
         self._ort = onnxruntime_engine(self._libraries)
+        self._packed = self._ort and PackedProducts(import_onnxruntime())
         self._numpy = numpy_engine()
         self.device = (self._ort or self._numpy).label
 
@@ -70,6 +73,8 @@ class CpuProvider(Reference):
                 return from_table("OVERRIDES", node, inputs)
             dtypes = self._types.output_dtypes(node, [type_key(value) for value in inputs])
             check_size_limits(node, inputs)
+            if node.operator == MATMUL_NBITS and self._packed and (product := self._packed.run(node, inputs)):
+                return product
             with suppress(Unsupported):
                 return from_table("OVERRIDES", node, inputs)
             if any(dtype is None for name, dtype in zip(node.outputs, dtypes, strict=True) if name):

@@ -38,6 +38,7 @@ class PackedWeights:
     """The quantized weights of a matrix product."""
 
     multiply: Callable[[Node, Inputs, Array, Callable[[Array], Array]], Array]  # x times the changed weights, no bias
+    with_columns: Callable[[Node, Inputs, Array], tuple[Node, list[Value]]]  # the node for some of the result
     bias_input: int
     block_size_attribute: str
 
@@ -133,7 +134,7 @@ _add(
     Kind.SUM,
     terms=hooks.matmul_terms,
     factors=(0, 2),  # the scales stand in for the packed weights
-    packed=PackedWeights(matmul_nbits.multiply, matmul_nbits.BIAS, "block_size"),
+    packed=PackedWeights(matmul_nbits.multiply, matmul_nbits.with_columns, matmul_nbits.BIAS, "block_size"),
     probe="MatMulNBits",
     accuracy_levels={2: Lowering.TF32, 3: Lowering.BFLOAT16_FACTORS, 4: Lowering.INT8},  # TF32 has float16's mantissa
 )

@@ -1,5 +1,7 @@
 """Weights that are quantized in blocks, and mixtures of experts."""
 
+from unittest.mock import Mock
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuonnx
+from gpuonnx.providers.cpu import packed_products
 from gpuonnx.providers.wgpu.primitives import gemm_tiling
-from tests.providers.wgpu.ops.contrib.witnesses import FLOATS, agree, few, maybe, node_model
+from tests.providers.wgpu.ops.contrib.witnesses import FLOATS, agree, assert_close, by_reference, few, maybe, node_model
 from tests.support.graphs import rand
 from tests.support.language_models import random_bytes
 
@@ -43,6 +46,29 @@ def test_matmul_nbits(data, dtype, bits, block, depth, seed):
     groups = np.random.default_rng(seed).integers(0, blocks, depth, np.int32)
     groups = maybe(draw, groups) if bits == 4 and depth % block == 0 else None
     agree("MatMulNBits", *inputs, zeros, groups, maybe(draw, rand(seed, columns, dtype=dtype)), **options)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(("rows", "depth", "block"), [((), 512, 32), ((2, 5), 500, 16), ((3,), 640, 256)])
+def test_large_weights_are_packed_once_for_the_reference(monkeypatch, dtype, rows, depth, block):
+    opened = Mock(wraps=packed_products.cpu_session)
+    monkeypatch.setattr(packed_products, "cpu_session", opened)
+    (x, weights, scales), options = packed_product(rows, depth, 601, block=block, dtype=dtype)
+    extras = [random_bytes(1, 601, -(-weights.shape[1] // 2)), None, rand(2, 601, dtype=dtype)] * bool(rows)
+    model, feeds = node_model("MatMulNBits", x, weights, scales, *extras, constants=["x1"], accuracy_level=4, **options)
+    session = gpuonnx.Session(model, "cpu")
+    for each in (feeds, feeds | {"x0": -x, "x2": scales * 2}):
+        assert_close(session.run(None, each)[0], by_reference(model, each)[0])
+    assert opened.call_count == 1
+
+
+def test_fed_weights_that_change_in_place_are_not_taken_from_an_earlier_run():
+    inputs, options = packed_product([1], 512, 601)
+    model, feeds = node_model("MatMulNBits", *inputs, **options)
+    session, feeds["x1"] = gpuonnx.Session(model, "cpu"), np.broadcast_to(inputs[1], inputs[1].shape)
+    session.run(None, feeds)
+    inputs[1] //= 2
+    assert_close(session.run(None, feeds)[0], by_reference(model, feeds)[0])
 
 
 @pytest.mark.parametrize("is_parallel", [False, True], ids=["software", "hardware"])
