@@ -14,6 +14,7 @@ import tempfile
 import textwrap
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -22,16 +23,6 @@ from processes import Usage, measure
 
 HERE = Path(__file__).absolute().parent
 PROVIDERS = ["wgpu", "ort:webgpu", "ort:cuda"]
-TWO_DIFFS = """
-import sys, time, gpuonnx
-model, inputs, provider = sys.argv[1:]
-session, seconds = gpuonnx.Session(model, provider), []
-for _ in range(2):
-    start = time.perf_counter()
-    assert session.diff(inputs).ok
-    seconds.append(time.perf_counter() - start)
-print(f"{seconds[1] / seconds[0]:.2f} ({seconds[1]:.1f} s)")
-"""
 
 
 def images(batch: int) -> dict:
@@ -52,19 +43,21 @@ CASES = {
 
 
 def ours(model: Path, inputs: Path, provider: str, limit: float) -> Usage:
-    return measure(
-        [sys.executable, HERE / "timed_cli.py", "diff", model, "--inputs", inputs, "--provider", provider], limit
+    """The first run fills the caches of bytecode and of the driver's shaders, and gives the memory of one diff."""
+    script, command = (
+        [sys.executable, HERE / "timed_cli.py"],
+        ["diff", model, "--inputs", inputs, "--provider", provider],
     )
+    first = measure([*script, *command], limit)
+    return replace(measure([*script, "--twice", *command], limit), peak_bytes=first.peak_bytes)
 
 
 def polygraphy(model: Path, inputs: Path, on_cuda: bool, limit: float) -> Usage:
     return measure([sys.executable, HERE / "polygraphy_compare.py", model, inputs, *["--cuda"] * on_cuda], limit)
 
 
-def second_diff(model: Path, inputs: Path, provider: str, limit: float) -> str:
-    """Its time as a share of the first on the same Session."""
-    usage = measure([sys.executable, "-c", TWO_DIFFS, model, inputs, provider], limit)
-    return usage.output.splitlines()[-1] if usage.code == 0 else "none"
+def second_diff(own: Usage) -> str:
+    return own.output.partition("second diff: ")[2].strip() or "none"
 
 
 def show(label: str, usage: Usage, details: str) -> None:
@@ -104,22 +97,19 @@ def main() -> None:
     parser.add_argument("--providers", nargs="+", default=PROVIDERS)
     parser.add_argument("--limit", type=float, default=600, help="seconds for one gpuonnx diff")
     parser.add_argument("--peer-limit", type=float, default=600, help="for Polygraphy; its ratio is then a lower bound")
-    parser.add_argument("--jobs", type=int, default=1, help="warm-ups, and runs of Polygraphy, side by side")
+    parser.add_argument("--jobs", type=int, default=1, help="runs of Polygraphy, side by side")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
-    pairs, own, again = list(product(options.cases, options.providers)), {}, {}
+    pairs, own = list(product(options.cases, options.providers)), {}
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
         files = {case: (options.folder / CASES[case][0], Path(scratch, f"{case}.npz")) for case in options.cases}
         for case, (_, inputs) in files.items():
             np.savez(inputs, **CASES[case][1])
-        # These fill the caches of bytecode and of the driver's shaders, for Polygraphy too.
-        measure([sys.executable, HERE / "polygraphy_compare.py", "--help"], options.limit)
-        list(pool.map(lambda pair: ours(*files[pair[0]], pair[1], options.limit), pairs))
+        measure([sys.executable, HERE / "polygraphy_compare.py", "--help"], options.limit)  # for its bytecode
         for case, provider in pairs:
             usage = own[case, provider] = ours(*files[case], provider, options.limit)
-            again[case, provider] = second_diff(*files[case], provider, options.limit)
-            show(f"{case} {provider}", usage, f"{essence(usage.output)}\nsecond diff: {again[case, provider]}")
+            show(f"{case} {provider}", usage, essence(usage.output))
         print("Polygraphy starts.", flush=True)
         kinds = dict.fromkeys((case, provider == "ort:cuda") for case, provider in pairs)
         runs = pool.map(lambda kind: polygraphy(*files[kind[0]], kind[1], options.peer_limit), kinds)
@@ -131,7 +121,7 @@ def main() -> None:
     for (case, provider), usage in own.items():
         peer = peers[case, provider == "ort:cuda"]
         cells = [f"{each.seconds:.1f} s, {each.peak_bytes / 1e9:.1f} GB" for each in (peer, usage)]
-        print(f"| {case} | {provider} | {' | '.join(cells)} | {ratio(peer, usage)} | {again[case, provider]} |")
+        print(f"| {case} | {provider} | {' | '.join(cells)} | {ratio(peer, usage)} | {second_diff(usage)} |")
         speedups[provider].append(math.nan if ratio(peer, usage) == "none" else peer.seconds / usage.seconds)
     for provider, values in speedups.items():
         print(f"geometric mean on {provider}: {math.prod(values) ** (1 / len(values)):.1f}")

@@ -1,6 +1,8 @@
 """The `gpuonnx` command, followed by the seconds that it spent in each of its parts. Parts nest.
 
-python benchmarks/timed_cli.py diff MODEL.onnx ...
+python benchmarks/timed_cli.py [--twice] diff MODEL.onnx ...
+
+With --twice, the same Session then makes the diff again, and its time is given as a share of the first.
 """
 
 import functools
@@ -50,6 +52,15 @@ def stamped(summary):
     return lambda diff: f"{summary(diff)}\nverdict at {time.time()}"
 
 
+def remembered(diff, made):
+    def wrapper(*arguments, **options):
+        start, result = time.perf_counter(), diff(*arguments, **options)
+        made.append((time.perf_counter() - start, functools.partial(wrapper, *arguments, **options)))
+        return result
+
+    return wrapper
+
+
 def main() -> int:
     import gpuonnx
 
@@ -60,10 +71,14 @@ def main() -> int:
             setattr(owner, name, timed(label, getattr(owner, name)))
     diff = gpuonnx.results.diff.Diff
     diff.__repr__ = stamped(diff.__repr__)
-    code = timed("command", cli.main)()
+    made, is_twice = [], sys.argv[1] == "--twice"
+    gpuonnx.Session.diff = remembered(gpuonnx.Session.diff, made)
+    code = timed("command", cli.main)(sys.argv[1 + is_twice :])
     for where in ("main thread", "other threads"):
         parts = [(key, spent) for key, spent in seconds.items() if key[0] == where and spent >= 0.01]
         print(f"{where}:", ", ".join(f"{key[1]} {spent:.2f} ({calls[key]})" for key, spent in parts))
+    if is_twice and made[0][1]().ok:
+        print(f"second diff: {made[1][0] / made[0][0]:.2f} ({made[1][0]:.1f} s)")
     return code
 
 
