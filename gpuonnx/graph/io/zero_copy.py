@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from gpuonnx.graph.io.read_only import freeze
 from gpuonnx.graph.values import Array
 
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
@@ -55,7 +56,8 @@ def read_zero_copy(file: io.BufferedReader, size: int) -> tuple[bytes, dict[int,
 
 def _contents(file: io.BufferedReader, spans: dict[int, _Field]) -> dict[int, Array]:
     """Read the spans into one allocation, which the system can back with huge pages."""
-    room, contents = np.empty(sum(span.end - span.body + _ALIGNMENT for span in spans.values()), np.uint8), {}
+    whole = room = np.empty(sum(span.end - span.body + _ALIGNMENT for span in spans.values()), np.uint8)
+    contents = {}
     for position, span in spans.items():
         content, room = np.split(room[-room.ctypes.data % _ALIGNMENT :], [span.end - span.body])
         file.seek(span.body)
@@ -63,6 +65,7 @@ def _contents(file: io.BufferedReader, spans: dict[int, _Field]) -> dict[int, Ar
             raise UnusualLayout
         content.flags.writeable = False
         contents[position] = content
+    freeze(whole)
     return contents
 
 

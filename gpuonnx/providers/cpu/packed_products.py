@@ -13,12 +13,13 @@ import psutil
 
 from gpuonnx.graph.attributes.matmul_nbits import BIAS, checked_packing, has_plain_layout
 from gpuonnx.graph.extract import sub_model
+from gpuonnx.graph.io.read_only import is_fixed, release_pages
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array, Declared, Value
 from gpuonnx.providers.cpu.engines import Runner, cpu_session
 
 _MIN_BYTES = 128 << 10
-_MAX_BYTES, _MEMORY_SHARE = 2 << 30, 0.125  # of all the copies; the first matrices to come stay
+_MAX_BYTES, _MEMORY_SHARE = 4 << 30, 0.125  # of all the copies; the first matrices to come stay
 _MAX_BLOCK = 256  # beyond it, onnxruntime dequantizes the whole matrix at each run
 
 
@@ -37,7 +38,7 @@ class PackedProducts:
         packing = checked_packing(node.attributes, inputs)
         is_usual = packing.bits == 4 and packing.block <= _MAX_BLOCK and groups is None and len(inputs) <= BIAS + 1
         has_one_type = all(each is None or each.dtype == x.dtype for each in (scales, bias)) and x.itemsize <= 4
-        if not (is_usual and has_one_type and x.size and _is_fixed(weights)) or getattr(zeros, "itemsize", 1) > 1:
+        if not (is_usual and has_one_type and x.size and is_fixed(weights)) or getattr(zeros, "itemsize", 1) > 1:
             return None
         key = weights.ctypes.data, packing, zeros is None
         with self._lock:
@@ -50,6 +51,7 @@ class PackedProducts:
         feeds["scales"] = scales.astype(np.float32, copy=False).reshape(packing.columns, -1)
         feeds |= {} if zeros is None else {"zeros": zeros.reshape(packing.columns, -1)}
         y = self._matrices[key].runner(self._ort, node, feeds)(feeds)[0].reshape(*x.shape[:-1], -1)
+        release_pages(weights)  # or a mapped matrix would be in memory twice
         return [np.asarray(y if bias is None else y + bias.reshape(-1), x.dtype)]
 
 
@@ -68,11 +70,3 @@ class _Matrix:
                 model = sub_model([alone], feeds | weights, weights, ["y"], rows, external=weights)
                 self._runner = cpu_session(ort, model, weights=weights)
             return self._runner
-
-
-def _is_fixed(array: Array) -> bool:
-    """Whether it is one block of memory that nobody can write to, as a model's own weights are."""
-    owner = array
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    return array.flags.c_contiguous and owner.base is not None and not owner.flags.writeable

@@ -1,14 +1,17 @@
 """Weights that are quantized in blocks, and mixtures of experts."""
 
+import copy
 from unittest.mock import Mock
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import gpuonnx
+from gpuonnx.graph.io import external_data
 from gpuonnx.providers.cpu import packed_products
 from gpuonnx.providers.wgpu.primitives import gemm_tiling
 from tests.providers.wgpu.ops.contrib.witnesses import FLOATS, agree, assert_close, by_reference, few, maybe, node_model
@@ -49,14 +52,19 @@ def test_matmul_nbits(data, dtype, bits, block, depth, seed):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize(("rows", "depth", "block"), [((), 512, 32), ((2, 5), 500, 16), ((3,), 640, 256)])
-def test_large_weights_are_packed_once_for_the_reference(monkeypatch, dtype, rows, depth, block):
+@pytest.mark.parametrize(
+    ("rows", "depth", "block", "stored"),
+    [((), 512, 32, "proto"), ((2, 5), 500, 16, "file"), ((3,), 640, 256, "mapped")],
+)
+def test_large_weights_are_packed_once_for_the_reference(monkeypatch, tmp_path, dtype, rows, depth, block, stored):
     opened = Mock(wraps=packed_products.cpu_session)
     monkeypatch.setattr(packed_products, "cpu_session", opened)
     (x, weights, scales), options = packed_product(rows, depth, 601, block=block, dtype=dtype)
     extras = [random_bytes(1, 601, -(-weights.shape[1] // 2)), None, rand(2, 601, dtype=dtype)] * bool(rows)
     model, feeds = node_model("MatMulNBits", x, weights, scales, *extras, constants=["x1"], accuracy_level=4, **options)
-    session = gpuonnx.Session(model, "cpu")
+    monkeypatch.setattr(external_data, "SMALLEST_MAPPED", 0)
+    onnx.save(copy.deepcopy(model), path := tmp_path / "model.onnx", save_as_external_data=stored == "mapped")
+    session = gpuonnx.Session(model if stored == "proto" else path, "cpu")
     for each in (feeds, feeds | {"x0": -x, "x2": scales * 2}):
         assert_close(session.run(None, each)[0], by_reference(model, each)[0])
     assert opened.call_count == 1
