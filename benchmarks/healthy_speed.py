@@ -21,21 +21,26 @@ from benchmarks.verdicts import models
 
 TIMED = """
 import pickle, sys, time
+launch = time.perf_counter()
+import onnx
 from gpuonnx import Session
 model, provider, inputs = pickle.load(sys.stdin.buffer)
+tiny = '<ir_version: 8, opset_import: ["": 13]> tiny (float[4] x) => (float[4] y) { y = Neg(x) }'
+with Session(onnx.parser.parse_model(tiny), provider) as session:
+    session.diff()
 start = time.perf_counter()
 culprits = Session(model, provider, progress=False).diff(**inputs).culprits
-print(time.perf_counter() - start, len(culprits))
+print(time.perf_counter() - start, start - launch, len(culprits))
 """
 
 
-def timed(checkout: Path, case: tuple) -> tuple[float, int]:
-    """The seconds from opening the Session to the verdict, and the number of culprits."""
+def timed(checkout: Path, case: tuple) -> tuple[float, float, int]:
+    """The seconds from opening the Session to the verdict; those of imports and a first, tiny diff; the culprits."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])}
     command = [sys.executable, "-P", "-c", TIMED]
     done = subprocess.run(command, input=pickle.dumps(case), stdout=subprocess.PIPE, env=environment, check=True)
-    seconds, culprits = done.stdout.split()[-2:]
-    return float(seconds), int(culprits)
+    seconds, start_up, culprits = done.stdout.split()[-3:]
+    return float(seconds), float(start_up), int(culprits)
 
 
 def row(options: argparse.Namespace, name: str, provider: str) -> float:
@@ -45,10 +50,9 @@ def row(options: argparse.Namespace, name: str, provider: str) -> float:
             onnx.save(model, model := Path(folder, "model.onnx"))
         checkouts = [options.other, Path(__file__).parent.parent]
         runs = [[timed(each, (str(model), provider, inputs)) for each in checkouts] for _ in range(options.repeats)]
-    (before, alarms), (now, culprits) = map(min, zip(*runs, strict=True))
-    print(
-        f"| {name} | {provider} | {before:.1f} | {now:.1f} | {now / before:.2f} | {alarms} | {culprits} |", flush=True
-    )
+    (before, start_before, alarms), (now, start_now, culprits) = map(min, zip(*runs, strict=True))
+    times = f"{before:.1f} | {now:.1f} | {now / before:.2f} | {start_before:.1f}, {start_now:.1f}"
+    print(f"| {name} | {provider} | {times} | {alarms}, {culprits} |", flush=True)
     return now / before
 
 
@@ -61,7 +65,11 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2, help="the fastest counts")
     parser.add_argument("--jobs", type=int, default=1, help="cases side by side")
     options = parser.parse_args()
-    print("| model | provider | other, s | this, s | ratio | other's culprits | culprits |\n" + "| --- " * 7 + "|")
+    print(
+        "| model | provider | other, s | this, s | ratio | start-up of each, s | culprits of each |\n"
+        + "| --- " * 7
+        + "|"
+    )
     with ThreadPoolExecutor(options.jobs) as pool:
         ratios = list(
             pool.map(partial(row, options), *zip(*itertools.product(options.models, options.providers), strict=True))

@@ -161,5 +161,7 @@ def same(a: Value, b: Value) -> bool:
 
 
 def _equal(a: Array, b: Array) -> bool:
+    if a.dtype in HALF_FLOATS and (a.view(np.uint16) == b.view(np.uint16)).all():  # ten times as fast
+        return True
     equal = a == b
     return bool(equal.all() or (equal | ((a != a) & (b != b))).all())

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.attributes.shapes import Shaped, require, require_dtype, require_one_of
+from gpuonnx.graph.io.read_only import release_pages
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import FLOATS, Array, DType, Value, dtype_name
 from gpuonnx.text import shape_text
@@ -91,6 +92,7 @@ def with_columns(node: Node, inputs: Sequence[Value], columns: Array) -> tuple[N
     for at, value in enumerate(inputs):
         if value is not None and at not in (0, _GROUPS):
             kept[at] = value.reshape(-1)[columns] if at == BIAS else value.reshape(total, -1)[columns]
+    release_pages(inputs[1])  # a few scattered columns page in nearly all of it
     return node.with_attributes(N=len(columns)), kept
 
 

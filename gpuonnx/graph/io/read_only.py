@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuonnx.graph.values import Array
 
+_MIN_RELEASED = 4 << 20  # bytes; less is not worth the page faults
 _FROZEN: WeakValueDictionary[int, Array] = WeakValueDictionary()  # a user may make their own array writable again
 
 
@@ -23,8 +24,9 @@ def is_fixed(array: Array) -> bool:
 
 
 def release_pages(array: Array) -> None:
-    """Take a mapped array out of this process's resident memory. It is paged in again when it is next read."""
-    if sys.platform != "win32" and isinstance(mapped := _read_only_buffer(array), mmap.mmap):
+    """Take a large mapped array out of this process's resident memory. It is paged in again when it is next read."""
+    mapped = array.nbytes >= _MIN_RELEASED and array.flags.c_contiguous and _read_only_buffer(array)
+    if sys.platform != "win32" and isinstance(mapped, mmap.mmap):
         start = array.ctypes.data - np.frombuffer(mapped, np.uint8).ctypes.data
         mapped.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes)
 
