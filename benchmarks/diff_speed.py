@@ -14,7 +14,6 @@ import tempfile
 import textwrap
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -43,13 +42,8 @@ CASES = {
 
 
 def ours(model: Path, inputs: Path, provider: str, limit: float) -> Usage:
-    """The first run fills the caches of bytecode and of the driver's shaders, and gives the memory of one diff."""
-    script, command = (
-        [sys.executable, HERE / "timed_cli.py"],
-        ["diff", model, "--inputs", inputs, "--provider", provider],
-    )
-    first = measure([*script, *command], limit)
-    return replace(measure([*script, "--twice", *command], limit), peak_bytes=first.peak_bytes)
+    arguments = ["diff", model, "--inputs", inputs, "--provider", provider]
+    return measure([sys.executable, HERE / "timed_cli.py", "--twice", *arguments], limit)
 
 
 def polygraphy(model: Path, inputs: Path, on_cuda: bool, limit: float) -> Usage:
@@ -97,22 +91,22 @@ def main() -> None:
     parser.add_argument("--providers", nargs="+", default=PROVIDERS)
     parser.add_argument("--limit", type=float, default=600, help="seconds for one gpuonnx diff")
     parser.add_argument("--peer-limit", type=float, default=600, help="for Polygraphy; its ratio is then a lower bound")
-    parser.add_argument("--jobs", type=int, default=1, help="runs of Polygraphy, side by side")
+    parser.add_argument("--side-by-side", action="store_true", help="start all of Polygraphy's runs at once, first")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
     pairs, own = list(product(options.cases, options.providers)), {}
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.jobs) as pool:
+    kinds = dict.fromkeys((case, provider == "ort:cuda") for case, provider in pairs)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(kinds)) as pool:
         files = {case: (options.folder / CASES[case][0], Path(scratch, f"{case}.npz")) for case in options.cases}
         for case, (_, inputs) in files.items():
             np.savez(inputs, **CASES[case][1])
         measure([sys.executable, HERE / "polygraphy_compare.py", "--help"], options.limit)  # for its bytecode
+        each = pool.map if options.side_by_side else map
+        runs = each(lambda kind: polygraphy(*files[kind[0]], kind[1], options.peer_limit), kinds)
         for case, provider in pairs:
             usage = own[case, provider] = ours(*files[case], provider, options.limit)
             show(f"{case} {provider}", usage, essence(usage.output))
-        print("Polygraphy starts.", flush=True)
-        kinds = dict.fromkeys((case, provider == "ort:cuda") for case, provider in pairs)
-        runs = pool.map(lambda kind: polygraphy(*files[kind[0]], kind[1], options.peer_limit), kinds)
         peers = dict(zip(kinds, runs, strict=True))
     for (case, on_cuda), peer in peers.items():
         show(f"{case} Polygraphy on {'CUDA' if on_cuda else 'WebGPU'}", peer, progress(peer))
