@@ -56,7 +56,7 @@ def second_diff(own: Usage) -> str:
 
 def show(label: str, usage: Usage, details: str) -> None:
     end = "stopped at the limit" if usage.code is None else f"exit {usage.code}"
-    print(f"{label}: {usage.seconds:.2f} s, {usage.cpu_seconds:.1f} CPU s, {usage.peak_bytes / 1e9:.2f} GB, {end}")
+    print(f"{label}: {usage.seconds:.2f} s, {usage.peak_bytes / 1e9:.2f} GB, {end}")
     print(textwrap.indent(details.strip(), "    "), flush=True)
 
 
