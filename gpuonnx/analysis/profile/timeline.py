@@ -25,7 +25,8 @@ def lanes(run: Measurement) -> tuple[str, list[Bar]]:
         return "nodes in running order (no GPU time is known)", bars
     bars, end = [], 0.0
     for at, node in enumerate(run.nodes):
-        start, end = (end, end) if math.isnan(node.start) else (node.start, node.end)  # fused or optimized away
+        # A node that is fused, optimized away or only holds a body has no time of its own.
+        start, end = (end, end) if math.isnan(node.start + node.end) else (node.start, node.end)
         bars.append(Bar("driving" if node.placement == "gpu" else node.placement, at, 1e3 * start, 1e3 * (end - start)))
     for at, node in enumerate(run.nodes):
         bars += [Bar("gpu", at, 1e3 * timed.start, 1e3 * timed.seconds) for timed in node.passes]

@@ -131,6 +131,7 @@ def times_packed(
             numbers = _numbers_at(place, packed[part], bits)
             weights = numbers - offsets[place] if offsets else (numbers - (1 << bits - 1)).view(np.int8).astype(x.dtype)
             weights *= factors[place]
+            weights[:, len(range(place, depth, places)) :] = 0  # padding, whose scale may be infinite
             y[:, part] += by_place[place] @ (change(weights) if change else weights).T
     return y.reshape(*x.shape[:-1], columns)
 

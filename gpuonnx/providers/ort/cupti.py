@@ -37,23 +37,26 @@ class Cupti:
         self._buffers: dict[int, Any] = {}
         self._calls: dict[int, int] = {}  # the time of each call to CUDA, by its correlation number
         self._work: list[tuple[Any, ...]] = []
+        self._flush_status = 0
         self._callbacks = _REQUESTED(self._give_buffer), _COMPLETED(self._read_buffer)
         self._call("cuptiActivityRegisterCallbacks", *self._callbacks)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         self._calls, self._work = {}, []
-        for kind in _KINDS:
-            self._call("cuptiActivityEnable", kind)
         try:
+            for kind in _KINDS:
+                self._call("cuptiActivityEnable", kind)
             yield
         finally:
-            self._call("cuptiActivityFlushAll", _FLUSH_ALL)
+            self._flush_status = self._library.cuptiActivityFlushAll(_FLUSH_ALL)
             for kind in _KINDS:
-                self._call("cuptiActivityDisable", kind)
+                self._library.cuptiActivityDisable(kind)
 
     def work(self, origin: int) -> list[tuple[Any, ...]]:
         """The fields of each `GpuWork`. `origin` is the start of onnxruntime's profile, in its nanoseconds."""
+        if self._flush_status or any(number not in self._calls for number, *_ in self._work):
+            raise OSError("it lost some of its records")
         stamp, offsets = c_uint64(), []
         for _ in range(20):
             self._call("cuptiGetTimestamp", byref(stamp))

@@ -210,7 +210,10 @@ class Runtime:
                     obstacle = str(error)
             for feeds in series:
                 session.run(None, feeds)
-        return self._cupti.work(session.get_profiling_start_time_ns()) if on_cuda and not obstacle else obstacle
+        try:
+            return self._cupti.work(session.get_profiling_start_time_ns()) if on_cuda and not obstacle else obstacle
+        except OSError as error:
+            return str(error)
 
     def _options(self, level: str, setup: Setup | None = None, is_one_of_many: bool = False) -> Any:
         options, setup = self._ort.SessionOptions(), setup or self._setup

@@ -23,6 +23,7 @@ _NO_GPU_TIME = (
     "Only nodes on the CPU are timed."
 )
 _NO_CUPTI = "Only nodes on the CPU are timed. GPU time needs NVIDIA's CUPTI library, but {}."
+_NOTHING_RECORDED = "Only nodes on the CPU are timed: CUPTI recorded no work. It must match your version of CUDA."
 _CUPTI = "GPU times are those of each node's CUDA kernels, from CUPTI. The gaps between kernels count for no node."
 _NO_MEMORY = "onnxruntime does not report this provider's GPU memory, so every figure of memory is simulated."
 _LIFETIMES = "Lifetimes follow from the nodes that ran, without their kernels' scratch or reuse of a tensor in place."
@@ -57,7 +58,9 @@ def measure(
     model, assignment, events, log, recorded = runtime.profile(
         named, folder, provider.optimization, [series[0], *series]
     )
-    if isinstance(recorded, str):
+    if recorded == []:  # even a copy would have been recorded
+        work, on_time = None, _NOTHING_RECORDED
+    elif isinstance(recorded, str):
         work, on_time = None, _NO_CUPTI.format(recorded) if recorded else _NO_GPU_TIME
     else:
         work, on_time = [GpuWork(*fields) for fields in recorded], _CUPTI

@@ -48,6 +48,10 @@ class KernelEvent:
         return self.provider != CPU
 
     @property
+    def all_work(self) -> list[GpuWork]:
+        return sorted([*self.work, *(each for body in self.bodies for node in body.nodes for each in node.all_work)])
+
+    @property
     def result(self) -> str:
         return "".join(f"{tensor.dtype}{shape_text(tensor.shape)}" for tensor in self.outputs[:1])
 

@@ -81,9 +81,9 @@ class _Rows:
             name = owner.body_path or f"{self._scope(at)}({label})"
             runs = [NodeRun(name, owner.op_type, "gpu", "", (), tuple(map(origins.tensor, owner.outputs)))]
         runs[0].reads += self._extra_edges(at)
-        # FusedMatMul stands for its MatMul.
-        likeness = [(run.op_type == owner.op_type, run.op_type in owner.op_type) for run in runs]
-        main = likeness.index(max(likeness)) if any(max(likeness)) else len(runs) - 1
+        # FusedMatMul stands for its MatMul, and less so for a Mul.
+        likeness = [len(run.op_type) * (run.op_type in owner.op_type) for run in runs]
+        main = likeness.index(max(likeness)) if any(likeness) else len(runs) - 1
         for run in runs:
             is_same = (not owner.name or owner.path == run.name) and (owner.op_type, len(runs)) == (run.op_type, 1)
             if members and not is_same:

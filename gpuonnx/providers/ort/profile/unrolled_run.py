@@ -84,6 +84,7 @@ class UnrolledRun:
 
     def _describe(self, frame: _Frame, node: onnx.NodeProto, event: KernelEvent) -> Executed:
         sizes = [tensor.nbytes for tensor in event.outputs]
+        launched = event.work if event.bodies and _can_enter(node, event) else event.all_work
         return Executed(
             name=unmarked(node.name),
             op_type=node.op_type,
@@ -97,7 +98,7 @@ class UnrolledRun:
             seconds=event.own_seconds,
             reason=reason_for(event.name, event.op_type, self._reasons),
             scope=frame.own.path,
-            passes=tuple(work.timed_pass(node.op_type, self._origin) for work in event.work),
+            passes=tuple(work.timed_pass(node.op_type, self._origin) for work in launched),
         )
 
     def _append(self, node: Executed) -> None:

@@ -87,6 +87,12 @@ def test_each_schedule_is_free_of_races(monkeypatch, is_parallel, rows, depth):
     agree("MatMulNBits", *inputs, sanitize=True, **options)
 
 
+def test_padding_takes_no_part_even_with_an_infinite_scale():
+    inputs = np.ones((1, 21), np.float32), np.full((1, 1, 16), 0x99, np.uint8), np.float32([np.inf])
+    with np.errstate(invalid="ignore"):
+        assert by_reference(*node_model("MatMulNBits", *inputs, K=21, N=1, block_size=32))[0] == np.inf
+
+
 def test_a_sum_longer_than_one_loop_may_run():
     inputs, options = packed_product([1], 16 * 70_000, 2, block=16)
     agree("MatMulNBits", *inputs, **options)
