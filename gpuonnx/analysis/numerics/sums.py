@@ -91,7 +91,7 @@ class Sum:
     def _linear(self, sizes: Sequence[Value], power: int) -> Array:
         """The node without its activation, and with positive coefficients."""
         node = self.node
-        if self.facts.kind == Kind.SUM:
+        if self.facts.kind == Kind.SUM and (node.source or self.facts.unfused):
             kept = {name: value for name, value in node.source.items() if not name.startswith("activation")}
             node = replace(node, source=kept)
             if self.facts.unfused:
