@@ -24,6 +24,9 @@ HALF_FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 # The types that arithmetic is done in. float8 and smaller only store results.
 FLOATS = (*HALF_FLOATS, np.dtype(np.float32), np.dtype(np.float64))
 
+_FLOAT16_VALUES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+_MIN_LOOKUPS, _MAX_LOOKUPS = 1 << 13, 1 << 16  # in one call; numpy first widens the indices to 64 bits
+
 
 @dataclass(frozen=True)
 class Declared:
@@ -106,6 +109,17 @@ def limits(dtype: DType) -> tuple[float, float, float]:
     return float(info.eps), float(info.tiny), float(info.max)
 
 
+def as_float32(values: Array) -> Array:
+    """A float32 tensor is not copied. float16 is looked up in a table, in half the time of numpy's cast."""
+    if values.dtype != np.float16 or values.size < _MIN_LOOKUPS:
+        return np.asarray(values, np.float32)
+    bits, result = values.reshape(-1).view(np.uint16), np.empty(values.size, np.float32)
+    for start in range(0, values.size, _MAX_LOOKUPS):
+        part = slice(start, start + _MAX_LOOKUPS)
+        _FLOAT16_VALUES.take(bits[part], out=result[part], mode="wrap")
+    return result.reshape(values.shape)
+
+
 def saturated(values: Array, dtype: DType) -> Array:
     """Cast, clamping overflow as model converters do: a mask of -3.4e38 times zero must still be zero."""
     with np.errstate(all="ignore"):
@@ -161,7 +175,12 @@ def same(a: Value, b: Value) -> bool:
 
 
 def _equal(a: Array, b: Array) -> bool:
-    if a.dtype in HALF_FLOATS and (a.view(np.uint16) == b.view(np.uint16)).all():  # ten times as fast
-        return True
+    if a.dtype in HALF_FLOATS:  # bits compare ten times as fast, and mostly one differing element decides
+        differs = a.view(np.uint16) != b.view(np.uint16)
+        if not differs.any():
+            return True
+        first = differs.argmax()
+        if abs(float(a.flat[first]) - float(b.flat[first])) > 0:
+            return False
     equal = a == b
     return bool(equal.all() or (equal | ((a != a) & (b != b))).all())

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gpuonnx.analysis.numerics.chunks import chunk_values, chunks
-from gpuonnx.graph.values import HALF_FLOATS, Array, Value, same
+from gpuonnx.graph.values import HALF_FLOATS, Array, Value, as_float32, same
 
 # The additive masks in common use run from -1e4 to the most negative float.
 _MIN_MASK = 9e3
@@ -27,7 +27,7 @@ def widened(values: Array) -> Array:
 
 def _computable(values: Array) -> Array:
     """In float32 where that holds them exactly, and else in float64."""
-    return np.asarray(values, np.float32 if values.dtype in _SINGLE else np.float64)
+    return as_float32(values) if values.dtype in _SINGLE else widened(values)
 
 
 def is_finite(values: Array) -> bool:

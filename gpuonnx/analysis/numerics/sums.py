@@ -9,7 +9,7 @@ import numpy as np
 from gpuonnx.analysis.numerics.metrics import is_finite, sizes_of, widened
 from gpuonnx.analysis.numerics.operators.table import Kind, facts_of
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value, is_float, is_half
+from gpuonnx.graph.values import Array, Value, as_float32, is_float, is_half
 from gpuonnx.runtime.provider.reference import Reference
 
 Change = Callable[[Array], Array]
@@ -115,7 +115,7 @@ def _powered(value: Value, power: int, is_wide: bool) -> Value:
 
 
 def _single(value: Value) -> Value:
-    return value.astype(np.float32) if is_half(value) else value
+    return as_float32(value) if is_half(value) else value
 
 
 def bias_bound(terms: float, operands: Sequence[Array], eps: float, are_factors: bool) -> float:

@@ -15,7 +15,7 @@ from gpuonnx.graph.attributes.matmul_nbits import BIAS, checked_packing, has_pla
 from gpuonnx.graph.extract import sub_model
 from gpuonnx.graph.io.read_only import is_fixed, release_pages
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Declared, Value
+from gpuonnx.graph.values import Array, Declared, Value, as_float32
 from gpuonnx.providers.cpu.engines import Runner, cpu_session
 
 _MIN_BYTES = 128 << 10
@@ -47,8 +47,8 @@ class PackedProducts:
                     return None
                 self._room -= weights.nbytes
                 self._matrices[key] = _Matrix(weights.reshape(packing.columns, packing.blocks, -1))
-        feeds = {"x": x.astype(np.float32).reshape(-1, packing.depth)}
-        feeds["scales"] = scales.astype(np.float32, copy=False).reshape(packing.columns, -1)
+        feeds = {"x": as_float32(x).reshape(-1, packing.depth)}
+        feeds["scales"] = as_float32(scales).reshape(packing.columns, -1)
         feeds |= {} if zeros is None else {"zeros": zeros.reshape(packing.columns, -1)}
         y = self._matrices[key].runner(self._ort, node, feeds)(feeds)[0].reshape(*x.shape[:-1], -1)
         release_pages(weights)  # or a mapped matrix would be in memory twice

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,7 +16,19 @@ from gpuonnx.graph.limits import check_size_limits
 from gpuonnx.graph.node import Node, SubgraphOutput
 from gpuonnx.graph.op_traits import GATHER_OPS, parameter_positions
 from gpuonnx.graph.schema import TypeChecker, find_schema, require_valid_shapes
-from gpuonnx.graph.values import FLOATS, HALF_FLOATS, DType, Value, dtype_of, is_beyond_numpy, is_float, same, type_key
+from gpuonnx.graph.values import (
+    FLOATS,
+    HALF_FLOATS,
+    Array,
+    DType,
+    Value,
+    as_float32,
+    dtype_of,
+    is_beyond_numpy,
+    is_float,
+    same,
+    type_key,
+)
 from gpuonnx.providers.cpu.engines import numpy_engine, onnxruntime_engine
 from gpuonnx.providers.cpu.ops import from_table, table_inputs
 from gpuonnx.providers.cpu.ops.activations import with_limits
@@ -80,7 +93,7 @@ class CpuProvider(Reference):
             if any(dtype is None for name, dtype in zip(node.outputs, dtypes, strict=True) if name):
                 return self._from_engines(node, inputs, dtypes)
             # Half precision is computed in float32 and rounded once: onnx.reference keeps sums in float16.
-            wide = inputs if node.operator in GATHER_OPS else _converted(node, inputs, HALF_FLOATS, np.float32)
+            wide = inputs if node.operator in GATHER_OPS else _converted(node, inputs, HALF_FLOATS, as_float32)
             results = self._from_engines(node, wide, dtypes)
             return [
                 value.astype(dtype, copy=False) if is_float(value) else value
@@ -96,7 +109,7 @@ class CpuProvider(Reference):
         if node.operator == "Cast" and dtype_of(node.attributes["to"]) in HALF_FLOATS:
             node = node.with_attributes(to=TensorProto.FLOAT)
         return self.execute(
-            node, inputs if node.operator in GATHER_OPS else _converted(node, inputs, HALF_FLOATS, np.float32)
+            node, inputs if node.operator in GATHER_OPS else _converted(node, inputs, HALF_FLOATS, as_float32)
         )
 
     def execute_fp64(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
@@ -108,14 +121,14 @@ class CpuProvider(Reference):
             node = node.with_attributes(to=TensorProto.DOUBLE)
         is_gather = node.operator in GATHER_OPS and not self._custom_kernel(node)
         tables = () if self._custom_kernel(node) else table_inputs(node)
-        wide = inputs if is_gather else _converted(node, inputs, FLOATS, np.float64, tables)
+        wide = inputs if is_gather else _converted(node, inputs, FLOATS, partial(np.asarray, dtype=np.float64), tables)
         overflows: list[object] = []
         with _rejections(), np.errstate(all="ignore", over="call", call=lambda *flag: overflows.append(flag)):
             try:
                 kernel = self._custom_kernel(node)
                 results = call_reference(kernel, node, wide) if kernel else self._from_numpy(node, wide)
             except Exception:
-                return self.execute(node, _converted(node, inputs, FLOATS, np.float32))
+                return self.execute(node, _converted(node, inputs, FLOATS, as_float32))
         if is_gather:
             results = [value.astype(np.float64) if is_float(value) else value for value in results]
         if overflows:
@@ -150,7 +163,7 @@ class CpuProvider(Reference):
         dtypes = [other if dtype is None else dtype for dtype, other in zip(defined, expected, strict=True)]
         # In half precision the function would share a kernel's overflow. But only a known dtype can be rounded to.
         is_known = all(dtype is not None for name, dtype in zip(node.outputs, dtypes, strict=True) if name)
-        given = _converted(node, inputs, HALF_FLOATS, np.float32) if is_known else inputs
+        given = _converted(node, inputs, HALF_FLOATS, as_float32) if is_known else inputs
         results = call_reference(kernel, node, given)
         return [retyped(result, dtype, inputs) for result, dtype in zip(results, dtypes, strict=True)]
 
@@ -198,12 +211,16 @@ def _body_results(
 
 
 def _converted(
-    node: Node, inputs: Sequence[Value], sources: Sequence[DType], target: type, tables: Sequence[int] = ()
+    node: Node,
+    inputs: Sequence[Value],
+    sources: Sequence[DType],
+    cast: Callable[[Array], Array],
+    tables: Sequence[int] = (),
 ) -> list[Value]:
     """Parameters such as Resize's scales keep their type, in which their rounding is defined."""
     kept = range(len(inputs)) if node.operator == "BitCast" else (*parameter_positions(node), *tables)
     return [
-        value.astype(target, copy=False) if is_float(value) and value.dtype in sources and at not in kept else value
+        cast(value) if is_float(value) and value.dtype in sources and at not in kept else value
         for at, value in enumerate(inputs)
     ]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from gpuonnx.graph.values import DType
+from gpuonnx.graph.values import DType, dtype_name
 from gpuonnx.providers.wgpu.device.shaders import Binding
 from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Held, Tensor, named_tensors
 from gpuonnx.runtime.provider.kernel_log import KernelLog, Pass, Scratch
@@ -50,7 +50,7 @@ class KernelLogger:
         for number, (op_type, dtype, shape, nbytes) in self._made.items():
             if number not in names:
                 names[number] = f"scratch {len(scratch) + 1}"
-                scratch.append(Scratch(names[number], op_type, dtype.name, shape, nbytes))
+                scratch.append(Scratch(names[number], op_type, dtype_name(dtype), shape, nbytes))
         for op_type, shader, grid, bound in self._passes:
             reads = {binding.name: names[number] for binding, number in bound if not binding.writable}
             writes = {binding.name: names[number] for binding, number in bound if binding.writable}
