@@ -19,6 +19,7 @@ from gpuonnx.analysis.diff.driver import DiffOptions
 from gpuonnx.analysis.diff.threads import one_blas_thread, start
 from gpuonnx.analysis.diff.verdict import CULPRITS
 from gpuonnx.analysis.numerics.output_error import FAR
+from gpuonnx.analysis.numerics.unspecified import with_recorded_choices
 from gpuonnx.errors import InputError, SpillError
 from gpuonnx.graph.decoding.feeds import Cache, StepFeeds
 from gpuonnx.graph.decoding.prompt import find_tokenizer, prompt_rows
@@ -167,7 +168,8 @@ class DecodeLoop:
             return f"the {node_title(failed.node)} failed once, and not when it was run again: {failed.failure}"
         if self._is_damaged or any(done.verdict in CULPRITS for done in diff._judgements):
             return ""
-        used, recorded, on_cpu = map(self._taken, (run.outputs, self._recorded(record), self._recorded(diff._cpu_run)))
+        runs = with_recorded_choices(run.outputs, record), self._recorded(record), self._recorded(diff._cpu_run)
+        used, recorded, on_cpu = map(self._taken, runs)
         if used and recorded and on_cpu:
             before = {present: self._cache[past] for past, present in self._wiring.cache.items()}
             check = RepeatCheck(before, recorded, on_cpu, random)

@@ -1,9 +1,12 @@
 """Models made of onnxruntime's own operators: healthy runs, planted faults and second opinions."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import gpuonnx
+from gpuonnx.providers.ort.provider import OrtProvider
 from tests.providers.wgpu.ops.contrib.witnesses import node_model
 from tests.support.graphs import assert_passes, blamed, rand
 from tests.support.hub import downloaded
@@ -133,6 +136,24 @@ def test_results_for_padding_make_no_output_unstable_unless_nan_spreads(tensor, 
         assert diff.outputs.error.max() < 1e-5 and "GroupQueryAttention leaves results for padding open" in str(diff)
     else:
         assert "gives NaN or Inf for padding" in diff.culprits[0].message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "is_ok"), [(np.s_[1, :, 3:], True), (np.s_[1, :, 2:], False)])
+def test_a_whole_model_may_leave_other_garbage_in_a_caches_empty_rows(webgpu, monkeypatch, rows, is_ok):
+    model, feeds = decoder(**MODELS["padded prompt"])
+    at, run = [each.name for each in model.graph.output].index("present_key"), OrtProvider.run_original
+    garbage = itertools.cycle([np.nan, 1e9, -7])
+
+    def uninitialized(*arguments):
+        outputs = list(run(*arguments))
+        outputs[at] = with_values(rows, next(garbage))(outputs[at])
+        return outputs
+
+    monkeypatch.setattr(OrtProvider, "run_original", uninitialized)
+    with webgpu(model) as session:
+        diff = session.diff(feeds)
+    assert diff.ok == is_ok and ("disagree" not in str(diff)) == is_ok, diff
 
 
 def test_a_query_that_sees_no_key_may_give_any_finite_result():

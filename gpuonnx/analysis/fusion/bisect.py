@@ -13,6 +13,7 @@ from gpuonnx.analysis.numerics.bounds import unit
 from gpuonnx.analysis.numerics.compare import Tolerance
 from gpuonnx.analysis.numerics.metrics import distance, is_numeric, relative_error
 from gpuonnx.analysis.numerics.recompute import SubgraphCheck
+from gpuonnx.analysis.numerics.unspecified import with_recorded_choices
 from gpuonnx.errors import Failure, ProviderError
 from gpuonnx.graph.extract import embeddable, external_weights, sub_model
 from gpuonnx.graph.node import Node
@@ -81,7 +82,7 @@ class Group:
 
     def wrong(self, results: Mapping[str, Value]) -> Symptom | None:
         """The first result that is further from the recorded one than rounding can explain."""
-        for name, got in results.items():
+        for name, got in with_recorded_choices(results, self.record).items():
             want = self.record.value(name)
             error = relative_error(got, want)
             is_close = error <= (unit(want.dtype) if is_float(want) else 0)

@@ -23,6 +23,7 @@ from gpuonnx.analysis.fusion.search import GroupSearch, is_repeatable
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.output_error import FAR, error_of
 from gpuonnx.analysis.numerics.perturbation import excess
+from gpuonnx.analysis.numerics.unspecified import with_recorded_choices
 from gpuonnx.errors import Cause, Failure, ProviderError
 from gpuonnx.graph.graph import leading_to
 from gpuonnx.graph.node import Node
@@ -185,7 +186,7 @@ class _WholeModelCheck:
 
     def _results(self, run: Callable[[], Sequence[Value]]) -> Results:
         try:
-            return dict(zip(self._record.graph.outputs, run(), strict=True))
+            return with_recorded_choices(dict(zip(self._record.graph.outputs, run(), strict=True)), self._record)
         except ProviderError as error:
             return Symptom(failure=error.failure)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuonnx.analysis.numerics.operators.table import facts_of
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import Array, Value
+from gpuonnx.graph.values import Array, Value, describe
 from gpuonnx.runtime.record import RunRecord
 
 
@@ -27,6 +27,16 @@ def with_providers_choices(node: Node, results: Mapping[str, Value], record: Run
     for name, mask in open_elements(node, record, results).items():
         got, is_unread = record.value(name), name in record.graph.outputs and not record.graph.consumers.get(name)
         chosen[name] = np.where(mask & (np.isfinite(got) | is_unread), got.astype(results[name].dtype), results[name])
+    return chosen
+
+
+def with_recorded_choices(results: Mapping[str, Value], record: RunRecord) -> dict[str, Value]:
+    """Another run's results, with the recorded values wherever any value is right, such as uninitialized memory."""
+    chosen, other_run = dict(results), record.with_values(results)
+    for node in {record.graph.producers[name] for name in results if name in record.graph.producers}:
+        for name, mask in open_elements(node, other_run, record.tensors).items():
+            if name in results and describe(results[name]) == describe(record.value(name)):
+                chosen[name] = np.where(mask, record.value(name), results[name])
     return chosen
 
 

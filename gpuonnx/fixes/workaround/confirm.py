@@ -8,6 +8,7 @@ from functools import cached_property
 from gpuonnx.analysis.fusion.bisect import Group
 from gpuonnx.analysis.numerics.metrics import relative_error
 from gpuonnx.analysis.numerics.output_error import error_of
+from gpuonnx.analysis.numerics.unspecified import with_recorded_choices
 from gpuonnx.analysis.outputs.instability import InstabilityFinder
 from gpuonnx.errors import Failure
 from gpuonnx.graph.values import Value
@@ -38,6 +39,7 @@ class RightOutputs:
         return InstabilityFinder(self._group.record, self._group.reference, self._group.tolerance)
 
     def result(self, got: Mapping[str, Value]) -> Attempt:
+        got = with_recorded_choices(got, self._group.record)
         stable = {name: value for name, value in got.items() if name not in self._unstable}
         is_far = any(self._finder.is_far(name, got[name]) for name in self._unstable)
         errors = [relative_error(value, self._group.record.value(name)) for name, value in stable.items()]
