@@ -64,14 +64,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, own = Path(scratch), {}
         np.savez(folder / "inputs.npz", **feeds)
-        checked([*COMPARE, "--help"], folder)  # for the bytecode, as is the next
-        checked([sys.executable, "-c", "from gpuonnx import Session"], folder)
-        for provider in ("wgpu", "ort:webgpu"):
+        # Each tool's second run counts, so that neither compiles bytecode or shaders for the other.
+        for provider in ("wgpu", "ort:webgpu") * 2:
             usage = checked([sys.executable, "-c", DIFF, model, "inputs.npz", provider, node.output[0], FACTOR], folder)
             assert usage.output.splitlines()[-1] == node.name, usage.output
             own[provider] = usage.cpu_seconds
             print(f"gpuonnx on {provider} names {node.name}: {usage.cpu_seconds:.1f} CPU s", flush=True)
-        peer = polygraphy(model, feeds, node.output[0], folder)
+        _, peer = (polygraphy(model, feeds, node.output[0], folder) for _ in range(2))
     for provider, seconds in own.items():
         print(f"Polygraphy takes {peer / seconds:.1f} times the CPU time of gpuonnx on {provider}")
 
