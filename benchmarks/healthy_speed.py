@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ import onnx
 
 from benchmarks.verdicts import models
 
+PAUSE = 4  # seconds
 TIMED = """
 import pickle, sys, time
 launch = time.perf_counter()
@@ -38,6 +40,8 @@ def timed(checkout: Path, case: tuple) -> tuple[float, float, int]:
     """The seconds from opening the Session to the verdict; those of imports and a first, tiny diff; the culprits."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(checkout), os.environ.get("PYTHONPATH", "")])}
     command = [sys.executable, "-P", "-c", TIMED]
+    # In a virtual machine, memory that was just freed is faster to get. That would favour the sooner start.
+    time.sleep(PAUSE)
     done = subprocess.run(command, input=pickle.dumps(case), stdout=subprocess.PIPE, env=environment, check=True)
     seconds, start_up, culprits = done.stdout.split()[-3:]
     return float(seconds), float(start_up), int(culprits)
