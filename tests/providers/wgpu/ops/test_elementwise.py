@@ -264,6 +264,11 @@ def test_narrow_type_holds_every_float16_as_the_reference_does(name):
         np.testing.assert_array_equal(agrees("Cast", y, to=TensorProto.FLOAT, opset=28), y.astype(np.float32))
 
 
+def test_a_float_beyond_a_narrow_integer_wraps():
+    y = agrees("Cast", np.float32([-9, -1, 2.2, 17, -20, 300]), to=TensorProto.UINT4, opset=21)
+    assert y.astype(int).tolist() == [7, 15, 2, 1, 12, 12]  # as onnxruntime gives
+
+
 def test_bit_cast():
     assert agrees("BitCast", np.float32([1, -0.0]), to=TensorProto.INT32, opset=26).tolist() == [0x3F800000, -(2**31)]
 

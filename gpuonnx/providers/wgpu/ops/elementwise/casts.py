@@ -53,11 +53,9 @@ def converted(ctx: Context, x: Tensor, dtype: DType, saturate: bool = True) -> T
     if not _is_narrow(dtype):
         return prim.convert(ctx, x, dtype)
     if is_integer(dtype):
-        info = ml_dtypes.iinfo(dtype)
-        # A float that does not fit is undefined. It gives 0, as in ONNX's own tests.
-        fits = "true" if is_integer(x.dtype) else "less_f32(params.below, f32(x)) && f32(x) < params.above"
-        limits = {"below": info.min - 1.0, "above": info.max + 1.0, "mask": np.uint32(2**info.bits - 1)}
-        codes = elementwise(ctx, f"select(0u, u32_from_$T(x) & params.mask, {fits})", np.uint8, limits, x=x)
+        # A float that does not fit is undefined. It wraps, as on onnxruntime's CPU provider.
+        params = {"mask": np.uint32(2 ** ml_dtypes.iinfo(dtype).bits - 1)}
+        codes = elementwise(ctx, "u32_from_$T(x) & params.mask", np.uint8, params, x=x)
     else:
         beyond = "params.format_3" if saturate else "params.infinite"
         formula = f"encode_narrow(f32_from_$T(x), {_FORMAT}, {beyond}, params.nan)"
