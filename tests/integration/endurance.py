@@ -113,9 +113,6 @@ def leaks(provider, count):
             for turn in range(times):
                 is_new = provider == "wgpu" and turn % 10 == 0
                 (faulty_diff if turn % 5 == 0 else diff)(gpuonnx.Session(MODEL) if is_new else session, X)
-            if provider == "wgpu":  # a log of bounded length, which takes many more diffs to fill
-                assert session._provider.stream.pool.events.maxlen
-                session._provider.stream.pool.events.clear()
 
         repeat(30)
         exact, rough = _held(folder)

@@ -162,8 +162,9 @@ def test_a_function_that_calls_itself_is_refused():
 
 def test_a_long_loop_holds_only_a_few_buffers():
     session = session_of(NESTED)
+    events = session._provider.stream.pool.events = []
     session.run(None, {"x": X, "trips": np.array(60)})
-    assert sum(event.action == "create" for event in session._provider.stream.pool.events) < 15
+    assert 0 < sum(event.action == "create" for event in events) < 15
 
 
 def test_a_branch_that_only_a_culprit_leads_into_is_not_blamed():

@@ -61,7 +61,6 @@ class WgpuProfiler(Profiler):
             executor.close()  # so that the log shows the outputs' buffers going back
             result.allocations, result.evictions = _allocations(held, list(pool.events), self._log_lengths)
         finally:
-            log.extend(pool.events)
             pool.events = log
             if provider.stream is meter:  # after a lost device it has a new one
                 provider.stream = plain

@@ -29,8 +29,7 @@ def session():
 
 
 def events_of_run(session, feeds):
-    events = session._provider.stream.pool.events
-    events.clear()
+    events = session._provider.stream.pool.events = []
     session.run(None, feeds)
     return list(events)
 
@@ -65,6 +64,7 @@ def test_a_second_run_creates_no_buffer_and_a_new_shape_no_pipeline(session):
 
 def test_idle_buffers_are_capped():
     pool = Pool(open_device(choose_adapter()).native, idle_limit=2048)
+    pool.events = []
     leases = [pool.lease(1024, Purpose("scratch", "")) for _ in range(3)]
     leases.clear()
     assert [event.action for event in pool.events][3:] == ["release", "release", "release", "drop"]
@@ -93,6 +93,7 @@ def test_readback_larger_than_one_staging_buffer():
 
 def test_a_buffer_that_dies_in_a_reference_cycle_comes_back_whole():
     pool = Pool(open_device(choose_adapter()).native)
+    pool.events = []
     cycle = [pool.lease(1024, Purpose("scratch", ""))]
     cycle.append(cycle)
     del cycle

@@ -1,4 +1,4 @@
-"""Recycles GPU buffers, and logs what happens to each."""
+"""Recycles GPU buffers, and can log what happens to each."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Pool:
         self._numbers = itertools.count()
         self._lock = threading.RLock()  # a lease may end on any thread, or inside another call
         self.idle_bytes = 0
-        self.events: deque[PoolEvent] = deque(maxlen=1 << 14)
+        self.events: deque[PoolEvent] = deque(maxlen=0)  # a profile puts a log with room in its place
         # A bind group keeps its buffers alive, so these are forgotten whenever one is dropped.
         self.bind_group = lru_cache(maxsize=_MAX_BIND_GROUPS)(partial(_bind_group, device))
         _POOLS.add(self)
