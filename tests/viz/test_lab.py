@@ -227,7 +227,8 @@ def test_a_stepper_shows_its_progress_and_leaves_its_last_state(page, run):
 def test_nothing_stale_shows_while_the_kernel_is_stalled_or_after_it_has_restarted(page, run):
     explorer = run("session.diff(samples=2)").locator(".gx-explorer")
     expect(explorer.locator(".gx-tensor-name")).to_have_text("/attention/Softmax_output")
-    kernel = psutil.Process(int(run("import os\nos.getpid()").inner_text().split()[-1]))
+    printed = run("import os\nprint('pid', os.getpid())").get_by_text(re.compile(r"pid \d+"))  # drawn after its prompt
+    kernel = psutil.Process(int(printed.inner_text().split()[-1]))
     kernel.suspend()
     explorer.get_by_role("button", name="Reproducer").click()
     find(explorer, "relu")
