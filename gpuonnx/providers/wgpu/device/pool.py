@@ -5,9 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
 from typing import Any, Literal
 from weakref import WeakSet
 
@@ -24,7 +22,6 @@ _USAGE = wgpu.BufferUsage
 _STORAGE = _USAGE.STORAGE | _USAGE.UNIFORM | _USAGE.COPY_SRC | _USAGE.COPY_DST
 _STAGING = _USAGE.MAP_READ | _USAGE.COPY_DST
 _MAX_LISTED = 5
-_MAX_BIND_GROUPS = 4096
 IDLE_LIMIT = 1 << 30
 _POOLS: WeakSet[Pool] = WeakSet()
 
@@ -72,8 +69,6 @@ class Pool:
         self._lock = threading.RLock()  # a lease may end on any thread, or inside another call
         self.idle_bytes = 0
         self.events: deque[PoolEvent] = deque(maxlen=0)  # a profile puts a log with room in its place
-        # A bind group keeps its buffers alive, so these are forgotten whenever one is dropped.
-        self.bind_group = lru_cache(maxsize=_MAX_BIND_GROUPS)(partial(_bind_group, device))
         _POOLS.add(self)
 
     def lease(self, size: int, purpose: Purpose) -> Lease:
@@ -134,8 +129,6 @@ class Pool:
                     self.idle_bytes -= size
                     freed += size
                     self.events.append(PoolEvent("drop", number, Purpose("scratch", ""), 0, size))
-            if freed:
-                self.bind_group.cache_clear()
         return freed
 
     def take_back(self, lease: Lease) -> None:
@@ -153,13 +146,3 @@ class Pool:
                 self.idle_bytes += buffer.size
                 if self.idle_bytes > self.idle_limit:
                     self.trim(self.idle_limit)
-            else:
-                self.bind_group.cache_clear()
-
-
-def _bind_group(device: Any, layout: Any, ranges: Sequence[tuple[Any, int, int]]) -> Any:
-    entries = [
-        {"binding": at, "resource": {"buffer": buffer, "offset": offset, "size": size}}
-        for at, (buffer, offset, size) in enumerate(ranges)
-    ]
-    return device.create_bind_group(layout=layout, entries=entries)

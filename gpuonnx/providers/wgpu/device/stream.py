@@ -113,8 +113,12 @@ class Stream:
 
     def bind(self, pipeline: Pipeline, params: Params, ranges: Sequence[tuple[Any, int, int]]) -> Bound:
         """Each range is a buffer, an offset and a size."""
+        entries = [
+            {"binding": at, "resource": {"buffer": buffer, "offset": offset, "size": size}}
+            for at, (buffer, offset, size) in enumerate(ranges)
+        ]
         try:
-            group = self.pool.bind_group(pipeline.layout, tuple(ranges))
+            group = self.device.native.create_bind_group(layout=pipeline.layout, entries=entries)
         except wgpu.GPUError as error:
             raise KernelError(f"the tensors cannot be bound: {cause_of(error)}") from error
         return Bound(pipeline.native, group, self.device.params_group(params.content) if params.content else None)
