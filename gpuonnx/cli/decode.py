@@ -25,6 +25,7 @@ def add_decode(subparsers: Any, parents: list[argparse.ArgumentParser]) -> None:
     option("--tokenizer", type=Path, metavar="FILE", help="a tokenizer.json; by default the one beside the model")
     option("--cache", type=_pair, action="append", default=[], metavar="INPUT=OUTPUT", help="a cache of unusual name")
     option("--quick", action="store_true", help="go node by node only where the logits or the cache part")
+    option("--workers", type=int, metavar="N", help="processes that judge steps side by side; by default up to 8")
 
 
 def _ids(text: str) -> list[int]:
@@ -50,6 +51,7 @@ def _run(options: argparse.Namespace) -> int:
         cache=dict(options.cache),
         tokenizer=options.tokenizer,
         quick=options.quick,
+        workers=options.workers,
         rtol=options.rtol,
         atol=options.atol,
         sanitize=options.sanitize,

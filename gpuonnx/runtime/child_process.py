@@ -56,6 +56,16 @@ def run_python(
         return code, clean_log(log.read())
 
 
+def enlarge_pipes(process: subprocess.Popen[bytes]) -> None:
+    """Tensors cross several times as fast through a larger pipe. Popen's `pipesize` would raise where it is refused."""
+    if sys.platform == "linux":
+        import fcntl
+
+        for pipe in filter(None, (process.stdin, process.stdout)):
+            with suppress(OSError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
 def clean_log(log: bytes) -> str:
     text = log.replace(b"\0", b"").decode(errors="replace")  # on Windows, onnxruntime writes UTF-16
     return _LOG_NOISE.sub("", text).replace("\r\n", "\n")

@@ -2,12 +2,23 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from gpuonnx.errors import Cause, DeviceLost, Failure, InvalidNode, ModelError, NodeError, OutOfMemory, Unsupported
+from gpuonnx.errors import (
+    Cause,
+    DeviceLost,
+    Failure,
+    InvalidNode,
+    KernelError,
+    ModelError,
+    NodeError,
+    OutOfMemory,
+    Unsupported,
+)
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.limits import output_excess
 from gpuonnx.graph.node import Node
@@ -73,6 +84,7 @@ class Executor:
         self.holds_all = False  # whether to record, temporarily, the tensors that `capture` leaves out
         self.sanitize = False
         self.kept: set[str] = set()  # tensors to keep alive beyond their last use
+        self._unread: list[tuple[str, _Slot]] | None = None  # within `reading_at_end`
         for name, value in self.feeds.items():
             self.replace(name, value)
 
@@ -141,7 +153,35 @@ class Executor:
                     record.uncaptured.add(name)
                     return
                 record.unwanted.add(name)
-            record.tensors[name] = self.value(name)
+            if self._unread is None:
+                record.tensors[name] = self.value(name)
+            else:
+                self._unread.append((name, slot))
+
+    @contextmanager
+    def reading_at_end(self) -> Iterator[None]:
+        """Within this, the tensors for the record stay with the provider, and are then downloaded all at once."""
+        unread = self._unread = []
+        try:
+            yield
+        finally:
+            self._unread = None
+        self._download([slot for _, slot in unread])
+        if self._record:
+            self._record.tensors.update({name: slot.host for name, slot in unread})
+
+    def values(self, names: Sequence[str]) -> dict[str, Value]:
+        self._download([self._slot(name) for name in names])
+        return {name: self.value(name) for name in names}
+
+    def _download(self, slots: Sequence[_Slot]) -> None:
+        slots = [slot for slot in slots if slot.host is _ABSENT]
+        try:
+            values = self._provider.download_all([slot.handle for slot in slots])
+        except Exception as error:  # as from `execute`, it may be anything
+            raise KernelError(str(failure_of(error))) from error
+        for slot, value in zip(slots, values, strict=True):
+            slot.host = value
 
     def _slot(self, name: str) -> _Slot:
         if not name:
@@ -217,7 +257,8 @@ class Executor:
         """Anything on the machine can cause a device loss, so retry the node and blame it only for a second one."""
         self._device_loss_count = self._provider.device_loss_count
         where = f"The GPU device was lost at the {node_title(step.node)}"
-        if not self._record or any(slot.host is _ABSENT for slot in self._slots.values()):
+        slots = [*self._slots.values(), *(slot for _, slot in self._unread or ())]
+        if not self._record or any(slot.host is _ABSENT for slot in slots):
             raise DeviceLost(f"{where}. {LOSS_CAUSES} The Session has opened it again; `diff` goes on past a loss.")
         self._slots = {name: replace(slot, handle=_ABSENT) for name, slot in self._slots.items()}
         if is_repeat:

@@ -37,7 +37,7 @@ from gpuonnx.runtime.record import Choice, RunRecord, require_visited
 from gpuonnx.runtime.run_setup import RunSetup
 from gpuonnx.runtime.tensor_store.store import SpillConfig
 from gpuonnx.session.branch_samples import add_branch_samples
-from gpuonnx.session.decode import DecodeLoop
+from gpuonnx.session.decoding.loop import DecodeLoop
 from gpuonnx.session.generated_sizes import with_modest_sizes
 from gpuonnx.session.plain_runs import PlainRuns
 from gpuonnx.text import count, suggestion
@@ -263,6 +263,7 @@ class Session:
         tokenizer: Any = None,
         cache: Mapping[str, str] | None = None,
         quick: bool = False,
+        workers: int | None = None,
         rtol: float | None = None,
         atol: float | None = None,
         sanitize: bool = False,
@@ -279,18 +280,19 @@ class Session:
                 tokenizer.json beside the model.
             cache: Maps cache inputs of unusual names to the outputs that update them.
             quick: Compare only the logits and the cache at most steps, and diff those where they part.
+            workers: How many processes judge steps side by side; 0 for none. By default up to 8, where they help.
             rtol: As for `diff`.
             atol: As for `diff`.
             sanitize: As for `diff`.
         """
 
-        def diff(options: DiffOptions, values: Feeds, label: str) -> Diff:
-            driver = DiffDriver(self._setup, self._prober, options, values, None, label)
+        def finish(driver: DiffDriver) -> Diff:
             return Stepper(driver, self._lock, iter)._finished()
 
         options = self._diff_options(patch, rtol, atol, sanitize, None)
         with self._lock:
-            return DecodeLoop(self._setup, diff, options, input_ids, tokens, feeds, cache, tokenizer, quick).run()
+            arguments = options, input_ids, tokens, feeds, cache, tokenizer, quick, workers
+            return DecodeLoop(self._setup, self._prober, finish, *arguments).run()
 
     def _diff_options(
         self, patch: Patch | None, rtol: float | None, atol: float | None, sanitize: bool, capture: Choice

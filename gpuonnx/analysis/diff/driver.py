@@ -1,9 +1,11 @@
 """Drives one diff: runs each node, has it judged, and checks the whole model and the outputs at the end."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import filterfalse
+from itertools import chain, filterfalse
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.analysis.numerics.precision.probing import Prober, is_weight
 from gpuonnx.analysis.outputs.check import OutputCheck
 from gpuonnx.analysis.variation.search import add_variations
-from gpuonnx.errors import Failure
+from gpuonnx.errors import DeviceLost, Failure, KernelError
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.executor import Executor
@@ -38,6 +40,12 @@ class DiffOptions:
     capture: Choice
     varies: bool = True  # whether to look for the change that makes a failing node run
     in_stretches: bool = True  # whether the provider may run many nodes at once
+
+
+class _RunStep(NamedTuple):
+    step: NodeRecord
+    last_uses: Sequence[str]
+    missing: Sequence[str]  # its outputs that were not computed
 
 
 class DiffDriver:
@@ -66,13 +74,33 @@ class DiffDriver:
         # The search for a failing fusion may need any tensor.
         forgets = options.capture is not None and not isinstance(setup.provider, RunsWholeModels)
         self.judge = Judge(self.record, setup.reference, options.tolerance, forgets, self._prober)
-        self.steps = _judged_steps(self.executor, self.judge, options.patch)
+        self._unrun, self._unjudged = _run_steps(self.executor, options.patch), list[_RunStep]()
+        self.steps = _judged_steps(chain(self._unjudged, self._unrun), self.executor, self.judge)
         if in_stretches and self._fusing and setup.stretches:
             when_idle = partial(start_whole_model, self._fusing, self.record)
             is_alone = partial(_is_alone, alone, options.patch)
             runner = StretchRunner(setup.stretches, self.record.budget.limit, is_alone, when_idle)
             self.executor.known_results, self._stretch_failures = runner, runner.failures
             self.steps = _followed_by(self.steps, when_idle)
+
+    def run_ahead(self, block: Callable[[], AbstractContextManager[None]]) -> bool:
+        """Run the provider inside the block, and judge nothing yet. Returns whether every node gave its results.
+
+        All tensors must fit on the device at once. It stops at a node that fails, and `steps` goes on from there.
+        """
+        provider, losses = self._setup.provider, self._setup.provider.device_loss_count
+        try:
+            with block(), self.executor.reading_at_end():
+                for ran in self._unrun:
+                    self._unjudged.append(ran)
+                    if ran.step.failed or ran.missing:
+                        return False
+        except (DeviceLost, KernelError):  # no node can be named, so run them one by one
+            self._start(self.record.feeds, self.record.seed, self.options.in_stretches)
+            if provider.recover() != losses:
+                self.record.notes.append("The GPU device was lost in this run, which was started again on a new one.")
+            return False
+        return not self._stretch_failures
 
     def _run_to_end(self) -> None:
         with self.judge.overlapped():
@@ -188,11 +216,16 @@ def _followed_by(steps: Iterator[NodeRecord], action: Callable[[], None]) -> Ite
     action()
 
 
-def _judged_steps(executor: Executor, judge: Judge, patch: Patch) -> Iterator[NodeRecord]:
+def _run_steps(executor: Executor, patch: Patch) -> Iterator[_RunStep]:
     for step in executor:
         apply_patch(executor, step, patch)
-        judge.observe(step, executor.last_uses)
-        for name in filterfalse(executor.has, step.node.outputs):  # so that the nodes after a failure are still checked
+        yield _RunStep(step, executor.last_uses, list(filterfalse(executor.has, step.node.outputs)))
+
+
+def _judged_steps(steps: Iterable[_RunStep], executor: Executor, judge: Judge) -> Iterator[NodeRecord]:
+    for step, last_uses, missing in steps:
+        judge.observe(step, last_uses)
+        for name in missing:  # so that the nodes after a failure are still checked
             judge.settle()
             if judge.cpu_run.has(name):
                 executor.replace(name, judge.cpu_run.value(name))

@@ -35,7 +35,7 @@ from gpuonnx.runtime.record import RunRecord
 from gpuonnx.text import count, listing
 
 _MAX_GROUPS = 16
-_RUNS = 2  # since a race may lose only sometimes
+WHOLE_RUNS = 2  # since a race may lose only sometimes
 _MAX_PLAIN_ERROR, _MAX_PLAIN_LOWERED_ERROR = 1e-4, 1e-2
 
 Results = dict[str, Value] | Symptom  # the outputs by name, or the failure
@@ -44,7 +44,7 @@ Results = dict[str, Value] | Symptom  # the outputs by name, or the failure
 def start_whole_model(provider: RunsWholeModels, record: RunRecord) -> None:
     """Once the provider has run every node, let it run the whole model while the CPU still checks them."""
     if not any(step.failed for step in record.steps) and can_pass(record, [*record.feeds, *record.graph.outputs]):
-        provider.start_original(record.feeds, _RUNS)
+        provider.start_original(record.feeds, WHOLE_RUNS)
 
 
 def check_whole_model(
@@ -106,7 +106,7 @@ class _WholeModelCheck:
             self._report_groups(rest)
             return {}
         history, incidents = list(self._runner.history.runs), len(self._runner.incidents)
-        results, again = (self._run_whole() for _ in range(_RUNS))
+        results, again = (self._run_whole() for _ in range(WHOLE_RUNS))
         self._note_disagreement(results, again)
         self._note_fallbacks()
         if not (symptom := self._deviation(results)) and (symptom := self._deviation(again)):

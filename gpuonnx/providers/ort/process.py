@@ -3,7 +3,6 @@
 import math
 import os
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -16,7 +15,14 @@ from typing import IO, Any
 from gpuonnx.errors import Cause, Failure, ProviderError
 from gpuonnx.providers.ort.wire import receive, send
 from gpuonnx.providers.ort_errors import ort_failure
-from gpuonnx.runtime.child_process import child_environment, clean_log, describe_exit, log_lines, python_command
+from gpuonnx.runtime.child_process import (
+    child_environment,
+    clean_log,
+    describe_exit,
+    enlarge_pipes,
+    log_lines,
+    python_command,
+)
 
 _START_SECONDS = 120
 _WATCH_SECONDS = 0.2
@@ -49,7 +55,7 @@ class Worker:
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )
-        _enlarge_pipes(self._process)
+        enlarge_pipes(self._process)
         self._watchdog = _Watchdog(self._process)
         self.close = weakref.finalize(self, _shut_down, self._process, self._log, self._watchdog)
 
@@ -104,16 +110,6 @@ class Worker:
         log_tail = "".join(f"\n    {line[:300]}" for line in self.log()[-3:])
         how = describe_exit(self._process.returncode or 0)
         return Failure(Cause.CRASH, f"onnxruntime's process crashed ({how}){log_tail}")
-
-
-def _enlarge_pipes(process: subprocess.Popen[bytes]) -> None:
-    """Tensors cross several times as fast through a larger pipe. Popen's `pipesize` would raise where it is refused."""
-    if sys.platform == "linux":
-        import fcntl
-
-        for pipe in filter(None, (process.stdin, process.stdout)):
-            with suppress(OSError):
-                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 def _shut_down(process: subprocess.Popen[bytes], log: IO[bytes], watchdog: _Watchdog) -> None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from gpuonnx.providers.ort.session_cache import WHOLE_MODEL
 from gpuonnx.providers.ort.settings import OrtSettings
 from gpuonnx.runtime.provider.abilities import (
     OPTIMIZATION_LEVELS,
+    KeptRuns,
     RunsAhead,
     Switch,
 )
@@ -28,16 +29,6 @@ from gpuonnx.runtime.provider.base import ProviderOptions
 from gpuonnx.runtime.provider.history import PastRun
 from gpuonnx.runtime.provider.templating import checked_settings
 from gpuonnx.text import listing
-
-
-@dataclass(frozen=True)
-class _PendingRun:
-    """A run of the kept session whose result has not been asked for yet."""
-
-    past: PastRun
-    result: list[Value] | Failure
-    how: str
-    incidents: list[Failure]
 
 
 class OrtWholeModel(RunsAhead):
@@ -52,7 +43,7 @@ class OrtWholeModel(RunsAhead):
         self._captured: set[Hashable] = set()  # the input shapes that the kept session has run
         self.data_files: Sequence[DataFile] = ()  # the model's external data, which onnxruntime reads itself
         self._label = ""  # of the current run
-        self._pending: _PendingRun | None = None
+        self._recalled: KeptRuns | None = None
 
     def attach(self, graph: Graph) -> None:
         self.data_files = graph.data_files
@@ -80,37 +71,48 @@ class OrtWholeModel(RunsAhead):
         """With a level, in a new session. Without one, in the session that is kept, as a user's program keeps it."""
         if optimization:
             return self.runtime.run(None, self.original_model, feeds, optimization, False, self._settings.uncached())[0]
-        if self._pending and self._pending.past.has(feeds):
-            if isinstance(result := self._settle(self._pending), Failure):
-                raise ProviderError(result)
-            return result
+        if recalled := self._recalled_for(feeds):
+            self.incidents.extend(recalled.incidents)
+            first, *rest = recalled.results
+            self._recalled = replace(recalled, results=rest, incidents=[])
+            if isinstance(first, Failure):
+                raise ProviderError(first)
+            return first
         outputs = self._run_kept(feeds)
         self.history.add(self._label, feeds)
         return outputs
 
-    @contextmanager
-    def running_ahead(self, feeds: Mapping[str, Value]) -> Iterator[list[Value] | None]:
-        how, known = self.describe_kept_run(feeds), len(self.incidents)
-        try:
-            result: list[Value] | Failure = self._run_kept(feeds)
-        except ProviderError as error:
-            result = error.failure
-        pending = self._pending = _PendingRun(PastRun(self._label, feeds), result, how, self.incidents[known:])
-        del self.incidents[known:]
-        try:
-            # A failure that only a new process cured is for a diff to look into.
-            yield None if isinstance(result, Failure) or pending.incidents else result
-        finally:
-            if self._pending:
-                self._settle(pending)
+    def run_ahead(self, feeds: Mapping[str, Value], times: int) -> KeptRuns:
+        past, how = PastRun(self._label, feeds), self.describe_kept_run(feeds)
+        runs = KeptRuns(past, how, list(self.history.runs), self.first_users, self._take_incidents())
+        for _ in range(times):
+            try:
+                runs.results.append(self.run_original(feeds))
+            except ProviderError as error:
+                runs.results.append(error.failure)
+        runs.incidents = self._take_incidents()
+        return runs
 
-    def _settle(self, pending: _PendingRun) -> list[Value] | Failure:
-        """Record the run as if it happened now."""
-        self._pending = None
-        self.incidents.extend(pending.incidents)
-        if not isinstance(pending.result, Failure):
-            self.history.add(pending.past.label, pending.past.feeds)
-        return pending.result
+    def _take_incidents(self) -> list[Failure]:
+        taken = list(self.incidents)
+        self.incidents.clear()
+        return taken
+
+    @contextmanager
+    def recalling(self, runs: KeptRuns) -> Iterator[None]:
+        now = self.history.runs
+        self._recalled, self._label = runs, runs.run.label
+        self.history.runs, self.first_users = list(runs.history), runs.first_users
+        self.incidents.extend(runs.earlier_incidents)
+        try:
+            yield
+        finally:
+            self.incidents.extend(self._recalled.incidents)
+            self._recalled, self.history.runs = None, now
+
+    def _recalled_for(self, feeds: Mapping[str, Value]) -> KeptRuns | None:
+        runs = self._recalled
+        return runs if runs and runs.results and runs.run.has(feeds) else None
 
     def _run_kept(self, feeds: Mapping[str, Value]) -> list[Value]:
         self._require_same_data()  # a kept session may have mapped it
@@ -126,16 +128,16 @@ class OrtWholeModel(RunsAhead):
         if not self.runtime.is_loaded(WHOLE_MODEL):
             self._captured.clear()
         settings = self.runtime.settings.as_shipped()
-        times -= self._pending is not None
-        self.runtime.start_runs(WHOLE_MODEL, self.original_model(), feeds, self.optimization, settings, times)
+        if times := times - (len(recalled.results) if (recalled := self._recalled_for(feeds)) else 0):
+            self.runtime.start_runs(WHOLE_MODEL, self.original_model(), feeds, self.optimization, settings, times)
 
     def run_after(self, earlier: Sequence[Mapping[str, Value]], feeds: Mapping[str, Value]) -> list[Value]:
         settings = self._settings.uncached()
         return self.runtime.run(None, self.original_model, feeds, self.optimization, False, settings, {}, earlier)[0]
 
     def describe_kept_run(self, feeds: Mapping[str, Value]) -> str:
-        if self._pending and self._pending.past.has(feeds):
-            return self._pending.how
+        if recalled := self._recalled_for(feeds):
+            return recalled.how
         if not self._settings.captures_graph:
             return "with IO binding" if self._settings.binding else ""
         if self.runtime.is_loaded(WHOLE_MODEL) and _shapes(feeds) in self._captured:

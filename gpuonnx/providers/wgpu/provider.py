@@ -1,8 +1,9 @@
 """The provider that runs WGSL kernels."""
 
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from gpuonnx.providers.wgpu.device.pool import Purpose
 from gpuonnx.providers.wgpu.device.stream import Stream
 from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Held, Tensor, TensorSequence, named_tensors
 from gpuonnx.providers.wgpu.dispatch import run_node
+from gpuonnx.providers.wgpu.node_replay import NodeReplayStream
 from gpuonnx.providers.wgpu.profile import WgpuProfiler
 from gpuonnx.providers.wgpu.replay import ReplayCache
 from gpuonnx.providers.wgpu.sanitizer.checks import sanitize
@@ -81,6 +83,11 @@ class WgpuProvider(Profiles, Replays):
         return tensor
 
     def execute(self, node: Node, inputs: Sequence[Held], kernel_log: KernelLog) -> list[Held]:
+        if not isinstance(self.stream, NodeReplayStream):
+            return self._run_kernel(node, inputs, kernel_log)
+        return self.stream.execute(self._run_kernel, node, inputs, kernel_log)
+
+    def _run_kernel(self, node: Node, inputs: Sequence[Held], kernel_log: KernelLog) -> list[Held]:
         self._types.output_dtypes(node, [type_key(tensor) for tensor in inputs])
         workspace = Workspace(self.stream, node, inputs[: len(node.inputs)], kernel_log)
         outputs = run_node(workspace, self._custom)
@@ -98,6 +105,10 @@ class WgpuProvider(Profiles, Replays):
             if tensor not in self._items:
                 self._items[tensor] = self.stream.download(tensor)
         return [self._items[tensor].copy() for tensor in handle]
+
+    def download_all(self, handles: Sequence[Tensor | TensorSequence]) -> list[Value]:
+        arrays = iter(self.stream.download_all([handle for handle in handles if isinstance(handle, Tensor)]))
+        return [next(arrays) if isinstance(handle, Tensor) else self.download(handle) for handle in handles]
 
     def trim(self) -> int:
         return self.stream.pool.trim()
@@ -129,3 +140,23 @@ class WgpuProvider(Profiles, Replays):
 
     def replay_into(self, record: RunRecord, feeds: Feeds) -> bool:
         return self._recordings.fill(record, feeds)
+
+    def node_replay(self) -> Callable[[], AbstractContextManager[None]]:
+        return partial(self._replaying_nodes, NodeReplayStream(self.stream))
+
+    @contextmanager
+    def _replaying_nodes(self, stream: NodeReplayStream) -> Iterator[None]:
+        """A user's kernel may do anything, and a lost device has taken the recordings with it."""
+        plain = self.stream
+        if list(self._custom) or stream.device is not plain.device:
+            yield
+            return
+        self.stream = stream
+        try:
+            yield
+            if self.stream is stream:
+                stream.run_checks()
+        finally:
+            stream.abandon()
+            if self.stream is stream:
+                self.stream = plain

@@ -16,7 +16,7 @@ from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.profiling.data import Measurement
 from gpuonnx.runtime.provider.base import Provider, ProviderOptions
-from gpuonnx.runtime.provider.history import History
+from gpuonnx.runtime.provider.history import History, PastRun
 from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 Feeds = Mapping[str, Value]
@@ -145,6 +145,13 @@ class Replays(Provider, ABC):
     def replay_into(self, record: RunRecord, feeds: Feeds) -> bool:
         """Fill the record with every tensor, if a recording fits."""
 
+    @abstractmethod
+    def node_replay(self) -> Callable[[], AbstractContextManager[None]]:
+        """For runs in which most nodes keep their shapes. Each run goes in a block of this context manager.
+
+        A block must read its results before it ends. A node's failure may be raised only then, as a KernelError.
+        """
+
 
 class OffersSecondOpinion(Provider, ABC):
     """Has another provider for the same device, to separate its own bugs from the hardware's."""
@@ -192,12 +199,35 @@ class WritesScripts(Provider, ABC):
         return Failure(Cause.PROVIDER_ERROR, message)
 
 
+@dataclass
+class KeptRuns:
+    """Runs of the kept session on the same feeds, with all that a later diff needs of the provider's state."""
+
+    run: PastRun
+    how: str  # as `describe_kept_run` said
+    history: list[PastRun]
+    first_users: dict[str, tuple[str, str]]
+    earlier_incidents: list[Failure]
+    results: list[list[Value] | Failure] = field(default_factory=list)
+    incidents: list[Failure] = field(default_factory=list)
+
+    @property
+    def outputs(self) -> list[Value] | None:
+        """Those of the first run. A failure that only a new process cured is for a diff to look into."""
+        return None if isinstance(first := self.results[0], Failure) or self.incidents else first
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.earlier_incidents or self.incidents) or any(isinstance(x, Failure) for x in self.results)
+
+
 class RunsAhead(RunsWholeModels, ABC):
     """Lets a decoding loop take its tokens from the kept session, and a diff judge that very run."""
 
     @abstractmethod
-    def running_ahead(self, feeds: Feeds) -> AbstractContextManager[list[Value] | None]:
-        """Run the kept session now, and give its outputs, or None if it fails.
+    def run_ahead(self, feeds: Feeds, times: int) -> KeptRuns:
+        """Run the kept session now, for a diff that may come after other runs."""
 
-        Within this, the first `run_original` of these feeds in the kept session gives that result, and runs nothing.
-        """
+    @abstractmethod
+    def recalling(self, runs: KeptRuns) -> AbstractContextManager[None]:
+        """Within this, the first calls of `run_original` for those feeds in the kept session give those results."""

@@ -75,6 +75,10 @@ class Provider:
         """Return the value on the host."""
         return handle
 
+    def download_all(self, handles: Sequence[Handle]) -> list[Value]:
+        """The same for many handles, which a provider may fetch at once."""
+        return [self.download(handle) for handle in handles]
+
     def has_kernel_for_body(self, node: Node) -> bool:
         """Whether it runs this If, Loop or function call itself, so that the body is not entered."""
         return False

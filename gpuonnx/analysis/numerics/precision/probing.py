@@ -4,7 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -62,6 +62,15 @@ def is_weight(name: str) -> bool:
     return name != _ACTIVATIONS
 
 
+class Probes(NamedTuple):
+    """What a Prober knows, for another process."""
+
+    tried: frozenset[str]
+    results: dict[str, list[str]]
+    may_lower_float32: bool
+    is_known_to: bool
+
+
 class Prober:
     """Runs each probe once, when a node first needs it. `results` is plain data, which a run's record keeps."""
 
@@ -76,6 +85,16 @@ class Prober:
         self._may_lower_float32, self._is_known_to = may_lower_float32, is_known_to
         self._tried: set[str] = set()
         self.results: dict[str, list[str]] = {}  # the lowerings shown by each probe, named like "MatMul float32"
+
+    @property
+    def knowledge(self) -> Probes:
+        return Probes(frozenset(self._tried), dict(self.results), self._may_lower_float32, self._is_known_to)
+
+    @classmethod
+    def resumed(cls, known: Probes, compute: Compute, reference: Reference) -> Self:
+        prober = cls(compute, reference, known.may_lower_float32, known.is_known_to)
+        prober._tried, prober.results = set(known.tried), known.results
+        return prober
 
     def covers(self, node: Node, inputs: Sequence[Value]) -> bool:
         return self._tried.issuperset(_probe_names(node, inputs))

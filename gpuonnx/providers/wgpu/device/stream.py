@@ -70,12 +70,18 @@ class Stream:
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
         """A copy of what the GPU holds."""
-        source, result = self.resident(tensor).buffer, np.empty(tensor.shape, tensor.dtype)
-        if result.size:
-            readback = self.readback(whole_words(result.nbytes), tensor.storage.purpose.tensor)
-            readback.add(source, tensor.offset, result)
+        return self.download_all([tensor])[0]
+
+    def download_all(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+        """Small tensors share a staging buffer, and one wait for the GPU."""
+        sources = [self.resident(tensor).buffer for tensor in tensors]
+        results = [np.empty(tensor.shape, tensor.dtype) for tensor in tensors]
+        if total := sum(whole_words(result.nbytes) for result in results if result.size):
+            readback = self.readback(total, tensors[0].storage.purpose.tensor)
+            for source, tensor, result in zip(sources, tensors, results, strict=True):
+                readback.add(source, tensor.offset, result)
             readback.finish()
-        return result
+        return results
 
     def readback(self, total: int, name: str) -> Readback:
         return Readback(self.pool, total, name, self.encoder, self.submit)
