@@ -89,14 +89,17 @@ def timed_run(options: argparse.Namespace) -> None:
         return np.ones((1, options.prompt + step), np.int64)
 
     with open_session(options) as session:
-        diff = session.decode(prompt, options.tokens, {"attention_mask": mask}, quick=options.quick)
-    first, *later = np.diff([*starts, time.perf_counter()])
+        feeds = {"attention_mask": mask}
+        diff = session.decode(prompt, options.tokens, feeds, quick=options.quick, workers=options.workers)
+        first, *later = np.diff([*starts, time.perf_counter()])
     print(diff)
     print(f"\nThe prompt of {options.prompt} tokens took {first:.2f} s.")
     if later:
+        # The last also waits for the verdicts that workers still owe, so the mean counts all the work.
         print(
-            f"A later step took {statistics.median(later):.3f} s (median), from {min(later):.3f} to {max(later):.3f} s."
+            f"A later step took {statistics.mean(later):.3f} s (mean), and {statistics.median(later):.3f} s (median)."
         )
+        print("Each:", *(f"{seconds:.2f}" for seconds in later))
     print(f"Coverage {diff.coverage:.1%}, ok: {diff.ok}.")
 
 
@@ -161,6 +164,7 @@ def main() -> int:
     option("--prompt", type=int, default=32, help="its length in tokens")
     option("--tokens", type=int, default=16)
     option("--quick", action="store_true")
+    option("--workers", type=int)
     option("--trials", type=int, default=21)
     option("--seed", type=int, default=0)
     option("--limit", type=float, default=540, help="the seconds after which `speed` gives up")

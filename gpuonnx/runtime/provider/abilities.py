@@ -145,12 +145,12 @@ class Replays(Provider, ABC):
     def replay_into(self, record: RunRecord, feeds: Feeds) -> bool:
         """Fill the record with every tensor, if a recording fits."""
 
-    @abstractmethod
     def node_replay(self) -> Callable[[], AbstractContextManager[None]]:
         """For runs in which most nodes keep their shapes. Each run goes in a block of this context manager.
 
         A block must read its results before it ends. A node's failure may be raised only then, as a KernelError.
         """
+        return nullcontext
 
 
 class OffersSecondOpinion(Provider, ABC):

@@ -4,6 +4,7 @@ With one token, a step's time goes into Python's work for each node, which threa
 """
 
 from concurrent.futures import Future
+from itertools import chain
 
 import numpy as np
 import psutil
@@ -33,15 +34,19 @@ def worker_count(wanted: object, graph: Graph, steps: int) -> int:
     """The user's number, or as many as the cores and the memory allow, if they are worth their start."""
     if wanted is not None and (isinstance(wanted, bool) or not isinstance(wanted, int | np.integer) or wanted < 0):
         raise InputError(f"workers is {wanted!r}, but must be a number of processes, 0 or more.")
-    tensors = (x.const_value for body in editable(graph).graphs() for x in body.initializers.values())
-    weights = sum(tensor.nbytes for tensor in tensors if tensor is not None)
-    if weights > _MAX_WEIGHTS:
+    if (weights := _weight_bytes(graph)) > _MAX_WEIGHTS:
         return 0
     if wanted is not None:
         return int(wanted)
     room = min(_MAX_BYTES, _MEMORY_SHARE * psutil.virtual_memory().available)
     most = min(_MAX_WORKERS, cores() - 1, int(room // (_BASE_BYTES + _WEIGHT_COPIES * weights)))
     return most if most >= _MIN_WORKERS and steps >= _MIN_STEPS and len(graph.nodes_by_path) >= _MIN_NODES else 0
+
+
+def _weight_bytes(graph: Graph) -> int:
+    initializers = (x.const_value for body in editable(graph).graphs() for x in body.initializers.values())
+    attributes = (x.value for node in graph.all_nodes() for x in (node.source or {}).values())
+    return sum(getattr(tensor, "nbytes", 0) for tensor in chain(initializers, attributes))
 
 
 class DecodeWorkers:
