@@ -9,7 +9,7 @@ import onnx_ir as ir
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import require_valid_shapes
-from gpuonnx.graph.values import HALF_FLOATS, Array, Value, dtype_of
+from gpuonnx.graph.values import HALF_FLOATS, Array, Value, as_float32, dtype_of
 from gpuonnx.providers.cpu.engines import numpy_engine
 
 
@@ -41,7 +41,7 @@ def _attention_with_masked_scores(node: Node, *inputs: Any, **attributes: Any) -
     """Where a score is masked, onnxruntime gives the least finite float in place of -inf."""
     if len(node.outputs) < 4 or attributes["qk_matmul_output_mode"] != 2:
         raise Unsupported("the masked scores are not asked for")
-    wide = [x.astype(np.float32) if x is not None and x.dtype in HALF_FLOATS else x for x in inputs]
+    wide = [as_float32(x) if x is not None and x.dtype in HALF_FLOATS else x for x in inputs]
     require_valid_shapes(node, inputs)
     try:
         results: Sequence[Value] = _attention(node, *wide, **attributes)

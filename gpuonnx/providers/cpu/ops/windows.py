@@ -10,7 +10,7 @@ import numpy as np
 from gpuonnx.errors import InvalidNode, Unsupported
 from gpuonnx.graph.attributes.conv_pool import Windows, pooling_windows, sliding_windows, transposed_windows
 from gpuonnx.graph.node import Node
-from gpuonnx.graph.values import HALF_FLOATS, Array, Value
+from gpuonnx.graph.values import HALF_FLOATS, Array, Value, as_float32
 from gpuonnx.providers.cpu.ops.arithmetic import mean_over
 
 
@@ -27,7 +27,7 @@ def _padding(windows: Sequence[Windows]) -> list[tuple[int, int]]:
 
 
 def _widened(x: Array) -> Array:
-    return x.astype(np.float32) if x.dtype in HALF_FLOATS else x
+    return as_float32(x) if x.dtype in HALF_FLOATS else x
 
 
 def _max_pool(node: Node, x: Array, storage_order: int = 0, **geometry: Any) -> tuple[Array, Array]:
