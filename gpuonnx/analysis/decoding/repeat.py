@@ -40,7 +40,7 @@ class RepeatCheck:
     def of_quick_run(self, used: Mapping[str, Value], record: RunRecord) -> str:
         """How a run of the same nodes disagrees, as a clause; empty if it does not."""
         for name in used:
-            gap, usual = self._errors(name, used)
+            gap, usual = self._error(name, used, self.recorded), self._usual_error(name)
             if self._is_beyond(name, gap, usual, max(JUMP * usual, MIN_JUMP)) and gap > _rounding(record):
                 return f"two runs on the same inputs disagree: in the one that was used, {_off(name, gap)}"
         return ""
@@ -52,17 +52,20 @@ class RepeatCheck:
         is_compared = not any(done.is_adopted for done in judgements)
         against_float64 = {row.output: row.error for row in rows if row.is_against_float64}
         for name in (name for name in used if not (is_compared and name in against_float64)):
-            gap, usual = self._errors(name, used)
-            if self._is_beyond(name, gap, usual, max(usual / FAIR_SHARE, JUMP * against_float64.get(name, 0), FAR)):
+            if (gap := self._error(name, used, self.recorded)) <= FAR:
+                continue
+            usual = self._usual_error(name)
+            if self._is_beyond(name, gap, usual, max(usual / FAIR_SHARE, JUMP * against_float64.get(name, 0))):
                 return f"the whole model disagrees with the run node by node: {_off(name, gap)}"
         return ""
 
-    def _errors(self, name: str, used: Mapping[str, Value]) -> tuple[float, float]:
-        """Of the used run against the recorded one, and of that against the CPU's."""
+    def _error(self, name: str, run: Mapping[str, Value], other: Mapping[str, Value]) -> float:
         before = {name: self.before.get(name)}
-        first, second, cpu = ((before, {name: run[name]}) for run in (used, self.recorded, self.on_cpu))
-        gap, usual = written_error(first, second), written_error(second, cpu)
-        return gap, 0.0 if math.isnan(usual) else usual
+        return written_error((before, {name: run[name]}), (before, {name: other[name]}))
+
+    def _usual_error(self, name: str) -> float:
+        """Of the recorded run against the CPU's."""
+        return 0.0 if math.isnan(error := self._error(name, self.recorded, self.on_cpu)) else error
 
     def _is_beyond(self, name: str, gap: float, usual: float, limit: float) -> bool:
         return math.isfinite(usual) if math.isinf(gap) else gap > limit and name not in self.random

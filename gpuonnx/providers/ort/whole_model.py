@@ -100,7 +100,7 @@ class OrtWholeModel(RunsAhead):
 
     @contextmanager
     def recalling(self, runs: KeptRuns) -> Iterator[None]:
-        now = self.history.runs
+        now = self._label, self.history.runs, self.first_users
         self._recalled, self._label = runs, runs.run.label
         self.history.runs, self.first_users = list(runs.history), runs.first_users
         self.incidents.extend(runs.earlier_incidents)
@@ -108,7 +108,7 @@ class OrtWholeModel(RunsAhead):
             yield
         finally:
             self.incidents.extend(self._recalled.incidents)
-            self._recalled, self.history.runs = None, now
+            self._recalled, (self._label, self.history.runs, self.first_users) = None, now
 
     def _recalled_for(self, feeds: Mapping[str, Value]) -> KeptRuns | None:
         runs = self._recalled

@@ -7,6 +7,8 @@ from typing import IO, Any
 
 import numpy as np
 
+_MIN_APART = 64 << 10  # bytes; a smaller array is copied sooner than the other process wakes up for it
+
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
@@ -21,10 +23,17 @@ class _Pickler(pickle.Pickler):
 
 
 def send(pipe: IO[bytes], message: Any) -> None:
-    """Arrays go from their own memory into the pipe, not through the pickle."""
+    """Large arrays go from their own memory into the pipe, not through the pickle."""
     buffers: list[pickle.PickleBuffer] = []
+
+    def is_copied(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes >= _MIN_APART:
+            buffers.append(buffer)
+            return False
+        return True
+
     header = io.BytesIO()
-    _Pickler(header, protocol=5, buffer_callback=buffers.append).dump(message)
+    _Pickler(header, protocol=5, buffer_callback=is_copied).dump(message)
     parts = [header.getbuffer(), *(buffer.raw() for buffer in buffers)]
     pipe.write(struct.pack(f"<{len(parts) + 1}Q", len(parts), *(part.nbytes for part in parts)))
     for part in parts:
@@ -33,7 +42,7 @@ def send(pipe: IO[bytes], message: Any) -> None:
 
 
 def receive(pipe: Any) -> Any:
-    """Raises EOFError once the other side is gone. Arrays are read straight into their final memory."""
+    """Raises EOFError once the other side is gone. Large arrays are read straight into their final memory."""
     (count,) = struct.unpack("<Q", _read(pipe, 8))
     header, *buffers = (_read(pipe, size) for size in struct.unpack(f"<{count}Q", _read(pipe, 8 * count)))
     return pickle.loads(header, buffers=buffers)

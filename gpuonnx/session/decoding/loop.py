@@ -19,7 +19,7 @@ from gpuonnx.analysis.diff.driver import DiffDriver, DiffOptions
 from gpuonnx.analysis.diff.playback import CleanVerdicts, can_play_back, capture
 from gpuonnx.analysis.diff.threads import one_blas_thread, start
 from gpuonnx.analysis.diff.verdict import CULPRITS
-from gpuonnx.analysis.fusion.whole_model import WHOLE_RUNS
+from gpuonnx.analysis.fusion.whole_model import WHOLE_RUNS, start_whole_model
 from gpuonnx.analysis.numerics.output_error import FAR
 from gpuonnx.analysis.numerics.precision.probing import Prober
 from gpuonnx.analysis.numerics.unspecified import with_recorded_choices
@@ -128,6 +128,10 @@ class DecodeLoop:
             return
         driver = self._driver(options, step.feeds, step.label)
         may_wait = self._is_small and not is_quick and driver.run_ahead(self._replay) and bool(self._workers)
+        if may_wait:
+            if self._whole:  # it runs while earlier steps are concluded
+                start_whole_model(self._whole, driver.record)
+            self._settle(max(self._worker_count - 2, 0))  # which leaves one for this step, and one for the CPU's run
         if self._whole and not is_quick:
             step.run_whole_model(self._whole, list(self._setup.graph.outputs), WHOLE_RUNS if may_wait else 1)
         if not (may_wait and self._hand_over(step, driver, cpu_run)):
@@ -173,19 +177,18 @@ class DecodeLoop:
 
     def _hand_over(self, step: DecodeStep, driver: DiffDriver, cpu_run: Callable[[], Outputs]) -> bool:
         """Have a worker judge the step, and go on without its verdicts. They change no token and no cache."""
-        if step.kept and step.kept.has_failed:
+        if not self._workers or (step.kept and step.kept.has_failed):
             return False
         step.outputs, step.cpu_outputs = step.run.outputs or step.recorded(driver.record), cpu_run()
         if step.obstacle():
             return False
-        assert self._workers and self._prober
+        assert self._prober
         if self._whole and not self._pending:  # the check of the whole model may need any probe
             self._prober.cover_run(driver.record)
         captured = capture(driver, self._setup.provider, self._prober, step.kept)
         self._pending.append((step, driver, self._workers.judge(captured)))
         self._measure(driver.record)
         step.entry = self._advance(step, step.compare())
-        self._settle(self._worker_count - 1)
         return True
 
     def _settle(self, most: int = 0) -> None:
