@@ -4,7 +4,8 @@
     python benchmarks/decoding.py speed --size 7b --prompt 32 --tokens 16
     python benchmarks/decoding.py faults --size 135m --trials 20       # each begins at some cache length
 
-Either takes --quick, and `speed` --workers. Without --model, the model is a random 4-bit Llama, which is written to --folder once.
+Either takes --quick, and `speed` --workers.
+Without --model, the model is a random 4-bit Llama, which is written to --folder once.
 """
 
 import argparse

@@ -7,6 +7,7 @@ from pathlib import Path
 from gpuonnx.cli import commands
 from gpuonnx.cli.compare_models import add_compare_models
 from gpuonnx.cli.decode import add_decode
+from gpuonnx.runtime.environment.packages import package_version
 
 
 def _named_text(text: str) -> tuple[str, str]:
@@ -31,6 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gpuonnx", description="Run an ONNX model on the GPU node by node, and name the node at fault."
     )
+    parser.add_argument("--version", action="version", version=f"gpuonnx {package_version('gpuonnx')}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     on_gpu = argparse.ArgumentParser(add_help=False)
     on_gpu.add_argument("--adapter", help="an index, or part of a name, vendor, type or backend")

@@ -17,6 +17,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import ROOT
+from tests.support.decoders import decoder_only, greedy, word_tokenizer
 from tests.viz.driving import Lab, chromium, command, find, run_cell
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
@@ -120,6 +121,16 @@ def test_a_git_url_with_onnxruntime_and_jupyterlab(repository):
         lab.open(page, "gpuonnx-demo.ipynb")
         command(page, "notebook:run-all-cells")
         expect(page.locator(".gx-explorer .gx-node-name").first).to_have_text("/attention/Softmax", timeout=120_000)
+
+
+def test_decoding_text_with_the_newest_tokenizers(wheel):
+    """transformers holds the tests' own environment to an older one."""
+    environment = Environment(wheel, "tokenizers>=1")
+    Path("model.onnx").write_bytes(decoder_only().SerializeToString())
+    word_tokenizer().save("tokenizer.json")
+    decoded = environment.gpuonnx("decode", "model.onnx", "--prompt", "w1 w2", "--tokens", 4, "--workers", 2)
+    assert " ".join(f"w{token}" for token in greedy([1, 2], 4)) in decoded.stdout
+    assert environment.gpuonnx("--version").stdout == f"gpuonnx {PROJECT['version']}\n"
 
 
 def test_the_widgets_in_a_browser_with_colabs_ipywidgets(wheel):

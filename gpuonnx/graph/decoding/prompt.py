@@ -22,7 +22,7 @@ class Tokenizer:
     """Wraps one of the `tokenizers` package, or of transformers."""
 
     def __init__(self, inner: Any) -> None:
-        self._inner = inner
+        self._inner = inner.compile() if hasattr(inner, "compile") else inner  # as tokenizers 1.0 needs
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -49,7 +49,7 @@ def find_tokenizer(given: Any, model_path: str, files: FilesInUse) -> Tokenizer 
     if isinstance(given, str | os.PathLike):
         return _read(Path(given, _FILE) if Path(given).is_dir() else Path(given), files)
     if given is not None:
-        if not (hasattr(given, "encode") and hasattr(given, "decode")):
+        if not (hasattr(given, "compile") or (hasattr(given, "encode") and hasattr(given, "decode"))):
             raise InputError(f"tokenizer must be the path of a {_FILE}, or a tokenizer, not {type(given).__name__}.")
         return Tokenizer(given)
     folder = Path(model_path).absolute().parent
@@ -61,13 +61,13 @@ def find_tokenizer(given: Any, model_path: str, files: FilesInUse) -> Tokenizer 
 
 def _read(path: Path, files: FilesInUse) -> Tokenizer:
     try:
-        inner = importlib.import_module("tokenizers").Tokenizer.from_str(path.read_text(encoding="utf-8"))
+        found = Tokenizer(importlib.import_module("tokenizers").Tokenizer.from_str(path.read_text(encoding="utf-8")))
     except ImportError:
         raise InputError(f"Reading {path} needs a package: pip install tokenizers") from None
     except Exception as error:  # tokenizers raises the bare class
         raise InputError(f"Cannot read the tokenizer {path}: {error}") from error
     files.add(path, INPUT)
-    return Tokenizer(inner)
+    return found
 
 
 def prompt_rows(prompt: Any, tokenizer: Tokenizer | None, has_encoder: bool) -> list[Array]:
