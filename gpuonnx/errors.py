@@ -160,3 +160,12 @@ class OutOfMemory(KernelError):
     """The device has no room for another buffer."""
 
     cause = Cause.OUT_OF_MEMORY
+
+
+class LateFailure(KernelError):
+    """A run failed at a point where the node at fault was long past. A run node by node can tell more."""
+
+    def __init__(self, failure: Failure, node: str = "") -> None:
+        """`node` is the one that refused its input, if any. Those before it ran as they should."""
+        super().__init__(f"{node!r}: {failure}" if node else str(failure))
+        self.cause, self.node = failure.cause, node

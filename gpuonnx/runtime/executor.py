@@ -13,7 +13,7 @@ from gpuonnx.errors import (
     DeviceLost,
     Failure,
     InvalidNode,
-    KernelError,
+    LateFailure,
     ModelError,
     NodeError,
     OutOfMemory,
@@ -179,7 +179,7 @@ class Executor:
         try:
             values = self._provider.download_all([slot.handle for slot in slots])
         except Exception as error:  # as from `execute`, it may be anything
-            raise KernelError(str(failure_of(error))) from error
+            raise LateFailure(failure_of(error)) from error
         for slot, value in zip(slots, values, strict=True):
             slot.host = value
 

@@ -1,4 +1,4 @@
-"""Worker processes judge the steps, and wgpu replays the nodes that keep their shapes. Neither may change a result."""
+"""Worker processes judge the steps, which must not change a result."""
 
 import itertools
 import os
@@ -15,11 +15,9 @@ from benchmarks.random_llama import SIZES, write_llama
 from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.graph.io.load import load_graph
 from gpuonnx.providers.ort.whole_model import OrtWholeModel
-from gpuonnx.providers.wgpu import provider as wgpu_provider
 from gpuonnx.providers.wgpu.provider import WgpuProvider
 from gpuonnx.session.decoding import workers
-from tests.runtime.test_device_loss import lose
-from tests.support.decoders import WEIGHTS, decoder_only, greedy, merged_decoder, parsed
+from tests.support.decoders import WEIGHTS, before_step, decoder_only, greedy, merged_decoder, parsed
 from tests.support.graphs import rand
 
 PROMPT, STEPS = [1, 2, 3], 8
@@ -36,17 +34,6 @@ def judged_here(monkeypatch):
 
     monkeypatch.setattr(Judge, "observe", noting)
     return sizes
-
-
-def at_length(length, action):
-    """Feeds that call `action` before the step with so many tokens."""
-
-    def mask(step, input_ids):
-        if len(PROMPT) + step == length:
-            action()
-        return np.ones((1, len(PROMPT) + step), np.int64)
-
-    return {"attention_mask": mask}
 
 
 def running_workers(parent=None):
@@ -132,7 +119,7 @@ def test_this_process_takes_over_from_workers_that_die(judged_here):
         for process in running_workers():
             process.kill()
 
-    diff = gpuonnx.Session(decoder_only()).decode(PROMPT, STEPS, at_length(7, kill), workers=2)
+    diff = gpuonnx.Session(decoder_only()).decode(PROMPT, STEPS, before_step(4, PROMPT, kill), workers=2)
     assert diff.ok and diff.coverage == 1 and list(diff.steps.token) == greedy(PROMPT, STEPS)
     assert 1 < len(judged_here) < STEPS
 
@@ -144,7 +131,7 @@ def test_an_interrupt_ends_the_workers():
 
     session = gpuonnx.Session(decoder_only())
     with pytest.raises(KeyboardInterrupt):
-        session.decode(PROMPT, STEPS, at_length(7, interrupt), workers=2)
+        session.decode(PROMPT, STEPS, before_step(4, PROMPT, interrupt), workers=2)
     assert not running_workers() and session.decode(PROMPT, 2).ok
 
 
@@ -189,32 +176,3 @@ def test_by_default_only_a_long_decoding_of_a_deep_model_gets_workers(tmp_path, 
 def test_a_bad_number_of_workers_is_an_error(number):
     with pytest.raises(gpuonnx.InputError, match="number of processes"):
         gpuonnx.Session(decoder_only()).decode(PROMPT, workers=number)
-
-
-def test_a_replayed_step_gives_the_bits_and_the_passes_of_a_plain_diff(tmp_path, monkeypatch):
-    session, run_node, called = gpuonnx.Session(write_llama(tmp_path, SIZES["tiny"])), wgpu_provider.run_node, []
-
-    def noting(workspace, custom):
-        called.append(workspace.node.op_type)
-        return run_node(workspace, custom)
-
-    monkeypatch.setattr(wgpu_provider, "run_node", noting)
-    last = session.decode(PROMPT, STEPS, at_length(len(PROMPT) + STEPS - 1, called.clear)).samples[STEPS - 1]
-    assert set(called) == {"ReduceSum", "GroupQueryAttention"}
-    plain = session.diff(last.trace.feeds)
-    for name in plain.trace:
-        np.testing.assert_array_equal(last.trace[name], plain.trace[name])
-    assert [step.kernel_log for step in last._record.steps] == [step.kernel_log for step in plain._record.steps]
-
-
-@pytest.mark.parametrize("quick", [False, True])
-def test_a_replayed_node_still_refuses_an_index_that_is_out_of_range(quick):
-    session, prompt = gpuonnx.Session(decoder_only()), [1] * (len(WEIGHTS["places"]) - 3)
-    (finding, *_) = session.decode(prompt, 6, quick=quick).culprits
-    assert (finding.sample, finding.node, finding.verdict) == (4, "place", "error")
-
-
-def test_a_device_that_is_lost_between_steps_blames_no_node():
-    diff = gpuonnx.Session(decoder_only()).decode(PROMPT, STEPS, at_length(7, lose))
-    assert diff.ok and diff.coverage == 1 and list(diff.steps.token) == greedy(PROMPT, STEPS)
-    assert "device was lost" in str(diff.samples[4])

@@ -151,3 +151,14 @@ def word_tokenizer():
     tokenizer = Tokenizer(models.WordLevel({f"w{at}": at for at in range(VOCABULARY)}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     return tokenizer
+
+
+def before_step(number, prompt, action):
+    """Feeds that call `action` before this step."""
+
+    def mask(step, input_ids):
+        if step == number:
+            action()
+        return np.ones((1, len(prompt) + step), np.int64)
+
+    return {"attention_mask": mask}

@@ -1,10 +1,10 @@
 """Drives one diff: runs each node, has it judged, and checks the whole model and the outputs at the end."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, filterfalse
+from itertools import chain, filterfalse, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +20,12 @@ from gpuonnx.analysis.numerics.output_error import OutputError
 from gpuonnx.analysis.numerics.precision.probing import Prober, is_weight
 from gpuonnx.analysis.outputs.check import OutputCheck
 from gpuonnx.analysis.variation.search import add_variations
-from gpuonnx.errors import DeviceLost, Failure, KernelError
+from gpuonnx.errors import Cause, DeviceLost, Failure, LateFailure
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Value, same
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.patch import Patch, apply_patch
-from gpuonnx.runtime.provider.abilities import Feeds, OffersSecondOpinion, RunsWholeModels
+from gpuonnx.runtime.provider.abilities import Feeds, OffersSecondOpinion, RunBlock, RunsWholeModels
 from gpuonnx.runtime.provider.base import compute_on
 from gpuonnx.runtime.record import Choice, NodeRecord, RunRecord
 from gpuonnx.runtime.run_setup import RunSetup
@@ -60,6 +60,7 @@ class DiffDriver:
         self._fusing = provider if isinstance(provider, RunsWholeModels) and provider.placement == "gpu" else None
         self._alone: set[str] = set()  # the nodes that were wrong in a stretch, and not in the same way alone
         self._stretch_failures: Sequence[Failure] = ()
+        self.late_failure: Failure | None = None  # why a run ahead was given up
         self.outputs: Sequence[OutputError] = ()
         setup.begin("diff", label)
         self._start(feeds, seed, options.in_stretches)
@@ -83,24 +84,45 @@ class DiffDriver:
             self.executor.known_results, self._stretch_failures = runner, runner.failures
             self.steps = _followed_by(self.steps, when_idle)
 
-    def run_ahead(self, block: Callable[[], AbstractContextManager[None]]) -> bool:
-        """Run the provider inside the block, and judge nothing yet. Returns whether every node gave its results.
+    def run_ahead(self, block: RunBlock | None) -> bool:
+        """Run the provider, and judge nothing yet. Returns whether every node gave its results.
 
-        All tensors must fit on the device at once. It stops at a node that fails, and `steps` goes on from there.
+        It stops at a node that fails, and `steps` goes on from there. In a `block`, all is downloaded at the end.
         """
         provider, losses = self._setup.provider, self._setup.provider.device_loss_count
         try:
-            with block(), self.executor.reading_at_end():
+            with ExitStack() as stack:
+                for context in (block, self.executor.reading_at_end) if block else ():
+                    stack.enter_context(context())
                 for ran in self._unrun:
                     self._unjudged.append(ran)
                     if ran.step.failed or ran.missing:
                         return False
-        except (DeviceLost, KernelError):  # no node can be named, so run them one by one
-            self._start(self.record.feeds, self.record.seed, self.options.in_stretches)
+        except (DeviceLost, LateFailure) as error:
+            self._start_again(getattr(error, "node", ""))
+            self.late_failure = error.failure
             if provider.recover() != losses:
+                self.late_failure = Failure(Cause.DEVICE_LOST, str(error))
                 self.record.notes.append("The GPU device was lost in this run, which was started again on a new one.")
             return False
         return not self._stretch_failures
+
+    def _start_again(self, refusing: str) -> None:
+        """The nodes before the one that refused its input keep their results, since one of them may be the cause."""
+        first = self.record
+        earlier = takewhile(lambda step: step.node.name != refusing, first.steps if refusing else ())
+        steps = {step.node.name: step for step in earlier if step.placement == "gpu" and not step.patched}
+        self.executor.close()
+        self._start(first.feeds, first.seed, self.options.in_stretches)
+
+        def known_results(executor: Executor, step: NodeRecord, *place: object) -> list[Value] | None:
+            if not (known := steps.get(step.node.name)):
+                return None
+            step.kernel_log = known.kernel_log
+            return [first.value(name) for name in step.node.outputs]
+
+        if steps:
+            self.executor.known_results = known_results
 
     def _run_to_end(self) -> None:
         with self.judge.overlapped():
@@ -145,7 +167,7 @@ class DiffDriver:
             add_variations(judge.culprits, record, provider, judge.reference)
         is_altered = self._check_unaltered_run()
         adopted = {id(done) for done in judge.culprits if done.group}  # these already have a second opinion
-        whole_outputs = check_whole_model(self._fusing, judge, is_altered, self._probe) if self._fusing else {}
+        whole_outputs = check_whole_model(self._fusing, judge, is_altered, self.probe) if self._fusing else {}
         if isinstance(provider, OffersSecondOpinion) and provider.placement == "gpu":
             due = [done for done in judge.culprits if not done.step.patched and id(done) not in adopted]
             add_second_opinions(due, judge, provider)
@@ -157,7 +179,7 @@ class DiffDriver:
             switch = provider.full_precision_switch
             record.notes[:0] = precision_note(judge.judgements, record, right | judge.with_faults, switch)
         if provider.may_lower_float32 and judge.culprits:
-            self._probe()  # a reproducer or a workaround judges other runs by the probes in the record
+            self.probe()  # a reproducer or a workaround judges other runs by the probes in the record
 
     def _check_unaltered_run(self) -> bool:
         """Check the fusions that a patch or a replacement has cut. Returns whether there was one."""
@@ -173,7 +195,8 @@ class DiffDriver:
             adopt_group_findings(self.judge, plain.judge)
         return is_replaced or is_patched
 
-    def _probe(self) -> None:
+    def probe(self) -> None:
+        """Run every probe that a node of the run may need."""
         if self._prober and not self.options.tolerance:
             self._prober.cover_run(self.record)
 

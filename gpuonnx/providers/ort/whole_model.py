@@ -87,7 +87,10 @@ class OrtWholeModel(RunsAhead):
         runs = KeptRuns(past, how, list(self.history.runs), self.first_users, self._take_incidents())
         for _ in range(times):
             try:
-                runs.results.append(self.run_original(feeds))
+                outputs = self.run_original(feeds)
+                if not (runs.results or self.incidents):
+                    runs.outputs = outputs
+                runs.results.append(outputs)
             except ProviderError as error:
                 runs.results.append(error.failure)
         runs.incidents = self._take_incidents()

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from gpuonnx.errors import InvalidNode, KernelError, Unsupported
+from gpuonnx.errors import Failure, InvalidNode, KernelError, LateFailure, OutOfMemory, Unsupported
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.values import Array
 from gpuonnx.providers.wgpu.device.pool import Lease, Purpose
@@ -19,6 +19,8 @@ from gpuonnx.providers.wgpu.device.tensor import BufferStorage, Held, Tensor, Te
 from gpuonnx.runtime.provider.kernel_log import KernelLog
 
 RunKernel = Callable[[Node, Sequence[Held], KernelLog], list[Held]]
+
+_MAX_BYTES = 128 << 20  # of the buffers of all recordings; some kernels have scratch as large as their weights
 
 
 @dataclass
@@ -45,10 +47,21 @@ class NodeReplayStream(Stream):
         self._nodes: dict[str, tuple[Hashable, _NodeRecording | None]] = {}  # with the shapes of their inputs
         self._steady: WeakSet[BufferStorage] = WeakSet()  # the outputs of recordings
         self._recording: _NodeRecording | None = None
-        self._checks: list[tuple[Tensor, Callable[[Array], None]]] = []
+        self._checks: list[tuple[str, Tensor, Callable[[Array], None]]] = []  # each with its node
+        self._room = _MAX_BYTES
+        self._node = ""
+        self._failure: Failure | None = None  # one that the current node is not to blame for
 
     def execute(self, run: RunKernel, node: Node, inputs: Sequence[Held], kernel_log: KernelLog) -> list[Held]:
         """Replay the node, or else `run` it. One whose shapes have changed once is not recorded again."""
+        self._node = node.name
+        try:
+            return self._execute(run, node, inputs, kernel_log)
+        except OutOfMemory as error:  # a plain run holds far less
+            self._failure = self._failure or error.failure
+            raise
+
+    def _execute(self, run: RunKernel, node: Node, inputs: Sequence[Held], kernel_log: KernelLog) -> list[Held]:
         shapes = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs)
         known, recording = self._nodes.get(node.name, (shapes, _NodeRecording(is_valid=False)))
         if known == shapes and recording and recording.is_valid and recording.fits(inputs):
@@ -74,7 +87,9 @@ class NodeReplayStream(Stream):
             outputs = run(node, recording.inputs, kernel_log)
         finally:
             self._recording = None
-        if recording.is_valid and not any(isinstance(x, TensorSequence) for x in outputs):
+        nbytes = sum(lease.requested for lease in recording.leases if lease.purpose.kind != "weight")
+        if recording.is_valid and nbytes <= self._room and not any(isinstance(x, TensorSequence) for x in outputs):
+            self._room -= nbytes
             recording.outputs, self._nodes[node.name] = outputs, (shapes, recording)
             self._steady.update(x.storage for x in outputs if isinstance(x, Tensor))
         return outputs
@@ -87,19 +102,32 @@ class NodeReplayStream(Stream):
         vars(kernel_log).update(vars(recording.kernel_log))
         return recording.outputs
 
-    def run_checks(self) -> None:
-        """Raises KernelError if a kernel would have refused an input."""
-        arrays = self.download_all([tensor for tensor, _ in self._checks])
+    def finish_run(self) -> None:
+        """Raises LateFailure if a kernel would have refused an input, or the run's results cannot be trusted."""
+        checks, self._checks = self._checks, []
+        if self._failure:
+            raise LateFailure(self._failure)
         try:
-            for (_, require), values in zip(self._checks, arrays, strict=True):
+            arrays = self.download_all([tensor for _, tensor, _ in checks])
+        except KernelError as error:
+            raise LateFailure(error.failure) from error
+        for (node, _, require), values in zip(checks, arrays, strict=True):
+            try:
                 require(values)
-        except (InvalidNode, Unsupported) as error:
-            raise KernelError(str(error)) from error
+            except (InvalidNode, Unsupported) as error:
+                raise LateFailure(error.failure, node) from error
 
-    def abandon(self) -> None:
-        """Forget what a run has left undone."""
+    def forget(self) -> None:
+        """Free the buffers now, since a traceback keeps this stream."""
         self.discard()
-        self._checks = []
+        self._nodes, self._checks = {}, []
+
+    def submit_encoder(self, encoder: Any) -> None:
+        try:
+            super().submit_encoder(encoder)
+        except KernelError as error:  # the commands may be those of many nodes
+            self._failure = self._failure or error.failure
+            raise
 
     def resident(self, tensor: Tensor) -> Lease:
         storage, recording = tensor.storage, self._recording
@@ -118,7 +146,7 @@ class NodeReplayStream(Stream):
     def check(self, tensor: Tensor, require: Callable[[Array], None]) -> None:
         if tensor.storage.host is not None:
             return super().check(tensor, require)
-        self._checks.append((tensor, require))
+        self._checks.append((self._node, tensor, require))
         self._add(partial(NodeReplayStream.check, tensor=tensor, require=require))
 
     def encode(self, bound: Bound, grid: Sequence[int]) -> None:

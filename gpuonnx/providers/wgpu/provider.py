@@ -1,14 +1,14 @@
 """The provider that runs WGSL kernels."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpuonnx.errors import AdapterError, Unsupported
+from gpuonnx.errors import AdapterError, Cause, Failure, LateFailure, Unsupported
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.node import Node
 from gpuonnx.graph.schema import TypeChecker
@@ -27,7 +27,7 @@ from gpuonnx.providers.wgpu.workspace import Workspace
 from gpuonnx.runtime.executor import Executor
 from gpuonnx.runtime.plan import PlannedNode
 from gpuonnx.runtime.profiling.data import Measurement
-from gpuonnx.runtime.provider.abilities import Feeds, Profiles, Progress, Replays
+from gpuonnx.runtime.provider.abilities import Feeds, Profiles, Progress, Replays, RunBlock
 from gpuonnx.runtime.provider.base import Provider, ProviderOptions
 from gpuonnx.runtime.provider.kernel_log import KernelLog
 from gpuonnx.runtime.record import NodeRecord, RunRecord
@@ -141,22 +141,24 @@ class WgpuProvider(Profiles, Replays):
     def replay_into(self, record: RunRecord, feeds: Feeds) -> bool:
         return self._recordings.fill(record, feeds)
 
-    def node_replay(self) -> Callable[[], AbstractContextManager[None]]:
-        return partial(self._replaying_nodes, NodeReplayStream(self.stream))
+    def node_replay(self) -> RunBlock | None:
+        """A user's kernel may do anything, so none is replayed."""
+        return None if list(self._custom) else partial(self._replaying_nodes, NodeReplayStream(self.stream))
 
     @contextmanager
     def _replaying_nodes(self, stream: NodeReplayStream) -> Iterator[None]:
-        """A user's kernel may do anything, and a lost device has taken the recordings with it."""
         plain = self.stream
-        if list(self._custom) or stream.device is not plain.device:
-            yield
-            return
+        if stream.device is not plain.device:
+            raise LateFailure(Failure(Cause.DEVICE_LOST, "the recordings were lost with the device"))
         self.stream = stream
+        self._items.clear()  # a replayed node gives the same tensor with new values
         try:
             yield
             if self.stream is stream:
-                stream.run_checks()
+                stream.finish_run()
+        except BaseException:
+            stream.forget()
+            raise
         finally:
-            stream.abandon()
             if self.stream is stream:
                 self.stream = plain

@@ -21,6 +21,7 @@ from gpuonnx.runtime.record import NodeRecord, RunRecord
 
 Feeds = Mapping[str, Value]
 Progress = Callable[[Iterable[NodeRecord]], Iterator[NodeRecord]]
+RunBlock = Callable[[], AbstractContextManager[None]]
 
 OPTIMIZATION_LEVELS = ("none", "basic", "extended", "all")
 
@@ -145,12 +146,12 @@ class Replays(Provider, ABC):
     def replay_into(self, record: RunRecord, feeds: Feeds) -> bool:
         """Fill the record with every tensor, if a recording fits."""
 
-    def node_replay(self) -> Callable[[], AbstractContextManager[None]]:
-        """For runs in which most nodes keep their shapes. Each run goes in a block of this context manager.
+    def node_replay(self) -> RunBlock | None:
+        """For runs in which most nodes keep their shapes. Each goes in a block of this context manager, if any.
 
-        A block must read its results before it ends. A node's failure may be raised only then, as a KernelError.
+        A block must read its results before it ends, when it may raise LateFailure. It is not used again after that.
         """
-        return nullcontext
+        return None
 
 
 class OffersSecondOpinion(Provider, ABC):
@@ -210,11 +211,7 @@ class KeptRuns:
     earlier_incidents: list[Failure]
     results: list[list[Value] | Failure] = field(default_factory=list)
     incidents: list[Failure] = field(default_factory=list)
-
-    @property
-    def outputs(self) -> list[Value] | None:
-        """Those of the first run. A failure that only a new process cured is for a diff to look into."""
-        return None if isinstance(first := self.results[0], Failure) or self.incidents else first
+    outputs: list[Value] | None = None  # the first run's, unless it failed, even if a new process cured that
 
     @property
     def has_failed(self) -> bool:

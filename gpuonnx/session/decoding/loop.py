@@ -23,7 +23,7 @@ from gpuonnx.analysis.fusion.whole_model import WHOLE_RUNS, start_whole_model
 from gpuonnx.analysis.numerics.output_error import FAR
 from gpuonnx.analysis.numerics.precision.probing import Prober
 from gpuonnx.analysis.numerics.unspecified import with_recorded_choices
-from gpuonnx.errors import InputError, KernelError, SpillError
+from gpuonnx.errors import Cause, InputError, LateFailure, SpillError
 from gpuonnx.graph.decoding.feeds import Cache, StepFeeds
 from gpuonnx.graph.decoding.prompt import find_tokenizer, prompt_rows
 from gpuonnx.graph.decoding.wiring import wire
@@ -41,6 +41,7 @@ from gpuonnx.session.decoding.step import DecodeStep, Outputs, run_unjudged
 from gpuonnx.session.decoding.workers import DecodeWorkers, worker_count
 
 _MAX_SMALL_STEP = 128 << 20  # bytes of tensors; up to this, a step may wait for its verdicts, and stay on the GPU
+_NO_FAULT = Cause.OUT_OF_MEMORY, Cause.DEVICE_LOST, Cause.UNSUPPORTED  # as reasons to give up a replayed run
 
 
 class DecodeLoop:
@@ -87,11 +88,12 @@ class DecodeLoop:
         self._has_fault = False  # whether a step so far had a culprit or a doubt
         self._is_damaged = False  # whether a fault has left the cache far from the CPU's
         self._is_small = False  # whether the last diff was
-        self._replay = provider.node_replay() if isinstance(provider, Replays) and not options.sanitize else nullcontext
+        self._replay = provider.node_replay() if isinstance(provider, Replays) and not options.sanitize else None
         self._worker_count = worker_count(workers, graph, self._count)
-        if quick or not (prober and can_play_back(provider, options, has_kept_runs=bool(self._whole))):
+        if quick or not (wiring.cache and prober and can_play_back(provider, options, has_kept_runs=bool(self._whole))):
             self._worker_count = 0
-        self._workers: DecodeWorkers | None = None  # until a step needs more than they can do
+        self._workers: DecodeWorkers | None = None
+        self._hands_over = True  # until a step needs more than a worker can do
         self._pending: deque[tuple[DecodeStep, DiffDriver, Future[CleanVerdicts | None]]] = deque()
 
     def run(self) -> DecodeDiff:
@@ -121,13 +123,16 @@ class DecodeLoop:
         return DecodeDiff(self._diffs, log)
 
     def _step(self, pool: ThreadPoolExecutor | None) -> None:
+        if self._workers and not (self._hands_over or self._pending):
+            self._workers.close()
+            self._workers = None
         step = DecodeStep(self._wiring, self._feeds, self._cache, self._cpu_cache)
         options, cpu_run = replace(self._options, patch=self._patch_once()), self._start_cpu_run(step, pool)
         is_quick = bool(self._jumps and not self._jumps.needs_baseline)
         if is_quick and self._passes_quickly(step, options.patch, cpu_run):
             return
         driver = self._driver(options, step.feeds, step.label)
-        may_wait = self._is_small and not is_quick and driver.run_ahead(self._replay) and bool(self._workers)
+        may_wait = not is_quick and self._runs_ahead(step, driver) and bool(self._workers) and self._hands_over
         if may_wait:
             if self._whole:  # it runs while earlier steps are concluded
                 start_whole_model(self._whole, driver.record)
@@ -142,6 +147,13 @@ class DecodeLoop:
 
     def _driver(self, options: DiffOptions, feeds: Feeds, label: str) -> DiffDriver:
         return DiffDriver(self._setup, self._prober, options, feeds, None, label)
+
+    def _runs_ahead(self, step: DecodeStep, driver: DiffDriver) -> bool:
+        """Run the provider to the step's end, where that helps. Returns whether it got there."""
+        is_complete = self._is_small and bool(self._replay or self._workers) and driver.run_ahead(self._replay)
+        if driver.late_failure:
+            step.late_failure, self._replay = driver.late_failure, None
+        return is_complete
 
     def _start_cpu_run(self, step: DecodeStep, pool: ThreadPoolExecutor | None) -> Callable[[], Outputs]:
         """Returns a function that waits for the CPU's outputs on its own cache."""
@@ -162,10 +174,13 @@ class DecodeLoop:
         if self._whole:
             step.run_whole_model(self._whole, list(setup.graph.outputs), 1)
         else:
-            with suppress(KernelError):  # the diff then names the node
-                with self._replay() if self._is_small else nullcontext():
+            losses = setup.provider.device_loss_count
+            try:
+                with self._replay() if self._replay and self._is_small else nullcontext():
                     run = run_unjudged(setup, setup.provider, step.feeds, list(self._wiring.outputs), patch)
                 step.run = run
+            except LateFailure as error:  # the diff then names the node
+                step.late_failure, self._replay = error.failure if setup.provider.recover() == losses else None, None
         step.outputs, step.cpu_outputs = step.run.outputs, cpu_run()
         entry = step.compare()
         assert self._jumps
@@ -177,14 +192,14 @@ class DecodeLoop:
 
     def _hand_over(self, step: DecodeStep, driver: DiffDriver, cpu_run: Callable[[], Outputs]) -> bool:
         """Have a worker judge the step, and go on without its verdicts. They change no token and no cache."""
-        if not self._workers or (step.kept and step.kept.has_failed):
+        if not (self._workers and self._hands_over) or (step.kept and step.kept.has_failed):
             return False
         step.outputs, step.cpu_outputs = step.run.outputs or step.recorded(driver.record), cpu_run()
         if step.obstacle():
             return False
         assert self._prober
         if self._whole and not self._pending:  # the check of the whole model may need any probe
-            self._prober.cover_run(driver.record)
+            driver.probe()
         captured = capture(driver, self._setup.provider, self._prober, step.kept)
         self._pending.append((step, driver, self._workers.judge(captured)))
         self._measure(driver.record)
@@ -193,15 +208,20 @@ class DecodeLoop:
 
     def _settle(self, most: int = 0) -> None:
         """Conclude the steps that were handed over, in order: those that are ready, and more until `most` are left."""
-        while self._pending and (len(self._pending) > most or self._pending[0][2].done()):
+        while self._pending and (len(self._pending) > most or self._pending[0][2].done() or self._is_crowded()):
             step, driver, future = self._pending.popleft()
             if verdicts := future.result():
                 environment = self._diffs[step.number - 1]._record.environment
                 diff = Diff(*verdicts.applied(driver, environment), outputs=verdicts.outputs)
                 self._diffs[step.number] = diff
             else:  # the same run is judged, so that a fault which comes and goes is not lost
-                self._workers, diff = None, self._judged_here(step, driver)
+                self._hands_over, diff = False, self._judged_here(step, driver)
             self._conclude(step, diff)
+
+    def _is_crowded(self) -> bool:
+        """Whether the steps that wait leave too little of the memory budget for the next."""
+        budgets = [driver.record.budget for _, driver, _ in self._pending]
+        return sum(budget.held for budget in budgets) > budgets[0].limit / 2
 
     def _judged_here(self, step: DecodeStep, driver: DiffDriver) -> Diff:
         driver.options = replace(driver.options, varies=not self._evidence.blamed)
@@ -239,8 +259,7 @@ class DecodeLoop:
         is_last = step.number in (self._count - 1, *[1] * bool(self._jumps)) or bool(self._log.stop_reason)
         is_kept = self._evidence.wants_in_full(diff._judgements) or is_first_doubt or is_first_divergence or is_last
         self._has_fault |= bool(self._evidence.blamed or entry.doubt)
-        if self._evidence.blamed:  # a fault mostly returns, and only this process can look into it
-            self._workers = None
+        self._hands_over &= not self._evidence.blamed  # a fault mostly returns, and no worker can look into it
         if is_kept:
             self._evidence.keep_in_full(diff._record, diff._cpu_run)
         else:
@@ -257,6 +276,8 @@ class DecodeLoop:
         record, failed = diff._record, step.run.failed
         if failed and failed.failure and not any(s.failure for s in record.steps if s.node.name == failed.node.name):
             return f"the {node_title(failed.node)} failed once, and not when it was run again: {failed.failure}"
+        if (late := step.late_failure) and late.cause not in _NO_FAULT and not any(s.failure for s in record.steps):
+            return f"it failed once, and not when it was run again: {late}"
         if self._is_damaged or any(done.verdict in CULPRITS for done in diff._judgements):
             return ""
         runs = with_recorded_choices(step.run.outputs, record), step.recorded(record), step.recorded(diff._cpu_run)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from gpuonnx.analysis.decoding.cache import misshapen, written_error
 from gpuonnx.analysis.decoding.log import StepLog, compare_logits
-from gpuonnx.errors import InputError
+from gpuonnx.errors import Failure, InputError
 from gpuonnx.graph.decoding.feeds import Cache, StepFeeds
 from gpuonnx.graph.decoding.wiring import Wiring
 from gpuonnx.graph.values import Value, describe
@@ -52,6 +52,7 @@ class DecodeStep:
         shared = source.feeds()
         self.feeds, self.cpu_feeds = shared | cache, shared | cpu_cache
         self.run = UnjudgedRun()  # the whole model's or the quick one, if there is either
+        self.late_failure: Failure | None = None  # why a replayed run was given up
         self.kept: KeptRuns | None = None
         # Those that decoding goes on from, and how they compare.
         self.outputs: Outputs = {}
