@@ -1,6 +1,5 @@
 """The decoding loop. The provider chooses the tokens, the CPU follows it with a cache of its own."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,19 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gpuonnx.analysis.decoding.divergence import JumpDetector
-from gpuonnx.analysis.decoding.evidence import StepEvidence
-from gpuonnx.analysis.decoding.log import DecodeLog, StepLog, with_step_error
-from gpuonnx.analysis.decoding.repeat import RepeatCheck, random_tensors
+from gpuonnx.analysis.decoding.log import DecodeLog, StepLog
 from gpuonnx.analysis.diff.driver import DiffDriver, DiffOptions
 from gpuonnx.analysis.diff.playback import CleanVerdicts, can_play_back, capture
 from gpuonnx.analysis.diff.threads import one_blas_thread, start
 from gpuonnx.analysis.diff.verdict import CULPRITS
 from gpuonnx.analysis.fusion.whole_model import WHOLE_RUNS, start_whole_model
-from gpuonnx.analysis.numerics.output_error import FAR
 from gpuonnx.analysis.numerics.precision.probing import Prober
-from gpuonnx.analysis.numerics.unspecified import with_recorded_choices
-from gpuonnx.errors import Cause, InputError, LateFailure, SpillError
+from gpuonnx.errors import InputError, LateFailure, SpillError
 from gpuonnx.graph.decoding.feeds import Cache, StepFeeds
 from gpuonnx.graph.decoding.prompt import find_tokenizer, prompt_rows
 from gpuonnx.graph.decoding.wiring import wire
@@ -31,17 +25,16 @@ from gpuonnx.graph.inputs.validate import feeds_by_name
 from gpuonnx.graph.values import Value, same
 from gpuonnx.results.decoding.diff import DecodeDiff
 from gpuonnx.results.diff import Diff
-from gpuonnx.runtime.messages import node_title
 from gpuonnx.runtime.patch import Patch
 from gpuonnx.runtime.progress import with_progress
 from gpuonnx.runtime.provider.abilities import Feeds, Replays, RunsAhead
 from gpuonnx.runtime.record import RunRecord, require_visited
 from gpuonnx.runtime.run_setup import RunSetup
+from gpuonnx.session.decoding.conclusions import Conclusions
 from gpuonnx.session.decoding.step import DecodeStep, Outputs, run_unjudged
 from gpuonnx.session.decoding.workers import DecodeWorkers, worker_count
 
 _MAX_SMALL_STEP = 128 << 20  # bytes of tensors; up to this, a step may wait for its verdicts, and stay on the GPU
-_NO_FAULT = Cause.OUT_OF_MEMORY, Cause.DEVICE_LOST, Cause.UNSUPPORTED  # as reasons to give up a replayed run
 
 
 class DecodeLoop:
@@ -80,20 +73,16 @@ class DecodeLoop:
         self._whole = provider if isinstance(provider, RunsAhead) and is_as_shipped else None
         dtype = next((x.dtype.name for x in self._cache.values() if hasattr(x, "dtype")), "")
         self._log = DecodeLog(wiring.logits, cache_dtype=dtype, is_whole=self._whole is not None)
-        self._jumps = JumpDetector() if quick else None
-        self._evidence = StepEvidence(wiring.cache, setup.spill.budget(is_diff=True))
+        self._past = Conclusions(wiring, self._log, self._count, setup.spill.budget(is_diff=True), quick)
         self._diffs: dict[int | str, Diff] = {}
         self._patched: set[str] = set()
-        self._declined: set[str] = set()  # the nodes that a diff has shown to run on the CPU
-        self._has_fault = False  # whether a step so far had a culprit or a doubt
-        self._is_damaged = False  # whether a fault has left the cache far from the CPU's
         self._is_small = False  # whether the last diff was
         self._replay = provider.node_replay() if isinstance(provider, Replays) and not options.sanitize else None
         self._worker_count = worker_count(workers, graph, self._count)
         if quick or not (wiring.cache and prober and can_play_back(provider, options, has_kept_runs=bool(self._whole))):
             self._worker_count = 0
         self._workers: DecodeWorkers | None = None
-        self._hands_over = True  # until a step needs more than a worker can do
+        self._was_refused = False  # whether a step has needed more than a worker can do
         self._pending: deque[tuple[DecodeStep, DiffDriver, Future[CleanVerdicts | None]]] = deque()
 
     def run(self) -> DecodeDiff:
@@ -112,7 +101,7 @@ class DecodeLoop:
             except SpillError as error:
                 error.samples = self._diffs
                 raise
-        self._evidence.share(self._cache)
+        self._past.evidence.share(self._cache)
         require_visited([diff._record for diff in self._diffs.values()], self._options.patch.keys() - self._patched)
         if tokenizer := self._tokenizer:
             pairs = [
@@ -128,11 +117,11 @@ class DecodeLoop:
             self._workers = None
         step = DecodeStep(self._wiring, self._feeds, self._cache, self._cpu_cache)
         options, cpu_run = replace(self._options, patch=self._patch_once()), self._start_cpu_run(step, pool)
-        is_quick = bool(self._jumps and not self._jumps.needs_baseline)
+        is_quick = bool(self._past.jumps and not self._past.jumps.needs_baseline)
         if is_quick and self._passes_quickly(step, options.patch, cpu_run):
             return
         driver = self._driver(options, step.feeds, step.label)
-        may_wait = not is_quick and self._runs_ahead(step, driver) and bool(self._workers) and self._hands_over
+        may_wait = not is_quick and self._runs_ahead(step, driver) and self._hands_over
         if may_wait:
             if self._whole:  # it runs while earlier steps are concluded
                 start_whole_model(self._whole, driver.record)
@@ -143,7 +132,12 @@ class DecodeLoop:
             self._settle()
             diff = self._judged_here(step, driver)
             self._choose_outputs(step, diff, cpu_run())
-            self._conclude(step, diff)
+            self._past.conclude(step, diff)
+
+    @property
+    def _hands_over(self) -> bool:
+        """A fault mostly returns, and no worker can look into it."""
+        return bool(self._workers) and not (self._was_refused or self._past.evidence.blamed)
 
     def _driver(self, options: DiffOptions, feeds: Feeds, label: str) -> DiffDriver:
         return DiffDriver(self._setup, self._prober, options, feeds, None, label)
@@ -162,7 +156,7 @@ class DecodeLoop:
         if step.number and self._workers:
             elsewhere = self._workers.run_on_cpu(step.cpu_feeds, names)
             return lambda: (elsewhere.result() or start(None, run).result()).outputs
-        if step.number and (self._wiring.cache or (self._jumps and not self._jumps.needs_baseline)):
+        if step.number and (self._wiring.cache or (self._past.jumps and not self._past.jumps.needs_baseline)):
             here = start(pool, run)
             return lambda: here.result().outputs
         return dict  # the diff's own reference run has the same cache
@@ -183,21 +177,21 @@ class DecodeLoop:
                 step.late_failure, self._replay = error.failure if setup.provider.recover() == losses else None, None
         step.outputs, step.cpu_outputs = step.run.outputs, cpu_run()
         entry = step.compare()
-        assert self._jumps
-        if self._jumps.is_due(entry) or not step.run.declined <= self._declined or step.obstacle():
+        assert self._past.jumps
+        if self._past.jumps.is_due(entry) or not step.run.declined <= self._past.declined or step.obstacle():
             return False
         with step.recalled(self._whole):  # which leaves what went wrong before for the next diff to tell
-            self._log_step(step, self._advance(step, entry), is_kept=False)
+            self._past.log_step(step, self._advance(step, entry), is_kept=False)
         return True
 
     def _hand_over(self, step: DecodeStep, driver: DiffDriver, cpu_run: Callable[[], Outputs]) -> bool:
         """Have a worker judge the step, and go on without its verdicts. They change no token and no cache."""
-        if not (self._workers and self._hands_over) or (step.kept and step.kept.has_failed):
+        if not self._hands_over or (step.kept and step.kept.has_failed):
             return False
         step.outputs, step.cpu_outputs = step.run.outputs or step.recorded(driver.record), cpu_run()
         if step.obstacle():
             return False
-        assert self._prober
+        assert self._workers and self._prober
         if self._whole and not self._pending:  # the check of the whole model may need any probe
             driver.probe()
         captured = capture(driver, self._setup.provider, self._prober, step.kept)
@@ -215,8 +209,8 @@ class DecodeLoop:
                 diff = Diff(*verdicts.applied(driver, environment), outputs=verdicts.outputs)
                 self._diffs[step.number] = diff
             else:  # the same run is judged, so that a fault which comes and goes is not lost
-                self._hands_over, diff = False, self._judged_here(step, driver)
-            self._conclude(step, diff)
+                self._was_refused, diff = True, self._judged_here(step, driver)
+            self._past.conclude(step, diff)
 
     def _is_crowded(self) -> bool:
         """Whether the steps that wait leave too little of the memory budget for the next."""
@@ -224,7 +218,7 @@ class DecodeLoop:
         return sum(budget.held for budget in budgets) > budgets[0].limit / 2
 
     def _judged_here(self, step: DecodeStep, driver: DiffDriver) -> Diff:
-        driver.options = replace(driver.options, varies=not self._evidence.blamed)
+        driver.options = replace(driver.options, varies=not self._past.evidence.blamed)
         with step.recalled(self._whole):
             diff = self._diffs[step.number] = self._finish(driver)
         self._excuse_damage(diff, step)
@@ -245,57 +239,6 @@ class DecodeLoop:
         self._log.stop_reason = step.obstacle()
         step.entry = step.compare() if self._log.stop_reason else self._advance(step, step.compare())
 
-    def _conclude(self, step: DecodeStep, diff: Diff) -> None:
-        """Log the step, and decide what to keep of its diff."""
-        assert step.entry
-        entry = with_step_error(step.entry, step.logits(step.outputs), step.logits(step.recorded(diff._cpu_run)))
-        random = random_tensors(diff._record, diff._judgements).intersection(self._wiring.outputs)
-        entry = replace(entry, doubt=self._doubt(step, diff, entry, random))
-        self._log.is_random |= bool(random)
-        self._declined.update(each.node.name for each in diff._record.steps if each.declined)
-        is_first_doubt = bool(entry.doubt) and self._log.first_doubt is None
-        is_first_divergence = entry.differs and not any(earlier.differs for earlier in self._log.steps)
-        # The step that a clean result opens on.
-        is_last = step.number in (self._count - 1, *[1] * bool(self._jumps)) or bool(self._log.stop_reason)
-        is_kept = self._evidence.wants_in_full(diff._judgements) or is_first_doubt or is_first_divergence or is_last
-        self._has_fault |= bool(self._evidence.blamed or entry.doubt)
-        self._hands_over &= not self._evidence.blamed  # a fault mostly returns, and no worker can look into it
-        if is_kept:
-            self._evidence.keep_in_full(diff._record, diff._cpu_run)
-        else:
-            self._evidence.keep_outline(diff._record, diff._cpu_run, diff._judgements, step.feeds, step.outputs)
-        if self._jumps:
-            self._jumps.add_diff(entry)
-        if self._log.stop_reason:
-            self._log.steps.append(entry)
-        else:
-            self._log_step(step, entry, is_kept)
-
-    def _doubt(self, step: DecodeStep, diff: Diff, entry: StepLog, random: set[str]) -> str:
-        """What went wrong in this step although its diff does not show it, as a clause."""
-        record, failed = diff._record, step.run.failed
-        if failed and failed.failure and not any(s.failure for s in record.steps if s.node.name == failed.node.name):
-            return f"the {node_title(failed.node)} failed once, and not when it was run again: {failed.failure}"
-        if (late := step.late_failure) and late.cause not in _NO_FAULT and not any(s.failure for s in record.steps):
-            return f"it failed once, and not when it was run again: {late}"
-        if self._is_damaged or any(done.verdict in CULPRITS for done in diff._judgements):
-            return ""
-        runs = with_recorded_choices(step.run.outputs, record), step.recorded(record), step.recorded(diff._cpu_run)
-        used, recorded, on_cpu = map(step.taken, runs)
-        if used and recorded and on_cpu:
-            before = {present: step.cache[past] for past, present in self._wiring.cache.items()}
-            check = RepeatCheck(before, recorded, on_cpu, random)
-            if doubt := (
-                check.of_whole_model(used, diff._output_errors, diff._judgements)
-                if self._whole
-                else check.of_quick_run(used, record)
-            ):
-                return doubt
-        rows = (row for row in diff._output_errors if row.output == self._wiring.logits)
-        is_right = any(row.is_against_float64 and not row.is_far for row in rows)  # it is the CPU that overflows
-        is_lost = math.isinf(entry.error) and not (is_right or self._has_fault)
-        return "the error of the logits is not finite" if is_lost else ""
-
     def _advance(self, step: DecodeStep, entry: StepLog) -> StepLog:
         """Go on from the step's outputs. Returns the entry with its tokens as text."""
         choices = list(entry.choices)
@@ -308,16 +251,11 @@ class DecodeLoop:
         self._feeds.advance(np.array([choice.token for choice in choices]))
         return replace(entry, choices=choices)
 
-    def _log_step(self, step: DecodeStep, entry: StepLog, is_kept: bool) -> None:
-        self._log.steps.append(entry)
-        self._evidence.advance(step.cache, step.next_caches()[0], is_kept)
-        self._is_damaged |= self._has_fault and entry.cache_error > FAR
-
     def _excuse_damage(self, diff: Diff, step: DecodeStep) -> None:
         """A cache of garbage or NaN can make a healthy node fail. So a new culprit must fail on the CPU's cache too."""
         culprits = (done for done in diff._judgements if done.verdict in CULPRITS and not done.step.patched)
-        new = [done for done in culprits if done.step.node.name not in self._evidence.blamed]
-        if new and self._is_damaged:
+        new = [done for done in culprits if done.step.node.name not in self._past.evidence.blamed]
+        if new and self._past.is_damaged:
             options = replace(self._options, patch={}, varies=False)
             again = self._finish(self._driver(options, step.cpu_feeds, step.label))
             confirmed = {name for finding in again.culprits for name in finding.nodes}
