@@ -1,7 +1,6 @@
 """Worker processes judge the steps, which must not change a result."""
 
 import itertools
-import os
 import subprocess
 import sys
 
@@ -16,6 +15,7 @@ from gpuonnx.analysis.diff.judge import Judge
 from gpuonnx.graph.io.load import load_graph
 from gpuonnx.providers.ort.whole_model import OrtWholeModel
 from gpuonnx.providers.wgpu.provider import WgpuProvider
+from gpuonnx.runtime.child_process import child_environment
 from gpuonnx.session.decoding import workers
 from tests.support.decoders import WEIGHTS, before_step, decoder_only, greedy, merged_decoder, parsed
 from tests.support.graphs import rand
@@ -147,7 +147,7 @@ def test_workers_end_with_a_script_that_is_killed_and_do_not_run_it_again(tmp_pa
         "gpuonnx.Session(decoder_only()).decode([1], 8, {'attention_mask': mask}, workers=2)\n"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, script], env=os.environ | {"PYTHONPATH": "."}, **pipes) as parent:
+    with subprocess.Popen([sys.executable, script], env=child_environment(), **pipes) as parent:
         assert parent.stdout.readline() == "waiting\n"
         started = running_workers(parent.pid)
         parent.kill()
