@@ -56,8 +56,8 @@ def test_the_tokens_show_a_fault_of_fusion(webgpu):
     assert diff.steps.error[3] > 100 * diff.steps.error[:3].max()
 
 
-@pytest.mark.parametrize("quick", [False, True])
-def test_the_tokens_show_state_that_an_earlier_step_left(webgpu, quick):
+@pytest.mark.parametrize("options", [{}, {"quick": True}, {"workers": 4}], ids=["plain", "quick", "workers"])
+def test_the_tokens_show_state_that_an_earlier_step_left(webgpu, options):
     """Slice reads its bounds on the host, so a captured graph keeps the position of step 0."""
     text = """frozen (int64[1, 1] input_ids, int64[1] past_seq_len, int64[1] total_seq_len, float[1, 8] past)
         => (float[1, 24] logits, float[1, 8] present) {
@@ -67,7 +67,7 @@ def test_the_tokens_show_state_that_an_earlier_step_left(webgpu, quick):
     }"""
     model = parsed(text, {name: WEIGHTS[name] for name in ("places", "head")})
     with webgpu(model, provider_options={"enableGraphCapture": True}) as session:
-        diff = session.decode([1], 3, quick=quick)
+        diff = session.decode([1], 3, **options)
     assert [finding.cause for finding in diff.samples[1].culprits] == ["earlier_run"] and diff.sample == 1
     assert "It was set up by step 0" in diff.culprits[0].message
     assert list(diff.steps.token) == [(WEIGHTS["places"][0] @ WEIGHTS["head"]).argmax()] * 3

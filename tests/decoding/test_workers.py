@@ -17,7 +17,7 @@ from gpuonnx.providers.ort.whole_model import OrtWholeModel
 from gpuonnx.providers.wgpu.provider import WgpuProvider
 from gpuonnx.runtime.child_process import child_environment
 from gpuonnx.session.decoding import workers
-from tests.support.decoders import WEIGHTS, before_step, decoder_only, greedy, merged_decoder, parsed
+from tests.support.decoders import before_step, decoder_only, greedy, merged_decoder
 from tests.support.graphs import rand
 
 PROMPT, STEPS = [1, 2, 3], 8
@@ -98,20 +98,6 @@ def test_a_fault_of_the_whole_model_that_shows_once_is_found_in_its_step(webgpu,
     with webgpu(decoder_only()) as session:
         diff = session.decode(PROMPT, STEPS, workers=4)
     assert [finding.sample for finding in diff.culprits] == [3] and diff.steps.error.idxmax() == 3
-
-
-@pytest.mark.slow
-def test_state_from_an_earlier_step_is_traced_to_it_after_later_steps_have_run(webgpu):
-    text = """frozen (int64[1, 1] input_ids, int64[1] past_seq_len, int64[1] total_seq_len, float[1, 8] past)
-        => (float[1, 24] logits, float[1, 8] present) {
-        place = Slice(places, past_seq_len, total_seq_len)
-        present = Add(past, place)
-        logits = MatMul(present, head)
-    }"""
-    model = parsed(text, {name: WEIGHTS[name] for name in ("places", "head")})
-    with webgpu(model, provider_options={"enableGraphCapture": True}) as session:
-        first = session.decode([1], 5, workers=4).culprits[0]
-    assert (first.sample, first.cause) == (1, "earlier_run") and "It was set up by step 0" in first.message
 
 
 def test_this_process_takes_over_from_workers_that_die(judged_here):

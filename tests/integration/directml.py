@@ -13,9 +13,12 @@ import pytest
 
 import gpuonnx
 from gpuonnx import demo
+from gpuonnx.analysis.diff.judge import Judge
+from tests.decoding.test_workers import running_workers
 from tests.fixes.running import pasted, run_alone
 from tests.providers.ort import test_isolation as isolation
 from tests.support.cases import CASES
+from tests.support.decoders import decoder_only, greedy
 from tests.support.engines import assert_near
 from tests.support.graphs import assert_as_node_by_node, blamed
 from tests.support.pe_files import write_pe
@@ -101,6 +104,17 @@ class TestWorker:
 for _name, _test in vars(isolation).items():
     if _name.startswith("test_"):
         setattr(TestWorker, _name, staticmethod(_test))
+
+
+class TestDecoding:
+    def test_workers_give_the_same_result(self, monkeypatch):
+        with on_directml(decoder_only()) as session:
+            alone, judged = session.decode([1, 2, 3], 6, workers=0), []
+            conclude = Judge.conclude
+            monkeypatch.setattr(Judge, "conclude", lambda judge: (judged.append(judge), conclude(judge))[1])
+            shared = session.decode([1, 2, 3], 6, workers=2)
+        assert shared.ok and list(shared.steps.token) == greedy([1, 2, 3], 6) and len(judged) == 1
+        assert shared.table.equals(alone.table) and not running_workers()
 
 
 class TestReproducers:
