@@ -38,6 +38,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch, request):
     source = "\n".join(blocks(page, "python")).replace("ort:dml", "ort:webgpu")
     if re.search(r"^[^#\n]*ort:webgpu", source, re.MULTILINE):
         request.getfixturevalue("webgpu")
+    if "import torch" in source:
+        pytest.importorskip("torch")
     exec(compile(source, page, "exec"), {})
 
 

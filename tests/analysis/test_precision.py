@@ -308,7 +308,7 @@ def test_the_table_names_each_nodes_arithmetic():
     assert "Lower precision" not in repr(diff)
 
 
-def test_tf32_that_rounds_folded_weights_is_no_fault_where_a_relu_lets_few_values_through(monkeypatch):
+def test_tf32_that_rounds_folded_weights_is_no_fault_where_a_relu_lets_few_values_through(monkeypatch, webgpu):
     lower(monkeypatch, **PROVIDERS["tf32"])
     nodes = [op("MatMul", "x w", "p"), op("Mul", "p scale", "s"), op("Add", "s bias", "a"), op("Relu", "a", "r")]
     feeds = {"x": rand(0, 16384, 64), "rest": rand(1, 16384, 16)}
@@ -319,5 +319,5 @@ def test_tf32_that_rounds_folded_weights_is_no_fault_where_a_relu_lets_few_value
         return [np.maximum(product + weights["bias"], 0) + given["rest"]]
 
     monkeypatch.setattr(OrtProvider, "run_original", folded)
-    diff = gpuonnx.Session(model_of([*nodes, op("Add", "r rest", "y")], feeds, weights), "ort:webgpu").diff(feeds)
+    diff = webgpu(model_of([*nodes, op("Add", "r rest", "y")], feeds, weights)).diff(feeds)
     assert diff.ok, diff

@@ -1,7 +1,6 @@
 import json
 import locale
 import mmap
-import os
 import sys
 import time
 from pathlib import Path
@@ -116,7 +115,7 @@ def broken(real, name, request):
 real = next(a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["device"] == {gpuonnx.adapters()[0].name!r})
 wgpu.gpu.enumerate_adapters_sync = lambda: [broken(real, "Crasher", crash), broken(real, "Refuser", refuse), real]
 """)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(tmp_path)  # ahead of the sitecustomize that Debian's Python has
     monkeypatch.delenv("GPUONNX_ADAPTER", raising=False)
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out

@@ -5,6 +5,9 @@ import json
 
 import onnx
 import pytest
+
+pytest.importorskip("torch")
+
 import torch
 from onnx import parser
 from torch import nn

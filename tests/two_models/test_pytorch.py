@@ -5,6 +5,10 @@ from functools import cache
 import numpy as np
 import onnx
 import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
 import torch
 import transformers
 from torch import nn

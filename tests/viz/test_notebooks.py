@@ -32,6 +32,8 @@ def test_every_notebook_runs_and_shows_a_widget(path, request, monkeypatch):
         downloaded("distilgpt2-weights")
     if "ort:webgpu" in path.read_text(encoding="utf-8"):
         request.getfixturevalue("webgpu")
+    if "import torch" in path.read_text(encoding="utf-8"):
+        pytest.importorskip("torch")
     cells = executed(path)
     assert "application/vnd.jupyter.widget-view+json" in cells[0][-2].data
     assert all(cells)

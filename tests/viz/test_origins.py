@@ -1,5 +1,9 @@
 """PyTorch modules and source lines in the explorer."""
 
+import pytest
+
+pytest.importorskip("torch")
+
 from playwright.sync_api import expect
 
 import gpuonnx
