@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gpuonnx.files_in_use import HTML_PAGE, FilesInUse
+from gpuonnx.runtime.interrupts import SafeInterrupts
 from gpuonnx.viz.views.view_model import ViewModel
 
 if TYPE_CHECKING:
@@ -48,11 +49,13 @@ class Explorable:
         display_result(repr(self), lambda: Explorer(self._view_model, weak_when_hidden=True), plot)
 
 
-def frame(rows: Iterable[Any], columns: str) -> pd.DataFrame:
+def frame(rows: Iterable[Any], columns: str, **dtypes: str) -> pd.DataFrame:
     """A DataFrame of dicts or tuples. `columns` holds the names, separated by spaces."""
     import pandas as pd
 
-    return pd.DataFrame(rows, columns=columns.split())
+    with SafeInterrupts():  # numpy swallows one that arrives while pandas compares dtypes
+        table = pd.DataFrame(rows, columns=columns.split())
+        return table.astype(dtypes) if dtypes else table
 
 
 def json_row(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -56,7 +56,7 @@ class Profile:
         `scratch_bytes` and `ran_as` (the fused or rewritten node that does its work).
         """
         columns = f"node op_type placement reason partition {_TIMES} passes scratch_bytes ran_as"
-        return frame(self._parts.nodes, columns).astype({"partition": "Int64"})
+        return frame(self._parts.nodes, columns, partition="Int64")
 
     @cached_property
     def partitions(self) -> pd.DataFrame:
@@ -65,7 +65,7 @@ class Profile:
         A partition that the provider compiles also has `call_ms`, the host's time in its call, and `output_bytes`.
         """
         columns = f"partition placement nodes first last {_TIMES} call_ms output_bytes"
-        return frame(self._parts.partitions, columns).astype({"output_bytes": "Int64"})
+        return frame(self._parts.partitions, columns, output_bytes="Int64")
 
     @cached_property
     def transfers(self) -> pd.DataFrame:

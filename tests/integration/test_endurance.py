@@ -2,6 +2,7 @@ import gc
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -61,3 +62,15 @@ def test_an_interrupt_waits_for_the_pool_but_a_second_does_not(monkeypatch, time
     assert bool(finished) == is_finished
     assert signal.getsignal(signal.SIGINT) is usual
     assert session.diff(FEEDS).ok
+
+
+def test_an_interrupt_that_is_swallowed_while_a_table_is_built_still_arrives(monkeypatch):
+    def swallowing(table, dtypes):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        return table
+
+    profile = gpuonnx.Session(clean()).profile(FEEDS)
+    monkeypatch.setattr("pandas.DataFrame.astype", swallowing)
+    with pytest.raises(KeyboardInterrupt):
+        len(profile.nodes)
