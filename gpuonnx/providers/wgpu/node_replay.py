@@ -25,12 +25,13 @@ _MAX_BYTES = 128 << 20  # of the buffers of all recordings; some kernels have sc
 
 @dataclass
 class _NodeRecording:
-    inputs: list[Any] = field(default_factory=list)
+    shapes: Hashable  # and dtypes, of its inputs
+    inputs: list[Any]
+    kernel_log: KernelLog
     copied: set[int] = field(default_factory=set)  # the inputs whose values must be copied into its own buffers
     commands: list[Callable[[Stream], None]] = field(default_factory=list)
     leases: set[Lease] = field(default_factory=set)
     outputs: list[Held] = field(default_factory=list)
-    kernel_log: KernelLog = field(default_factory=KernelLog)
     is_valid: bool = True  # False once its commands may depend on values
 
     def fits(self, inputs: Sequence[Any]) -> bool:
@@ -44,7 +45,7 @@ class NodeReplayStream(Stream):
     def __init__(self, plain: Stream) -> None:
         super().__init__(plain.device)
         self.pool = plain.pool
-        self._nodes: dict[str, tuple[Hashable, _NodeRecording | None]] = {}  # with the shapes of their inputs
+        self._nodes: dict[str, _NodeRecording | None] = {}  # None for a node that is not recorded again
         self._steady: WeakSet[BufferStorage] = WeakSet()  # the outputs of recordings
         self._recording: _NodeRecording | None = None
         self._checks: list[tuple[str, Tensor, Callable[[Array], None]]] = []  # each with its node
@@ -63,19 +64,20 @@ class NodeReplayStream(Stream):
 
     def _execute(self, run: RunKernel, node: Node, inputs: Sequence[Held], kernel_log: KernelLog) -> list[Held]:
         shapes = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs)
-        known, recording = self._nodes.get(node.name, (shapes, _NodeRecording(is_valid=False)))
-        if known == shapes and recording and recording.is_valid and recording.fits(inputs):
+        recording = self._nodes.get(node.name)
+        is_steady = recording.shapes == shapes if recording else node.name not in self._nodes
+        if recording and is_steady and recording.fits(inputs):
             return self._replay(recording, inputs, kernel_log)
         self.submit()  # a kernel that fails discards what has not been submitted
-        self._nodes[node.name] = shapes, None
-        if known != shapes or not recording or any(isinstance(x, TensorSequence) for x in inputs):
+        self._nodes[node.name] = None
+        if not is_steady or any(isinstance(x, TensorSequence) for x in inputs):
             return run(node, inputs, kernel_log)
         return self._record(run, node, shapes, inputs, kernel_log)
 
     def _record(
         self, run: RunKernel, node: Node, shapes: Hashable, inputs: Sequence[Any], kernel_log: KernelLog
     ) -> list[Held]:
-        recording = _NodeRecording(list(inputs), kernel_log=kernel_log)
+        recording = _NodeRecording(shapes, list(inputs), kernel_log)
         for at, given in enumerate(inputs):
             if given and given.storage.purpose.kind != "weight" and given.storage not in self._steady:
                 recording.inputs[at] = self.empty(given.shape, given.dtype, Purpose("input", node.reads[at]))
@@ -90,7 +92,7 @@ class NodeReplayStream(Stream):
         nbytes = sum(lease.requested for lease in recording.leases if lease.purpose.kind != "weight")
         if recording.is_valid and nbytes <= self._room and not any(isinstance(x, TensorSequence) for x in outputs):
             self._room -= nbytes
-            recording.outputs, self._nodes[node.name] = outputs, (shapes, recording)
+            recording.outputs, self._nodes[node.name] = outputs, recording
             self._steady.update(x.storage for x in outputs if isinstance(x, Tensor))
         return outputs
 

@@ -236,7 +236,7 @@ class DecodeLoop:
             step.outputs = step.recorded(diff._record)
             if self._whole:
                 diff._record.notes.append("The whole model gave no usable outputs, so this step's are node by node.")
-        self._log.stop_reason = step.obstacle()
+            self._log.stop_reason = step.obstacle()
         step.entry = step.compare() if self._log.stop_reason else self._advance(step, step.compare())
 
     def _advance(self, step: DecodeStep, entry: StepLog) -> StepLog:

@@ -14,7 +14,7 @@ from gpuonnx.analysis.diff.threads import cores
 from gpuonnx.errors import InputError
 from gpuonnx.graph.graph import Graph
 from gpuonnx.graph.io.load import load_graph
-from gpuonnx.graph.io.save import editable, serialize
+from gpuonnx.graph.io.save import serialize
 from gpuonnx.providers.registry import open_reference
 from gpuonnx.runtime.plan import plan_nodes
 from gpuonnx.runtime.process_pool import ProcessPool
@@ -44,7 +44,8 @@ def worker_count(wanted: object, graph: Graph, steps: int) -> int:
 
 
 def _weight_bytes(graph: Graph) -> int:
-    initializers = (x.const_value for body in editable(graph).graphs() for x in body.initializers.values())
+    assert graph.model
+    initializers = (x.const_value for body in graph.model.graphs() for x in body.initializers.values())
     attributes = (x.value for node in graph.all_nodes() for x in (node.source or {}).values())
     return sum(getattr(tensor, "nbytes", 0) for tensor in chain(initializers, attributes))
 
@@ -53,8 +54,8 @@ class DecodeWorkers:
     """Each result is None if the worker could not give it."""
 
     def __init__(self, setup: RunSetup, count: int) -> None:
-        # The model as it was loaded: its file may have changed since.
-        model = serialize(editable(setup.graph)).SerializeToString()
+        assert setup.graph.model  # as it was loaded: its file may have changed since
+        model = serialize(setup.graph.model).SerializeToString()
         self._pool = ProcessPool(count, _Worker, model, setup.on_cpu)
         self.close = self._pool.close
 
